@@ -1,0 +1,1 @@
+"""Users' files in, requests and labels out."""

@@ -1,0 +1,43 @@
+"""The errors that users see. Each has a place, a cause and a fix, and carries its exit code."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class AutotuneError(Exception):
+    exit_code = 1
+
+    def __init__(self, place: object, cause: str, fix: str) -> None:
+        super().__init__(f"{place}: {cause}\nfix: {fix}")
+        self.place, self.cause, self.fix = str(place), cause, fix
+
+
+class BadInput(AutotuneError):
+    exit_code = 2
+
+
+class NothingMeetsStudy(AutotuneError):
+    exit_code = 3
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """A fix for a word that is not one of the valid ones."""
+    names = list(valid)
+    nearest = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.5)
+    listed = f"use one of: {', '.join(names)}"
+    return f"did you mean '{nearest[0]}'? Otherwise {listed}" if nearest else listed
+
+
+def installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def install_command(extra: str) -> str:
+    # The name "autotune" on PyPI is not this project, so the command goes by path.
+    return f"in a clone of autotune, run: pip install '.[{extra}]'"
+
+
+def require(module: str, extra: str, place: object) -> None:
+    if not installed(module):
+        raise BadInput(place, f"this needs {module}, which is missing", install_command(extra))

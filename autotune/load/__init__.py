@@ -1,0 +1,1 @@
+"""Schedules, transports and the generator: when to send, how to send, and how to judge."""

@@ -1,0 +1,1 @@
+"""A deployed config in, a trial out."""

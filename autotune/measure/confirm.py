@@ -1,0 +1,77 @@
+"""Confirms a throughput on fresh schedules, stepping down until one passes."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from autotune.load.evidence import allowed_misses
+from autotune.load.summary import Purpose
+from autotune.measure.limit import estimate_limit
+from autotune.measure.sizing import FEWEST_USEFUL, confirm_requests, fewest_to_prove
+from autotune.simulation.limit import Bounds
+from autotune.study.spec import Target
+from autotune.study.words import Probe
+
+STEPS_DOWN = (0.03, 0.05, 0.08, 0.15, 0.25, 0.4)
+# A pass that shows the limit to be this much higher earns one try at a higher rate.
+WORTH_STEPPING_UP = 1.05
+
+
+class Probes(Protocol):
+    def probe(self, rate: float, requests: int, seed: int, purpose: Purpose) -> Probe: ...
+
+    def predicted_limit(self, bounds: Bounds | None = None) -> float: ...
+
+
+def passed(probe: Probe, target: Target) -> bool:
+    """With too few requests for a proof, meeting the target is all that can be asked."""
+    too_few = probe.requests < fewest_to_prove(target) and not probe.cut_short
+    return probe.proven or (too_few and probe.met_target)
+
+
+def confirm(
+    prober: Probes,
+    earlier: Sequence[Probe],
+    target: Target,
+    first_seed: int,
+    share_s: float,
+    seconds_left: Callable[[], float],
+) -> tuple[list[Probe], Probe | None]:
+    """The probes made, and the one to report: None when none passed."""
+    made: list[Probe] = []
+
+    def below_limit() -> float:
+        return estimate_limit([*earlier, *made]).rps * (1 - target.headroom)
+
+    def attempt(rate: float) -> Probe:
+        requests = confirm_requests(rate, target, share_s, max(share_s, seconds_left()))
+        made.append(prober.probe(rate, requests, first_seed + len(made), "confirm"))
+        return made[-1]
+
+    rate = below_limit()
+    probe = attempt(rate)
+    if passed(probe, target):
+        higher = below_limit()
+        if higher > rate * WORTH_STEPPING_UP and seconds_left() > 2 * probe.seconds:
+            return made, better if passed(better := attempt(higher), target) else probe
+        return made, probe
+
+    for step in STEPS_DOWN:
+        informed = [below_limit()]
+        if probe.limit_estimate_rps:
+            informed.append(prober.predicted_limit(_provable(target, rate, share_s)))
+        # One disturbed probe can drag the estimates far down, so their say is limited.
+        rate = max(rate * (1 - step) ** 3, min(rate * (1 - step), *informed))
+        if FEWEST_USEFUL / rate > max(3 * share_s, seconds_left()):
+            break
+        if passed(probe := attempt(rate), target):
+            return made, probe
+    return made, None
+
+
+def _provable(target: Target, rate: float, share_s: float) -> Bounds:
+    """Stricter quantiles, at which the misses to be expected are few enough to pass."""
+    requests = confirm_requests(rate, target, share_s, share_s)
+    return {
+        1 - 0.6 * max(1, allowed_misses(requests, quantile)) / max(requests, 1 / (1 - quantile)): ms
+        for quantile, ms in target.bounds_ms.items()
+    }

@@ -1,0 +1,76 @@
+"""Which rate to probe next, and what the probes so far say of a config's limit.
+
+A probe that the simulation reproduces gives an estimate of its own, trusted when it is near the
+rate probed. Otherwise the limit is bracketed between rates that met and missed the target.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autotune.study.words import LimitedBy, Probe
+
+NEAR = 0.15
+TIGHT_BRACKET = 1.08
+MOST_PROBES = 8
+SIMULATION_ERROR = 0.015
+
+
+@dataclass(frozen=True)
+class Limit:
+    rps: float  # 0 when no rate met the target
+    interval: tuple[float, float]
+    limited_by: LimitedBy
+
+
+def _distance(probe: Probe) -> float:
+    estimate = probe.limit_estimate_rps
+    return abs(math.log(estimate / probe.offered_rps)) if estimate else math.inf
+
+
+def _bracket(probes: Sequence[Probe]) -> tuple[float, float]:
+    missed = min((p.offered_rps for p in probes if not p.met_target), default=math.inf)
+    met = (p.offered_rps for p in probes if p.met_target and p.offered_rps < missed)
+    return max(met, default=0.0), missed
+
+
+def next_rate(probes: Sequence[Probe]) -> float | None:
+    """None when the limit is known well enough."""
+    last, (low, high) = probes[-1], _bracket(probes)
+    hopeless = not low and [p.limit_estimate_rps for p in probes[-2:]] == [0, 0]
+    if _distance(last) <= NEAR or high <= low * TIGHT_BRACKET or hopeless:
+        return None
+    if len(probes) >= MOST_PROBES:
+        return None
+    estimate = last.limit_estimate_rps
+    if estimate and low < estimate < high:
+        return estimate
+    if not low:
+        return min(high, last.achieved_rps or high) * (0.8 if len(probes) == 1 else 0.5)
+    return low * 1.4 if math.isinf(high) else math.sqrt(low * high)
+
+
+def estimate_limit(probes: Sequence[Probe]) -> Limit:
+    if near := [probe for probe in probes if _distance(probe) <= NEAR]:
+        weights = [probe.requests for probe in near]
+        logs = np.log([probe.limit_estimate_rps or 0 for probe in near])
+        centre = float(np.average(logs, weights=weights))
+        spread = float(np.average((logs - centre) ** 2, weights=weights))
+        reach = float(np.average([_distance(probe) for probe in near], weights=weights))
+        margin = math.sqrt(spread + 1 / sum(weights) + (reach / 4) ** 2 + SIMULATION_ERROR**2)
+        low, rps, high = (round(math.exp(centre + side * margin), 2) for side in (-1, 0, 1))
+        lagged = sum(p.requests for p in near if p.client_limited) > sum(weights) / 2
+        return Limit(rps, (low, high), "client" if lagged else "target")
+
+    low, high = _bracket(probes)
+    if not low:
+        # The time ran out on the way down; confirmation will show whether the estimate holds.
+        estimate = min(probes[-1].limit_estimate_rps or 0.0, high)
+        return Limit(estimate, (0.0, high), "budget" if estimate else "target")
+    if math.isinf(high):
+        return Limit(low, (low, low), "budget")
+    lagged = any(probe.client_limited for probe in probes if probe.offered_rps == high)
+    tight = high <= low * TIGHT_BRACKET
+    return Limit(low, (low, high), "client" if lagged else "target" if tight else "budget")

@@ -1,0 +1,1 @@
+"""A model's folder, signature and config.pbtxt."""

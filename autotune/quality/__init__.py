@@ -1,0 +1,1 @@
+"""Outputs in, a verdict out."""

@@ -1,0 +1,93 @@
+"""A study's quality bar, ready to judge outputs."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from autotune.data.rows import Rows
+from autotune.errors import BadInput, suggest
+from autotune.model.signature import Tensor
+from autotune.quality.metrics import Metric, find_metric
+from autotune.quality.outputs import Outputs
+from autotune.quality.verdict import MetricFailed, compare, score
+from autotune.study.arrays import Array
+from autotune.study.spec import MaxDrop, StudyFile
+from autotune.study.words import Quality, Score
+
+
+@dataclass(frozen=True)
+class Judge:
+    metric: Metric
+    report: tuple[Metric, ...]
+    output: str
+    labels: Array | None
+    bar: MaxDrop
+    place: str
+
+    def assess(self, outputs: Outputs, reference: Outputs) -> Quality:
+        """`outputs` may be of the first rows only. Raises MetricFailed."""
+        ours = outputs[self.output]
+        theirs = reference[self.output][: len(ours)]
+
+        def truth(metric: Metric) -> Array:
+            if self.labels is None or metric.against_baseline:
+                return theirs
+            return self.labels[: len(ours)]
+
+        shown = {}
+        for metric in self.report:
+            value, baseline = (score(metric, side, truth(metric)) for side in (ours, theirs))
+            shown[metric.name] = Score(score=value, delta=value - baseline)
+        return compare(self.metric, ours, theirs, truth(self.metric), self.bar).but(report=shown)
+
+    def assess_baseline(self, reference: Outputs) -> Quality:
+        """Here a metric that fails is the study's fault, not a config's."""
+        try:
+            return self.assess(reference, reference)
+        except MetricFailed as error:
+            raise BadInput(
+                self.place,
+                f"on the output '{self.output}', {error}",
+                "check quality.metric, quality.labels and quality.output against the model",
+            ) from None
+
+
+def make_judge(file: StudyFile, outputs: tuple[Tensor, ...], rows: Rows | None) -> Judge | None:
+    spec = file.study.quality
+    if spec is None or rows is None:
+        return None
+    by_name = {tensor.name: tensor for tensor in outputs}
+    output = by_name.get(spec.output or outputs[0].name)
+    if output is None:
+        cause = f"the model has no output '{spec.output}'"
+        raise BadInput(file.place("quality.output"), cause, suggest(str(spec.output), by_name))
+    labels = rows.labels
+    if labels is not None and labels.dtype.kind == "f" and not np.isfinite(labels).all():
+        fix = "remove the rows that have no label"
+        raise BadInput(file.place("quality.labels"), "some labels are NaN or infinite", fix)
+
+    def find(name: str, key: str) -> Metric:
+        return find_metric(name, file.path.parent, file.place(key), labels is not None)
+
+    if labels is None and not spec.metric and output.dtype.kind == "f" and output.shape[-1] == 1:
+        raise BadInput(
+            file.place("quality.metric"),
+            f"'{output.name}' is one number a row, which could be a class's score or a quantity",
+            "set it to agreement for a score; for a quantity, give quality.labels or a function",
+        )
+    metric = find(spec.metric or _default_metric(output, labels), "quality.metric")
+    if spec.higher_is_better not in (None, metric.higher_is_better):
+        if metric.file is None:
+            cause = f"the direction of {metric.name} is fixed"
+            raise BadInput(file.place("quality.higher_is_better"), cause, "remove this key")
+        metric = replace(metric, higher_is_better=False)
+    report = tuple(find(name, "quality.report") for name in spec.report)
+    return Judge(metric, report, output.name, labels, spec.max_drop, file.place("quality.metric"))
+
+
+def _default_metric(output: Tensor, labels: Array | None) -> str:
+    width = output.shape[-1] if output.dtype.kind == "f" else 1
+    if labels is None:
+        return "cosine" if width != 1 else "agreement"
+    one_class_a_row = labels.size == len(labels) and (width != 1 or output.dtype.kind != "f")
+    return "rmse" if labels.dtype.kind == "f" and not one_class_a_row else "accuracy"

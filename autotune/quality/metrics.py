@@ -1,0 +1,197 @@
+"""The built-in metrics, and the user's own. Each takes the outputs and the truth, a row each.
+
+The truth is the labels, or the baseline's outputs. A metric raises ValueError when they do not fit.
+"""
+
+import importlib.util
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from sklearn import metrics
+
+from autotune.errors import BadInput, suggest
+from autotune.study.arrays import Array
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    function: Callable[[Array, Array], float]
+    higher_is_better: bool = True
+    against_baseline: bool = False
+    file: Path | None = None
+
+
+def _flat(rows: Array) -> Array:
+    return rows.reshape(len(rows), -1)
+
+
+def classes(outputs: Array) -> Array:
+    """The class of each row: the output itself, its highest score, or one score thresholded."""
+    if outputs.dtype.kind != "f":
+        return _flat(outputs)
+    if outputs.ndim > 1 and outputs.shape[-1] > 1:
+        return _flat(outputs.argmax(axis=-1))
+    if (outputs % 1 == 0).all():
+        return _flat(outputs)
+    is_probability = outputs.min() >= 0 and outputs.max() <= 1
+    return _flat(outputs > (0.5 if is_probability else 0)).astype(int)
+
+
+def _paired_classes(outputs: Array, labels: Array) -> tuple[Array, Array]:
+    predicted, truth = classes(outputs), _flat(labels)
+    if predicted.shape != truth.shape:
+        raise ValueError(
+            f"each row gives {predicted.shape[1]} prediction(s) and has {truth.shape[1]} label(s)"
+        )
+    if (predicted.dtype.kind in "OSU") != (truth.dtype.kind in "OSU"):
+        raise ValueError("one of the output and the labels is text, and the other is numbers")
+    if truth.dtype.kind in "OSU":
+        return _text(predicted), _text(truth)
+    if outputs.dtype.kind == "f":
+        width = outputs.shape[-1] if outputs.ndim > 1 else 1
+        _check_class_ids(
+            truth, width if width > 1 else np.inf if predicted.dtype.kind == "f" else 2
+        )
+    return predicted.ravel(), truth.ravel()
+
+
+def _text(values: Array) -> Array:
+    return np.array(
+        [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.flat]
+    )
+
+
+def _check_class_ids(labels: Array, count: float) -> None:
+    if labels.dtype.kind not in "biuf":
+        raise ValueError("the labels are text, and the model gives scores by class number")
+    wrong = (labels < 0) | (labels >= count) | (labels % 1 != 0)
+    if wrong.any():
+        known = f"from 0 to {count - 1:g}" if np.isfinite(count) else "a whole number"
+        raise ValueError(f"the label {labels[wrong][0]} is not a class of the model, {known}")
+
+
+def accuracy(outputs: Array, labels: Array) -> float:
+    predicted, truth = _paired_classes(outputs, labels)
+    return float((predicted == truth).mean())
+
+
+def f1(outputs: Array, labels: Array) -> float:
+    """Of class 1 when the classes are 0 and 1; otherwise the mean over classes."""
+    predicted, truth = _paired_classes(outputs, labels)
+    average = "binary" if set(predicted) | set(truth) <= {0, 1} else "macro"
+    return float(metrics.f1_score(truth, predicted, average=average, zero_division=0))
+
+
+def _scores(outputs: Array, labels: Array) -> tuple[Array, Array]:
+    scores, truth = _flat(outputs), _flat(labels)
+    if outputs.dtype.kind != "f" or truth.shape[1] != 1:
+        raise ValueError("it needs one score per class, and one label per row")
+    _check_class_ids(truth, max(2, scores.shape[1]))
+    return scores, truth.astype(int)
+
+
+def top_k(outputs: Array, labels: Array, k: int) -> float:
+    scores, truth = _scores(outputs, labels)
+    if scores.shape[1] <= k:
+        raise ValueError(f"with {scores.shape[1]} score(s) a row, every label is in the top {k}")
+    return float((np.argsort(-scores, axis=1, kind="stable")[:, :k] == truth).any(axis=1).mean())
+
+
+def roc_auc(outputs: Array, labels: Array) -> float:
+    """With more than two classes, the mean of each against the rest."""
+    scores, truth = _scores(outputs, labels)
+    present = np.unique(truth)
+    if len(present) < 2:
+        raise ValueError("the labels hold only one class")
+    if scores.shape[1] == 1:
+        return float(metrics.roc_auc_score(truth, scores))
+    if scores.min() < 0 or scores.max() > 1:  # logits rank rows only once normalised
+        scores = scores - np.logaddexp.reduce(scores.astype(float), axis=1, keepdims=True)
+    return float(metrics.roc_auc_score(truth == present, scores[:, present]))
+
+
+def _errors(outputs: Array, labels: Array) -> Array:
+    values, truth = _flat(outputs), _flat(labels)
+    if values.shape != truth.shape:
+        raise ValueError(
+            f"each row gives {values.shape[1]} value(s) and has {truth.shape[1]} label(s)"
+        )
+    errors: Array = values.astype(float) - truth.astype(float)
+    return errors
+
+
+def mae(outputs: Array, labels: Array) -> float:
+    return float(np.abs(_errors(outputs, labels)).mean())
+
+
+def rmse(outputs: Array, labels: Array) -> float:
+    return float(np.sqrt(np.square(_errors(outputs, labels)).mean()))
+
+
+def agreement(outputs: Array, reference: Array) -> float:
+    return float((classes(outputs) == classes(reference)).mean())
+
+
+def cosine(outputs: Array, reference: Array) -> float:
+    ours, theirs = _flat(outputs).astype(float), _flat(reference).astype(float)
+    lengths = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
+    with np.errstate(invalid="ignore"):
+        similarity = (ours * theirs).sum(axis=1) / np.maximum(lengths, 1e-300)
+    return float(np.where((ours == theirs).all(axis=1), 1, similarity).mean())
+
+
+BUILT_IN = {
+    metric.name: metric
+    for metric in (
+        Metric("accuracy", accuracy),
+        Metric("f1", f1),
+        Metric("roc_auc", roc_auc),
+        Metric("mae", mae, higher_is_better=False),
+        Metric("rmse", rmse, higher_is_better=False),
+        Metric("agreement", agreement, against_baseline=True),
+        Metric("cosine", cosine, against_baseline=True),
+    )
+}
+
+
+def find_metric(name: str, folder: Path, place: str, has_labels: bool) -> Metric:
+    if ".py" in name:
+        return _users_own(name, folder, place, has_labels)
+    word = re.sub(r"[- ]", "_", name.strip().lower())
+    if match := re.fullmatch(r"top_?([1-9]\d*)(_accuracy)?", word):
+        metric = Metric(f"top_{match[1]}", partial(top_k, k=int(match[1])))
+    elif word in BUILT_IN:
+        metric = BUILT_IN[word]
+    else:
+        fix = suggest(word, [*BUILT_IN, "top_5", "FILE.py:FUNCTION"])
+        raise BadInput(place, f"'{name}' is not a metric", fix)
+    if not metric.against_baseline and not has_labels:
+        fix = "set quality.labels, or use agreement or cosine, which compare with the baseline"
+        raise BadInput(place, f"{metric.name} needs the right answers", fix)
+    return metric
+
+
+def _users_own(name: str, folder: Path, place: str, has_labels: bool) -> Metric:
+    file, _, attribute = name.rpartition(":")
+    path = folder / file
+    spec = importlib.util.spec_from_file_location(f"autotune_metric_{path.stem}", path)
+    if not path.is_file() or spec is None:
+        fix = "write FILE.py:FUNCTION, with the file's path from the study's folder"
+        raise BadInput(place, f"'{name}' names no function in a file that exists", fix)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        # Not through the loader, which would write bytecode among the user's files.
+        exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+    except (Exception, SystemExit) as error:
+        raise BadInput(place, f"{file} fails on import: {error!r}", "correct it") from None
+    function = getattr(module, attribute, None)
+    if not callable(function):
+        fix = f"define {attribute}(outputs, labels), returning a number"
+        raise BadInput(place, f"{file} has no function '{attribute}'", fix)
+    return Metric(name, function, against_baseline=not has_labels, file=path)

@@ -1,0 +1,56 @@
+"""Checks that answers are well formed, before any metric sees them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from autotune.model.signature import Tensor
+from autotune.study.arrays import Array
+
+Outputs = dict[str, Array]  # by name, a row for each request; of objects where shapes vary
+
+
+class BadOutputs(Exception):
+    pass
+
+
+def gather(
+    answers: Sequence[dict[str, Array]], declared: Sequence[Tensor], reference: Outputs | None
+) -> Outputs:
+    outputs = {}
+    for tensor in declared:
+        rows = [answer.get(tensor.name) for answer in answers]
+        present = [row for row in rows if row is not None]
+        if len(present) < len(rows):
+            raise BadOutputs(f"the output '{tensor.name}' is missing from an answer")
+        if wrong := next((row.shape for row in present if not tensor.fits(row.shape)), None):
+            shapes = f"{list(wrong)}, not {list(tensor.shape)}"
+            raise BadOutputs(f"the output '{tensor.name}' has the shape {shapes}")
+        expected = None if reference is None else reference[tensor.name]
+        _check_numbers(tensor.name, present, expected)
+        stacked = outputs[tensor.name] = _stack(present, tensor)
+        if expected is not None and expected.ndim > 1 and stacked.shape[1:] != expected.shape[1:]:
+            raise BadOutputs(f"the output '{tensor.name}' does not have the baseline's shape")
+    return outputs
+
+
+def _check_numbers(name: str, rows: list[Array], expected: Array | None) -> None:
+    """An infinity may be meant, as in masked logits: it is wrong where the baseline has none."""
+    if rows[0].dtype.kind != "f":
+        return
+    if count := sum(bool(np.isnan(row).any()) for row in rows):
+        raise BadOutputs(f"the output '{name}' holds NaN in {count} of {len(rows)} rows")
+    for row, right in () if expected is None else zip(rows, expected, strict=False):
+        if np.isinf(row).any() and not np.isinf(right).any():
+            raise BadOutputs(f"the output '{name}' holds an infinity where the baseline has none")
+
+
+def _stack(rows: list[Array], tensor: Tensor) -> Array:
+    if tensor.shape[0] in (1, -1) and all(row.ndim > 1 and len(row) == 1 for row in rows):
+        rows = [row[0] for row in rows]  # drop the batch axis
+    if len({row.shape for row in rows}) == 1:
+        return np.stack(rows)
+    ragged = np.empty(len(rows), object)
+    for index, row in enumerate(rows):
+        ragged[index] = row
+    return ragged

@@ -1,0 +1,199 @@
+"""Results for a terminal of 80 columns."""
+
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+
+from autotune.report.text import (
+    change,
+    conditions_table,
+    facts,
+    figure,
+    percentiles,
+    plain,
+    quality_words,
+)
+from autotune.study.words import Conditions, Config, LeftOut, Plan, Probe, Run, Trial
+
+Page = Iterator[RenderableType]
+KNOB_HEADS = ("variant", "batch", "delay\nms", "inst\nx thr")
+LOWER_BOUND = {"client": "the load generator", "budget": "the budget"}
+
+
+def _table(*heads: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table.padding = (0, 0)
+    for head in heads:
+        left = head in ("variant", "status", "study", "winner", "started (UTC)")
+        table.add_column(head, justify="left" if left else "right", overflow="fold")
+    return table
+
+
+def _knobs(config: Config) -> list[str]:
+    threads = f"x{config.threads_per_instance}" if config.threads_per_instance else ""
+    delay = f"{config.queue_delay_us / 1e3:.3g}"
+    label = config.label.replace("onnxruntime", "ort")
+    return [label, str(config.largest_batch), delay, f"{config.instance_count}{threads}"]
+
+
+def _delta(trial: Trial) -> str:
+    flag = "?" if trial.quality.verdict == "inconclusive" else ""
+    return "-" if trial.quality.delta is None else change(trial.quality.delta) + flag
+
+
+def _throughput(trial: Trial) -> str:
+    bound = "+" if trial.throughput_rps and trial.limited_by in LOWER_BOUND else ""
+    return figure(trial.throughput_rps) + bound
+
+
+def _legend(trials: Sequence[Trial]) -> Page:
+    notes = []
+    if any(trial.config.backend == "onnxruntime" for trial in trials):
+        notes.append("ort is ONNX Runtime.")
+    causes = {LOWER_BOUND.get(t.limited_by or "") for t in trials if t.throughput_rps}
+    if named := sorted(filter(None, causes)):
+        notes.append(f"+ is a lower bound, set by {' or '.join(named)}.")
+    if any(trial.quality.verdict == "inconclusive" for trial in trials):
+        notes.append("? is inconclusive: its interval crosses the quality bar.")
+    if notes:
+        yield plain(" ".join(notes), "dim")
+
+
+def _title(run: Run) -> RenderableType:
+    target = run.conditions.workload["target"]
+    bounds = ", ".join(f"{key.removesuffix('_ms')} <= {ms:g} ms" for key, ms in target.items())
+    state = "" if run.status == "finished" else f" ({run.status})"
+    return plain(f"{run.study}, run {run.run}{state}: throughput at {bounds}", "bold")
+
+
+def _gain(trial: Trial, baseline: Trial | None) -> str:
+    if not (baseline and baseline.throughput_rps and trial.throughput_rps):
+        return "-"
+    return f"{trial.throughput_rps / baseline.throughput_rps:.1f}x"
+
+
+def front_page(run: Run) -> Page:
+    yield _title(run)
+    table = _table("trial", *KNOB_HEADS, "req/s", "gain", "p99\nms", "quality\ndelta", "MB")
+    base = [run.baseline] if run.baseline else []
+    for place, trial in enumerate([*run.front, *base]):
+        name = "base" if place == len(run.front) else str(trial.trial)
+        p99 = figure(trial.latency_ms and trial.latency_ms.p99)
+        figures = [_throughput(trial), _gain(trial, run.baseline), p99, _delta(trial)]
+        cells = [name, *_knobs(trial.config), *figures, figure(trial.host_memory_mb)]
+        table.add_row(*map(plain, cells), style="bold" if run.front and not place else "")
+    yield table
+    yield from _legend([*run.front, *base])
+    yield ""
+    yield facts(_verdict(run))
+    yield ""
+    yield conditions_table(run.conditions)
+
+
+def _verdict(run: Run) -> dict[str, str]:
+    rows = {}
+    if run.front:
+        winner = run.front[0]
+        low, high = winner.limit_interval_rps or (None, None)
+        rows["winner"] = f"trial {winner.trial}, by {run.pick}: {winner.config}"
+        rows["throughput"] = (
+            f"{figure(winner.throughput_rps)} requests/s confirmed; "
+            f"its limit is about {figure(low)} to {figure(high)}"
+        )
+        rows["quality"] = quality_words(winner.quality)
+        if load := winner.expected_load:
+            latency = (
+                percentiles(load.latency_ms) + " ms" if load.latency_ms else "too light to time"
+            )
+            rows[f"at {load.rps:g}/s"] = f"{load.replicas} replica(s); {latency}"
+    if miss := run.nearest_miss:
+        rows["result"] = "no config meets the study"
+        rows["nearest miss"] = f"trial {miss.trial}, {miss.config}: {miss.reason}"
+        rows["to relax"] = miss.relax
+    if run.baseline and not run.baseline.feasible:
+        rows["baseline"] = str(run.baseline.reason)
+    if run.left_out:
+        rows["left out"] = _reasons(run.left_out)
+    if run.untried:
+        rows["untried"] = "\n".join(map(str, run.untried))
+    ending = {"converged": "converged", None: "not ended"}.get(run.stopped_by)
+    rows["search"] = (
+        f"{ending or f'stopped by budget.{run.stopped_by}'} after {run.search_seconds:.0f} s, "
+        f"plus {run.build_seconds:.0f} s of builds"
+    )
+    return rows
+
+
+def trials_page(run: Run, trials: Sequence[Trial]) -> Page:
+    yield _title(run)
+    table = _table("trial", *KNOB_HEADS, "limit\nreq/s", "req/s", "quality\ndelta", "MB", "status")
+    on_front = {trial.trial for trial in run.front}
+    for trial in trials:
+        status = "front" if trial.trial in on_front else trial.failure or trial.status
+        figures = [figure(trial.limit_rps), _throughput(trial), _delta(trial)]
+        cells = [trial.trial, *_knobs(trial.config), *figures, figure(trial.host_memory_mb), status]
+        table.add_row(*map(plain, cells))
+    yield table
+    yield plain("Trial 0 is the baseline. A limit is an estimate; req/s is confirmed.", "dim")
+    yield from _legend(trials)
+    if reasons := {f"trial {trial.trial}": trial.reason for trial in trials if trial.reason}:
+        yield ""
+        yield facts(reasons)
+    yield ""
+    yield conditions_table(run.conditions)
+
+
+def list_page(runs: Sequence[Run]) -> Page:
+    """No figures, since there is no room for their conditions."""
+    if not runs:
+        yield plain("There are no runs yet. 'autotune demo' makes one.")
+        return
+    table = _table("run", "study", "started (UTC)", "status", "front", "winner")
+    for run in runs:
+        winner = run.front[0].config if run.front else "-"
+        cells = [run.run, run.study, f"{run.started_at:%Y-%m-%d %H:%M}", run.status]
+        table.add_row(*map(plain, [*cells, len(run.front), winner]))
+    yield table
+
+
+def probe_page(probe: Probe, trial: Trial, conditions: Conditions) -> Page:
+    errors = f"{probe.errors}" + (f"; the first: {probe.first_error}" if probe.errors else "")
+    target = ", ".join(f"{key} {ms:g}" for key, ms in conditions.workload["target"].items())
+    yield facts(
+        {
+            "config": str(trial.config),
+            "requests/s": f"{figure(probe.offered_rps)} offered, "
+            f"{figure(probe.achieved_rps)} achieved",
+            "requests": f"{probe.requests:,} in {probe.seconds:.1f} s",
+            "errors": errors,
+            "latency ms": percentiles(probe.latency_ms),
+            "send lag ms": percentiles(probe.send_lag_ms),
+            "target": f"{target}: {'met' if probe.met_target else 'missed'}",
+        }
+    )
+    yield ""
+    yield conditions_table(conditions)
+
+
+def plan_page(plan: Plan) -> Page:
+    yield plain(f"{plan.study} is ready to run: the model as given loads and answers.", "bold")
+    rows = {"baseline": str(plan.baseline), "variants": ", ".join(v.label for v in plan.variants)}
+    if plan.left_out:
+        rows["left out"] = _reasons(plan.left_out)
+    for name, values in plan.knobs.items():
+        if len(values) > 8:
+            rows[name] = f"{len(values)} values from {values[0]} to {values[-1]}"
+        elif values:
+            rows[name] = ", ".join(map(str, values))
+    yield facts(rows)
+    yield ""
+    yield conditions_table(plan.conditions)
+
+
+def _reasons(left_out: Sequence[LeftOut]) -> str:
+    labels: dict[str, list[str]] = {}
+    for out in left_out:
+        labels.setdefault(out.reason, []).append(out.variant.label)
+    return "\n".join(f"{', '.join(names)}: {reason}" for reason, names in labels.items())

@@ -1,0 +1,68 @@
+"""A run's time: builds are timed apart, and the search leaves enough to confirm the front."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal
+
+from autotune.measure.sizing import confirm_requests
+from autotune.study.spec import Study
+from autotune.study.words import Trial
+
+MOST_RESERVED = 0.45
+# A confirmation is a deployment and, on average, this many probes.
+PROBES_TO_CONFIRM = 1.6
+DEPLOYMENT_S = 3.0
+SHORTEST_PROBE_S = 2.0
+
+
+class Budget:
+    def __init__(
+        self,
+        study: Study,
+        spent_s: float = 0.0,
+        build_s: float = 0.0,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._limits, self._target, self._clock = study.budget, study.target, clock
+        self._origin = clock() - spent_s
+        self.build_seconds = self._earlier_builds = build_s
+
+    def spent(self) -> float:
+        return self._clock() - self._origin
+
+    def left(self) -> float:
+        return self._limits.minutes * 60 - self.spent()
+
+    @contextmanager
+    def building(self) -> Iterator[float]:
+        """Stops the search's clock. Gives the seconds that builds have left."""
+        began = self._clock()
+        try:
+            yield self._limits.build_minutes * 60 - (self.build_seconds - self._earlier_builds)
+        finally:
+            taken = self._clock() - began
+            self._origin += taken
+            self.build_seconds += taken
+
+    def stop(
+        self, trials: Sequence[Trial], to_confirm: Sequence[Trial]
+    ) -> Literal["trials", "minutes"] | None:
+        """Why there is no room for another trial, if so."""
+        if len(trials) >= self._limits.trials:
+            return "trials"
+        needed = sum(DEPLOYMENT_S + PROBES_TO_CONFIRM * self._probe_s(t) for t in to_confirm)
+        reserve = min(needed, MOST_RESERVED * self._limits.minutes * 60)
+        typical = statistics.median(trial.seconds for trial in trials)
+        return "minutes" if self.left() < reserve + typical else None
+
+    def confirm_share(self, waiting: Sequence[Trial]) -> float:
+        """The seconds for one confirming probe of the first that waits."""
+        wanted = [self._probe_s(trial) for trial in waiting]
+        available = (self.left() - DEPLOYMENT_S * len(waiting)) / PROBES_TO_CONFIRM
+        return max(SHORTEST_PROBE_S, available / len(waiting), available * wanted[0] / sum(wanted))
+
+    def _probe_s(self, trial: Trial) -> float:
+        rate, whole = max(trial.limit_rps or 0, 1e-3), self._limits.minutes * 60
+        return confirm_requests(rate, self._target, whole, whole) / rate

@@ -1,0 +1,42 @@
+"""When no config meets the study: the one that came closest, and what to relax."""
+
+import math
+from collections.abc import Sequence
+
+from autotune.study.spec import Study
+from autotune.study.words import NearestMiss, Trial
+
+
+def nearest_miss(trials: Sequence[Trial], study: Study) -> NearestMiss:
+    gaps = {trial.trial: _gap(trial, study) for trial in trials}
+    trial = min(trials, key=lambda trial: gaps[trial.trial][0])
+    relax = gaps[trial.trial][1]
+    lossy = [t for t in trials if t.failure == "quality" and t.quality.delta is not None]
+    if lossy and trial.failure != "quality":
+        best = max(lossy, key=lambda trial: trial.quality.gain)
+        drop = -best.quality.gain * 1.1
+        relax += f"; or raise quality.max_drop to {drop:.2g}, to let {best.config.label} be tried"
+    return NearestMiss(
+        trial=trial.trial, config=trial.config, reason=trial.reason or "", relax=relax
+    )
+
+
+def _gap(trial: Trial, study: Study) -> tuple[float, str]:
+    """By what factor the trial missed, and the change that would let it in."""
+    most_mb = study.constraints.host_memory_mb
+    if trial.failure == "constraint" and trial.host_memory_mb and most_mb:
+        needed = math.ceil(trial.host_memory_mb * 1.05)
+        return trial.host_memory_mb / most_mb, f"raise constraints.host_memory_mb to {needed}"
+    if trial.failure == "target" and trial.idle_latency_ms:
+        quantile, bound = min(study.target.bounds_ms.items(), key=lambda item: item[1])
+        key = f"p{quantile * 100:g}"
+        tails = [getattr(probe.latency_ms, key) for probe in trial.probes]
+        best = max(trial.idle_latency_ms, min(filter(None, tails), default=0))
+        enough = math.ceil(2 * max(best, bound))
+        return (
+            best / bound,
+            f"raise target.{key}_ms above {best:.3g}; about {enough} leaves room to queue",
+        )
+    if trial.feasible:
+        return 0, "raise budget.minutes, so that it can be confirmed"
+    return math.inf, "mend that fault in the model, or narrow search_space to avoid it"

@@ -1,0 +1,1 @@
+"""Starts a server, deploys a config, and stops: one adapter per kind of server."""

@@ -1,0 +1,63 @@
+"""Runs a command that cannot outlive its owner: `watchdog.py FOLDER SHM_PREFIX COMMAND...`.
+
+The owner holds this process's standard input. When that closes, as it does even if the owner is
+killed, the command and all its descendants are killed, and the folder and shared memory removed.
+The command's output goes to standard error, and its exit code to standard output.
+"""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def watch(folder: str, shm_prefix: str, command: list[str]) -> None:
+    prctl = ctypes.CDLL(None).prctl
+    prctl(PR_SET_CHILD_SUBREAPER, 1)  # orphans come here, so none can slip away
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: sys.exit())
+    try:
+        child = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,
+            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+        threading.Thread(target=_report_exit, args=(child,), daemon=True).start()
+        os.read(0, 1)
+    finally:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        _kill_descendants()
+        for region in Path("/dev/shm").glob(f"{shm_prefix}*") if shm_prefix else ():
+            region.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _report_exit(child: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(OSError):
+        os.write(1, f"{child.wait()}\n".encode())
+
+
+def _kill_descendants() -> None:
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        with contextlib.suppress(ChildProcessError):
+            os.wait()
+
+
+if __name__ == "__main__":
+    watch(sys.argv[1], sys.argv[2], sys.argv[3:])

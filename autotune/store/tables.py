@@ -1,0 +1,79 @@
+"""The tables. Optuna owns `studies`, `trials` and `alembic_version`, so ours have a prefix.
+
+A change here needs a migration, and REVISION set to it.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    Column,
+    DateTime,
+    Float,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    String,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+REVISION = "0001"
+VERSION_TABLE = "autotune_alembic_version"
+
+metadata = MetaData()
+
+runs = Table(
+    "autotune_runs",
+    metadata,
+    Column("run", Integer, primary_key=True),
+    Column("study", String(200), nullable=False),
+    Column("fingerprint", String(64), nullable=False),
+    Column("status", String(20), nullable=False),
+    Column("started_at", DateTime(timezone=True), nullable=False),
+    Column("finished_at", DateTime(timezone=True)),
+    Column("conditions", JSON, nullable=False),
+    Column("record", JSON, nullable=False),
+    Index("autotune_runs_by_study", "study", "run"),
+    sqlite_autoincrement=True,  # a pruned run's number is never used again
+)
+
+
+def _trial_columns() -> list[Column[Any]]:
+    """`record` is the whole trial. The rest repeat its main figures, for queries."""
+    return [
+        Column("run", Integer, ForeignKey(runs.c.run), primary_key=True),
+        Column("trial", Integer, primary_key=True),
+        Column("config_id", String(64), nullable=False),
+        Column("backend", String(50), nullable=False),
+        Column("precision", String(20)),
+        Column("quantization", String(20)),
+        Column("max_batch_size", Integer),
+        Column("queue_delay_us", Integer),
+        Column("instance_count", Integer),
+        Column("throughput_rps", Float),
+        Column("p99_ms", Float),
+        Column("quality_delta", Float),
+        Column("quality_verdict", String(20), nullable=False),
+        Column("gpu_memory_mb", Float),
+        Column("host_memory_mb", Float),
+        Column("record", JSON, nullable=False),
+    ]
+
+
+# The journal.
+trials = Table(
+    "autotune_trials",
+    metadata,
+    *_trial_columns(),
+    Column("status", String(20), nullable=False),
+    Column("reason", Text),
+    UniqueConstraint("run", "config_id", name="autotune_trials_one_per_config"),
+)
+
+# Whole copies, so that a front outlives its journal.
+front = Table(
+    "autotune_front", metadata, *_trial_columns(), Column("rank", Integer, nullable=False)
+)

@@ -1,0 +1,1 @@
+"""The YAML in, frozen typed values out; and the product's words as types."""

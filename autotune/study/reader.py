@@ -1,0 +1,126 @@
+"""A study file and --set overrides in; a validated study, or the first fault with its line, out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from autotune.errors import BadInput, suggest
+from autotune.study.document import parse_document, read_document
+from autotune.study.spec import Study, StudyFile, place_of
+from autotune.study.values import Invalid
+
+EXAMPLES = {
+    "model": "model: model.onnx",
+    "target": "target: {p99_ms: 50}",
+    "quality.data": "data: eval.npz",
+    "calibration.data": "data: train.npz",
+}
+
+
+def read_study(path: Path, overrides: Sequence[str] = ()) -> StudyFile:
+    values, places = read_document(path, path)
+    if not isinstance(values, dict):
+        fix = f"write at least the lines '{EXAMPLES['model']}' and '{EXAMPLES['target']}'"
+        raise BadInput(path, "a study is a mapping of keys to values", fix)
+    for override in overrides:
+        if override.startswith("search_space."):
+            _inline_search_space(values, places, path)
+        _apply(override, values, places)
+    _inline_search_space(values, places, path)
+    values = {"name": path.stem} | _without_blanks(values)
+    objectives = values.get("objectives")
+    if isinstance(objectives, str | list) and "throughput" not in str(objectives).lower():
+        values.setdefault(
+            "pick", objectives if isinstance(objectives, str) else [*objectives, ""][0]
+        )
+    try:
+        study = Study.model_validate(values, context={"folder": path.absolute().parent})
+    except ValidationError as error:
+        # A misspelt key also leaves the right one missing, and the misspelling is the cause.
+        first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        key = ".".join(part for part in first["loc"] if isinstance(part, str))
+        raise BadInput(place_of(key, places, path), *_explain(first, key)) from None
+    return StudyFile(study=study, path=path.absolute(), places=places)
+
+
+def presets() -> dict[str, Path]:
+    package = Path(__file__).parent.parent
+    # A wheel carries the folder inside the package; a checkout has it at the top level.
+    inside = package / "search_spaces"
+    folder = inside if inside.is_dir() else package.parent / "search_spaces"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _inline_search_space(values: dict[str, Any], places: dict[str, str], study: Path) -> None:
+    name = values.get("search_space")
+    if not isinstance(name, str):
+        return
+    place = place_of("search_space", places, study)
+    own = study.parent / Path(name).expanduser()
+    path = own if own.is_file() else presets().get(name.lower())
+    if path is None:
+        fix = f"give a file's path from the study's folder, or a preset: {suggest(name, presets())}"
+        raise BadInput(place, f"'{name}' is neither a file nor a preset", fix)
+    values["search_space"], inner = read_document(path, place, "search_space")
+    if not isinstance(values["search_space"], dict):
+        raise BadInput(path, "this is no search space", "write lines like 'instance_count: [1, 2]'")
+    places |= inner
+
+
+def _apply(override: str, values: dict[str, Any], places: dict[str, str]) -> None:
+    key, equals, text = override.partition("=")
+    source = f"--set {override}"
+    if not equals or not all(key.split(".")):
+        raise BadInput(source, "this is not KEY=VALUE", "write it like --set target.p99_ms=20")
+    *parents, last = key.split(".")
+    for depth, parent in enumerate(parents, 1):
+        if not isinstance(values.get(parent), dict):
+            values[parent] = {}
+            places[".".join(parents[:depth])] = source
+        values = values[parent]
+    values[last], inner = parse_document(text, source, key)
+    places.update(dict.fromkeys([key, *inner], source))
+
+
+def _without_blanks(values: dict[str, Any], section: type[BaseModel] | None = Study) -> Any:
+    """A known key with nothing after its colon has its default."""
+    known = section.model_fields if section else {}
+    return {
+        key: _without_blanks(value, _inner(section, key)) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if value is not None or key not in known
+    }
+
+
+def _inner(section: type[BaseModel] | None, key: str) -> type[BaseModel] | None:
+    if section is None or key not in section.model_fields:
+        return None
+    kind = section.model_fields[key].annotation
+    options = (kind, *get_args(kind))
+    return next((k for k in options if isinstance(k, type) and issubclass(k, BaseModel)), None)
+
+
+def _keys_under(path: Sequence[object]) -> list[str]:
+    section: type[BaseModel] | None = Study
+    for key in path:
+        section = _inner(section, str(key))
+    return list(section.model_fields) if section else []
+
+
+def _explain(fault: ErrorDetails, key: str) -> tuple[str, str]:
+    cause = fault.get("ctx", {}).get("error")
+    if isinstance(cause, Invalid):
+        return cause.cause, cause.fix
+    match fault["type"]:
+        case "extra_forbidden":
+            return "unknown key", suggest(str(fault["loc"][-1]), _keys_under(fault["loc"][:-1]))
+        case "missing":
+            return "this key is required", f"add a line such as '{EXAMPLES.get(key, key)}'"
+        case "model_type":
+            keys = ", ".join(_keys_under(fault["loc"]))
+            return f"{fault['input']!r} is not a mapping", f"indent its keys under it: {keys}"
+    wanted = fault["msg"].replace("Input should be", "make it").replace("Input is not", "make it")
+    return f"{fault['input']!r} is not valid here", wanted

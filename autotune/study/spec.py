@@ -1,0 +1,209 @@
+"""A study's keys, types and defaults. docs/study.md explains each."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from autotune.study.values import (
+    Count,
+    File,
+    Invalid,
+    Milliseconds,
+    Positive,
+    Share,
+    distinct,
+    knob,
+    listed,
+    microseconds,
+    one_of,
+    plain_number,
+)
+
+BACKENDS = ("onnxruntime", "openvino", "python")
+PRECISIONS = ("fp32", "fp16", "bf16", "int8")
+QUANTIZATIONS = ("dynamic", "static")
+OBJECTIVES = ("throughput", "quality", "memory", "latency")
+
+
+def _several(*valid: str) -> tuple[Any, ...]:
+    choose: Any = one_of(*valid).func
+    return (BeforeValidator(lambda value: distinct(tuple(map(choose, listed(value))))),)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+
+class Target(Section):
+    p50_ms: Milliseconds | None = None
+    p90_ms: Milliseconds | None = None
+    p95_ms: Milliseconds | None = None
+    p99_ms: Milliseconds | None = None
+    headroom: Share = 0.08
+
+    @model_validator(mode="after")
+    def _has_a_bound(self) -> Self:
+        if not self.bounds_ms:
+            raise Invalid("no latency is given", "add a line such as 'p99_ms: 50'")
+        return self
+
+    @property
+    def bounds_ms(self) -> dict[float, float]:
+        """The latency allowed at each quantile."""
+        given = {0.5: self.p50_ms, 0.9: self.p90_ms, 0.95: self.p95_ms, 0.99: self.p99_ms}
+        return {quantile: ms for quantile, ms in given.items() if ms is not None}
+
+    def __str__(self) -> str:
+        return ", ".join(f"p{q * 100:g} <= {ms:g} ms" for q, ms in self.bounds_ms.items())
+
+
+class Arrivals(Section):
+    """`burstiness` is the gaps' coefficient of variation: 0 is constant, and 1 is Poisson."""
+
+    burstiness: Annotated[float, Field(ge=0, le=10), BeforeValidator(plain_number)] = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_name(cls, value: Any) -> Any:
+        if isinstance(value, dict | Arrivals):
+            return value
+        named = {"poisson": 1.0, "constant": 0.0}.get(str(value).lower())
+        if named is None:
+            raise Invalid(f"'{value}' is no pattern", "use poisson, constant or {burstiness: CV}")
+        return {"burstiness": named}
+
+    def __str__(self) -> str:
+        names = {1.0: "poisson", 0.0: "constant"}
+        return names.get(self.burstiness, f"burstiness {self.burstiness:g}")
+
+
+class Workload(Section):
+    inputs: File | None = None
+    arrivals: Arrivals = Arrivals()
+    expected_rps: Positive | None = None
+    timeout_ms: Milliseconds | None = None
+
+
+class MaxDrop(Section):
+    amount: float
+    relative: bool
+
+    @model_validator(mode="before")
+    @classmethod
+    def _parse(cls, value: Any) -> Any:
+        if isinstance(value, MaxDrop):
+            return value
+        relative = isinstance(value, str) and value.strip().endswith("%")
+        amount = plain_number(value.strip().removesuffix("%") if relative else value)
+        if not isinstance(amount, int | float) or not 0 <= amount < math.inf:
+            raise Invalid(
+                f"{value} is not a drop",
+                "write 0.01 for a drop in the metric's units, or 1% for a relative one",
+            )
+        return {"amount": amount / 100 if relative else amount, "relative": relative}
+
+    def allowed(self, baseline_score: float) -> float:
+        return self.amount * abs(baseline_score) if self.relative else self.amount
+
+
+class QualitySpec(Section):
+    data: File
+    labels: str | None = None
+    output: str | None = None
+    metric: str | None = None
+    higher_is_better: bool | None = None
+    report: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    max_drop: MaxDrop = MaxDrop.model_validate("1%")
+
+
+class Calibration(Section):
+    data: File
+
+
+class SearchSpace(Section):
+    backend: Annotated[tuple[str, ...] | None, *_several(*BACKENDS)] = None
+    precision: Annotated[tuple[str, ...] | None, *_several(*PRECISIONS)] = None
+    quantization: Annotated[tuple[str, ...], *_several(*QUANTIZATIONS)] = QUANTIZATIONS
+    max_batch_size: Annotated[tuple[int, ...] | None, knob(1, 4096)] = None
+    queue_delay_us: Annotated[tuple[int, ...] | None, knob(0, 60_000_000, microseconds)] = None
+    instance_count: Annotated[tuple[int, ...] | None, knob(1, 256)] = None
+    threads_per_instance: Annotated[tuple[int, ...] | None, knob(1, 1024)] = None
+
+
+class Constraints(Section):
+    gpu_memory_mb: Positive | None = None
+    host_memory_mb: Positive | None = None
+
+
+class ServerSpec(Section):
+    launch: Annotated[str, one_of("auto", "embedded")] = "auto"
+    protocol: Annotated[str, one_of("http")] = "http"
+    load_timeout_s: Annotated[Positive, Field(le=86_400)] = 300
+
+
+class Budget(Section):
+    minutes: Annotated[Positive, Field(le=100_000)] = 10
+    trials: Count = 40
+    build_minutes: Annotated[Positive, Field(le=10_000)] = 30
+
+
+def _printable(name: str) -> str:
+    if not name.strip() or not name.isprintable() or len(name) > 200:
+        raise Invalid("this cannot be a name", "use 1 to 200 printable characters")
+    return name
+
+
+class Study(Section):
+    name: Annotated[str, AfterValidator(_printable)]
+    model: Annotated[str, Field(min_length=1)]
+    target: Target
+    workload: Workload = Workload()
+    quality: QualitySpec | None = None
+    calibration: Calibration | None = None
+    search_space: SearchSpace | None = None
+    objectives: Annotated[tuple[str, ...], *_several(*OBJECTIVES)] = OBJECTIVES[:3]
+    pick: Annotated[str, one_of(*OBJECTIVES)] = "throughput"
+    constraints: Constraints = Constraints()
+    server: ServerSpec = ServerSpec()
+    budget: Budget = Budget()
+    seed: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(plain_number)] = 0
+
+    @field_validator("pick")
+    @classmethod
+    def _is_an_objective(cls, pick: str, info: Any) -> str:
+        if pick not in info.data.get("objectives", (pick,)):
+            raise Invalid(f"'{pick}' is not among the objectives", "add it to 'objectives'")
+        return pick
+
+    @property
+    def timeout_ms(self) -> float:
+        return self.workload.timeout_ms or max(5000, 10 * max(self.target.bounds_ms.values()))
+
+
+class StudyFile(Section):
+    """A study, with where its keys were written, so that later faults can be placed too."""
+
+    study: Study
+    path: Path
+    places: dict[str, str]
+
+    def place(self, key: str) -> str:
+        return place_of(key, self.places, self.path)
+
+
+def place_of(key: str, places: dict[str, str], path: Path) -> str:
+    known = key
+    while known and known not in places:
+        known = known.rpartition(".")[0]
+    where = places.get(known, str(path))
+    return f"{where}: {key}" if key else where

@@ -1,0 +1,249 @@
+"""The product's words as frozen records. Their fields are the store's and the JSON's: only add."""
+
+import hashlib
+import json
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, computed_field
+
+Verdict = Literal["pass", "inconclusive", "fail", "unchecked"]
+LimitedBy = Literal["target", "client", "budget"]
+Failure = Literal["load", "crash", "hang", "quality", "batching", "target", "constraint"]
+RunStatus = Literal["running", "interrupted", "failed", "finished"]
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    def but(self, **changes: Any) -> Self:
+        return type(self).model_validate(dict(self) | changes)
+
+
+class Variant(Record):
+    backend: str
+    runtime: Literal["runner", "native"] = "runner"
+    device: str = "cpu"
+    precision: str | None = None  # unknown for a Python model
+    quantization: str | None = None
+
+    @property
+    def label(self) -> str:
+        return " ".join(filter(None, (self.backend, self.precision, self.quantization)))
+
+
+class Config(Variant):
+    max_batch_size: int
+    dynamic_batching: bool
+    queue_delay_us: int
+    instance_count: int
+    threads_per_instance: int | None = None  # a Python model sets its own
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(**{name: getattr(self, name) for name in Variant.model_fields})
+
+    @property
+    def largest_batch(self) -> int:
+        """How many requests the server may merge."""
+        return max(1, self.max_batch_size) if self.dynamic_batching else 1
+
+    @property
+    def id(self) -> str:
+        # Fields at their defaults stay out, so that adding a knob keeps the ids of old configs.
+        return digest(self.model_dump(exclude_defaults=True))[:12]
+
+    def __str__(self) -> str:
+        parts = [self.label, f"batch {self.largest_batch}"]
+        if self.queue_delay_us:
+            parts.append(f"delay {self.queue_delay_us} us")
+        parts.append(f"{self.instance_count} instance{'s' * (self.instance_count != 1)}")
+        if threads := self.threads_per_instance:
+            parts[-1] += f" x {threads} thread{'s' * (threads != 1)}"
+        return ", ".join(parts)
+
+
+class Percentiles(Record):
+    """A percentile that falls on an error or a timeout is None."""
+
+    p50: float | None
+    p90: float | None
+    p95: float | None
+    p99: float | None
+
+
+class Probe(Record):
+    purpose: Literal["search", "confirm", "expected", "measure"]
+    seed: int
+    offered_rps: float
+    achieved_rps: float
+    requests: int
+    warmup_requests: int
+    seconds: float
+    errors: int
+    first_error: str | None
+    latency_ms: Percentiles
+    send_lag_ms: Percentiles
+    met_target: bool  # as observed
+    proven: bool  # with the evidence that MLPerf's rule asks for
+    cut_short: bool
+    client_limited: bool
+    limit_estimate_rps: float | None = None
+
+
+class Score(Record):
+    score: float | None
+    delta: float | None
+
+
+class BatchedCheck(Record):
+    """Quality under concurrent load."""
+
+    largest_batch: int
+    rows: int
+    score: float | None = None
+    delta: float | None = None
+    verdict: Verdict = "unchecked"
+
+
+class Quality(Record):
+    metric: str | None = None
+    higher_is_better: bool = True
+    score: float | None = None
+    delta: float | None = None
+    interval: tuple[float, float] | None = None
+    max_drop: float | None = None
+    rows: int | None = None
+    verdict: Verdict = "unchecked"
+    rows_to_decide: int | None = None
+    report: dict[str, Score] = {}
+    batched: BatchedCheck | None = None
+
+    @property
+    def gain(self) -> float:
+        """The delta, signed so that more is better."""
+        return (self.delta or 0.0) * (1 if self.higher_is_better else -1)
+
+
+class Timing(Record):
+    """What the simulation knows of a deployed config."""
+
+    batch_ms: dict[int, tuple[float, int]]  # by batch size: mean time, and executions seen
+    overhead_ms: float  # what a request spends outside the queue and the model
+    scale: float = 1.0  # stretches batch_ms so that a replayed probe matches the measured one
+
+
+class Artifact(Record):
+    """The exact model folder that was measured."""
+
+    variant_key: str
+    files: dict[str, str]  # path in the folder: SHA-256
+    requirements: tuple[str, ...]
+    config_pbtxt: str
+
+
+class ExpectedLoad(Record):
+    rps: float
+    replicas: int
+    rps_per_replica: float
+    latency_ms: Percentiles | None = None
+
+
+class Trial(Record):
+    trial: int
+    config: Config
+    status: Literal["measured", "confirmed", "infeasible"] = "measured"
+    failure: Failure | None = None
+    reason: str | None = None
+    throughput_rps: float | None = None  # set by confirmation alone
+    limit_rps: float | None = None
+    limit_interval_rps: tuple[float, float] | None = None
+    limited_by: LimitedBy | None = None
+    latency_ms: Percentiles | None = None
+    idle_latency_ms: float | None = None
+    expected_load: ExpectedLoad | None = None
+    quality: Quality = Quality()
+    gpu_memory_mb: float | None = None
+    host_memory_mb: float | None = None
+    idle_host_memory_mb: float | None = None
+    predicted_limit_rps: float | None = None
+    predicted_from: int | None = None  # the trial whose timing gave the prediction
+    probes: tuple[Probe, ...] = ()
+    timing: Timing | None = None
+    artifact: Artifact | None = None
+    seconds: float = 0.0
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def config_id(self) -> str:
+        return self.config.id
+
+    @property
+    def feasible(self) -> bool:
+        return self.status != "infeasible"
+
+    def failed(self, failure: Failure, reason: str) -> Self:
+        throughput = 0.0 if failure == "target" else None
+        return self.but(
+            status="infeasible", failure=failure, reason=reason, throughput_rps=throughput
+        )
+
+
+class Conditions(Record):
+    model: dict[str, Any]
+    hardware: dict[str, Any]
+    software: dict[str, Any]
+    workload: dict[str, Any]
+    measurement: dict[str, Any]
+    evaluation: dict[str, Any]
+
+
+class LeftOut(Record):
+    variant: Variant
+    reason: str
+
+
+class Plan(Record):
+    """What a run of a study would try."""
+
+    study: str
+    baseline: Config
+    variants: tuple[Variant, ...]
+    left_out: tuple[LeftOut, ...]
+    knobs: dict[str, tuple[int, ...]]  # a knob with no values is not swept
+    warnings: tuple[str, ...]
+    conditions: Conditions
+
+
+class NearestMiss(Record):
+    trial: int
+    config: Config
+    reason: str
+    relax: str
+
+
+class Run(Record):
+    study: str
+    run: int = 0  # the store gives the number
+    status: RunStatus = "running"
+    fingerprint: str  # equal for runs that may share trials
+    model_path: str  # where the study's model was, which an export must not touch
+    spec: dict[str, Any]  # the study, with its defaults filled in
+    started_at: datetime
+    finished_at: datetime | None = None
+    stopped_by: Literal["converged", "minutes", "trials"] | None = None
+    search_seconds: float = 0.0
+    build_seconds: float = 0.0
+    objectives: tuple[str, ...]
+    pick: str
+    warnings: tuple[str, ...] = ()
+    conditions: Conditions
+    left_out: tuple[LeftOut, ...] = ()
+    untried: tuple[Config, ...] = ()
+    nearest_miss: NearestMiss | None = None
+    baseline: Trial | None = None
+    front: tuple[Trial, ...] = ()

@@ -1,0 +1,76 @@
+"""What a reader of a run's figures must know. Each warning ends in what to do."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from autotune.measure.sizing import fewest_to_prove
+from autotune.search.planner import forecasts_miss
+from autotune.study.spec import Study
+from autotune.study.words import Probe, Run, Trial
+
+
+def confirming_probe(trial: Trial) -> Probe | None:
+    """The one whose figures are reported."""
+    made = [p for p in trial.probes if p.purpose == "confirm" and p.latency_ms == trial.latency_ms]
+    return made[-1] if made and trial.status == "confirmed" else None
+
+
+def confirmed_durations(trials: Sequence[Trial]) -> str:
+    probes = [probe for trial in trials if (probe := confirming_probe(trial))]
+    if not probes:
+        return "nothing was confirmed"
+
+    def span(values: list[int]) -> str:
+        return " to ".join(f"{value:,}" for value in sorted({min(values), max(values)}))
+
+    requests, seconds = span([p.requests for p in probes]), span([round(p.seconds) for p in probes])
+    return f"each throughput confirmed on {requests} requests over {seconds} s"
+
+
+def caveats(
+    run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study
+) -> Iterator[str]:
+    shown = {trial.trial: trial for trial in (*run.front, trials[0])}
+    for trial in shown.values():
+        name = f"trial {trial.trial}" if trial.trial else "the baseline"
+        yield from (f"{name}: {words}" for words in _of_trial(trial, study))
+    if unconfirmed:
+        numbers = ", ".join(str(trial.trial) for trial in unconfirmed)
+        yield f"trial(s) {numbers} might be on the front, unconfirmed: raise budget.minutes"
+    if run.untried:
+        yield (
+            f"the search ended on budget.{run.stopped_by} with {len(run.untried)} promising "
+            "config(s) untried: raise it to try them"
+        )
+    if forecasts_miss(trials):
+        yield (
+            "the simulation kept missing this model's limits, so the search relied on measurement "
+            "alone: a quieter machine or a larger budget would help"
+        )
+
+
+def _of_trial(trial: Trial, study: Study) -> Iterator[str]:
+    if not trial.feasible:
+        yield str(trial.reason)
+        return
+    probe, fewest = confirming_probe(trial), fewest_to_prove(study.target)
+    if probe and not probe.proven:
+        seconds = fewest / probe.offered_rps
+        yield (
+            f"{probe.requests} requests cannot prove {study.target}. That takes {fewest}, which is "
+            f"{seconds:.0f} s at this rate: add {math.ceil(2 * seconds / 60)} to budget.minutes"
+        )
+    elif trial.limited_by == "budget":
+        yield "its limit was not pinned down in the time, and may be higher: raise budget.minutes"
+    if trial.limited_by == "client":
+        yield "the load generator lagged, so its throughput is a lower bound: give it a free core"
+    quality = trial.quality
+    if quality.verdict == "inconclusive":
+        more = f"about {quality.rows_to_decide:,}" if quality.rows_to_decide else "far more"
+        yield f"its quality is inconclusive on {quality.rows:,} rows: {more} would decide"
+    elif quality.batched and quality.batched.verdict == "inconclusive":
+        yield "its quality passes alone, and is inconclusive when batched: more rows would decide"
+    formed = max(trial.timing.batch_ms, default=1) if trial.timing else 1
+    if quality.batched and quality.batched.largest_batch < formed:
+        checked = quality.batched.largest_batch
+        yield f"its answers were checked in batches of up to {checked}, and load formed {formed}"

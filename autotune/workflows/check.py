@@ -1,0 +1,30 @@
+"""autotune check: all that can be known of a study without load."""
+
+from autotune.study.spec import StudyFile
+from autotune.study.words import Plan
+from autotune.workflows.baseline import baseline_must_work, open_lab
+from autotune.workflows.conditions import conditions
+from autotune.workflows.home import Home
+from autotune.workflows.prepare import prepare
+
+TRIED_ROWS = 8
+
+
+def check(file: StudyFile, home: Home) -> Plan:
+    job = prepare(file)
+    with home.store():  # opening it is the check
+        lab = open_lab(job, home.variants)
+    space = job.space
+    with baseline_must_work(job, lab), lab.deployed(space.baseline) as rig:
+        lab.scorer.rehearse(rig, TRIED_ROWS)
+    return Plan(
+        study=job.study.name,
+        baseline=space.baseline,
+        variants=space.variants,
+        left_out=job.left_out,
+        knobs={
+            name: tuple(v for v in values if v is not None) for name, values in space.knobs.items()
+        },
+        warnings=job.notes,
+        conditions=conditions(job, "nothing was measured"),
+    )

@@ -1,0 +1,103 @@
+"""autotune measure: one probe of the baseline, or of a trial, at a rate that the user names."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+
+from autotune.errors import AutotuneError, BadInput
+from autotune.measure.rig import Rig
+from autotune.measure.sizing import fewest_to_prove
+from autotune.model.files import files_under, hashes
+from autotune.serving.server import ConfigFailed
+from autotune.study.spec import StudyFile
+from autotune.study.words import Conditions, Probe, Trial
+from autotune.variants.cache import variant_folder
+from autotune.workflows.baseline import baseline_must_work, make_load, open_lab
+from autotune.workflows.conditions import conditions
+from autotune.workflows.home import Home
+from autotune.workflows.prepare import Prepared, prepare
+
+MOST_REQUESTS = 5_000_000
+MOST_SECONDS = 86_400
+
+
+@dataclass(frozen=True)
+class Measured:
+    probe: Probe
+    trial: Trial
+    conditions: Conditions
+    warnings: tuple[str, ...]
+
+
+def measure(
+    file: StudyFile,
+    home: Home,
+    rate: float,
+    seconds: float,
+    trial_number: int | None = None,
+    run_number: int | None = None,
+    seed: int | None = None,
+) -> Measured:
+    requests = _requests(rate, seconds)
+    job = prepare(file)
+    seed = job.study.seed if seed is None else seed
+
+    def probe(rig: Rig) -> Probe:
+        with contextlib.suppress(ConfigFailed):  # the probe counts the errors, and shows the first
+            rig.ramp()
+        return rig.probe(rate, requests, seed, "measure")[0]
+
+    with home.measuring(job.study.name):
+        if trial_number is None:
+            if run_number is not None:
+                raise BadInput("--run", "it only says which run --trial is in", "add --trial N")
+            lab, trial = open_lab(job, home.variants), Trial(trial=0, config=job.space.baseline)
+            with baseline_must_work(job, lab), lab.deployed(trial.config) as rig:
+                found = probe(rig)
+        else:
+            trial = _stored_trial(job, home, run_number, trial_number)
+            assert trial.artifact is not None
+            folder, load = variant_folder(home.variants, trial.artifact.variant_key), make_load(job)
+            text = trial.artifact.config_pbtxt
+            try:
+                with job.server.deploy(
+                    job.model.name, folder, text, load.payloads[0]
+                ) as deployment:
+                    found = probe(Rig(deployment, trial.config, load))
+            except ConfigFailed as error:
+                raise AutotuneError(f"trial {trial_number}", str(error), "try another") from None
+
+    warnings = [note for note in job.data.notes if "generated" in note]
+    if found.client_limited:
+        warnings.append("the generator lagged, so part of this latency is not the server's")
+    if requests < (fewest := fewest_to_prove(job.study.target)):
+        enough = math.ceil(fewest / rate)
+        warnings.append(f"{requests} requests cannot prove the target: use --seconds {enough}")
+    duration = f"{found.requests} requests in {found.seconds:.1f} s"
+    return Measured(found, trial, conditions(job, duration), tuple(warnings))
+
+
+def _requests(rate: float, seconds: float) -> int:
+    if not rate > 0:
+        raise BadInput("--rate", f"{rate:g} is not a rate", "give requests a second, above 0")
+    if not 0 < seconds <= MOST_SECONDS:
+        raise BadInput("--seconds", f"{seconds:g} is out of range", f"give up to {MOST_SECONDS}")
+    if not 1 <= rate * seconds <= MOST_REQUESTS:
+        cause = f"together they make {rate * seconds:g} requests"
+        raise BadInput("--rate and --seconds", cause, f"make it 1 to {MOST_REQUESTS:,}")
+    return round(rate * seconds)
+
+
+def _stored_trial(job: Prepared, home: Home, run_number: int | None, number: int) -> Trial:
+    with home.store() as store:
+        run = store.find(job.study.name, run_number)
+        trial = store.trial(run, number)
+    again = "run the study again"
+    if run.conditions.model["hash"] != job.model.hash:
+        raise BadInput(job.file.place("model"), f"it has changed since run {run.run}", again)
+    artifact = trial.artifact
+    assert artifact is not None
+    folder = variant_folder(home.variants, artifact.variant_key)
+    if not folder.is_dir() or hashes(files_under(folder)) != artifact.files:
+        raise AutotuneError(folder, "the files that were measured are no longer there", again)
+    return trial

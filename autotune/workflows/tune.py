@@ -1,0 +1,195 @@
+"""autotune run: the baseline, the builds, the search, and confirmation of the front."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+
+from autotune.errors import AutotuneError
+from autotune.measure.lab import Lab
+from autotune.search.budget import Budget
+from autotune.search.nearest_miss import nearest_miss
+from autotune.search.pareto import front_trials
+from autotune.search.planner import Planner, needs_batching_check
+from autotune.store.store import Store
+from autotune.study.spec import StudyFile
+from autotune.study.words import LeftOut, Run, Trial, digest
+from autotune.variants.backend import Unbuildable
+from autotune.workflows.baseline import baseline_must_work, build, open_lab
+from autotune.workflows.caveats import caveats, confirmed_durations
+from autotune.workflows.conditions import conditions
+from autotune.workflows.home import Home
+from autotune.workflows.prepare import Prepared, prepare
+from autotune.workflows.progress import Progress, Status
+
+
+def tune(file: StudyFile, home: Home, progress: Progress, fresh: bool = False) -> Run:
+    job = prepare(file)
+    with home.measuring(job.study.name), home.store(create=True) as store:
+        run = _new_run(job)
+        if not fresh and (earlier := store.unfinished(run.study, run.fingerprint)):
+            run = earlier.but(status="running", spec=run.spec, model_path=run.model_path)
+        return Tuning(job, home, store, progress, run).complete()
+
+
+def _new_run(job: Prepared) -> Run:
+    study, found = job.study, conditions(job, "nothing is confirmed yet")
+    spec = study.model_dump(mode="json")
+    # A larger budget may carry a run on. Any other change would make its trials stale.
+    kept = {key: value for key, value in spec.items() if key != "budget"}
+    return Run(
+        study=study.name,
+        fingerprint=digest([kept, found.model_dump(mode="json")]),
+        model_path=str(job.model.path.absolute()),
+        spec=spec,
+        started_at=datetime.now(UTC),
+        objectives=study.objectives,
+        pick=study.pick,
+        warnings=job.notes,
+        conditions=found,
+    )
+
+
+class Tuning:
+    def __init__(
+        self, job: Prepared, home: Home, store: Store, progress: Progress, run: Run
+    ) -> None:
+        self._job, self._home, self._store, self._progress = job, home, store, progress
+        self._study, self._run = job.study, run
+        self._trials = store.trials(run) if run.run else []
+        self._budget = Budget(job.study, run.search_seconds, run.build_seconds)
+        self._in_hand: Trial | None = None
+
+    def complete(self) -> Run:
+        if self._run.run:
+            self._progress.note(f"carrying on run {self._run.run} from {len(self._trials)} trials")
+        lab = self._score_baseline()
+        if not self._run.run:
+            self._run = self._store.add(self._run)
+        with self._marking_an_early_end():
+            planner = self._build_variants(lab)
+            if not self._trials:
+                self._measure(lab, Trial(trial=0, config=self._job.space.baseline))
+            self._search(lab, planner)
+            # A config that fails its confirmation leaves a gap that another may fill.
+            while not self._confirm_front(lab) and self._search(lab, planner):
+                pass
+            return self._finish(planner)
+
+    def _score_baseline(self) -> Lab:
+        """First of all, since this is where data that does not fit the model shows."""
+        self._in_hand = Trial(trial=0, config=self._job.space.baseline)
+        with self._budget.building():
+            lab = open_lab(self._job, self._home.variants)
+        lab.announce, lab.seconds_left = self._announce, self._budget.left
+        with baseline_must_work(self._job, lab):
+            lab.quality(self._job.space.baseline)
+        return lab
+
+    def _build_variants(self, lab: Lab) -> Planner:
+        job, left_out, self._in_hand = self._job, list(self._job.left_out), None
+        for variant in job.space.variants:
+            if variant in lab.built:
+                continue
+            self._announce(f"building {variant.label}")
+            try:
+                with self._budget.building() as seconds:
+                    lab.built[variant] = build(job, variant, self._home.variants, seconds)
+            except Unbuildable as error:
+                left_out.append(LeftOut(variant=variant, reason=str(error)))
+        self._run = self._run.but(left_out=left_out)
+        for number, trial in enumerate(self._trials):
+            built = lab.built.get(trial.config.variant)
+            if trial.artifact and (built is None or built.files != trial.artifact.files):
+                cause = f"the variant that trial {number} measured cannot be built again as it was"
+                raise AutotuneError(f"run {self._run.run}", cause, "start anew with --fresh")
+        usable = tuple(variant for variant in job.space.variants if variant in lab.built)
+        return Planner(replace(job.space, variants=usable), self._study)
+
+    def _search(self, lab: Lab, planner: Planner) -> bool:
+        """Whether it measured anything."""
+        before = len(self._trials)
+        while True:
+            trial = planner.next_trial(self._trials)
+            stop = self._budget.stop(self._trials, self._unconfirmed()) if trial else "converged"
+            if trial is None or stop:
+                self._run = self._run.but(stopped_by=stop)
+                return len(self._trials) > before
+            self._measure(lab, trial)
+
+    def _measure(self, lab: Lab, trial: Trial) -> None:
+        check = needs_batching_check(trial.config, self._trials)
+        self._work_on(trial, lambda: lab.measure(trial, check))
+
+    def _confirm_front(self, lab: Lab) -> bool:
+        """Whether each config stayed feasible. The winner and the baseline are always confirmed."""
+        intact = True
+        while waiting := self._unconfirmed():
+            has_winner = any(t.status == "confirmed" for t in self._trials[1:])
+            if self._budget.left() <= 0 and has_winner:
+                waiting = [trial for trial in waiting if trial.trial == 0]
+                if not waiting:
+                    break
+            trial, share_s = waiting[0], self._budget.confirm_share(waiting)
+            intact &= self._work_on(trial, partial(lab.confirm, trial, share_s)).feasible
+        return intact
+
+    def _unconfirmed(self) -> list[Trial]:
+        """The winner to be, then the baseline, then the rest of the front to be."""
+        front = self._front(self._trials)
+        ordered = {t.trial: t for t in (*front[:1], *self._trials[:1], *front[1:])}
+        return [trial for trial in ordered.values() if trial.status == "measured"]
+
+    def _front(self, trials: list[Trial]) -> list[Trial]:
+        study = self._study
+        return front_trials(trials, study.objectives, study.pick, study.target.headroom)
+
+    def _work_on(self, trial: Trial, work: Callable[[], Trial]) -> Trial:
+        self._in_hand, began = trial, time.monotonic()
+        done = work()
+        done = self._in_hand = done.but(seconds=round(trial.seconds + time.monotonic() - began, 2))
+        self._trials[done.trial : done.trial + 1] = [done]
+        self._save(done, baseline=self._trials[0])
+        self._progress.ended(self._status(done.status))
+        return done
+
+    def _finish(self, planner: Planner) -> Run:
+        trials, run = self._trials, self._run
+        front = self._front([trial for trial in trials if trial.status == "confirmed"])
+        duration = confirmed_durations([*front, trials[0]])
+        run = run.but(
+            front=front,
+            untried=() if run.stopped_by == "converged" else planner.untried(trials),
+            nearest_miss=None if front else nearest_miss(trials, self._study),
+            conditions=conditions(self._job, duration),
+        )
+        warnings = (*self._job.notes, *caveats(run, trials, self._unconfirmed(), self._study))
+        self._run = run
+        self._save(status="finished", finished_at=datetime.now(UTC), warnings=warnings)
+        return self._run
+
+    def _save(self, trial: Trial | None = None, **changes: object) -> None:
+        self._run = self._run.but(
+            search_seconds=round(self._budget.spent(), 1),
+            build_seconds=round(self._budget.build_seconds, 1),
+            **changes,
+        )
+        self._store.save(self._run, trial)
+
+    @contextlib.contextmanager
+    def _marking_an_early_end(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            with contextlib.suppress(AutotuneError):  # the store may be what failed
+                self._save(status="failed" if isinstance(error, Exception) else "interrupted")
+            raise
+
+    def _status(self, activity: str) -> Status:
+        best = next(iter(self._front(self._trials)), None)
+        return Status(activity, self._in_hand, best, max(0.0, self._budget.left()))
+
+    def _announce(self, activity: str) -> None:
+        self._progress.show(self._status(activity))
