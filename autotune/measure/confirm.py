@@ -12,8 +12,8 @@ from autotune.study.spec import Target
 from autotune.study.words import Probe
 
 STEPS_DOWN = (0.03, 0.05, 0.08, 0.15, 0.25, 0.4)
-# A pass that shows the limit to be this much higher earns one try at a higher rate.
-WORTH_STEPPING_UP = 1.05
+# A pass that moves the right rate by this factor, up or down, is followed by one probe there.
+WORTH_ANOTHER = 1.05
 
 
 class Probes(Protocol):
@@ -32,15 +32,19 @@ def confirm(
     prober: Probes,
     earlier: Sequence[Probe],
     target: Target,
+    headroom: Callable[[Sequence[Probe]], float],
     first_seed: int,
     share_s: float,
     seconds_left: Callable[[], float],
 ) -> tuple[list[Probe], Probe | None]:
-    """The probes made, and the one to report: None when none passed."""
+    """The probes made, and the one to report: None when none passed.
+
+    `headroom` gives the margin below the limit, in the light of this config's probes so far.
+    """
     made: list[Probe] = []
 
     def below_limit() -> float:
-        return estimate_limit([*earlier, *made]).rps * (1 - target.headroom)
+        return estimate_limit([*earlier, *made]).rps * (1 - headroom([*earlier, *made]))
 
     def attempt(rate: float) -> Probe:
         requests = confirm_requests(rate, target, share_s, max(share_s, seconds_left()))
@@ -50,9 +54,10 @@ def confirm(
     rate = below_limit()
     probe = attempt(rate)
     if passed(probe, target):
-        higher = below_limit()
-        if higher > rate * WORTH_STEPPING_UP and seconds_left() > 2 * probe.seconds:
-            return made, better if passed(better := attempt(higher), target) else probe
+        revised = below_limit()
+        moved = max(revised / rate, rate / revised) if revised else 1
+        if moved > WORTH_ANOTHER and seconds_left() > 2 * probe.seconds:
+            return made, second if passed(second := attempt(revised), target) else probe
         return made, probe
 
     for step in STEPS_DOWN:

@@ -1,11 +1,12 @@
 """Runs trials: deploys a config, scores it, finds its limit, and later confirms it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from autotune.measure.confirm import confirm
+from autotune.measure.drift import drift, widened
 from autotune.measure.limit import estimate_limit, next_rate
 from autotune.measure.prober import Prober
 from autotune.measure.rig import Load, Rig
@@ -84,8 +85,8 @@ class Lab:
         except ConfigFailed as error:
             return trial.failed(error.failure, str(error))
 
-    def confirm(self, trial: Trial, share_s: float) -> Trial:
-        """`share_s` is the time that one confirming probe may take."""
+    def confirm(self, trial: Trial, others: Sequence[Trial], share_s: float) -> Trial:
+        """`others` show the machine's drift. `share_s` is the time for one confirming probe."""
         try:
             self.quality(trial.config)  # a resumed run has not scored it yet
             with self.deployed(trial.config) as rig:
@@ -94,7 +95,7 @@ class Lab:
                 if trial.quality.batched is None:
                     trial = self._check_batching(rig, trial)
                 if trial.feasible:
-                    trial = self._confirm_throughput(rig, trial, share_s)
+                    trial = self._confirm_throughput(rig, trial, others, share_s)
                 if trial.feasible and self.study.workload.expected_rps:
                     trial = self._at_expected_load(rig, trial, self.study.workload.expected_rps)
                 return self._weigh(rig, trial)
@@ -148,12 +149,19 @@ class Lab:
         trial = _with_probes(trial, probes)
         return trial if trial.limit_rps else _never_met(trial)
 
-    def _confirm_throughput(self, rig: Rig, trial: Trial, share_s: float) -> Trial:
+    def _confirm_throughput(
+        self, rig: Rig, trial: Trial, others: Sequence[Trial], share_s: float
+    ) -> Trial:
         assert trial.timing is not None
         self.announce("confirming on a fresh schedule")
         prober, seed = Prober(rig, trial.timing), self._seed(100 * (trial.trial + 1))
+        target = self.study.target
+
+        def headroom(probes: Sequence[Probe]) -> float:
+            return widened(target.headroom, drift([probes, *(other.probes for other in others)]))
+
         made, passed = confirm(
-            prober, trial.probes, self.study.target, seed, share_s, self.seconds_left
+            prober, trial.probes, target, headroom, seed, share_s, self.seconds_left
         )
         trial = _with_probes(trial, made)
         if passed is None:

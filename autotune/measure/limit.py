@@ -13,6 +13,7 @@ import numpy as np
 from autotune.study.words import LimitedBy, Probe
 
 NEAR = 0.15
+AIM = 0.96  # a probe just under the limit runs to its end
 TIGHT_BRACKET = 1.08
 MOST_PROBES = 8
 SIMULATION_ERROR = 0.015
@@ -25,7 +26,7 @@ class Limit:
     limited_by: LimitedBy
 
 
-def _distance(probe: Probe) -> float:
+def distance(probe: Probe) -> float:
     estimate = probe.limit_estimate_rps
     return abs(math.log(estimate / probe.offered_rps)) if estimate else math.inf
 
@@ -40,25 +41,27 @@ def next_rate(probes: Sequence[Probe]) -> float | None:
     """None when the limit is known well enough."""
     last, (low, high) = probes[-1], _bracket(probes)
     hopeless = not low and [p.limit_estimate_rps for p in probes[-2:]] == [0, 0]
-    if _distance(last) <= NEAR or high <= low * TIGHT_BRACKET or hopeless:
+    # A probe cut short saw only a moment, and a moment on a shared machine can be far from typical.
+    settled = distance(last) <= NEAR and not last.cut_short
+    if settled or high <= low * TIGHT_BRACKET or hopeless:
         return None
     if len(probes) >= MOST_PROBES:
         return None
     estimate = last.limit_estimate_rps
     if estimate and low < estimate < high:
-        return estimate
+        return estimate * AIM
     if not low:
         return min(high, last.achieved_rps or high) * (0.8 if len(probes) == 1 else 0.5)
     return low * 1.4 if math.isinf(high) else math.sqrt(low * high)
 
 
 def estimate_limit(probes: Sequence[Probe]) -> Limit:
-    if near := [probe for probe in probes if _distance(probe) <= NEAR]:
+    if near := [probe for probe in probes if distance(probe) <= NEAR]:
         weights = [probe.requests for probe in near]
         logs = np.log([probe.limit_estimate_rps or 0 for probe in near])
         centre = float(np.average(logs, weights=weights))
         spread = float(np.average((logs - centre) ** 2, weights=weights))
-        reach = float(np.average([_distance(probe) for probe in near], weights=weights))
+        reach = float(np.average([distance(probe) for probe in near], weights=weights))
         margin = math.sqrt(spread + 1 / sum(weights) + (reach / 4) ** 2 + SIMULATION_ERROR**2)
         low, rps, high = (round(math.exp(centre + side * margin), 2) for side in (-1, 0, 1))
         lagged = sum(p.requests for p in near if p.client_limited) > sum(weights) / 2

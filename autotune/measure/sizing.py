@@ -13,7 +13,7 @@ def fewest_to_prove(target: Target) -> int:
 def _wanted(rate: float, target: Target, evidence: float, seconds: float, targets: int) -> float:
     # Misses come in bursts that last some multiple of the target, so a probe spans many of those.
     span_s = max(seconds, targets * max(target.bounds_ms.values()) / 1e3)
-    return max(evidence * fewest_to_prove(target), min(rate * span_s, 20_000))
+    return max(evidence * fewest_to_prove(target), min(rate * span_s, 50_000))
 
 
 def search_requests(rate: float, target: Target, most_s: float) -> int:

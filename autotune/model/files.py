@@ -16,7 +16,7 @@ def files_under(folder: Path) -> dict[str, Path]:
     def refuse(error: OSError) -> None:
         raise error
 
-    found = {}
+    found: dict[str, Path] = {}
     for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(root)
         folders[:] = [

@@ -28,7 +28,7 @@ def read(path: Path) -> ModelConfig:
     except (OSError, UnicodeError) as error:
         raise BadInput(path, f"cannot read it: {error}", "save it as readable UTF-8 text") from None
     except text_format.ParseError as error:
-        line: int | None = error.GetLine()  # type: ignore[no-untyped-call]
+        line: int | None = error.GetLine()
         place = f"{path}:{line}" if line else path
         if blank := re.search(r"\$\{\w+\}", text.split("\n")[line - 1] if line else ""):
             cause = f"this is a template, and {blank[0]} is not filled in"

@@ -80,7 +80,7 @@ def front_page(run: Run) -> Page:
     base = [run.baseline] if run.baseline else []
     for place, trial in enumerate([*run.front, *base]):
         name = "base" if place == len(run.front) else str(trial.trial)
-        p99 = figure(trial.latency_ms and trial.latency_ms.p99)
+        p99 = figure(trial.latency_ms.p99 if trial.latency_ms else None)
         figures = [_throughput(trial), _gain(trial, run.baseline), p99, _delta(trial)]
         cells = [name, *_knobs(trial.config), *figures, figure(trial.host_memory_mb)]
         table.add_row(*map(plain, cells), style="bold" if run.front and not place else "")

@@ -147,7 +147,7 @@ def _tests(
     forecasts: list[Forecast], drawn: Sequence[Config], trials: Sequence[Trial], made: int
 ) -> list[Forecast]:
     """By turns, the best unmeasured batch size, and Optuna's own choice."""
-    fair = [f for f in forecasts if same_layout(f.point.config, trials[f.anchor].config)]
+    fair = [f for f in forecasts if _within_reach(f.point.config, trials[f.anchor].config)]
     if made % 2:
         return [f for config in drawn for f in fair if f.point.config == config] or fair
     return [
@@ -173,14 +173,19 @@ def is_open(config: Config, trials: Sequence[Trial]) -> bool:
     return True
 
 
+def _within_reach(config: Config, anchor: Config) -> bool:
+    """Beyond an anchor's layout and batch size, a forecast is a bound and not a prediction."""
+    return same_layout(config, anchor) and config.largest_batch <= anchor.largest_batch
+
+
 def forecast_errors(trials: Sequence[Trial]) -> list[float]:
-    """By what factor each forecast within one layout was out. Those across layouts are bounds."""
+    """By what factor each prediction was out."""
     errors = []
     for trial in trials:
         anchor, predicted, found = trial.predicted_from, trial.predicted_limit_rps, trial.limit_rps
         if anchor is None or predicted is None or found is None:
             continue
-        if same_layout(trial.config, trials[anchor].config):
+        if _within_reach(trial.config, trials[anchor].config):
             low, high = sorted((predicted, found))
             errors.append(high / low if low else math.inf if high else 1.0)
     return errors

@@ -11,6 +11,7 @@ from autotune.study.arrays import Array
 Bounds = dict[float, float]  # the latency allowed at each quantile, in milliseconds
 LOWEST_UTILISATION = 0.01
 SCALES = (0.25, 6.0)
+ALIKE = 1.6
 
 
 def strain(latency_ms: Array, bounds: Bounds) -> float:
@@ -70,5 +71,7 @@ def fit_scale(
         return batcher.latency_ms(schedule, scale)[warmup:]
 
     scale = _crossing(lambda s: strain(replay(s), bounds) > wanted, *SCALES, 0.002)
-    middle = float(np.median(replay(scale)) / np.median(measured))
-    return scale, 0.5 < middle < 2 and SCALES[0] * 1.1 < scale < SCALES[1] / 1.1
+    # The median must call for much the same stretch, or the tail is not that of a queue.
+    fastest, slowest = (np.median(replay(scale * factor)) for factor in (1 / ALIKE, ALIKE))
+    alike = bool(fastest <= np.median(measured) <= slowest)
+    return scale, alike and SCALES[0] * 1.1 < scale < SCALES[1] / 1.1

@@ -238,6 +238,7 @@ class Run(Record):
     stopped_by: Literal["converged", "minutes", "trials"] | None = None
     search_seconds: float = 0.0
     build_seconds: float = 0.0
+    drift: float | None = None  # the relative standard deviation of a limit measured again
     objectives: tuple[str, ...]
     pick: str
     warnings: tuple[str, ...] = ()

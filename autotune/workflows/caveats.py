@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from autotune.measure.drift import widened
 from autotune.measure.sizing import fewest_to_prove
 from autotune.search.planner import forecasts_miss
 from autotune.study.spec import Study
@@ -41,6 +42,13 @@ def caveats(
         yield (
             f"the search ended on budget.{run.stopped_by} with {len(run.untried)} promising "
             "config(s) untried: raise it to try them"
+        )
+    headroom = widened(study.target.headroom, run.drift)
+    if headroom > study.target.headroom + 0.01:
+        yield (
+            f"the machine's speed drifted: one config's limit moved by about {run.drift:.0%} "
+            f"between probes, so headroom was widened to about {headroom:.0%}. A quieter machine "
+            "would give higher figures"
         )
     if forecasts_miss(trials):
         yield (

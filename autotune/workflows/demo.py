@@ -11,8 +11,8 @@ from sklearn.linear_model import Ridge
 from autotune.errors import BadInput, require
 from autotune.study.arrays import Array
 
-# Ten million weights: enough that one request alone spends its time waiting for memory.
-WIDTHS = (64, 2304, 2304, 2304)
+# Nineteen million weights: enough that one request alone spends its time waiting for memory.
+WIDTHS = (64, 3072, 3072, 3072)
 TRAINING_ROWS = 800
 
 STUDY = """\
@@ -31,7 +31,7 @@ calibration:
   data: train.npz
 search_space: cpu
 budget:
-  minutes: 2
+  minutes: 1.75
 """
 
 

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from functools import partial
 
 from autotune.errors import AutotuneError
+from autotune.measure.drift import drift, widened
 from autotune.measure.lab import Lab
 from autotune.search.budget import Budget
 from autotune.search.nearest_miss import nearest_miss
@@ -128,23 +129,23 @@ class Tuning:
         intact = True
         while waiting := self._unconfirmed():
             has_winner = any(t.status == "confirmed" for t in self._trials[1:])
-            if self._budget.left() <= 0 and has_winner:
-                waiting = [trial for trial in waiting if trial.trial == 0]
-                if not waiting:
-                    break
+            if self._budget.left() <= 0 and has_winner and waiting[0].trial:
+                break
             trial, share_s = waiting[0], self._budget.confirm_share(waiting)
-            intact &= self._work_on(trial, partial(lab.confirm, trial, share_s)).feasible
+            others = [other for other in self._trials if other is not trial]
+            intact &= self._work_on(trial, partial(lab.confirm, trial, others, share_s)).feasible
         return intact
 
     def _unconfirmed(self) -> list[Trial]:
-        """The winner to be, then the baseline, then the rest of the front to be."""
+        """The baseline first, since measuring it again shows the drift; then the front to be."""
         front = self._front(self._trials)
-        ordered = {t.trial: t for t in (*front[:1], *self._trials[:1], *front[1:])}
+        ordered = {t.trial: t for t in (*self._trials[:1], *front)}
         return [trial for trial in ordered.values() if trial.status == "measured"]
 
     def _front(self, trials: list[Trial]) -> list[Trial]:
         study = self._study
-        return front_trials(trials, study.objectives, study.pick, study.target.headroom)
+        headroom = widened(study.target.headroom, drift(t.probes for t in self._trials))
+        return front_trials(trials, study.objectives, study.pick, headroom)
 
     def _work_on(self, trial: Trial, work: Callable[[], Trial]) -> Trial:
         self._in_hand, began = trial, time.monotonic()
@@ -161,6 +162,7 @@ class Tuning:
         duration = confirmed_durations([*front, trials[0]])
         run = run.but(
             front=front,
+            drift=drift(trial.probes for trial in trials),
             untried=() if run.stopped_by == "converged" else planner.untried(trials),
             nearest_miss=None if front else nearest_miss(trials, self._study),
             conditions=conditions(self._job, duration),

@@ -1,0 +1,82 @@
+"""Writes the models, data and studies that tests and benchmarks run on."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import yaml
+from onnx import TensorProto, helper, numpy_helper
+
+CLASSES = 4
+
+
+def known_model(folder, max_batch_size=8, extra="", **settings):
+    """See known_model.py for the settings."""
+    (folder / "1").mkdir(parents=True)
+    shutil.copy(Path(__file__).with_name("known_model.py"), folder / "1" / "model.py")
+    parameters = "".join(
+        f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'
+        for key, value in settings.items()
+    )
+    (folder / "config.pbtxt").write_text(
+        f'backend: "python"\nmax_batch_size: {max_batch_size}\n'
+        f'input {{ name: "INPUT" data_type: TYPE_FP32 dims: [{CLASSES}] }}\n'
+        f'output {{ name: "OUTPUT" data_type: TYPE_FP32 dims: [{CLASSES}] }}\n'
+        f"instance_group {{ count: 1 kind: KIND_CPU }}\n{parameters}{extra}"
+    )
+    return folder
+
+
+def known_data(path, rows=400):
+    """Rows that a model which echoes its input classifies without fault."""
+    inputs = np.random.default_rng(0).normal(size=(rows, CLASSES)).astype(np.float32)
+    np.savez(path, INPUT=inputs, label=inputs.argmax(axis=1))
+
+
+def save_graph(path, nodes, inputs, outputs, weights=(), opset=17, **options):
+    """Inputs and outputs are (name, type, shape); weights are arrays by name."""
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [helper.make_tensor_value_info(*tensor) for tensor in inputs],
+        [helper.make_tensor_value_info(*tensor) for tensor in outputs],
+        [numpy_helper.from_array(array, name) for name, array in dict(weights).items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(model, path, **options)
+    return path
+
+
+def _centres():
+    return np.random.default_rng(1).normal(size=(CLASSES, 32)).astype(np.float32)
+
+
+def classifier(path, batch="batch", mixes_rows=False, width=512, **options):
+    """Nearest centre, by way of a wide layer. With `mixes_rows`, each row has the sum of the rows
+    before it added: right alone, and wrong in a batch."""
+    spread = np.random.default_rng(2).normal(size=(32, width)).astype(np.float32)
+    weights = {"spread": spread, "gather": (np.linalg.pinv(spread) @ _centres().T)}
+    nodes = [
+        helper.make_node("MatMul", ["mixed" if mixes_rows else "x", "spread"], ["wide"]),
+        helper.make_node("Softsign", ["wide"], ["bent"]),
+        helper.make_node("MatMul", ["bent", "gather"], ["scores"]),
+    ]
+    if mixes_rows:
+        weights["axis"] = np.array(0, np.int64)
+        nodes.insert(0, helper.make_node("CumSum", ["x", "axis"], ["mixed"]))
+    inputs = [("x", TensorProto.FLOAT, [batch, 32])]
+    outputs = [("scores", TensorProto.FLOAT, [batch, CLASSES])]
+    return save_graph(path, nodes, inputs, outputs, weights, **options)
+
+
+def classifier_data(path, rows=600, seed=0):
+    random = np.random.default_rng(seed)
+    labels = random.integers(0, CLASSES, rows)
+    np.savez(path, x=_centres()[labels] + random.normal(0, 0.5, (rows, 32)), label=labels)
+
+
+def write_study(path, **keys):
+    path.write_text(yaml.safe_dump(keys, sort_keys=False))
+    return path
