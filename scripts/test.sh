@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Installs autotune and runs the tests. Arguments go to pytest.
+#   scripts/test.sh -m "not slow"     the quick ones, which start no server
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+scripts/install.sh dev
+exec "${VENV:-.venv}/bin/python" -m pytest "$@"

@@ -1,0 +1,82 @@
+import pytest
+
+from autotune.measure.confirm import confirm
+from autotune.measure.drift import drift, widened
+from autotune.measure.limit import estimate_limit, next_rate
+from autotune.measure.sizing import confirm_requests
+from autotune.study.spec import Target
+from tests.records import probe
+
+TARGET = Target(p99_ms=50)
+
+
+def search(start, true_limit, fits):
+    probes, rate = [], start
+    while rate:
+        probes.append(probe(rate, rate <= true_limit, true_limit if fits else None))
+        rate = next_rate(probes)
+    return probes
+
+
+def test_one_probe_near_the_limit_is_enough():
+    probes = search(95, 100, fits=True)
+    limit = estimate_limit(probes)
+    assert (len(probes), limit.rps, limit.limited_by) == (1, 100, "target")
+    assert 94 < limit.interval[0] < 100 < limit.interval[1] < 106
+
+
+@pytest.mark.parametrize("start", [45, 99, 300])
+def test_without_the_simulation_the_limit_is_bracketed(start):
+    limit = estimate_limit(search(start, 100, fits=False))
+    assert 92 <= limit.interval[0] == limit.rps <= 100 < limit.interval[1] <= 108
+
+
+def test_a_target_met_at_no_rate():
+    assert estimate_limit(search(100, 0, fits=False)).rps == 0
+
+
+def test_a_probe_cut_short_never_settles_the_limit():
+    assert next_rate([probe(105, False, 100, cut_short=True)]) == pytest.approx(96)
+
+
+def test_a_lagging_generator_makes_it_a_lower_bound():
+    assert estimate_limit([probe(95, True, 100, client_limited=True)]).limited_by == "client"
+
+
+class FakeProber:
+    def __init__(self, limit):
+        self.limit = limit
+
+    def probe(self, rate, requests, seed, purpose):
+        return probe(rate, rate <= self.limit, requests=requests, seed=seed, purpose=purpose)
+
+
+def confirmed(true_limit):
+    earlier = [probe(95, True, 100)]
+    return confirm(FakeProber(true_limit), earlier, TARGET, lambda _: 0.08, 7, 60, lambda: 600)
+
+
+def test_confirmation_is_headroom_below_the_limit():
+    made, passed = confirmed(100)
+    assert (made, passed.offered_rps) == ([passed], pytest.approx(92))
+
+
+def test_a_failed_confirmation_steps_down_on_new_schedules():
+    made, passed = confirmed(80)
+    assert passed is made[-1] and 72 < passed.offered_rps <= 80
+    assert len({p.seed for p in made}) == len(made) > 1
+    assert confirmed(0)[1] is None
+
+
+def test_a_short_share_still_proves_the_percentile_when_the_budget_allows():
+    assert confirm_requests(10, TARGET, share_s=5, most_s=600) == 459
+    assert confirm_requests(10, TARGET, share_s=5, most_s=10) == 100
+
+
+def test_drift_widens_the_headroom():
+    assert drift([[probe(95, True, 100)], [probe(190, True, 200)]]) is None
+    steady = drift([[probe(95, True, 100), probe(95, True, 101)]])
+    moving = drift([[probe(95, True, 110), probe(95, True, 90)]])
+    assert moving == pytest.approx(0.14, abs=0.005)
+    assert widened(0.08, steady) == pytest.approx(0.08)
+    assert widened(0.08, moving) > 0.15

@@ -1,0 +1,128 @@
+"""The planner against made-up servers, whose trials cost nothing."""
+
+import pytest
+
+from autotune.load.schedule import schedule
+from autotune.search.budget import Budget
+from autotune.search.nearest_miss import nearest_miss
+from autotune.search.planner import Planner, forecasts_miss
+from autotune.search.space import Space, default_search_space, knob_choices
+from autotune.simulation.batcher import Batcher
+from autotune.simulation.limit import simulated_limit
+from autotune.study.spec import Arrivals, SearchSpace
+from autotune.study.words import Timing, Trial
+from tests import records
+
+BASELINE = records.config(batch=1, threads_per_instance=2)
+INT8 = BASELINE.variant.but(precision="int8", quantization="dynamic")
+STUDY = records.study(objectives=["throughput"])
+PATTERN = schedule(Arrivals(), 1, 4000, seed=1)
+
+
+def space(baseline=BASELINE, variants=None, can_batch=True, **asked):
+    knobs, _ = knob_choices(SearchSpace(**asked), baseline, can_batch)
+    return Space(baseline, variants or (baseline.variant,), knobs, cores=2, own_threads=None)
+
+
+def measured(trial, time_ms=lambda size: 6 + size / 2):
+    speed = 2 if trial.config.precision == "int8" else 1
+    sizes = range(1, trial.config.largest_batch + 1)
+    timing = Timing(batch_ms={n: (time_ms(n) / speed, 50) for n in sizes}, overhead_ms=0.3)
+    limit = simulated_limit(Batcher(trial.config, timing), PATTERN, {0.99: 50})
+    return trial.but(timing=timing, limit_rps=limit, host_memory_mb=100, idle_latency_ms=7)
+
+
+def search(space, measure):
+    planner, trials = Planner(space, STUDY), [measure(Trial(trial=0, config=space.baseline))]
+    while trial := planner.next_trial(trials):
+        trials.append(measure(trial))
+    assert len({trial.config_id for trial in trials}) == len(trials)
+    return trials
+
+
+def best(trials):
+    return max((trial for trial in trials if trial.feasible), key=lambda t: t.limit_rps)
+
+
+def test_a_knob_left_out_stays_as_the_model_has_it():
+    given = records.config(batch=8, dynamic_batching=False, instances=2)
+    assert set(space(given, instance_count=[2]).configs()) == {given}
+    assert {c.dynamic_batching for c in space(given, max_batch_size=[4, 8]).configs()} == {True}
+
+
+def test_choices_that_serve_alike_are_one_config():
+    assert set(space(max_batch_size=[1], queue_delay_us=[0, 500]).configs()) == {BASELINE}
+
+
+def test_instances_share_the_cores():
+    configs = space(instance_count=[1, 2, 4]).configs()
+    assert [config.threads_per_instance for config in configs] == [2, 1, 1]
+
+
+def test_a_model_that_cannot_batch_is_not_made_to():
+    given = records.config(batch=0, threads_per_instance=2)
+    assert set(space(given, can_batch=False, max_batch_size=[8]).configs()) == {given}
+
+
+def test_by_default_precision_is_lowered_only_with_evaluation_data():
+    assert default_search_space(BASELINE, STUDY.target, 2, has_evaluation=False).precision is None
+    assert "int8" in default_search_space(BASELINE, STUDY.target, 2, has_evaluation=True).precision
+
+
+@pytest.mark.parametrize("time_ms", [lambda n: 6 + n / 2, lambda n: 4 + n / 4 + 12 * (n > 4)])
+def test_the_best_of_a_large_space_in_a_few_trials(time_ms):
+    knobs = {"max_batch_size": [1, 2, 4, 8, 16, 32], "instance_count": [1, 2]}
+    large = space(variants=(BASELINE.variant, INT8), queue_delay_us=[0, 1000, 9000], **knobs)
+    trials = search(large, lambda trial: measured(trial, time_ms))
+    everything = [measured(Trial(trial=0, config=c), time_ms) for c in set(large.configs())]
+    assert len(trials) <= 10 < len(everything) / 5
+    assert best(trials).limit_rps >= 0.95 * best(everything).limit_rps
+
+
+def test_where_forecasts_keep_missing_the_search_goes_on_without_them():
+    def perverse(trial):
+        limit = {2: 900, 32: 300}.get(trial.config.max_batch_size, 100)
+        return measured(trial).but(limit_rps=limit)
+
+    trials = search(space(max_batch_size=[1, 2, 4, 8, 16, 32], queue_delay_us=[0, 500]), perverse)
+    assert forecasts_miss(trials)
+    assert best(trials).config.max_batch_size == 2
+
+
+@pytest.mark.parametrize("failure", ["crash", "batching"])
+def test_the_search_backs_away_from_sizes_that_fail(failure):
+    def fragile(trial):
+        return trial.failed(failure, "no") if trial.config.largest_batch > 4 else measured(trial)
+
+    trials = search(space(max_batch_size=[1, 2, 4, 8, 16, 32], queue_delay_us=[0, 500]), fragile)
+    assert best(trials).config.max_batch_size == 4
+    assert sum(not trial.feasible for trial in trials) == 3
+
+
+def test_a_variant_that_fails_on_quality_is_tried_once():
+    def lossy(trial):
+        return trial.failed("quality", "no") if trial.config.variant == INT8 else measured(trial)
+
+    trials = search(space(variants=(BASELINE.variant, INT8), max_batch_size=[1, 4, 8]), lossy)
+    assert [trial.config.variant for trial in trials].count(INT8) == 1
+
+
+def test_the_budget_times_builds_apart_and_reserves_confirmation():
+    now = [0.0]
+    budget = Budget(records.study(budget={"minutes": 2, "trials": 3}), clock=lambda: now[0])
+    with budget.building():
+        now[0] += 500
+    assert (budget.left(), budget.build_seconds) == (120, 500)
+    trials = [records.trial(0, rps=200).but(seconds=5)]
+    now[0] += 100
+    assert budget.stop(trials, to_confirm=[]) is None
+    assert budget.stop(trials, to_confirm=trials) == "minutes"
+    assert budget.stop(trials * 3, to_confirm=[]) == "trials"
+
+
+def test_the_nearest_miss_and_what_to_relax():
+    slow = records.trial(0).but(idle_latency_ms=200).failed("target", "slow")
+    large = records.trial(1, memory=110).failed("constraint", "large")
+    study = records.study(constraints={"host_memory_mb": 100})
+    assert nearest_miss([slow, large], study).relax == "raise constraints.host_memory_mb to 116"
+    assert "raise target.p99_ms above 200" in nearest_miss([slow], study).relax

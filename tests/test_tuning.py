@@ -1,0 +1,223 @@
+"""Whole runs on the real server, through the command line. Targets are loose, and no verdict
+rests on which config was faster."""
+
+import hashlib
+import json
+import shutil
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import numpy as np
+import pytest
+from tritonclient import http
+
+from autotune.model import pbtxt
+from autotune.model.files import files_under, hashes
+from autotune.serving.embedded import EmbeddedServer
+from autotune.load.kserve import encode_request
+from tests.conftest import Cli
+from tests.models import classifier, classifier_data, known_data, known_model, write_study
+
+pytestmark = pytest.mark.slow
+TARGET = {"p90_ms": 400}
+QUALITY = {"data": "eval.npz", "labels": "label"}
+NAME = "[bold]it's $odd"
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """An ONNX folder with fields of its own, over both backends and precisions."""
+    folder = tmp_path_factory.mktemp("tuned") / "données"
+    classifier(folder / "source" / "net" / "1" / "model.onnx")
+    (folder / "source" / "net" / "labels.txt").write_text("a\nb\nc\nd\n")
+    (folder / "source" / "net" / "config.pbtxt").write_text(
+        'platform: "onnxruntime_onnx" instance_group { count: 1 } response_cache { enable: true }\n'
+        'input { name: "x" data_type: TYPE_FP32 dims: [-1, 32] }\n'
+        'output { name: "scores" data_type: TYPE_FP32 dims: [-1, 4] label_filename: "labels.txt" }\n'
+        'parameters { key: "owner" value { string_value: "search team" } }\n'
+    )
+    classifier_data(folder / "eval.npz")
+    write_study(
+        folder / "s.yaml",
+        name=NAME,
+        model="source/net",
+        target={"p90_ms": 100},
+        workload={"expected_rps": 50},
+        quality=QUALITY | {"report": ["f1", "roc_auc"], "max_drop": 0.03},
+        search_space={
+            "backend": ["onnxruntime", "openvino"],
+            "precision": ["fp32", "int8"],
+            "max_batch_size": [8],
+        },
+        objectives=["throughput", "quality"],
+        budget={"trials": 6},
+    )
+    before = hashes(files_under(folder / "source")), set((folder / "source").rglob("*"))
+    cli = Cli(folder)
+    result = cli.json("run", "s.yaml")
+    assert (hashes(files_under(folder / "source")), set((folder / "source").rglob("*"))) == before
+    return cli, result
+
+
+def test_the_result(tuned):
+    cli, result = tuned
+    assert (result["schema_version"], result["study"], result["run"]) == (1, NAME, 1)
+    assert all(result["conditions"].values()) and len(result["conditions"]) == 6
+    assert result["conditions"]["evaluation"]["rows"] == 480
+    assert result["baseline"].keys() == result["front"][0].keys()
+    assert result["baseline"]["quality"]["delta"] == 0
+    for entry in result["front"]:
+        assert entry["status"] == "confirmed"
+        assert 0 < entry["throughput_rps"] <= entry["limit_interval_rps"][1]
+        assert entry["latency_ms"]["p90"] <= 100
+        assert entry["gpu_memory_mb"] is None and entry["host_memory_mb"] > 10
+        assert entry["expected_load"]["latency_ms"]["p50"] > 0
+    assert cli.json("front", NAME) == result
+
+
+def test_each_variant_is_measured_or_left_out_with_a_reason(tuned):
+    cli, result = tuned
+    trials = cli.json("trials", NAME)["trials"]
+    keys = ("backend", "precision", "quantization")
+    assert {tuple(trial["config"][key] for key in keys) for trial in trials} == {
+        ("onnxruntime", "fp32", None),
+        ("onnxruntime", "int8", "dynamic"),
+        ("onnxruntime", "int8", "static"),
+        ("openvino", "fp32", None),
+        ("openvino", "int8", "static"),
+    }
+    assert [out["variant"]["quantization"] for out in result["left_out"]] == ["dynamic"]
+    assert all(trial["quality"]["score"] > 0.95 and trial["probes"] for trial in trials)
+
+
+def test_the_front_is_in_sql(tuned):
+    cli, result = tuned
+    with closing(sqlite3.connect(cli.folder / ".autotune" / "autotune.db")) as store:
+        rows = store.execute("SELECT trial, throughput_rps FROM autotune_front ORDER BY rank")
+        assert list(rows) == [(e["trial"], e["throughput_rps"]) for e in result["front"]]
+
+
+def test_tables_fit_a_terminal_and_carry_their_conditions(tuned):
+    cli, _ = tuned
+    for command in ("front", "trials"):
+        text = cli(command, NAME).stdout
+        assert NAME in text and "hardware" in text and "480 rows" in text
+        assert max(len(line) for line in text.splitlines() if " export " not in line) <= 80
+    assert NAME in cli("list").stdout
+    typed = cli("front", NAME).stdout.splitlines()[-1].replace("autotune", "printf '%s\\n'")
+    assert subprocess.check_output(["sh", "-c", typed], text=True).split("\n")[1] == NAME
+
+
+@pytest.mark.parametrize("trial", [None, 1, 3])
+def test_an_export_gives_its_stored_score_in_a_fresh_server(tuned, tmp_path, trial):
+    cli, result = tuned
+    exported = cli.json("export", NAME, tmp_path, *(["--trial", trial] if trial else []))
+    assert exported["trial"] == (trial or result["front"][0]["trial"])
+    folder = tmp_path / "net"
+    manifest = json.loads((folder / "autotune-manifest.json").read_text())
+    for name, digest in manifest["files"].items():
+        assert hashlib.sha256((folder / name).read_bytes()).hexdigest() == digest
+    assert not any(path.is_symlink() for path in folder.rglob("*"))
+    assert f"{exported['config']['backend']}==" in (folder / "requirements.txt").read_text()
+    assert manifest["conditions"] == result["conditions"]
+    config = (folder / "config.pbtxt").read_text()
+    assert pbtxt.parse(config).parameters["owner"].string_value == "search team"
+
+    data = np.load(cli.folder / "eval.npz")
+    scored = np.random.default_rng(0).permutation(600)[120:]
+    rows, labels = data["x"].astype(np.float32)[scored, None], data["label"][scored]
+    first = encode_request("net", {"x": rows[0]})
+    with EmbeddedServer(300).deploy("net", folder, config, first) as deployment:
+        client, right = http.InferenceServerClient("{}:{}".format(*deployment.address)), []
+        for row, label in zip(rows, labels, strict=True):
+            tensor = http.InferInput("x", [1, 32], "FP32").set_data_from_numpy(row)
+            right.append(client.infer("net", [tensor]).as_numpy("scores").argmax() == label)
+        client.close()
+    assert np.mean(right) == manifest["measured"]["quality"]["score"]
+
+
+def test_exports_that_are_refused(tuned, tmp_path, monkeypatch):
+    cli, _ = tuned
+    assert "the study's own model" in cli("export", NAME, "source", code=2).stderr
+    assert "no such trial" in cli("export", NAME, tmp_path, "--trial", 99, code=2).stderr
+    shutil.copytree(cli.folder / ".autotune", tmp_path / "home")
+    for path in (tmp_path / "home").rglob("model.py"):
+        path.write_text("changed")
+    monkeypatch.setenv("AUTOTUNE_HOME", str(tmp_path / "home"))
+    assert "have changed" in cli("export", NAME, tmp_path / "models", code=1).stderr
+    assert list((tmp_path / "models").iterdir()) == []
+
+
+def test_measure(tuned):
+    cli, _ = tuned
+    for flags, batch in (([], 0), (["--trial", 1], 8)):
+        probe = cli.json("measure", "s.yaml", "--rate", 100, "--seconds", 1, *flags)
+        assert (probe["offered_rps"], probe["requests"], probe["errors"]) == (100, 100, 0)
+        assert probe["latency_ms"]["p50"] > probe["send_lag_ms"]["p50"] >= 0
+        assert probe["config"]["max_batch_size"] == batch and probe["conditions"]["hardware"]
+
+
+def test_a_model_wrong_in_large_batches_reaches_the_front_only_in_small_ones(cli, tmp_path):
+    known_model(tmp_path / "m", base_ms=20, wrong_at=5)
+    known_data(tmp_path / "eval.npz", rows=150)
+    space = {"max_batch_size": [4, 8, 16]}
+    write_study(tmp_path / "s.yaml", model="m", target=TARGET, quality=QUALITY, search_space=space)
+    result = cli.json("run", "s.yaml", "--set", "budget.minutes=3")
+    failures = {t["config"]["max_batch_size"]: t["failure"] for t in cli.json("trials", "s")["trials"]}
+    assert failures == {16: "batching", 8: "batching", 4: None}
+    assert result["front"][0]["config"]["max_batch_size"] == 4
+    assert result["front"][0]["quality"]["batched"]["largest_batch"] == 4
+
+
+@pytest.mark.parametrize("mixes_rows", [True, False])
+def test_int8_reaches_the_front_batched_only_when_it_is_sound(cli, tmp_path, mixes_rows):
+    classifier(tmp_path / "m.onnx", mixes_rows=mixes_rows, width=200_000)
+    classifier_data(tmp_path / "eval.npz")
+    space = {"precision": "int8", "quantization": "dynamic", "max_batch_size": 8}
+    write_study(
+        tmp_path / "s.yaml",
+        model="m.onnx",
+        target={"p90_ms": 200},
+        quality=QUALITY,
+        search_space=space,
+        objectives=["memory", "throughput"],
+    )
+    front = {entry["config"]["precision"]: entry for entry in cli.json("run", "s.yaml")["front"]}
+    int8 = cli.json("trials", "s")["trials"][1]
+    assert int8["quality"]["verdict"] == "pass"
+    assert int8["quality"]["batched"]["verdict"] == ("fail" if mixes_rows else "pass")
+    assert ("int8" in front) != mixes_rows
+
+
+def test_when_nothing_meets_the_study(cli, tmp_path):
+    known_model(tmp_path / "m", base_ms=30)
+    write_study(tmp_path / "s.yaml", model="m", target={"p99_ms": 10})
+    done = cli("run", "s.yaml", code=3)
+    assert "nearest miss" in done.stdout and "raise target.p99_ms" in done.stdout
+    assert "\x1b" not in done.stderr
+    result = cli.json("front", "s", code=3)
+    assert (result["front"], result["baseline"]["throughput_rps"]) == ([], 0)
+    assert "at no rate" in result["baseline"]["reason"]
+    assert "raise target.p99_ms" in cli("export", "s", "models", code=3).stderr
+
+
+def test_a_killed_run_carries_on_past_a_crash_and_says_what_its_budget_cannot_prove(cli, tmp_path):
+    known_model(tmp_path / "m", base_ms=100, die_at=3)
+    space = {"max_batch_size": [2, 4]}
+    write_study(tmp_path / "s.yaml", model="m", target={"p99_ms": 2000}, search_space=space)
+    flags = ["--set", "budget.minutes=1"]
+    command = cli.command("run", "s.yaml", *flags)
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as first:
+        assert any("best so far" in line for line in first.stderr)
+        first.kill()
+    before = cli.json("trials", "s", "--run", 1)["trials"][0]
+
+    result = cli.json("run", "s.yaml", *flags)
+    trials = cli.json("trials", "s")["trials"]
+    assert result["run"] == 1
+    assert trials[0]["probes"][: len(before["probes"])] == before["probes"]
+    assert trials[1]["failure"] == "crash"
+    assert result["front"][0]["limited_by"] == "budget"
+    assert result["front"][0]["quality"]["verdict"] == "unchecked"
+    assert any("cannot prove p99" in warning for warning in result["warnings"])
