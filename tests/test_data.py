@@ -54,7 +54,9 @@ def test_a_damaged_archive(tmp_path):
 def sets(tmp_path, **keys):
     np.savez(tmp_path / "eval.npz", ids=ROWS, y=ROWS[:, 0])
     quality = {"data": "eval.npz", "labels": "y"}
-    path = write_study(tmp_path / "s.yaml", model="m", target={"p99_ms": 1}, quality=quality, **keys)
+    path = write_study(
+        tmp_path / "s.yaml", model="m", target={"p99_ms": 1}, quality=quality, **keys
+    )
     return read_sets(read_study(path), (IDS,))
 
 

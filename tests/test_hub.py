@@ -17,5 +17,9 @@ def test_a_model_from_the_hub(cli, tmp_path):
     write_study(tmp_path / "s.yaml", model=SOURCE, target={"p99_ms": 500})
     plan = cli.json("check", "s.yaml")
     model = plan["conditions"]["model"]
-    assert (model["name"], model["source"], len(model["revision"])) == ("all-MiniLM-L6-v2", SOURCE, 40)
+    assert (model["name"], model["source"], len(model["revision"])) == (
+        "all-MiniLM-L6-v2",
+        SOURCE,
+        40,
+    )
     assert {variant["precision"] for variant in plan["variants"]} == {"fp32"}

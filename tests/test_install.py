@@ -17,10 +17,17 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     subprocess.run([*pip, "--target", tmp_path / "site", ROOT], check=True)
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     where = "from autotune.study.reader import presets; print(presets()['cpu'])"
-    assert str(tmp_path) in subprocess.check_output([sys.executable, "-c", where], **options).decode()
+    assert (
+        str(tmp_path) in subprocess.check_output([sys.executable, "-c", where], **options).decode()
+    )
 
     flags = ["--set", "budget.trials=2", "--set", "target.p99_ms=300", "--json"]
-    flags += ["--set", "search_space.backend=onnxruntime", "--set", "search_space.quantization=dynamic"]
+    flags += [
+        "--set",
+        "search_space.backend=onnxruntime",
+        "--set",
+        "search_space.quantization=dynamic",
+    ]
     command = [sys.executable, "-m", "autotune", "demo", *flags]
     result = json.loads(subprocess.check_output(command, **options))
     assert result["baseline"]["quality"]["score"] > 0.97

@@ -41,7 +41,12 @@ def metric(name, folder=None, has_labels=True):
         ("mae", np.array([[1.0], [5.0]]), np.array([2, 2]), 2),
         ("rmse", np.array([[1.0], [9.0]]), np.array([2, 2]), 5),
         ("agreement", np.array([[1.0, 2], [3, 1]]), np.array([[0.0, 9], [0, 9]]), 0.5),
-        ("cosine", np.array([[1.0, 0], [0, 0], [2, 2]]), np.array([[0.0, 1], [0, 0], [1, 1]]), 2 / 3),
+        (
+            "cosine",
+            np.array([[1.0, 0], [0, 0], [2, 2]]),
+            np.array([[0.0, 1], [0, 0], [1, 1]]),
+            2 / 3,
+        ),
     ],
 )
 def test_metrics(name, outputs, truth, expected):
@@ -97,7 +102,11 @@ def test_verdicts():
 
 def test_a_few_rows_that_agree_prove_nothing():
     few = compare(
-        metric("accuracy"), SCORES[:10] * 1.1, SCORES[:10], LABELS[:10], MaxDrop.model_validate(0.01)
+        metric("accuracy"),
+        SCORES[:10] * 1.1,
+        SCORES[:10],
+        LABELS[:10],
+        MaxDrop.model_validate(0.01),
     )
     assert (few.delta, few.verdict) == (0, "inconclusive")
 

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 from tritonclient import http
 
+from autotune.load.kserve import encode_request
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
 from autotune.serving.embedded import EmbeddedServer
-from autotune.load.kserve import encode_request
 from tests.conftest import Cli
 from tests.models import classifier, classifier_data, known_data, known_model, write_study
 
@@ -164,7 +164,9 @@ def test_a_model_wrong_in_large_batches_reaches_the_front_only_in_small_ones(cli
     space = {"max_batch_size": [4, 8, 16]}
     write_study(tmp_path / "s.yaml", model="m", target=TARGET, quality=QUALITY, search_space=space)
     result = cli.json("run", "s.yaml", "--set", "budget.minutes=3")
-    failures = {t["config"]["max_batch_size"]: t["failure"] for t in cli.json("trials", "s")["trials"]}
+    failures = {
+        t["config"]["max_batch_size"]: t["failure"] for t in cli.json("trials", "s")["trials"]
+    }
     assert failures == {16: "batching", 8: "batching", 4: None}
     assert result["front"][0]["config"]["max_batch_size"] == 4
     assert result["front"][0]["quality"]["batched"]["largest_batch"] == 4
