@@ -1,9 +1,12 @@
 """A Triton Python model of known behaviour, steered by the parameters in its config.pbtxt.
 
-Each batch sleeps base_ms + row_ms x its size, and OUTPUT is INPUT. The other parameters are faults,
-each of which sets in at the batch size, or instance count, that it names.
+OUTPUT is INPUT. Each batch sleeps base_ms + row_ms x its size, and step_ms more from the size
+step_at on. With `padded`, every batch takes as long as a full one. With `device`, the path of a
+file, the instances take turns in the order in which they ask. The other parameters are faults, each
+of which sets in at the batch size, or instance count, that it names.
 """
 
+import fcntl
 import json
 import os
 import signal
@@ -18,8 +21,13 @@ DLPACK = int(np.__version__.split(".")[0]) >= 2
 class TritonPythonModel:
     def initialize(self, args):
         config = json.loads(args["model_config"])
-        self.settings = {k: float(v["string_value"]) for k, v in config["parameters"].items()}
-        instances = sum(group["count"] for group in config["instance_group"])
+        given = {key: value["string_value"] for key, value in config["parameters"].items()}
+        self.device = (
+            os.open(given.pop("device"), os.O_CREAT | os.O_RDWR) if "device" in given else None
+        )
+        self.settings = {key: float(value) for key, value in given.items()}
+        self.least_rows = config["max_batch_size"] if self.settings.get("padded") else 0
+        self.instances = instances = sum(group["count"] for group in config["instance_group"])
         if self.sets_in("no_memory_at_instances", instances):
             raise MemoryError("cannot allocate the weights")
         if self.sets_in("hang_at_instances", instances):
@@ -27,6 +35,16 @@ class TritonPythonModel:
 
     def sets_in(self, fault, size):
         return size >= self.settings.get(fault, np.inf)
+
+    def turn_ends(self, began, seconds):
+        """The file holds the time at which the device will be free."""
+        if self.device is None:
+            return began + seconds
+        fcntl.flock(self.device, fcntl.LOCK_EX)
+        end = max(began, float(os.pread(self.device, 32, 0) or 0)) + seconds
+        os.pwrite(self.device, f"{end:32.6f}".encode(), 0)
+        fcntl.flock(self.device, fcntl.LOCK_UN)
+        return end
 
     def execute(self, requests):
         began, size = time.perf_counter(), len(requests)
@@ -40,12 +58,16 @@ class TritonPythonModel:
             time.sleep(3600)
         if self.sets_in("wrong_at", size):
             rows = [rows[0]] * size
+        if self.sets_in("negated_at_instances", self.instances):
+            rows = [-row for row in rows]
         if self.sets_in("nan_at", size):
             rows = [row * np.float32("nan") for row in rows]
         if self.sets_in("misshapen_at", size):
             rows = [row[..., :2].copy() for row in rows]
         make = pb_utils.Tensor.from_dlpack if DLPACK else pb_utils.Tensor
         responses = [pb_utils.InferenceResponse([make("OUTPUT", row)]) for row in rows]
+        size = max(size, self.least_rows)
         ms = self.settings.get("base_ms", 0) + self.settings.get("row_ms", 0) * size
-        time.sleep(max(0, began + ms / 1e3 - time.perf_counter()))
+        ms += self.settings["step_ms"] if self.sets_in("step_at", size) else 0
+        time.sleep(max(0, self.turn_ends(began, ms / 1e3) - time.perf_counter()))
         return responses

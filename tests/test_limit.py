@@ -3,7 +3,7 @@ import pytest
 from autotune.measure.confirm import confirm
 from autotune.measure.drift import drift, widened
 from autotune.measure.limit import estimate_limit, next_rate
-from autotune.measure.sizing import confirm_requests
+from autotune.measure.sizing import confirm_looks, confirm_rule
 from autotune.study.spec import Target
 from tests.records import probe
 
@@ -44,10 +44,12 @@ def test_a_lagging_generator_makes_it_a_lower_bound():
 
 
 class FakeProber:
+    cycle = 0
+
     def __init__(self, limit):
         self.limit = limit
 
-    def probe(self, rate, requests, seed, purpose):
+    def probe(self, rate, requests, seed, purpose, rule):
         return probe(rate, rate <= self.limit, requests=requests, seed=seed, purpose=purpose)
 
 
@@ -69,14 +71,38 @@ def test_a_failed_confirmation_steps_down_on_new_schedules():
 
 
 def test_a_short_share_still_proves_the_percentile_when_the_budget_allows():
-    assert confirm_requests(10, TARGET, share_s=5, most_s=600) == 459
-    assert confirm_requests(10, TARGET, share_s=5, most_s=10) == 100
+    assert confirm_looks(10, TARGET, share_s=5, most_s=600) == [459]
+    assert confirm_looks(10, TARGET, share_s=5, most_s=10) == [100]
+
+
+def test_a_confirmation_ends_at_the_first_look_that_decides():
+    looks = confirm_looks(200, TARGET, share_s=60, most_s=600)
+    assert looks == [1000, 2000, 4000]
+    assert confirm_rule(looks, TARGET).decide(999, 0) is None
+    assert confirm_rule(looks, TARGET).decide(1000, 2) == "enough"
+    unlucky = confirm_rule(looks, TARGET)
+    seen = [(1000, 3), (1500, 3), (2000, 9)]
+    assert [unlucky.decide(*counts) for counts in seen] == [None, None, "enough"]
+    assert confirm_rule(looks, TARGET).decide(100, 26) == "hopeless"
+
+
+def test_a_confirmation_covers_the_whole_of_a_trace():
+    assert confirm_looks(200, TARGET, share_s=60, most_s=600, cycle=9000) == [9000]
+
+
+def test_a_close_race_gets_a_second_probe_and_a_lost_one_no_precision():
+    first = [probe(95, True, 100)]
+    assert [next_rate(first, bar) for bar in (50, 99, 150)] == [None, 96, None]
+    assert next_rate(first * 2, 99) is None
+    loose = [probe(100, False), probe(75, True)]
+    assert next_rate(loose, bar_rps=120) is None
+    assert 75 < next_rate(loose, bar_rps=80) < 100
 
 
 def test_drift_widens_the_headroom():
     assert drift([[probe(95, True, 100)], [probe(190, True, 200)]]) is None
-    steady = drift([[probe(95, True, 100), probe(95, True, 101)]])
-    moving = drift([[probe(95, True, 110), probe(95, True, 90)]])
+    steady = drift([[probe(95, True, 100), probe(95, True, 101, purpose="confirm")]])
+    moving = drift([[probe(95, True, 110), probe(95, True, 90, purpose="confirm")]])
     assert moving == pytest.approx(0.14, abs=0.005)
     assert widened(0.08, steady) == pytest.approx(0.08)
     assert widened(0.08, moving) > 0.15

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from autotune.load import generator
-from autotune.load.evidence import allowed_misses, fewest_requests
-from autotune.load.schedule import schedule
+from autotune.load.evidence import Sequential, allowed_misses, fewest_requests
+from autotune.load.schedule import Pattern
 from autotune.load.summary import summarize
 from autotune.load.transport import Ledger
-from autotune.study.spec import Arrivals, Target
+from autotune.study.spec import Target
 
 TARGET = Target(p99_ms=50)
 
@@ -45,19 +45,19 @@ class FakeTransport:
         pass
 
 
-def probe(transport, rate, timeout_s=100, **options):
-    times = schedule(Arrivals(burstiness=0), rate, len(transport.ledger.ended), 0)
-    stamps = generator.open_loop(transport, [b"a", b"b", b"c"], times, timeout_s, **options)
+def probe(transport, rate, timeout_s=100, payloads=(b"a", b"b", b"c"), **options):
+    times = Pattern(0).schedule(rate, len(transport.ledger.ended), 0)
+    stamps = generator.open_loop(transport, payloads, times, timeout_s, **options)
     return summarize(stamps, 0, TARGET, rate, 0, "measure")
 
 
 @pytest.mark.parametrize("burstiness", [0, 1, 3])
 def test_schedules(burstiness):
-    arrivals = Arrivals(burstiness=burstiness)
-    gaps = np.diff(schedule(arrivals, 200, 50_000, seed=1))
+    schedule = Pattern(burstiness).schedule
+    gaps = np.diff(schedule(200, 50_000, seed=1))
     assert gaps.mean() == pytest.approx(1 / 200, rel=0.001)
     assert gaps.std() / gaps.mean() == pytest.approx(burstiness, abs=0.1)
-    assert (schedule(arrivals, 9, 99, seed=1) == schedule(arrivals, 9, 99, seed=1)).all()
+    assert (schedule(9, 99, seed=1) == schedule(9, 99, seed=1)).all()
 
 
 @pytest.mark.parametrize(("misses", "requests"), [(0, 459), (1, 662), (5, 1307), (100, 12571)])
@@ -95,9 +95,31 @@ def test_the_generators_own_lag_counts_and_is_reported(monkeypatch):
 
 def test_a_hopeless_probe_is_cut_short(monkeypatch):
     transport = FakeTransport(monkeypatch, 5000, service_s=0.02)
-    found = probe(transport, rate=100, late_s=0.05, most_late=10)
+    found = probe(transport, rate=100, rule=Sequential(0.05, 10, []))
     assert found.cut_short and not found.proven
     assert 10 < found.requests < 30
+
+
+def test_a_probe_ends_once_it_has_proved_the_target(monkeypatch):
+    transport = FakeTransport(monkeypatch, 5000, service_s=0.004)
+    found = probe(transport, rate=100, rule=Sequential(0.05, 10, [(459, 0)]))
+    assert found.proven and not found.cut_short
+    assert 459 <= found.requests < 470
+
+
+def test_under_overload_the_bytes_in_flight_are_bounded_and_the_server_is_blamed(monkeypatch):
+    transport, image = FakeTransport(monkeypatch, 5000, service_s=0.01), bytes(600_000)
+    found = probe(transport, rate=1000, timeout_s=2, payloads=[image])
+    assert transport.most_in_flight * len(image) <= generator.MOST_BYTES_IN_FLIGHT
+    assert found.requests == 5000 and len(transport.payloads) < 1500
+    assert found.errors > 4500 and not found.client_limited
+    assert found.seconds < 8
+
+
+def test_a_trace_keeps_its_gaps_in_their_order():
+    gaps = np.diff(Pattern(trace=np.array([0.2, 0.3, 2.5])).schedule(10, 9, seed=0))
+    assert np.roll(gaps[:3], -gaps[:3].argmin()) == pytest.approx([0.02, 0.03, 0.25])
+    assert gaps[3:6] == pytest.approx(gaps[:3])
 
 
 def test_a_timeout_is_an_error_and_a_miss(monkeypatch):

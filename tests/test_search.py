@@ -2,21 +2,22 @@
 
 import pytest
 
-from autotune.load.schedule import schedule
+from autotune.load.schedule import Pattern
 from autotune.search.budget import Budget
+from autotune.search.forecast import forecasts_miss
 from autotune.search.nearest_miss import nearest_miss
-from autotune.search.planner import Planner, forecasts_miss
+from autotune.search.planner import Planner
 from autotune.search.space import Space, default_search_space, knob_choices
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.limit import simulated_limit
-from autotune.study.spec import Arrivals, SearchSpace
+from autotune.study.spec import SearchSpace
 from autotune.study.words import Timing, Trial
 from tests import records
 
 BASELINE = records.config(batch=1, threads_per_instance=2)
 INT8 = BASELINE.variant.but(precision="int8", quantization="dynamic")
 STUDY = records.study(objectives=["throughput"])
-PATTERN = schedule(Arrivals(), 1, 4000, seed=1)
+PATTERN = Pattern().schedule(1, 4000, seed=1)
 
 
 def space(baseline=BASELINE, variants=None, can_batch=True, **asked):
@@ -29,11 +30,17 @@ def measured(trial, time_ms=lambda size: 6 + size / 2):
     sizes = range(1, trial.config.largest_batch + 1)
     timing = Timing(batch_ms={n: (time_ms(n) / speed, 50) for n in sizes}, overhead_ms=0.3)
     limit = simulated_limit(Batcher(trial.config, timing), PATTERN, {0.99: 50})
-    return trial.but(timing=timing, limit_rps=limit, host_memory_mb=100, idle_latency_ms=7)
+    return trial.but(
+        timing=timing,
+        limit_rps=limit,
+        host_memory_mb=100,
+        idle_latency_ms=7 + trial.config.queue_delay_us / 1e3,
+    )
 
 
-def search(space, measure):
-    planner, trials = Planner(space, STUDY), [measure(Trial(trial=0, config=space.baseline))]
+def search(space, measure, last_front=()):
+    planner = Planner(space, STUDY, Pattern(), last_front)
+    trials = [measure(Trial(trial=0, config=space.baseline))]
     while trial := planner.next_trial(trials):
         trials.append(measure(trial))
     assert len({trial.config_id for trial in trials}) == len(trials)
@@ -82,11 +89,29 @@ def test_the_best_of_a_large_space_in_a_few_trials(time_ms):
 def test_where_forecasts_keep_missing_the_search_goes_on_without_them():
     def perverse(trial):
         limit = {2: 900, 32: 300}.get(trial.config.max_batch_size, 100)
-        return measured(trial).but(limit_rps=limit)
+        return measured(trial).but(limit_rps=limit * (1 - trial.config.queue_delay_us / 1000))
 
     trials = search(space(max_batch_size=[1, 2, 4, 8, 16, 32], queue_delay_us=[0, 500]), perverse)
     assert forecasts_miss(trials)
-    assert best(trials).config.max_batch_size == 2
+    assert best(trials).limit_rps == 900
+
+
+def test_a_model_that_pads_each_batch_to_the_largest():
+    def padded(trial):
+        return measured(trial, lambda _: 3 + 1.2 * trial.config.max_batch_size)
+
+    wide = space(max_batch_size={"min": 1, "max": 32}, instance_count=[1, 2])
+    everything = [padded(Trial(trial=0, config=config)) for config in set(wide.configs())]
+    trials = search(wide, padded)
+    assert best(trials).limit_rps >= 0.95 * best(everything).limit_rps
+    assert len(trials) < len(everything) / 2
+
+
+def test_the_last_front_is_measured_first():
+    last = records.config(batch=4, threads_per_instance=2)
+    trials = search(space(max_batch_size=[1, 4, 16]), measured, [last, last.but(backend="gone")])
+    assert trials[1].config == last
+    assert best(trials).config.max_batch_size == 16
 
 
 @pytest.mark.parametrize("failure", ["crash", "batching"])
@@ -114,7 +139,7 @@ def test_the_budget_times_builds_apart_and_reserves_confirmation():
         now[0] += 500
     assert (budget.left(), budget.build_seconds) == (120, 500)
     trials = [records.trial(0, rps=200).but(seconds=5)]
-    now[0] += 100
+    now[0] += 105
     assert budget.stop(trials, to_confirm=[]) is None
     assert budget.stop(trials, to_confirm=trials) == "minutes"
     assert budget.stop(trials * 3, to_confirm=[]) == "trials"

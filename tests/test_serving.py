@@ -5,6 +5,7 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,10 @@ import psutil
 import pytest
 from onnx import TensorProto, helper
 
-from autotune.load.kserve import decode_answer, encode_request
+from autotune.load.http import HttpTransport
+from autotune.load.kserve import WIRES
+from autotune.measure import calibration
+from autotune.measure.rig import Rig
 from autotune.serving import embedded
 from autotune.serving.server import ConfigFailed, RequestRefused
 from autotune.study.reader import read_study
@@ -40,13 +44,20 @@ def nothing_left():
     assert set(Path("/dev/shm").glob("autotune_*")) <= before
 
 
-def test_it_listens_on_loopback_and_forms_real_batches(tmp_path):
+@pytest.fixture(params=WIRES.values(), ids=WIRES)
+def wire(request):
+    return request.param
+
+
+def test_it_listens_on_loopback_and_forms_real_batches(tmp_path, wire):
     known_model(tmp_path / "m", base_ms=20)
-    lab, baseline = lab_for(tmp_path)
+    lab, baseline = lab_for(tmp_path, server={"protocol": wire.name})
     with nothing_left(), lab.deployed(baseline.but(dynamic_batching=True)) as rig:
         sockets = [c for p in psutil.Process().children(True) for c in p.net_connections()]
-        assert {c.laddr.ip for c in sockets if c.status == "LISTEN"} == {"127.0.0.1"}
-        rig.answers(lab.load.payloads, [rig.saturating_concurrency] * len(lab.load.payloads))
+        assert {c.laddr.ip.removeprefix("::ffff:") for c in sockets if c.status == "LISTEN"} == {
+            "127.0.0.1"
+        }
+        rig.answers(rig.load.payloads, [rig.saturating_concurrency] * len(rig.load.payloads))
         batches = rig.batches()
     assert max(batches) == 8
     assert batches[8][0] >= 20
@@ -63,6 +74,62 @@ def test_memory_is_of_one_config_alone(tmp_path):
     before, large, after = memory(1), memory(4), memory(1)
     assert large > 1.5 * before
     assert after == pytest.approx(before, rel=0.1)
+
+
+def test_what_is_loaded_already_is_not_loaded_again(tmp_path):
+    known_model(tmp_path / "m")
+    lab, baseline = lab_for(tmp_path)
+
+    def processes(config):
+        with lab.deployed(config):
+            return {process.pid for process in psutil.Process().children(recursive=True)}
+
+    with nothing_left(), lab.deployer.keeping():
+        first = processes(baseline)
+        assert processes(baseline) == first
+        grown = processes(baseline.but(instance_count=3))
+        assert grown > first and len(grown - first) == 2
+        assert not processes(baseline.but(max_batch_size=2)) & grown
+
+
+def test_a_variant_that_is_plainly_bad_is_failed_on_its_first_rows(tmp_path):
+    known_model(tmp_path / "m", negated_at_instances=2)
+    lab, baseline = lab_for(tmp_path, quality=QUALITY)
+    lab.quality(baseline)
+    for instances, verdict, rows in ((2, "fail", 128), (1, "pass", 400)):
+        with lab.deployed(baseline.but(instance_count=instances)) as rig:
+            quality = lab.scorer.alone(rig)
+        assert (quality.verdict, quality.rows) == (verdict, rows)
+
+
+@pytest.mark.parametrize("shares_device", [0, 1])
+def test_calibration_tells_whether_instances_contend(tmp_path, shares_device):
+    device = {"device": tmp_path / "device.lock"} if shares_device else {}
+    known_model(tmp_path / "m", base_ms=150, **device)
+    lab, baseline = lab_for(tmp_path, target={"p99_ms": 5000})
+    with lab.deployed(baseline.but(instance_count=2)) as rig:
+        timing, _ = calibration.loaded(rig, calibration.idle(rig).timing)
+    assert round(timing.contention) == shares_device
+
+
+def test_a_generator_that_cannot_keep_up_gets_more_processes(tmp_path):
+    known_model(tmp_path / "m")
+    lab, baseline = lab_for(tmp_path, target={"p99_ms": 20})
+
+    class Laborious(HttpTransport):
+        def send(self, index, payload):
+            end = time.process_time() + 0.004
+            while time.process_time() < end:
+                pass
+            super().send(index, payload)
+
+    load = replace(lab.deployer.load, wire=replace(WIRES["http"], connect=Laborious))
+    with nothing_left(), lab.deployed(baseline) as rig, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("autotune.measure.rig.BUSY", 0.01)
+        growing = Rig(rig.deployment, baseline, replace(load, processes=(1, 4)))
+        probe, times = growing.probe(5000, 200, 0, "search")
+    assert (probe.client_processes, probe.requests, probe.errors) == (4, 200, 0)
+    assert probe.client_limited and (times.scheduled <= times.sent).all()
 
 
 def test_a_port_that_is_taken_is_passed_over(tmp_path, monkeypatch):
@@ -107,35 +174,35 @@ def test_wrong_batches_are_caught_without_evaluation_data(tmp_path):
     assert (trial.failure, trial.quality.verdict) == ("batching", "unchecked")
 
 
-def test_ready_means_that_an_inference_succeeded(tmp_path):
+def test_ready_means_that_an_inference_succeeded(tmp_path, wire):
     known_model(tmp_path / "m", raise_at=1)
-    lab, baseline = lab_for(tmp_path)
+    lab, baseline = lab_for(tmp_path, server={"protocol": wire.name})
     with nothing_left(), pytest.raises(RequestRefused, match="layer 3"), lab.deployed(baseline):
         pytest.fail("it was taken for ready")
 
 
-def test_requests_that_a_full_queue_sheds_are_misses_and_still_get_scored(tmp_path):
+def test_requests_that_a_full_queue_sheds_are_misses_and_still_get_scored(tmp_path, wire):
     policy = "dynamic_batching { default_queue_policy { max_queue_size: 2 } }"
-    known_model(tmp_path / "m", base_ms=10, extra=policy)
-    lab, baseline = lab_for(tmp_path, quality=QUALITY)
+    known_model(tmp_path / "m", base_ms=4, extra=policy)
+    lab, baseline = lab_for(tmp_path, quality=QUALITY, server={"protocol": wire.name})
     lab.quality(baseline)
     with lab.deployed(baseline) as rig:
         probe, _ = rig.probe(5000, 200, 0, "search")
         assert lab.scorer.batched(rig).score == 1
     assert probe.errors and not probe.met_target
-    assert "503" in probe.first_error
+    assert "queue size" in probe.first_error
 
 
-def test_a_server_killed_under_load(tmp_path):
+def test_a_server_killed_under_load(tmp_path, wire):
     known_model(tmp_path / "m")
-    lab, baseline = lab_for(tmp_path)
+    lab, baseline = lab_for(tmp_path, server={"protocol": wire.name})
     with nothing_left(), lab.deployed(baseline) as rig:
         psutil.Process().children()[0].children()[0].kill()
         with pytest.raises(ConfigFailed, match="killed, as happens when memory runs out"):
             rig.probe(100, 50, 0, "search")
 
 
-def test_the_runner_returns_each_request_its_own_tensors(tmp_path):
+def test_the_runner_returns_each_request_its_own_tensors(tmp_path, wire):
     """Large and mixed types, and an output with no axis but the batch."""
     kinds = {"f": TensorProto.FLOAT, "h": TensorProto.FLOAT16, "i": TensorProto.INT64}
     kinds["b"] = TensorProto.BOOL
@@ -157,12 +224,14 @@ def test_the_runner_returns_each_request_its_own_tensors(tmp_path):
         for rows in (1, 2, 1, 3, 1, 1, 2, 1)
     ]
     np.savez(tmp_path / "r.npz", **requests[0])
-    lab, baseline = lab_for(tmp_path, "m.onnx", workload={"inputs": "r.npz"})
+    lab, baseline = lab_for(
+        tmp_path, "m.onnx", workload={"inputs": "r.npz"}, server={"protocol": wire.name}
+    )
     config = baseline.but(max_batch_size=6, dynamic_batching=True, queue_delay_us=500_000)
     with lab.deployed(config) as rig:
-        answers = rig.answers([encode_request("m", request) for request in requests], [8] * 8)
+        answers = rig.answers([wire.encode("m", request) for request in requests], [8] * 8)
         assert max(rig.batches()) > 3
-    for request, answer in zip(requests, map(decode_answer, answers), strict=True):
+    for request, answer in zip(requests, map(wire.decode, answers), strict=True):
         for name, array in request.items():
             assert answer[f"{name}_out"].dtype == array.dtype
             assert np.array_equal(answer[f"{name}_out"], array)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from tritonclient import http
 
-from autotune.load.kserve import encode_request
+from autotune.load.kserve import HTTP
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
 from autotune.serving.embedded import EmbeddedServer
@@ -20,7 +20,7 @@ from tests.conftest import Cli
 from tests.models import classifier, classifier_data, known_data, known_model, write_study
 
 pytestmark = pytest.mark.slow
-TARGET = {"p90_ms": 400}
+TARGET = {"p90_ms": 200}
 QUALITY = {"data": "eval.npz", "labels": "label"}
 NAME = "[bold]it's $odd"
 
@@ -34,7 +34,8 @@ def tuned(tmp_path_factory):
     (folder / "source" / "net" / "config.pbtxt").write_text(
         'platform: "onnxruntime_onnx" instance_group { count: 1 } response_cache { enable: true }\n'
         'input { name: "x" data_type: TYPE_FP32 dims: [-1, 32] }\n'
-        'output { name: "scores" data_type: TYPE_FP32 dims: [-1, 4] label_filename: "labels.txt" }\n'
+        'output { name: "scores" data_type: TYPE_FP32 dims: [-1, 4] '
+        'label_filename: "labels.txt" }\n'
         'parameters { key: "owner" value { string_value: "search team" } }\n'
     )
     classifier_data(folder / "eval.npz")
@@ -127,7 +128,7 @@ def test_an_export_gives_its_stored_score_in_a_fresh_server(tuned, tmp_path, tri
     data = np.load(cli.folder / "eval.npz")
     scored = np.random.default_rng(0).permutation(600)[120:]
     rows, labels = data["x"].astype(np.float32)[scored, None], data["label"][scored]
-    first = encode_request("net", {"x": rows[0]})
+    first = HTTP.encode("net", {"x": rows[0]})
     with EmbeddedServer(300).deploy("net", folder, config, first) as deployment:
         client, right = http.InferenceServerClient("{}:{}".format(*deployment.address)), []
         for row, label in zip(rows, labels, strict=True):
@@ -204,11 +205,11 @@ def test_when_nothing_meets_the_study(cli, tmp_path):
     assert "raise target.p99_ms" in cli("export", "s", "models", code=3).stderr
 
 
-def test_a_killed_run_carries_on_past_a_crash_and_says_what_its_budget_cannot_prove(cli, tmp_path):
-    known_model(tmp_path / "m", base_ms=100, die_at=3)
+def test_a_killed_run_carries_on_past_a_crash(cli, tmp_path):
+    known_model(tmp_path / "m", base_ms=40, die_at=3)
     space = {"max_batch_size": [2, 4]}
-    write_study(tmp_path / "s.yaml", model="m", target={"p99_ms": 2000}, search_space=space)
-    flags = ["--set", "budget.minutes=1"]
+    write_study(tmp_path / "s.yaml", model="m", target=TARGET, search_space=space)
+    flags = ["--set", "budget.minutes=5"]
     command = cli.command("run", "s.yaml", *flags)
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as first:
         assert any("best so far" in line for line in first.stderr)
@@ -220,6 +221,40 @@ def test_a_killed_run_carries_on_past_a_crash_and_says_what_its_budget_cannot_pr
     assert result["run"] == 1
     assert trials[0]["probes"][: len(before["probes"])] == before["probes"]
     assert trials[1]["failure"] == "crash"
-    assert result["front"][0]["limited_by"] == "budget"
     assert result["front"][0]["quality"]["verdict"] == "unchecked"
+
+
+def test_a_run_says_what_its_budget_cannot_prove(cli, tmp_path):
+    known_model(tmp_path / "m", max_batch_size=0, base_ms=100)
+    write_study(tmp_path / "s.yaml", model="m", target={"p99_ms": 2000}, budget={"minutes": 0.2})
+    result = cli.json("run", "s.yaml")
+    assert result["front"][0]["limited_by"] == "budget"
     assert any("cannot prove p99" in warning for warning in result["warnings"])
+
+
+def test_grpc_a_trace_and_two_processes_and_then_a_start_from_that_front(cli, tmp_path):
+    known_model(tmp_path / "m", base_ms=10)
+    known_data(tmp_path / "eval.npz", rows=100)
+    times = np.random.default_rng(0).gamma(0.5, 2, 500).cumsum()
+    (tmp_path / "trace.csv").write_text("time\n" + "\n".join(map(str, times)))
+    write_study(
+        tmp_path / "s.yaml",
+        model="m",
+        target={"p90_ms": 100},
+        workload={"arrivals": {"trace": "trace.csv"}, "client_processes": 2},
+        quality=QUALITY,
+        server={"protocol": "grpc"},
+        search_space={"max_batch_size": [4]},
+        objectives=["throughput"],
+    )
+    result = cli.json("run", "s.yaml")
+    assert result["conditions"]["measurement"]["protocol"] == "grpc"
+    assert result["conditions"]["workload"]["arrivals"] == "trace trace.csv"
+    assert result["front"][0]["quality"]["batched"]["score"] == 1
+    trials = cli.json("trials", "s")["trials"]
+    assert all(trial["predicted_limit_rps"] and trial["limit_rps"] for trial in trials)
+    assert {probe["client_processes"] for trial in trials for probe in trial["probes"]} == {2}
+
+    wider = ["--set", "search_space.max_batch_size=[2, 4, 8]", "--set", "budget.trials=2"]
+    cli("run", "s.yaml", *wider)
+    assert cli.json("trials", "s")["trials"][1]["config"]["max_batch_size"] == 4

@@ -99,7 +99,7 @@ def check(
 def run(
     study: StudyPath,
     overrides: Overrides = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Do not carry on a run.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Use nothing of earlier runs.")] = False,
     store: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:

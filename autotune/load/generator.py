@@ -1,29 +1,40 @@
 """Sends load: open loop to measure, and closed loop to warm up and to collect answers."""
 
+import ctypes
 import gc
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, process_time
 
 import numpy as np
 
+from autotune.load.evidence import Decision, Rule
 from autotune.load.transport import Ledger, Payloads, Transport
 from autotune.study.arrays import Array
 
 REVIEW_EVERY_S = 0.02
+# What the server and the kernel are given to hold, however far the load is beyond the server.
+MOST_BYTES_IN_FLIGHT = 256 * 2**20
+PR_SET_TIMERSLACK = 29
 
 
 @dataclass(frozen=True)
 class Timestamps:
-    """Seconds from the start, for each request that was sent."""
+    """Seconds from the start, for each request that fell due."""
 
     scheduled: Array
     sent: Array
     ended: Array
     ledger: Ledger
-    cut_short: bool
+    decision: Decision | None = None  # why it ended early
+    held_back: bool = False  # some requests waited for room among those in flight
+    cpu_s: float = 0.0
+    processes: int = 1
+
+    @property
+    def cut_short(self) -> bool:
+        return self.decision == "hopeless"
 
     @property
     def latency_ms(self) -> Array:
@@ -36,12 +47,14 @@ class Timestamps:
 
 @contextmanager
 def _undisturbed(transport: Transport) -> Iterator[None]:
-    collecting = gc.isenabled()
+    collecting, prctl = gc.isenabled(), ctypes.CDLL(None).prctl
     gc.disable()
+    prctl(PR_SET_TIMERSLACK, ctypes.c_ulong(1))  # or each wait ends 50 us late
     try:
         with closing(transport):
             yield
     finally:
+        prctl(PR_SET_TIMERSLACK, ctypes.c_ulong(0))
         if collecting:
             gc.enable()
 
@@ -51,27 +64,30 @@ def open_loop(
     payloads: Payloads,
     schedule: Array,
     timeout_s: float,
-    late_s: float = math.inf,
-    most_late: int = 0,
-    counted_from: int = 0,
+    rule: Rule | None = None,
+    warmup: int = 0,
+    start: float | None = None,
+    share: float = 1,
 ) -> Timestamps:
     """Sends each request at its time, whether or not earlier ones have returned.
 
-    Stops sending once more than `most_late` requests, from `counted_from` on, have failed or taken
-    longer than `late_s`.
+    The rule sees the requests from `warmup` on. One of several processes is given their common
+    `start`, and its `share` of the bound on requests in flight.
     """
     ledger, send, wait = transport.ledger, transport.send, transport.wait
     ended, errors, rotation = ledger.ended, ledger.errors, len(payloads)
-    count = len(schedule)
+    fitting = min(transport.capacity, MOST_BYTES_IN_FLIGHT // max(1, *map(len, payloads)))
+    room, count = max(1, int(fitting * share)), len(schedule)
     sent = [0.0] * count
     overdue = f"no answer within {timeout_s * 1e3:g} ms"
     following = oldest = judged = late = 0
+    decision, held_back = None, False
     with _undisturbed(transport):
-        start = review = perf_counter() + 0.005 + count * 1e-7
-        due = (schedule + start).tolist()
-        while following < count or transport.in_flight:
+        start = review = start or perf_counter() + 0.005 + count * 1e-7
+        due, cpu_before = (schedule + start).tolist(), process_time()
+        while following < count or (transport.in_flight and oldest < following):
             now = perf_counter()
-            may_send = following < count and transport.in_flight < transport.capacity
+            may_send = following < count and transport.in_flight < room
             if may_send and due[following] <= now:
                 sent[following] = now
                 send(following, payloads[following % rotation])
@@ -84,24 +100,36 @@ def open_loop(
             if now < review:
                 continue
 
-            review = now + REVIEW_EVERY_S
+            review, room = now + REVIEW_EVERY_S, min(room, transport.capacity)
+            held_back |= transport.in_flight >= room
+            # An overdue request keeps its place in flight, as it does in the server's queue. One
+            # that is overdue before there is room for it is never sent.
+            while following < count and due[following] + timeout_s < now:
+                sent[following] = ended[following] = now
+                errors[following] = overdue
+                following += 1
             while oldest < following and (ended[oldest] or due[oldest] + timeout_s < now):
-                if not ended[oldest]:
-                    transport.abandon(oldest, overdue)
                 oldest += 1
-            while judged < following and due[judged] + late_s < now:
-                missed = not 0 < ended[judged] <= due[judged] + late_s or judged in errors
-                late += missed and judged >= counted_from
+            if rule is None or decision:
+                continue
+            while judged < count and due[judged] + rule.late_s < now:
+                missed = not 0 < ended[judged] <= due[judged] + rule.late_s or judged in errors
+                late += missed and judged >= warmup
                 judged += 1
-            if late > most_late:
-                count = following
+            if following < count and (decision := rule.decide(max(0, judged - warmup), late)):
+                for unsent in range(following, judged):
+                    sent[unsent] = ended[unsent] = now
+                    errors[unsent] = "the server was too far behind to be sent it"
+                count = following = max(following, judged)
+        cpu_s = process_time() - cpu_before
+        for stuck in (index for index in range(count) if not ended[index]):
+            transport.abandon(stuck, overdue)
 
     end = np.array(ended[:count]) - start
     for index in np.flatnonzero(end - schedule[:count] > timeout_s):
         errors.setdefault(int(index), overdue)
-    return Timestamps(
-        schedule[:count], np.array(sent[:count]) - start, end, ledger, count < len(schedule)
-    )
+    left = np.array(sent[:count]) - start
+    return Timestamps(schedule[:count], left, end, ledger, decision, held_back, cpu_s)
 
 
 def closed_loop(
@@ -113,13 +141,15 @@ def closed_loop(
     """
     ledger, count = transport.ledger, len(concurrency)
     sent: list[float] = []
+    decision: Decision | None = None
     with _undisturbed(transport):
         start = heard = perf_counter()
         while len(sent) < count or transport.in_flight:
             index, waiting = len(sent), transport.in_flight
             if index < count and waiting < min(concurrency[index], transport.capacity):
+                payload = payloads[index % len(payloads)]
                 sent.append(perf_counter())
-                transport.send(index, payloads[index % len(payloads)])
+                transport.send(index, payload)
                 continue
             transport.wait(stall_s)
             if transport.in_flight < waiting:
@@ -127,9 +157,7 @@ def closed_loop(
             elif perf_counter() - heard >= stall_s:
                 for stuck in (i for i in range(index) if not ledger.ended[i]):
                     transport.abandon(stuck, f"no answer within {stall_s * 1e3:g} ms")
-                stalled = True
+                decision = "hopeless"
                 break
-        else:
-            stalled = False
     times = np.array(sent) - start
-    return Timestamps(times, times, np.array(ledger.ended[: len(sent)]) - start, ledger, stalled)
+    return Timestamps(times, times, np.array(ledger.ended[: len(sent)]) - start, ledger, decision)

@@ -5,23 +5,23 @@ taken from the server.
 """
 
 import contextlib
+import json
 import resource
 import select
 import socket
 from time import perf_counter
 
-from autotune.load.transport import Ledger
+from autotune.load.transport import CONNECT_TIMEOUT_S, Address, Ledger
 
 MOST_CONNECTIONS = 4096
 SPARE_DESCRIPTORS = 128
-CONNECT_TIMEOUT_S = 2.0
 READ_BYTES = 65536
 
 
 class _Connection:
     __slots__ = ("index", "length", "received", "socket", "unsent")
 
-    def __init__(self, address: tuple[str, int]) -> None:
+    def __init__(self, address: Address) -> None:
         self.socket = socket.create_connection(address, CONNECT_TIMEOUT_S)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket.setblocking(False)
@@ -32,7 +32,7 @@ class _Connection:
 
 
 class HttpTransport:
-    def __init__(self, address: tuple[str, int], ledger: Ledger, connections: int) -> None:
+    def __init__(self, address: Address, ledger: Ledger, connections: int) -> None:
         self.ledger = ledger
         self.in_flight = 0
         self.capacity = _connection_limit()
@@ -121,9 +121,10 @@ class HttpTransport:
         self._end(connection)
         if not received.startswith(b"200", 9):
             body = received.partition(b"\r\n\r\n")[2].decode(errors="replace")
-            ledger.errors[index] = f"HTTP {received[9:12].decode()}: {body[:2000]}"
+            ledger.errors[index] = f"HTTP {received[9:12].decode()}: {_message(body)[:2000]}"
+            ledger.refused.add(index)
             if received.startswith(b"503", 9):
-                ledger.rejected.add(index)
+                ledger.shed.add(index)
         elif ledger.answers is not None:
             ledger.answers[index] = bytes(received)
         received.clear()
@@ -146,6 +147,13 @@ class HttpTransport:
             self._end(connection)
         del self._open[connection.socket.fileno()]
         connection.socket.close()
+
+
+def _message(body: str) -> str:
+    try:
+        return str(json.loads(body)["error"])
+    except (ValueError, KeyError, TypeError):
+        return body
 
 
 def _connection_limit() -> int:

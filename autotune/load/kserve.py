@@ -1,18 +1,21 @@
-"""Triton's HTTP inference messages, as the bytes on the wire, with tensors in binary."""
+"""Triton's inference messages over HTTP and gRPC, as the bytes on the wire."""
 
 import re
 
-from tritonclient import http
-from tritonclient.utils import np_to_triton_dtype
+from google.protobuf.message import DecodeError
+from tritonclient import grpc, http
+from tritonclient.grpc import service_pb2
+from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
-from autotune.data.rows import Rows
+from autotune.load.grpc import GrpcTransport
+from autotune.load.http import HttpTransport
+from autotune.load.transport import Wire
 from autotune.study.arrays import Array
 
-MOST_ROTATION_BYTES = 256 * 2**20
-MOST_ROTATION_ROWS = 10_000
+GRPC_PREFIX_BYTES = 5
 
 
-def encode_request(model: str, tensors: dict[str, Array]) -> bytes:
+def _encode_http(model: str, tensors: dict[str, Array]) -> bytes:
     inputs = []
     for name, array in tensors.items():
         inputs.append(http.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)))
@@ -26,20 +29,34 @@ def encode_request(model: str, tensors: dict[str, Array]) -> bytes:
     return head.encode() + body
 
 
-def encode_rows(model: str, rows: Rows) -> list[bytes]:
-    return [encode_request(model, rows.request(row)) for row in range(len(rows))]
-
-
-def encode_rotation(model: str, rows: Rows) -> list[bytes]:
-    """As many of the rows as a probe may keep in memory."""
-    fitting = max(1, MOST_ROTATION_BYTES // len(encode_request(model, rows.request(0))))
-    return encode_rows(model, rows.take(slice(min(fitting, MOST_ROTATION_ROWS))))
-
-
-def decode_answer(answer: bytes) -> dict[str, Array]:
-    """Raises ValueError when a tensor's bytes do not fill its shape."""
+def _decode_http(answer: bytes) -> dict[str, Array]:
     head, _, body = answer.partition(b"\r\n\r\n")
     length = re.search(rb"(?i)\r\nInference-Header-Content-Length: *(\d+)", head)
     result = http.InferResult.from_response_body(body, header_length=length and int(length[1]))
     names = [output["name"] for output in result.get_response().get("outputs", ())]
     return {name: result.as_numpy(name) for name in names}
+
+
+def _encode_grpc(model: str, tensors: dict[str, Array]) -> bytes:
+    request = service_pb2.ModelInferRequest(model_name=model)
+    for name, array in tensors.items():
+        datatype = np_to_triton_dtype(array.dtype)
+        request.inputs.add(name=name, datatype=datatype, shape=array.shape)
+        raw = serialize_byte_tensor(array).item() if datatype == "BYTES" else array.tobytes()
+        request.raw_input_contents.append(raw)
+    message: bytes = request.SerializeToString()
+    return len(message).to_bytes(GRPC_PREFIX_BYTES) + message  # its first byte: not compressed
+
+
+def _decode_grpc(answer: bytes) -> dict[str, Array]:
+    try:
+        response = service_pb2.ModelInferResponse.FromString(answer[GRPC_PREFIX_BYTES:])
+    except DecodeError as error:
+        raise ValueError(f"the answer is not a ModelInferResponse: {error}") from None
+    result = grpc.InferResult(response)
+    return {output.name: result.as_numpy(output.name) for output in response.outputs}
+
+
+HTTP = Wire("http", _encode_http, _decode_http, HttpTransport)
+GRPC = Wire("grpc", _encode_grpc, _decode_grpc, GrpcTransport)
+WIRES = {wire.name: wire for wire in (HTTP, GRPC)}

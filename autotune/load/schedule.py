@@ -1,16 +1,34 @@
 """When requests leave."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from autotune.study.arrays import Array
-from autotune.study.spec import Arrivals
+
+LONGEST_CYCLE = 50_000
 
 
-def schedule(arrivals: Arrivals, rate: float, requests: int, seed: int) -> Array:
-    """Seconds from the start. One seed gives one pattern, which the rate only stretches."""
-    variance = arrivals.burstiness**2
-    random = np.random.default_rng(seed)
-    gaps = random.gamma(1 / variance, variance, requests) if variance else np.ones(requests)
-    times: Array = np.cumsum(gaps)
-    # Scaled to span exactly requests / rate, so that the load offered is the load stated.
-    return times * (requests / rate / times[-1]) if times[-1] else times
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """Gamma gaps with this coefficient of variation; or the gaps of a trace, in a loop."""
+
+    burstiness: float = 1.0
+    trace: Array | None = None
+
+    @property
+    def cycle(self) -> int:
+        """The requests that it takes to meet all of the pattern's peaks."""
+        return 0 if self.trace is None else min(len(self.trace), LONGEST_CYCLE)
+
+    def schedule(self, rate: float, requests: int, seed: int) -> Array:
+        """Seconds from the start. One seed gives one shape, which the rate only stretches."""
+        random, variance = np.random.default_rng(seed), self.burstiness**2
+        if self.trace is not None:
+            start = random.integers(len(self.trace))
+            gaps = self.trace.take(np.arange(start, start + requests), mode="wrap")
+        else:
+            gaps = random.gamma(1 / variance, variance, requests) if variance else np.ones(requests)
+        times: Array = np.cumsum(gaps)
+        # Scaled to span exactly requests / rate, so that the load offered is the load stated.
+        return times * (requests / rate / times[-1]) if times[-1] else times

@@ -36,6 +36,9 @@ def summarize(
     seconds = float(max(times.scheduled[-1], times.ended[warmup:][answered].max(initial=0)) - began)
     errors = [words for index, words in sorted(times.ledger.errors.items()) if index >= warmup]
     bounds = target.bounds_ms.items()
+    lagged = any(quantile(lag, q) > CLIENT_SHARE * ms for q, ms in bounds)
+    # Requests that waited for room behind a slow server were held back by the server.
+    swamped = times.held_back and any(quantile(latency - lag, q) > ms for q, ms in bounds)
     return Probe(
         purpose=purpose,
         seed=seed,
@@ -52,5 +55,7 @@ def summarize(
         proven=not times.cut_short
         and all((latency > ms).sum() <= allowed_misses(count, q) for q, ms in bounds),
         cut_short=times.cut_short,
-        client_limited=any(quantile(lag, q) > CLIENT_SHARE * ms for q, ms in bounds),
+        client_limited=lagged and not swamped,
+        client_processes=times.processes,
+        client_cpu_us=round(times.cpu_s * 1e6 / len(times.sent), 1),
     )

@@ -1,8 +1,14 @@
 """The seam between the generator and a protocol."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
+
+from autotune.study.arrays import Array
+
+Address = tuple[str, int]
+Payloads = Sequence[bytes]
+CONNECT_TIMEOUT_S = 2.0
 
 
 @dataclass
@@ -11,7 +17,8 @@ class Ledger:
 
     ended: list[float]  # perf_counter() at the answer or the error; 0 until then
     errors: dict[int, str] = field(default_factory=dict)
-    rejected: set[int] = field(default_factory=set)  # errors by which a full queue sheds load
+    refused: set[int] = field(default_factory=set)  # errors that the server itself answered with
+    shed: set[int] = field(default_factory=set)  # of those, the ones from a full queue
     answers: dict[int, bytes] | None = None  # give a dict to keep them
 
 
@@ -33,4 +40,13 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-Payloads = Sequence[bytes]
+@dataclass(frozen=True)
+class Wire:
+    """A protocol. `connect` takes an address, a ledger, and the number of
+    requests to expect in flight. `decode` raises ValueError when a tensor's bytes do not fill its
+    shape."""
+
+    name: str
+    encode: Callable[[str, dict[str, Array]], bytes]
+    decode: Callable[[bytes], dict[str, Array]]
+    connect: Callable[[Address, Ledger, int], Transport]

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from autotune.load.evidence import allowed_misses
+from autotune.load.evidence import Rule, allowed_misses
 from autotune.load.summary import Purpose
 from autotune.measure.limit import estimate_limit
-from autotune.measure.sizing import FEWEST_USEFUL, confirm_requests, fewest_to_prove
+from autotune.measure.sizing import FEWEST_USEFUL, confirm_looks, confirm_rule, fewest_to_prove
 from autotune.simulation.limit import Bounds
 from autotune.study.spec import Target
 from autotune.study.words import Probe
@@ -17,7 +17,11 @@ WORTH_ANOTHER = 1.05
 
 
 class Probes(Protocol):
-    def probe(self, rate: float, requests: int, seed: int, purpose: Purpose) -> Probe: ...
+    cycle: int
+
+    def probe(
+        self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule
+    ) -> Probe: ...
 
     def predicted_limit(self, bounds: Bounds | None = None) -> float: ...
 
@@ -47,8 +51,9 @@ def confirm(
         return estimate_limit([*earlier, *made]).rps * (1 - headroom([*earlier, *made]))
 
     def attempt(rate: float) -> Probe:
-        requests = confirm_requests(rate, target, share_s, max(share_s, seconds_left()))
-        made.append(prober.probe(rate, requests, first_seed + len(made), "confirm"))
+        looks = confirm_looks(rate, target, share_s, max(share_s, seconds_left()), prober.cycle)
+        seed = first_seed + len(earlier) + len(made)
+        made.append(prober.probe(rate, looks[-1], seed, "confirm", confirm_rule(looks, target)))
         return made[-1]
 
     rate = below_limit()
@@ -75,7 +80,7 @@ def confirm(
 
 def _provable(target: Target, rate: float, share_s: float) -> Bounds:
     """Stricter quantiles, at which the misses to be expected are few enough to pass."""
-    requests = confirm_requests(rate, target, share_s, share_s)
+    requests = confirm_looks(rate, target, share_s, share_s)[-1]
     return {
         1 - 0.6 * max(1, allowed_misses(requests, quantile)) / max(requests, 1 / (1 - quantile)): ms
         for quantile, ms in target.bounds_ms.items()

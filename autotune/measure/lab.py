@@ -4,61 +4,45 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
+from autotune.measure import calibration
 from autotune.measure.confirm import confirm
+from autotune.measure.deployer import Deployer
 from autotune.measure.drift import drift, widened
-from autotune.measure.limit import estimate_limit, next_rate
+from autotune.measure.limit import AIM, estimate_limit, may_be_brief, next_rate
 from autotune.measure.prober import Prober
-from autotune.measure.rig import Load, Rig
+from autotune.measure.rig import Rig
 from autotune.measure.scoring import Scorer
-from autotune.measure.sizing import FEWEST_USEFUL, search_requests
-from autotune.model import pbtxt
-from autotune.model.source import Model
-from autotune.serving.server import ConfigFailed, Server
+from autotune.measure.sizing import FEWEST_USEFUL, search_requests, search_rule
+from autotune.serving.server import ConfigFailed
 from autotune.study.spec import Study
-from autotune.study.words import (
-    Artifact,
-    Config,
-    ExpectedLoad,
-    Probe,
-    Quality,
-    Timing,
-    Trial,
-    Variant,
-)
-from autotune.variants.cache import Built
+from autotune.study.words import Config, ExpectedLoad, Probe, Quality, Trial, Variant
 
 # No search probe takes more than this share of the budget.
 PROBE_SHARE = 1 / 30
+# Nor this many seconds, when it looks set to fall below this share of the bar.
+LOSER_S, LOSING = 1.5, 0.7
+# A ramp is too short to reach the full rate.
+RAMP_SHORTFALL = 1.35
+# Given a trial's quality, memory and idle latency: the limit that it must pass to join the front.
+Bar = Callable[[Trial], float]
 
 
 @dataclass
 class Lab:
     study: Study
-    model: Model
-    server: Server
-    load: Load
+    deployer: Deployer
     scorer: Scorer
-    built: dict[Variant, Built]
     announce: Callable[[str], None] = lambda activity: None
     seconds_left: Callable[[], float] = lambda: math.inf
     _scores: dict[Variant, Quality] = field(default_factory=dict)
 
-    def artifact(self, config: Config) -> Artifact:
-        built = self.built[config.variant]
-        return Artifact(
-            variant_key=built.key,
-            files=built.files,
-            requirements=built.requirements,
-            config_pbtxt=pbtxt.render(self.model.config, config),
-        )
-
     @contextmanager
     def deployed(self, config: Config) -> Iterator[Rig]:
         self.announce("loading")
-        folder, text = self.built[config.variant].folder, self.artifact(config).config_pbtxt
-        with self.server.deploy(self.model.name, folder, text, self.load.payloads[0]) as deployment:
-            yield Rig(deployment, config, self.load)
+        with self.deployer.deployed(config) as rig:
+            yield rig
 
     def quality(self, config: Config) -> Quality:
         """Of the config's variant, scored once. The baseline's must be asked for first."""
@@ -68,9 +52,9 @@ class Lab:
                 self._scores[config.variant] = self.scorer.alone(rig)
         return self._scores[config.variant]
 
-    def measure(self, trial: Trial, check_batching: bool) -> Trial:
+    def measure(self, trial: Trial, check_batching: bool, bar: Bar = lambda _: 0) -> Trial:
         """A config that fails comes back infeasible, with what was learnt before it did."""
-        trial = trial.but(artifact=self.artifact(trial.config))
+        trial = trial.but(artifact=self.deployer.artifact(trial.config))
         try:
             trial = trial.but(quality=self.quality(trial.config))
             if trial.quality.verdict == "fail":
@@ -80,7 +64,8 @@ class Lab:
                 if trial.feasible and check_batching:
                     trial = self._check_batching(rig, trial)
                 if trial.feasible:
-                    trial = self._find_limit(rig, trial, reached_rps)
+                    bar_rps = bar(trial.but(host_memory_mb=rig.deployment.memory_mb()))
+                    trial = self._find_limit(rig, trial, reached_rps, bar_rps)
                 return self._weigh(rig, trial)
         except ConfigFailed as error:
             return trial.failed(error.failure, str(error))
@@ -90,8 +75,9 @@ class Lab:
         try:
             self.quality(trial.config)  # a resumed run has not scored it yet
             with self.deployed(trial.config) as rig:
-                self.announce("warming up")
-                rig.ramp()
+                if not rig.warm:
+                    self.announce("warming up")
+                    calibration.ramp(rig)
                 if trial.quality.batched is None:
                     trial = self._check_batching(rig, trial)
                 if trial.feasible:
@@ -104,18 +90,17 @@ class Lab:
 
     def _warm_up(self, rig: Rig, trial: Trial) -> tuple[Trial, float]:
         self.announce("warming up")
-        idle_ms, overhead_ms = rig.idle()
-        idle_mb = rig.deployment.memory_mb()
-        trial = trial.but(idle_latency_ms=round(idle_ms, 3), idle_host_memory_mb=idle_mb)
-        too_slow = idle_ms > min(self.study.target.bounds_ms.values())
-        if too_slow:
-            waited = trial.config.queue_delay_us / 1e3 if trial.config.largest_batch > 1 else 0
-            seen, reached_rps = {1: (max(1e-3, idle_ms - waited - overhead_ms), 1)}, 0.0
-            words = f"it meets the target at no rate: a lone request takes {idle_ms:.3g} ms"
-            trial = trial.failed("target", words).but(limit_rps=0.0, limited_by="target")
-        else:
-            reached_rps, seen = rig.ramp(), rig.batches()
-        return trial.but(timing=Timing(batch_ms=seen, overhead_ms=overhead_ms)), reached_rps
+        idle = calibration.idle(rig)
+        trial = trial.but(
+            idle_latency_ms=round(idle.latency_ms, 3),
+            idle_host_memory_mb=rig.deployment.memory_mb(),
+            timing=idle.timing,
+        )
+        if idle.latency_ms > min(self.study.target.bounds_ms.values()):
+            words = f"it meets the target at no rate: a lone request takes {idle.latency_ms:.3g} ms"
+            return trial.failed("target", words).but(limit_rps=0.0, limited_by="target"), 0.0
+        timing, reached_rps = calibration.loaded(rig, idle.timing)
+        return trial.but(timing=timing), reached_rps
 
     def _check_batching(self, rig: Rig, trial: Trial) -> Trial:
         if trial.config.largest_batch == 1:
@@ -128,19 +113,21 @@ class Lab:
         words = _over_the_bar(trial.quality, check.delta)
         return trial.failed("batching", f"in batches of up to {check.largest_batch}, {words}")
 
-    def _find_limit(self, rig: Rig, trial: Trial, reached_rps: float) -> Trial:
+    def _find_limit(self, rig: Rig, trial: Trial, reached_rps: float, bar_rps: float) -> Trial:
         assert trial.timing is not None
         prober, target = Prober(rig, trial.timing), self.study.target
         predicted = trial.predicted_limit_rps
         own = prober.predicted_limit()
         most_s = max(2.0, self.study.budget.minutes * 60 * PROBE_SHARE)
-        rate: float | None = min(own, reached_rps) * 0.95 or reached_rps / 4
+        rate: float | None = min(own, reached_rps * RAMP_SHORTFALL) * AIM or reached_rps / 4
         probes: list[Probe] = []
         while rate:
             self.announce(f"probing {rate:.4g} requests/s")
-            requests = search_requests(rate, target, most_s)
-            probes.append(prober.probe(rate, requests, self._seed(len(probes)), "search"))
-            rate = next_rate(probes)
+            seconds = LOSER_S if rate < LOSING * bar_rps else most_s
+            requests = search_requests(rate, target, seconds, may_be_brief(probes, bar_rps))
+            seed, rule = self._seed(len(probes)), search_rule(requests, target)
+            probes.append(prober.probe(rate, requests, seed, "search", rule))
+            rate = next_rate(probes, bar_rps)
             if rate and FEWEST_USEFUL / rate > 3 * most_s:
                 break
             if self.seconds_left() < 0 and estimate_limit(probes).rps:
@@ -171,6 +158,7 @@ class Lab:
         short = not passed.proven
         return trial.but(
             status="confirmed",
+            confirmed_at=datetime.now(UTC),
             throughput_rps=round(rate, 2),
             latency_ms=passed.latency_ms,
             limit_rps=max(trial.limit_rps or 0, round(rate, 2)),

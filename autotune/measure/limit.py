@@ -15,6 +15,7 @@ from autotune.study.words import LimitedBy, Probe
 NEAR = 0.15
 AIM = 0.96  # a probe just under the limit runs to its end
 TIGHT_BRACKET = 1.08
+CLOSE = (0.99, 1.06)
 MOST_PROBES = 8
 SIMULATION_ERROR = 0.015
 
@@ -37,17 +38,36 @@ def _bracket(probes: Sequence[Probe]) -> tuple[float, float]:
     return max(met, default=0.0), missed
 
 
-def next_rate(probes: Sequence[Probe]) -> float | None:
-    """None when the limit is known well enough."""
+def _beaten(probes: Sequence[Probe], bar_rps: float) -> bool:
+    return _bracket(probes)[1] <= bar_rps
+
+
+def may_be_brief(probes: Sequence[Probe], bar_rps: float) -> bool:
+    """Whether the next probe only serves a replay, or measures a config that has lost already."""
+    if not probes or _beaten(probes, bar_rps):
+        return True
+    return NEAR < distance(probes[-1]) < math.inf
+
+
+def next_rate(probes: Sequence[Probe], bar_rps: float = 0) -> float | None:
+    """None when the limit is known well enough. `bar_rps` is the limit that this config must pass
+    to join the front: a close race gets a second probe, and a lost one needs no precision."""
     last, (low, high) = probes[-1], _bracket(probes)
     hopeless = not low and [p.limit_estimate_rps for p in probes[-2:]] == [0, 0]
+    near = distance(last) <= NEAR
     # A probe cut short saw only a moment, and a moment on a shared machine can be far from typical.
-    settled = distance(last) <= NEAR and not last.cut_short
-    if settled or high <= low * TIGHT_BRACKET or hopeless:
+    if near and not last.cut_short:
+        found, once = estimate_limit(probes).rps, sum(distance(p) <= NEAR for p in probes) == 1
+        return found * AIM if once and CLOSE[0] * bar_rps < found < CLOSE[1] * bar_rps else None
+    if _beaten(probes, bar_rps) and (near or low):
+        return None
+    if high <= low * TIGHT_BRACKET or hopeless:
         return None
     if len(probes) >= MOST_PROBES:
         return None
     estimate = last.limit_estimate_rps
+    if low and (estimate or 0) < bar_rps < high and low < bar_rps:
+        return bar_rps  # a miss there settles it, and takes a moment
     if estimate and low < estimate < high:
         return estimate * AIM
     if not low:

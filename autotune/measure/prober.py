@@ -1,6 +1,6 @@
 """Probes a config, and learns its timing from each probe by replaying it in the simulation."""
 
-from autotune.load.schedule import schedule
+from autotune.load.evidence import Rule
 from autotune.load.summary import Purpose
 from autotune.measure.rig import Rig
 from autotune.simulation.batcher import Batcher
@@ -14,18 +14,22 @@ SIMULATED_REQUESTS = 30_000
 class Prober:
     def __init__(self, rig: Rig, timing: Timing) -> None:
         self._rig, self.timing = rig, timing
-        self._pattern = schedule(rig.load.arrivals, 1, SIMULATED_REQUESTS, seed=0)
+        pattern = rig.load.pattern
+        self.cycle = pattern.cycle
+        self._schedule = pattern.schedule(1, max(SIMULATED_REQUESTS, pattern.cycle), seed=0)
         self._bounds = rig.load.target.bounds_ms
 
     def predicted_limit(self, bounds: Bounds | None = None) -> float:
         batcher = Batcher(self._rig.config, self.timing)
-        return round(simulated_limit(batcher, self._pattern, bounds or self._bounds), 2)
+        return round(simulated_limit(batcher, self._schedule, bounds or self._bounds), 2)
 
-    def probe(self, rate: float, requests: int, seed: int, purpose: Purpose) -> Probe:
+    def probe(self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule) -> Probe:
         """Its `limit_estimate_rps` is None when the simulation cannot reproduce it."""
         rig = self._rig
-        probe, times = rig.probe(rate, requests, seed, purpose)
-        self.timing = self.timing.but(batch_ms=pooled(self.timing.batch_ms, rig.batches()))
+        rig.batches()
+        probe, times = rig.probe(rate, requests, seed, purpose, rule)
+        if not self.timing.contention:  # otherwise these times include waits for the device
+            self.timing = self.timing.but(batch_ms=pooled(self.timing.batch_ms, rig.batches()))
         batcher = Batcher(rig.config, self.timing)
         scale, fits = fit_scale(
             batcher, times.scheduled, times.latency_ms, probe.warmup_requests, self._bounds

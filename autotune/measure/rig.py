@@ -1,43 +1,45 @@
 """Puts load on one deployment, and tells a slow server from a broken one."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from autotune.load.evidence import allowed_misses
-from autotune.load.generator import Timestamps, closed_loop, open_loop
-from autotune.load.http import HttpTransport
-from autotune.load.schedule import schedule
+from autotune.load.evidence import Rule
+from autotune.load.generator import Timestamps, closed_loop
+from autotune.load.processes import open_loops
+from autotune.load.schedule import Pattern
 from autotune.load.summary import Purpose, summarize
-from autotune.load.transport import Ledger, Payloads
+from autotune.load.transport import Ledger, Payloads, Wire
 from autotune.serving.server import ConfigFailed, Deployment, RequestRefused
-from autotune.serving.triton import server_words
 from autotune.simulation.curve import BatchTimes
-from autotune.study.spec import Arrivals, Target
+from autotune.study.spec import Target
 from autotune.study.words import Config, Failure, Probe
 
 WARMUP_SHARE = 0.05
-IDLE_REQUESTS = 12
-# A search probe is hopeless once its misses are this many times what the target allows.
-HOPELESS = 8
+MOST_WARMUP_S = 0.25
 # A model may fail this share of requests for reasons of its own. They count as misses.
 TOLERATED_ERRORS = 0.02
+# A generator that lags while this busy needs more processes. One that lags idle was kept waiting.
+BUSY = 0.5
 
 
 @dataclass(frozen=True)
 class Load:
+    wire: Wire
     payloads: Payloads
-    arrivals: Arrivals
+    pattern: Pattern
     target: Target
     timeout_s: float
+    processes: tuple[int, int] = (1, 1)  # the generator's, at first and at most
 
 
 class Rig:
     def __init__(self, deployment: Deployment, config: Config, load: Load) -> None:
         self.deployment, self.config, self.load = deployment, config, load
+        self.warm = False
         self._totals = deployment.batch_totals()
+        self._processes = load.processes[0]
 
     @property
     def saturating_concurrency(self) -> int:
@@ -54,53 +56,35 @@ class Rig:
                 ran[size] = ((total_ms - earlier_ms) / (total - earlier), total - earlier)
         return ran
 
-    def idle(self) -> tuple[float, float]:
-        """The median latency of a lone request, and the part outside the queue and the model."""
-        self._closed(self.load.payloads, [1] * 3)
-        self.batches()
-        latency = self._closed(self.load.payloads, [1] * IDLE_REQUESTS).latency_ms
-        waited = self.config.queue_delay_us / 1e3 if self.config.largest_batch > 1 else 0
-        executing = max((ms for ms, _ in self.batches().values()), default=0.0)
-        median = float(np.median(latency))
-        return median, max(0.0, median - waited - executing)
-
-    def ramp(self) -> float:
-        """Warms up through batches of every size, and returns the best rate that was reached."""
-        top, best = self.saturating_concurrency, 0.0
-        slowest = max(self.load.target.bounds_ms.values())
-        for level in sorted({min(2**power, top) for power in range(top.bit_length() + 1)}):
-            times = self._closed(self.load.payloads, [level] * max(16, 4 * level))
-            best = max(best, len(times.ended) / float(times.ended.max()))
-            if np.median(times.latency_ms) > 3 * slowest:
-                break
-        return best
+    def closed(self, concurrency: Sequence[int]) -> Timestamps:
+        """Of the workload's requests: number i leaves once under `concurrency[i]` are in flight."""
+        return self._closed(self.load.payloads, concurrency)
 
     def probe(
-        self, rate: float, requests: int, seed: int, purpose: Purpose
+        self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule | None = None
     ) -> tuple[Probe, Timestamps]:
-        load, warmup = self.load, math.ceil(requests * WARMUP_SHARE)
-        quantile, bound_ms = max(load.target.bounds_ms.items())
-        most_late = requests
-        if purpose == "search":
-            most_late = max(10, round(requests * min(0.6, HOPELESS * (1 - quantile))))
-        elif purpose == "confirm":
-            most_late = max(10, allowed_misses(requests, quantile))
-        ledger = Ledger([0.0] * (warmup + requests))
-        times = open_loop(
-            HttpTransport(
-                self.deployment.address, ledger, 8 + min(500, int(rate * bound_ms / 1e3))
-            ),
+        """One that the generator cannot keep up with is made again, by twice the processes."""
+        load, bound_s = self.load, max(self.load.target.bounds_ms.values()) / 1e3
+        warmup = math.ceil(min(requests * WARMUP_SHARE, rate * max(MOST_WARMUP_S, 3 * bound_s)))
+        expected = 8 + min(500, int(rate * bound_s)) // self._processes
+        times = open_loops(
+            self._processes,
+            lambda ledger: load.wire.connect(self.deployment.address, ledger, expected),
             load.payloads,
-            schedule(load.arrivals, rate, warmup + requests, seed),
+            load.pattern.schedule(rate, warmup + requests, seed),
             load.timeout_s,
-            bound_ms / 1e3,
-            most_late,
-            counted_from=warmup,
+            copy.deepcopy(rule),
+            warmup,
         )
-        if ledger.errors and purpose != "measure":
-            self._check_errors(ledger, len(times.ended))
-            self._closed(load.payloads, [1])  # waits out any backlog, or finds the hang
-        return summarize(times, warmup, load.target, rate, seed, purpose), times
+        if times.ledger.errors and purpose != "measure":
+            self._check_errors(times.ledger, len(times.ended))
+            self.closed([1])  # waits out any backlog, or finds the hang
+        probe = summarize(times, warmup, load.target, rate, seed, purpose)
+        busy = times.cpu_s / times.processes > BUSY * times.sent.max()
+        if probe.client_limited and busy and self._processes < load.processes[1]:
+            self._processes = min(2 * self._processes, load.processes[1])
+            return self.probe(rate, requests, seed, purpose, rule)
+        return probe, times
 
     def answers(self, payloads: Payloads, concurrency: Sequence[int]) -> list[bytes]:
         """One for each payload. A request that a full queue sheds, or that fails, is sent again."""
@@ -118,7 +102,7 @@ class Rig:
         if answers:
             return next(iter(answers.values()))
         self._check_alive(errors)
-        refusal = RequestRefused("crash", server_words(errors[0]))
+        refusal = RequestRefused("crash", errors[0])
         refusal.row = row
         raise refusal
 
@@ -130,7 +114,7 @@ class Rig:
         checked: bool = True,
     ) -> Timestamps:
         ledger = Ledger([0.0] * len(concurrency), answers=answers)
-        transport = HttpTransport(self.deployment.address, ledger, max(concurrency))
+        transport = self.load.wire.connect(self.deployment.address, ledger, max(concurrency))
         stall_s = self.load.timeout_s + self.config.queue_delay_us / 1e6
         times = closed_loop(transport, payloads, concurrency, stall_s)
         if times.cut_short:
@@ -141,20 +125,16 @@ class Rig:
 
     def _check_errors(self, ledger: Ledger, requests: int) -> None:
         self._check_alive(ledger.errors)
-        failed = [
-            words
-            for index, words in ledger.errors.items()
-            if words.startswith("HTTP") and index not in ledger.rejected
-        ]
+        failed = [ledger.errors[index] for index in sorted(ledger.refused - ledger.shed)]
         if len(failed) > max(1, TOLERATED_ERRORS * requests):
-            words = f"{len(failed)} of {requests} requests failed: {server_words(failed[0])}"
+            words = f"{len(failed)} of {requests} requests failed: {failed[0]}"
             raise ConfigFailed("crash", words)
 
     def _check_alive(self, errors: dict[int, str]) -> None:
         # A dead instance is never restarted, though the others may answer nearly everything.
         for words in errors.values():
             if "not healthy" in words or "cannot connect" in words:
-                raise self._failure("crash", server_words(words))
+                raise self._failure("crash", words)
 
     def _failure(self, failure: Failure, words: str) -> ConfigFailed:
         return ConfigFailed(failure, "; ".join(filter(None, (words, self.deployment.last_words()))))

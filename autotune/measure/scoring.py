@@ -1,19 +1,23 @@
 """Scores a variant through the server: row by row, and then with real batches forming."""
 
+import contextlib
+from collections.abc import Sequence
+
 import numpy as np
 
 from autotune.data.rows import Rows
-from autotune.load.kserve import decode_answer, encode_rows
+from autotune.load.payloads import OnDemand
 from autotune.measure.rig import Rig
 from autotune.model.source import Model
 from autotune.quality.judge import Judge
 from autotune.quality.outputs import BadOutputs, Outputs, gather
-from autotune.quality.verdict import MetricFailed
-from autotune.serving.server import ConfigFailed
+from autotune.quality.verdict import MetricFailed, surely_fails
+from autotune.serving.server import ConfigFailed, RequestRefused
 from autotune.study.arrays import Array
 from autotune.study.words import BatchedCheck, Failure, Quality, Variant
 
-UNJUDGED_ROWS = 64
+UNJUDGED_ROWS = 32
+LOOKS = (128, 512, 2048, 8192, 32768)  # the rows after which a variant may be failed early
 BATCHED_ROWS = 5000
 # With no metric, batching is wrong when this share of rows moves by this share of its length.
 GROSS_SHARE = 0.1
@@ -25,14 +29,15 @@ class Scorer:
 
     def __init__(self, model: Model, rows: Rows, judge: Judge | None) -> None:
         self.rows = rows if judge else rows.take(slice(UNJUDGED_ROWS))
-        self._outputs, self._judge = model.outputs, judge
-        self._payloads = encode_rows(model.name, self.rows)
+        self._name, self._outputs, self._judge = model.name, model.outputs, judge
         self._reference: Outputs | None = None
-        self._repeatable: dict[Variant, Outputs] = {}
+        self._alone: dict[Variant, Outputs] = {}
 
     def rehearse(self, rig: Rig, rows: int) -> None:
         """Tries the metric on all the labels, with the answers to the first rows standing in."""
-        outputs = self._collect(rig, min(rows, len(self.rows)), [1], "quality")
+        outputs = self._gather(
+            rig, self._ask(rig, range(min(rows, len(self.rows))), [1]), "quality"
+        )
         if self._judge:
             repeated = np.arange(len(self.rows)) % min(rows, len(self.rows))
             self._judge.assess_baseline({name: rows[repeated] for name, rows in outputs.items()})
@@ -40,11 +45,16 @@ class Scorer:
     def alone(self, rig: Rig) -> Quality:
         """The rig's config must merge no requests, so that anyone can repeat this score."""
         count, concurrency = len(self.rows), [rig.saturating_concurrency]
-        outputs = self._collect(rig, count, concurrency, "quality")
+        answers: list[bytes] = []
+        for look in (n for n in LOOKS if self._judge and self._reference and n <= count / 2):
+            answers += self._ask(rig, range(len(answers), look), concurrency)
+            if failed := self._failed_early(self._gather(rig, answers, "quality")):
+                return failed
+        answers += self._ask(rig, range(len(answers), count), concurrency)
+        outputs = self._gather(rig, answers, "quality")
         first, self._reference = self._reference is None, self._reference or outputs
         if self._judge is None:
-            if not _moved(self._collect(rig, count, concurrency, "quality"), outputs):
-                self._repeatable[rig.config.variant] = outputs
+            self._alone[rig.config.variant] = outputs
             return Quality()
         if first:
             return self._judge.assess_baseline(outputs)
@@ -58,11 +68,13 @@ class Scorer:
         top, count = rig.saturating_concurrency, min(len(self.rows), BATCHED_ROWS)
         rig.batches()
         rising = np.linspace(2, top, count // 4 if count >= 8 * top else 0).round().astype(int)
-        outputs = self._collect(rig, count, [*rising.tolist(), top], "batching", filler=top)
+        rows = [row % count for row in range(count + top)]  # so that the last have batch-mates
+        answers = self._ask(rig, rows, [*rising.tolist(), top])
+        outputs = self._gather(rig, answers[:count], "batching")
         largest = max(rig.batches(), default=1)
         if self._judge is None or self._reference is None:
-            alone = self._repeatable.get(rig.config.variant)
-            if alone and (share := _moved(outputs, alone)):
+            alone = self._alone.get(rig.config.variant)
+            if alone and (share := _moved(outputs, alone)) and self._repeatable(rig):
                 words = f"{share:.0%} of its answers change when batches of up to {largest} form"
                 raise ConfigFailed("batching", words)
             return BatchedCheck(largest_batch=largest, rows=count)
@@ -78,15 +90,31 @@ class Scorer:
             verdict=found.verdict,
         )
 
-    def _collect(
-        self, rig: Rig, count: int, concurrency: list[int], failure: Failure, filler: int = 0
-    ) -> Outputs:
-        """The last concurrency goes on to the end. Filler gives the last rows batch-mates."""
-        rows = [*range(count), *(row % count for row in range(filler))]
+    def _failed_early(self, outputs: Outputs) -> Quality | None:
+        assert self._judge and self._reference
+        with contextlib.suppress(MetricFailed):  # these rows may lack a class
+            if surely_fails(found := self._judge.assess(outputs, self._reference)):
+                return found
+        return None
+
+    def _repeatable(self, rig: Rig) -> bool:
+        rows = range(len(self.rows))
+        return not _moved(*(self._gather(rig, self._ask(rig, rows, [1]), "quality") for _ in "12"))
+
+    def _ask(self, rig: Rig, rows: Sequence[int], concurrency: list[int]) -> list[bytes]:
+        """The last concurrency goes on to the end."""
+        encode = rig.load.wire.encode
+        payloads = OnDemand(len(rows), lambda at: encode(self._name, self.rows.request(rows[at])))
         levels = concurrency + concurrency[-1:] * (len(rows) - len(concurrency))
-        answers = rig.answers([self._payloads[row] for row in rows], levels)
         try:
-            decoded = [decode_answer(answer) for answer in answers[:count]]
+            return rig.answers(payloads, levels)
+        except RequestRefused as refusal:
+            refusal.row = rows[refusal.row or 0]
+            raise
+
+    def _gather(self, rig: Rig, answers: list[bytes], failure: Failure) -> Outputs:
+        try:
+            decoded = [rig.load.wire.decode(answer) for answer in answers]
             return gather(decoded, self._outputs, self._reference)
         except (BadOutputs, ValueError) as error:
             when = "when batched, " if failure == "batching" else ""

@@ -1,27 +1,59 @@
-"""How many requests a probe has."""
+"""How many requests a probe has, and when it may end early."""
 
-from autotune.load.evidence import fewest_requests
+from autotune.load.evidence import Sequential, allowed_misses, fewest_requests
 from autotune.study.spec import Target
 
 FEWEST_USEFUL = 20
+FEWEST_BRIEF = 120
+MOST_WANTED = 50_000
+# A search probe is hopeless once its misses are this many times what the target allows.
+HOPELESS = 8
+# A confirmation that has not proved the target may go on to this multiple, within this time.
+LOOKS = (1, 2, 4)
+EXTENDED_S = 20
 
 
 def fewest_to_prove(target: Target) -> int:
     return fewest_requests(max(target.bounds_ms))
 
 
-def _wanted(rate: float, target: Target, evidence: float, seconds: float, targets: int) -> float:
+def _spanning(rate: float, target: Target, seconds: float, targets: int) -> float:
     # Misses come in bursts that last some multiple of the target, so a probe spans many of those.
-    span_s = max(seconds, targets * max(target.bounds_ms.values()) / 1e3)
-    return max(evidence * fewest_to_prove(target), min(rate * span_s, 50_000))
+    return min(rate * max(seconds, targets * max(target.bounds_ms.values()) / 1e3), MOST_WANTED)
 
 
-def search_requests(rate: float, target: Target, most_s: float) -> int:
-    return round(max(FEWEST_USEFUL, min(_wanted(rate, target, 1, 2, 30), rate * most_s)))
+def search_requests(rate: float, target: Target, most_s: float, brief: bool = False) -> int:
+    """A brief probe is enough for a replay in the simulation, and too short to judge by itself."""
+    if brief:
+        wanted = max(FEWEST_BRIEF, _spanning(rate, target, 1.2, 12))
+    else:
+        wanted = max(fewest_to_prove(target), _spanning(rate, target, 2, 30))
+    return round(max(FEWEST_USEFUL, min(wanted, rate * most_s)))
 
 
-def confirm_requests(rate: float, target: Target, share_s: float, most_s: float) -> int:
-    """Within `share_s`; or within `most_s`, if it takes that to prove the percentile at all."""
-    fewest = min(fewest_to_prove(target), rate * most_s)
-    wanted = _wanted(rate, target, 4.4, 6, 100)
-    return round(max(FEWEST_USEFUL, fewest, min(wanted, rate * share_s)))
+def confirm_looks(
+    rate: float, target: Target, share_s: float, most_s: float, cycle: int = 0
+) -> list[int]:
+    """The counts at which a confirmation may pass, the last being its end.
+
+    Within `share_s`; or within `most_s`, if it takes that to prove the percentile at all.
+    """
+    fewest = fewest_to_prove(target)
+    wanted = max(fewest, cycle, _spanning(rate, target, 5, 50))
+    first = max(FEWEST_USEFUL, min(fewest, rate * most_s), min(wanted, rate * share_s))
+    last = max(first, rate * min(share_s, EXTENDED_S))
+    return sorted({round(min(first * multiple, last)) for multiple in LOOKS})
+
+
+def search_rule(requests: int, target: Target) -> Sequential:
+    quantile, bound_ms = max(target.bounds_ms.items())
+    most_late = max(10, round(requests * min(0.6, HOPELESS * (1 - quantile))))
+    return Sequential(bound_ms / 1e3, most_late, [])
+
+
+def confirm_rule(looks: list[int], target: Target) -> Sequential:
+    quantile, bound_ms = max(target.bounds_ms.items())
+    allowed = [(look, allowed_misses(look, quantile)) for look in looks]
+    # With too few requests for a proof, meeting the target is all that can be asked.
+    most_late = allowed[-1][1] if allowed[-1][1] >= 0 else int(looks[-1] * (1 - quantile))
+    return Sequential(bound_ms / 1e3, most_late, allowed[:-1])

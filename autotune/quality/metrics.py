@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from sklearn import metrics
 
 from autotune.errors import BadInput, suggest
 from autotune.study.arrays import Array
@@ -83,6 +82,8 @@ def accuracy(outputs: Array, labels: Array) -> float:
 
 def f1(outputs: Array, labels: Array) -> float:
     """Of class 1 when the classes are 0 and 1; otherwise the mean over classes."""
+    from sklearn import metrics  # slow to import
+
     predicted, truth = _paired_classes(outputs, labels)
     average = "binary" if set(predicted) | set(truth) <= {0, 1} else "macro"
     return float(metrics.f1_score(truth, predicted, average=average, zero_division=0))
@@ -105,6 +106,8 @@ def top_k(outputs: Array, labels: Array, k: int) -> float:
 
 def roc_auc(outputs: Array, labels: Array) -> float:
     """With more than two classes, the mean of each against the rest."""
+    from sklearn import metrics
+
     scores, truth = _scores(outputs, labels)
     present = np.unique(truth)
     if len(present) < 2:

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit
 
 from autotune.quality.metrics import Metric
 from autotune.study.arrays import Array
@@ -53,6 +53,12 @@ def compare(
     )
 
 
+def surely_fails(quality: Quality) -> bool:
+    """On the first rows alone. Twice the 95% margin leaves room for a look at each of several."""
+    low, high = quality.interval or (-math.inf, math.inf)
+    return quality.gain + (high - low) < -(quality.max_drop or 0)
+
+
 def _same(outputs: Array, reference: Array) -> bool:
     """Equal but for fp32 rounding: the same function, so no other rows could tell them apart."""
     if outputs.dtype.kind != "f":
@@ -78,4 +84,4 @@ def _margin(
     variance = (groups - 1) * float(np.var(deltas)) if deltas else baseline**2
     # One more row might have gone wrong. Without this, ten rows that agree would prove a pass.
     variance += (baseline / rows) ** 2
-    return float(stats.t.ppf(0.975, groups - 1)) * math.sqrt(variance)
+    return float(stdtrit(groups - 1, 0.975)) * math.sqrt(variance)

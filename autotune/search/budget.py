@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
-from autotune.measure.sizing import confirm_requests
+from autotune.measure.sizing import confirm_looks
 from autotune.study.spec import Study
 from autotune.study.words import Trial
 
 MOST_RESERVED = 0.45
 # A confirmation is a deployment and, on average, this many probes.
-PROBES_TO_CONFIRM = 1.6
-DEPLOYMENT_S = 3.0
+PROBES_TO_CONFIRM = 2
+DEPLOYMENT_S = 2.0
 SHORTEST_PROBE_S = 2.0
 
 
@@ -65,4 +65,4 @@ class Budget:
 
     def _probe_s(self, trial: Trial) -> float:
         rate, whole = max(trial.limit_rps or 0, 1e-3), self._limits.minutes * 60
-        return confirm_requests(rate, self._target, whole, whole) / rate
+        return confirm_looks(rate, self._target, whole, whole)[0] / rate

@@ -4,21 +4,33 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autotune.load.schedule import schedule
+from autotune.load.schedule import Pattern
 from autotune.search.pareto import Point, point
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.limit import simulated_limit
-from autotune.study.spec import Arrivals, Target
+from autotune.study.spec import Target
 from autotune.study.words import Config, Timing, Trial
 
-SIMULATED_REQUESTS = 4000
+SIMULATED_REQUESTS = 5000
+MISS = 1.25
+UNLIKE, UNLIKE_MS = 2, 2.0
 
 
 @dataclass(frozen=True)
 class Forecast:
-    point: Point
-    limit_rps: float
-    anchor: int
+    """All but the limit, which takes a simulation: see `Forecaster.limit`."""
+
+    point: Point  # with no throughput
+    anchor: Trial
+    batcher: Batcher
+
+    @property
+    def config(self) -> Config:
+        return self.point.config
+
+    @property
+    def is_prediction(self) -> bool:
+        return within_reach(self.config, self.anchor.config)
 
 
 def same_layout(first: Config, second: Config) -> bool:
@@ -30,64 +42,107 @@ def same_layout(first: Config, second: Config) -> bool:
     return layout(first) == layout(second)
 
 
-class Forecaster:
-    def __init__(self, target: Target, arrivals: Arrivals) -> None:
-        self._target = target
-        self._pattern = schedule(arrivals, 1, SIMULATED_REQUESTS, seed=0)
-        self._limits: dict[tuple[object, ...], float] = {}
+def within_reach(config: Config, anchor: Config) -> bool:
+    """Beyond an anchor's layout and batch size, a forecast is a bound and not a prediction."""
+    return same_layout(config, anchor) and config.largest_batch <= anchor.largest_batch
 
-    def forecast(self, config: Config, anchors: Sequence[Trial]) -> Forecast:
-        """`anchors` are measured trials of the config's variant.
 
-        Across layouts the forecast is the best that could happen, since contention cannot be
-        foreseen: more instances or threads scale perfectly, and fewer lose nothing in total.
-        """
-        anchor = min(anchors, key=lambda trial: _distance(config, trial.config))
-        known, timing = anchor.config, anchor.timing
-        assert timing is not None
-        threads = (known.threads_per_instance or 1) / (config.threads_per_instance or 1)
-        instances = config.instance_count / known.instance_count
-        speedup = min(1, instances, threads)
-        limit = self._limit(config, timing.but(scale=timing.scale * speedup), anchor.trial)
-        if anchor.limit_rps and (own := self._limit(known, timing, anchor.trial)):
-            limit *= anchor.limit_rps / own  # whatever the simulation gets wrong in both
+def forecast(config: Config, anchors: Sequence[Trial]) -> Forecast:
+    """`anchors` are measured trials of the config's variant."""
+    anchor = min(anchors, key=lambda trial: _distance(config, trial.config))
+    known = anchor.config
+    assert anchor.timing is not None
+    loaded = anchor.host_memory_mb or 0
+    idle = min(anchor.idle_host_memory_mb or loaded, loaded)
+    memory = idle + (loaded - idle) * min(1, config.largest_batch / known.largest_batch)
+    memory *= min(1, config.instance_count / known.instance_count)
+    waited_ms = (config.queue_delay_us - known.queue_delay_us) / 1e3
+    latency = max(0.0, (anchor.idle_latency_ms or 0) + waited_ms) * min(1, _threads(known, config))
+    batcher = Batcher(config, _carried_over(anchor.timing, known, config))
+    return Forecast(point(config, 0, anchor.quality, memory, latency), anchor, batcher)
 
-        loaded = anchor.host_memory_mb or 0
-        idle = min(anchor.idle_host_memory_mb or loaded, loaded)
-        memory = idle + (loaded - idle) * min(1, config.largest_batch / known.largest_batch)
-        waited_ms = (config.queue_delay_us - known.queue_delay_us) / 1e3
-        return Forecast(
-            point(
-                config,
-                limit * (1 - self._target.headroom),
-                anchor.quality,
-                memory * min(1, instances),
-                max(0.0, (anchor.idle_latency_ms or 0) + waited_ms) * min(1, threads),
-            ),
-            round(limit, 2),
-            anchor.trial,
-        )
 
-    def _limit(self, config: Config, timing: Timing, anchor: int) -> float:
-        key = (
-            anchor,
-            timing.scale,
-            config.largest_batch,
-            config.queue_delay_us,
-            config.instance_count,
-        )
-        if key not in self._limits:
-            batcher = Batcher(config, timing)
-            self._limits[key] = simulated_limit(batcher, self._pattern, self._target.bounds_ms)
-        return self._limits[key]
+def _threads(known: Config, config: Config) -> float:
+    return (known.threads_per_instance or 1) / (config.threads_per_instance or 1)
+
+
+def _carried_over(timing: Timing, known: Config, config: Config) -> Timing:
+    """Where nothing was measured, this is the best that could happen: more threads scale
+    perfectly, and fewer instances with more threads each lose nothing in total."""
+    if (threads := _threads(known, config)) == 1:
+        return timing
+    speedup = min(1, threads, config.instance_count / known.instance_count)
+    return timing.but(scale=timing.scale * speedup, contention=0)
 
 
 def _distance(config: Config, known: Config) -> tuple[float, ...]:
-    """An anchor should have the same layout, and have seen batches as large."""
+    """An anchor should have as many threads, and have seen batches as large."""
     return (
-        abs(math.log(config.instance_count / known.instance_count))
-        + abs(math.log((config.threads_per_instance or 1) / (known.threads_per_instance or 1))),
+        abs(math.log(_threads(known, config))),
         known.largest_batch < config.largest_batch,
+        abs(math.log(config.instance_count / known.instance_count)),
         abs(known.largest_batch - config.largest_batch),
         abs(known.queue_delay_us - config.queue_delay_us),
     )
+
+
+class Forecaster:
+    """Simulates no more than a question needs, and remembers the answers."""
+
+    def __init__(self, target: Target, pattern: Pattern) -> None:
+        self._bounds = target.bounds_ms
+        self._schedule = pattern.schedule(1, max(SIMULATED_REQUESTS, pattern.cycle), seed=0)
+        self._known: dict[tuple[object, ...], tuple[float, float]] = {}
+
+    def limit(self, forecast: Forecast, above: float = 0) -> float:
+        """0 when it is not above that rate."""
+        anchor, correction = forecast.anchor, 1.0
+        assert anchor.timing is not None
+        # Whatever the simulation gets wrong in the anchor, it likely gets wrong here too.
+        if anchor.limit_rps and (own := self._simulate(anchor.config, anchor, None, 0)):
+            correction = anchor.limit_rps / own
+        found = self._simulate(forecast.config, anchor, forecast.batcher, above / correction)
+        return round(found * correction, 2)
+
+    def _simulate(
+        self, config: Config, anchor: Trial, batcher: Batcher | None, above: float
+    ) -> float:
+        assert anchor.timing is not None
+        key = (anchor.trial, anchor.timing.scale, config)
+        limit, below = self._known.get(key, (0.0, math.inf))
+        if not limit and above < below:
+            batcher = batcher or Batcher(config, anchor.timing)
+            limit = simulated_limit(batcher, self._schedule, self._bounds, above)
+            self._known[key] = limit, above
+        return limit if limit > above else 0.0
+
+
+def forecast_errors(trials: Sequence[Trial]) -> list[float]:
+    """By what factor each prediction was out."""
+    errors = []
+    for trial in trials:
+        anchor, predicted, found = trial.predicted_from, trial.predicted_limit_rps, trial.limit_rps
+        if anchor is None or predicted is None or found is None:
+            continue
+        low, high = sorted((predicted, found))
+        # A bound is wrong only when it is passed.
+        if within_reach(trial.config, trials[anchor].config) or found > MISS * predicted:
+            errors.append(high / low if low else math.inf if high else 1.0)
+    return errors
+
+
+def forecasts_miss(trials: Sequence[Trial]) -> bool:
+    errors = forecast_errors(trials)
+    misses = sum(error > MISS for error in errors)
+    return (misses >= 2 and misses >= len(errors) / 2) or _lone_requests_differ(trials)
+
+
+def _lone_requests_differ(trials: Sequence[Trial]) -> bool:
+    """The simulation takes it that the serving knobs do not change how long a batch takes."""
+    times: dict[object, list[float]] = {}
+    for trial in trials:
+        if trial.idle_latency_ms:
+            config = trial.config
+            lone_ms = trial.idle_latency_ms - config.queue_delay_us / 1e3
+            times.setdefault((config.label, config.threads_per_instance), []).append(lone_ms)
+    return any(max(seen) > UNLIKE * min(seen) + UNLIKE_MS for seen in times.values())

@@ -1,5 +1,6 @@
 """The front and its order. Neither depends on the order of the trials."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -45,16 +46,25 @@ def dominates(first: Point, second: Point, objectives: Sequence[str]) -> bool:
     return min(gaps) >= 0 and max(gaps) > 0
 
 
-def ties_or_beats(first: Point, second: Point, objective: str, widened: float = 1) -> bool:
+def ties_or_beats(first: Point, second: Point, objective: str) -> bool:
+    noise = max(first.noise[objective], second.noise[objective])
     if objective == "quality" and first.doubtful and not second.doubtful:
-        widened = 0  # its noise is what makes it doubtful, and must not also be its excuse
-    noise = max(first.noise[objective], second.noise[objective]) * widened
+        noise = 0  # its noise is what makes it doubtful, and must not also be its excuse
     return first.values[objective] >= second.values[objective] - noise
 
 
-def covers(first: Point, second: Point, objectives: Sequence[str], widened: float = 1) -> bool:
+def covers(first: Point, second: Point, objectives: Sequence[str]) -> bool:
     """Whether all that the second has over the first is noise."""
-    return all(ties_or_beats(first, second, name, widened) for name in objectives)
+    return all(ties_or_beats(first, second, name) for name in objectives)
+
+
+def bar_rps(newcomer: Point, measured: Sequence[Point], objectives: Sequence[str]) -> float:
+    """The throughput up to which some measured config covers the newcomer."""
+    others = [name for name in objectives if name != "throughput"]
+    rivals = [p for p in measured if covers(p, newcomer, others)]
+    if rivals and "throughput" not in objectives:
+        return math.inf
+    return max((p.values["throughput"] + p.noise["throughput"] for p in rivals), default=0.0)
 
 
 def pareto_front(points: Sequence[Point], objectives: Sequence[str], pick: str) -> list[Point]:

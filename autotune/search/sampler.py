@@ -32,11 +32,8 @@ def proposals(
     for trial in trials:
         if trial.config.label not in labels:
             continue
-        params: dict[str, object] = {"variant": trial.config.label}
-        for name, values in space.knobs.items():
-            own = getattr(trial.config, name) or 0
-            params[name] = min(range(len(values)), key=lambda i: abs((values[i] or 0) - own))
-        study.enqueue_trial(params)
+        position = dict(zip(space.knobs, space.position(trial.config), strict=True))
+        study.enqueue_trial({"variant": trial.config.label} | position)
         told = study.ask(distributions)
         # TPE would ignore a failed trial, and propose its like again. An infeasible one it avoids.
         told.set_constraint("infeasible", float(not trial.feasible))
@@ -46,4 +43,4 @@ def proposals(
     while True:
         asked = study.ask(distributions).params
         variant = space.variants[labels.index(asked["variant"])]
-        yield space.config(variant, *(values[asked[name]] for name, values in space.knobs.items()))
+        yield space.at(variant, [asked[name] for name in space.knobs])

@@ -49,6 +49,29 @@ class Space:
             threads_per_instance=threads if variant.runtime == "runner" else None,
         )
 
+    def position(self, config: Config) -> list[int]:
+        """For each knob, the index of the value nearest to the config's."""
+        return [
+            min(
+                range(len(values)),
+                key=lambda i: abs((values[i] or 0) - (getattr(config, name) or 0)),
+            )
+            for name, values in self.knobs.items()
+        ]
+
+    def at(self, variant: Variant, position: Sequence[int]) -> Config:
+        chosen = zip(self.knobs.values(), position, strict=True)
+        return self.config(variant, *(values[index] for values, index in chosen))
+
+    def neighbours(self, config: Config, lines: int = 0) -> Iterator[Config]:
+        """One step away on one knob; or at so many values along each."""
+        position = self.position(config)
+        for knob, values in enumerate(self.knobs.values()):
+            steps = [position[knob] - 1, position[knob] + 1]
+            for index in map(values.index, _spread(values, lines)) if lines else steps:
+                if 0 <= index < len(values) and config.variant in self.variants:
+                    yield self.at(config.variant, [*position[:knob], index, *position[knob + 1 :]])
+
     def configs(self, most: Sequence[int] | None = None) -> Iterator[Config]:
         """All of them, some twice; or with at most so many values of each knob."""
         values = list(self.knobs.values())

@@ -1,7 +1,7 @@
-"""The real tritonserver from a wheel, started anew for each config.
+"""The real tritonserver from a wheel, started anew for each deployment.
 
 A start costs less than an unload, leaves nothing of an earlier config in the memory figure, and
-recovers from any crash or hang in the same way.
+recovers from any crash or hang in the same way. Only the number of instances changes in place.
 """
 
 import re
@@ -16,6 +16,9 @@ from pathlib import Path
 
 from autotune.errors import AutotuneError
 from autotune.hardware.host import memory_mb
+from autotune.load.kserve import GRPC, HTTP
+from autotune.load.transport import Wire
+from autotune.model import pbtxt
 from autotune.model.files import files_under
 from autotune.serving import wheel
 from autotune.serving.process import Guarded, ending
@@ -26,13 +29,39 @@ LOOPBACK = "127.0.0.1"
 START_TIMEOUT_S = 60
 PORT_TRIES = 5
 LEAST_LOAD_TIMEOUT_S = 20
+REMOVAL_S = 1.2  # what Triton takes to remove a Python instance
 
 
 class EmbeddedDeployment:
-    def __init__(self, process: Guarded, control: Control) -> None:
-        self.address = control.address
+    def __init__(
+        self, process: Guarded, control: Control, repository: Path, patience_s: float
+    ) -> None:
+        self.address = control.inference
         self.batch_totals = control.batch_totals
-        self._process = process
+        self.load_s = 0.0
+        self._process, self._control = process, control
+        self._repository, self._patience_s = repository, patience_s
+        self._instances = 0
+
+    def load(self, config_pbtxt: str, request: bytes) -> None:
+        path = self._repository / self._control.name / "config.pbtxt"
+        path.write_text(config_pbtxt, encoding="utf-8")
+        began = time.monotonic()
+        try:
+            self._control.load(config_pbtxt, request, self._patience_s)
+        except ConfigFailed as error:
+            logged = self.last_words() if error.failure != "load" else ""
+            words = "; ".join(filter(None, (str(error).strip(), logged)))
+            raise type(error)(error.failure, words.replace(f"{self._repository}/", "")) from None
+        self.load_s = max(self.load_s, time.monotonic() - began)
+        self._instances = pbtxt.instance_count(pbtxt.parse(config_pbtxt))
+
+    def resize(self, config_pbtxt: str, request: bytes) -> bool:
+        removed = self._instances - pbtxt.instance_count(pbtxt.parse(config_pbtxt))
+        if removed * REMOVAL_S > self.load_s:
+            return False
+        self.load(config_pbtxt, request)
+        return True
 
     def memory_mb(self) -> float | None:
         return memory_mb(self._process.processes())
@@ -48,8 +77,8 @@ class EmbeddedDeployment:
 
 
 class EmbeddedServer:
-    def __init__(self, load_timeout_s: float) -> None:
-        self._root = wheel.find_server()
+    def __init__(self, load_timeout_s: float, wire: Wire = HTTP) -> None:
+        self._root, self._wire = wheel.find_server(), wire
         self._load_timeout_s = load_timeout_s
         self._slowest_load_s = 0.0
 
@@ -69,16 +98,12 @@ class EmbeddedServer:
                 (repository / name / path).parent.mkdir(parents=True, exist_ok=True)
                 if path != "config.pbtxt":
                     (repository / name / path).symlink_to(file.absolute())
-            (repository / name / "config.pbtxt").write_text(config_pbtxt, encoding="utf-8")
-            deployment, began = EmbeddedDeployment(process, control), time.monotonic()
-            try:
-                control.load(config_pbtxt, request, self._patience_s())
-            except ConfigFailed as error:
-                logged = deployment.last_words() if error.failure != "load" else ""
-                words = "; ".join(filter(None, (str(error).strip(), logged)))
-                words = words.replace(f"{repository}/", "")
-                raise type(error)(error.failure, words) from None
-            self._slowest_load_s = max(self._slowest_load_s, time.monotonic() - began)
+            # The stub would write bytecode here, and Triton would take that for a changed model.
+            for place in {(repository / name / path).parent for path in files_under(folder)}:
+                (place / "__pycache__").touch()
+            deployment = EmbeddedDeployment(process, control, repository, self._patience_s())
+            deployment.load(config_pbtxt, request)
+            self._slowest_load_s = max(self._slowest_load_s, deployment.load_s)
             yield deployment
 
     def _patience_s(self) -> float:
@@ -98,6 +123,7 @@ class EmbeddedServer:
             (scratch / "models").mkdir()
             wheel.link_backends(self._root, scratch / "backends")
             identity, port = f"autotune_{uuid.uuid4().hex}", free_port()
+            requests_port = free_port() if self._wire is GRPC else port
             command = [
                 str(self._root / "bin" / "tritonserver"),
                 f"--id={identity}",
@@ -108,14 +134,16 @@ class EmbeddedServer:
                 "--disable-auto-complete-config",
                 f"--http-address={LOOPBACK}",
                 f"--http-port={port}",
-                "--allow-grpc=false",
+                f"--allow-grpc={self._wire is GRPC}".lower(),
+                f"--grpc-address={LOOPBACK}",
+                f"--grpc-port={requests_port}",
                 "--allow-metrics=false",
                 "--log-info=false",
             ]
             with ExitStack() as stack:
                 environment = wheel.server_environment()
                 process = stack.enter_context(Guarded(command, scratch, environment, identity))
-                control = Control((LOOPBACK, port), name)
+                control = Control((LOOPBACK, port), name, self._wire, (LOOPBACK, requests_port))
                 if _came_up(process, control, identity):
                     yield process, control, scratch / "models"
                     return

@@ -22,7 +22,11 @@ class RequestRefused(ConfigFailed):
 
 
 class Deployment(Protocol):
-    address: tuple[str, int]
+    address: tuple[str, int]  # for requests, in the study's protocol
+
+    def resize(self, config_pbtxt: str, request: bytes) -> bool:
+        """Changes the number of instances in place, with the checks of `Server.deploy`. False,
+        with nothing changed, where a new deployment would be quicker."""
 
     def batch_totals(self) -> dict[int, tuple[float, int]]:
         """By batch size, the milliseconds and the executions so far."""

@@ -1,6 +1,5 @@
 """Controls a running Triton through tritonclient, however it was started."""
 
-import json
 from collections.abc import Callable
 from http.client import HTTPException
 from typing import Any
@@ -10,8 +9,7 @@ from tritonclient import http
 from tritonclient.utils import InferenceServerException
 
 from autotune.load.generator import closed_loop
-from autotune.load.http import HttpTransport
-from autotune.load.transport import Ledger
+from autotune.load.transport import Address, Ledger, Wire
 from autotune.model import pbtxt
 from autotune.serving.server import ConfigFailed, RequestRefused
 from autotune.study.words import Failure
@@ -20,17 +18,11 @@ CONTROL_TIMEOUT_S = 20.0
 PHASES = ("compute_input", "compute_infer", "compute_output")
 
 
-def server_words(error: str) -> str:
-    """The message in an error response."""
-    try:
-        return str(json.loads(error.partition(": ")[2])["error"])
-    except (ValueError, KeyError, TypeError):
-        return error
-
-
 class Control:
-    def __init__(self, address: tuple[str, int], name: str) -> None:
-        self.address, self.name = address, name
+    """Control goes over HTTP, whichever protocol carries the requests."""
+
+    def __init__(self, address: Address, name: str, wire: Wire, inference: Address) -> None:
+        self.address, self.name, self._wire, self.inference = address, name, wire, inference
 
     def server_id(self) -> str | None:
         """None until the server answers."""
@@ -48,12 +40,13 @@ class Control:
         )
         # Triton goes on calling a model ready after its process has died, so ask the model.
         ledger = Ledger([0.0])
-        first = closed_loop(HttpTransport(self.address, ledger, 1), [request], [1], timeout_s)
+        transport = self._wire.connect(self.inference, ledger, 1)
+        first = closed_loop(transport, [request], [1], timeout_s)
         if first.cut_short:
             raise ConfigFailed("hang", f"its first request had no answer in {timeout_s:g} s")
         if ledger.errors:
-            words = server_words(ledger.errors[0])
-            died = "not healthy" in words or not ledger.errors[0].startswith("HTTP")
+            words = ledger.errors[0]
+            died = "not healthy" in words or not ledger.refused
             raise (ConfigFailed if died else RequestRefused)("crash", words)
 
     def batch_totals(self) -> dict[int, tuple[float, int]]:

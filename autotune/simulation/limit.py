@@ -34,21 +34,22 @@ def _crossing(rising: Callable[[float], bool], low: float, high: float, within: 
     return math.sqrt(low * high)
 
 
-def simulated_limit(batcher: Batcher, pattern: Array, bounds: Bounds) -> float:
-    """`pattern` is a schedule at one request a second. 0 when no rate meets the target."""
+def simulated_limit(batcher: Batcher, pattern: Array, bounds: Bounds, above: float = 0) -> float:
+    """`pattern` is a schedule at one request a second. 0 when no rate from `above` up meets the
+    target, which takes one simulation at most to find out."""
 
     def misses(rate: float) -> bool:
         latency = batcher.latency_ms(pattern / rate)
         return any(np.quantile(latency, quantile) > ms for quantile, ms in bounds.items())
 
-    # A long queue delay can meet the target in heavy traffic alone, which is no use to anyone.
-    if batcher.latency_ms(pattern[:1])[0] > min(bounds.values()):
-        return 0.0
     capacity = batcher.capacity_rps
-    low, high = capacity / 2, capacity
+    # A long queue delay can meet the target in heavy traffic alone, which is no use to anyone.
+    if above >= capacity or batcher.latency_ms(pattern[:1])[0] > min(bounds.values()):
+        return 0.0
+    low, high = above or capacity / 2, capacity
     while misses(low):
         low, high = low / 2, low
-        if low < capacity * LOWEST_UTILISATION:
+        if above or low < capacity * LOWEST_UTILISATION:
             return 0.0
     return _crossing(misses, low, high, 0.006)
 

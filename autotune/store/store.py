@@ -57,6 +57,10 @@ class Store:
         last = self._select((runs.c.study == study) & (runs.c.fingerprint == fingerprint), 1)
         return last[0] if last and last[0].status != "finished" else None
 
+    def last_front(self, study: str) -> tuple[Trial, ...]:
+        last = self._select((runs.c.study == study) & (runs.c.status == "finished"), 1)
+        return last[0].front if last else ()
+
     def find(self, study: str, number: int | None = None) -> Run:
         """By default the latest finished run."""
         named = runs.c.study == study

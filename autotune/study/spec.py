@@ -71,18 +71,29 @@ class Arrivals(Section):
     """`burstiness` is the gaps' coefficient of variation: 0 is constant, and 1 is Poisson."""
 
     burstiness: Annotated[float, Field(ge=0, le=10), BeforeValidator(plain_number)] = 1.0
+    trace: File | None = None
+    column: str | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _by_name(cls, value: Any) -> Any:
+        if isinstance(value, dict) and "burstiness" in value and "trace" in value:
+            raise Invalid("a trace has its own burstiness", "keep one of the two")
+        if isinstance(value, dict) and "column" in value and "trace" not in value:
+            raise Invalid("'column' is a column of a trace", "add 'trace: FILE'")
         if isinstance(value, dict | Arrivals):
             return value
         named = {"poisson": 1.0, "constant": 0.0}.get(str(value).lower())
         if named is None:
-            raise Invalid(f"'{value}' is no pattern", "use poisson, constant or {burstiness: CV}")
+            raise Invalid(
+                f"'{value}' is no pattern",
+                "use poisson, constant, {burstiness: CV} or {trace: FILE}",
+            )
         return {"burstiness": named}
 
     def __str__(self) -> str:
+        if self.trace:
+            return f"trace {self.trace.name}"
         names = {1.0: "poisson", 0.0: "constant"}
         return names.get(self.burstiness, f"burstiness {self.burstiness:g}")
 
@@ -92,6 +103,7 @@ class Workload(Section):
     arrivals: Arrivals = Arrivals()
     expected_rps: Positive | None = None
     timeout_ms: Milliseconds | None = None
+    client_processes: Annotated[Count, Field(le=256)] | None = None
 
 
 class MaxDrop(Section):
@@ -147,7 +159,7 @@ class Constraints(Section):
 
 class ServerSpec(Section):
     launch: Annotated[str, one_of("auto", "embedded")] = "auto"
-    protocol: Annotated[str, one_of("http")] = "http"
+    protocol: Annotated[str, one_of("http", "grpc")] = "http"
     load_timeout_s: Annotated[Positive, Field(le=86_400)] = 300
 
 

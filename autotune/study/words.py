@@ -92,6 +92,8 @@ class Probe(Record):
     proven: bool  # with the evidence that MLPerf's rule asks for
     cut_short: bool
     client_limited: bool
+    client_processes: int = 1
+    client_cpu_us: float | None = None  # the generator's, per request
     limit_estimate_rps: float | None = None
 
 
@@ -134,6 +136,8 @@ class Timing(Record):
 
     batch_ms: dict[int, tuple[float, int]]  # by batch size: mean time, and executions seen
     overhead_ms: float  # what a request spends outside the queue and the model
+    jitter: float = 0.0  # the relative standard deviation of an execution's time
+    contention: float = 0.0  # the share of a batch's time in which no other can have the device
     scale: float = 1.0  # stretches batch_ms so that a replayed probe matches the measured one
 
 
@@ -176,6 +180,7 @@ class Trial(Record):
     timing: Timing | None = None
     artifact: Artifact | None = None
     seconds: float = 0.0
+    confirmed_at: datetime | None = None
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from autotune.errors import AutotuneError, BadInput
-from autotune.load.kserve import encode_rotation
+from autotune.load.kserve import WIRES
+from autotune.load.payloads import encode_rotation
+from autotune.measure.deployer import Deployer
 from autotune.measure.lab import Lab
 from autotune.measure.rig import Load
 from autotune.measure.scoring import Scorer
@@ -18,9 +20,12 @@ from autotune.workflows.prepare import Prepared
 
 
 def make_load(job: Prepared) -> Load:
-    study = job.study
-    payloads = encode_rotation(job.model.name, job.data.workload)
-    return Load(payloads, study.workload.arrivals, study.target, study.timeout_ms / 1e3)
+    study, wire = job.study, WIRES[job.study.server.protocol]
+    payloads = encode_rotation(wire, job.model.name, job.data.workload)
+    asked = study.workload.client_processes
+    # The generator shares the host, so unless told otherwise it leaves half to the server.
+    processes = (asked or 1, asked or max(1, job.host.cores // 2))
+    return Load(wire, payloads, job.pattern, study.target, study.timeout_ms / 1e3, processes)
 
 
 def build(job: Prepared, variant: Variant, cache: Path, timeout_s: float) -> Built:
@@ -37,7 +42,7 @@ def open_lab(job: Prepared, cache: Path) -> Lab:
         raise AutotuneError(cache, cause, "free some space, or move AUTOTUNE_HOME") from None
     rows = job.data.workload if job.data.evaluation is None else job.data.evaluation
     scorer = Scorer(job.model, rows, job.judge)
-    return Lab(job.study, job.model, job.server, make_load(job), scorer, {variant: built})
+    return Lab(job.study, Deployer(job.model, job.server, make_load(job), {variant: built}), scorer)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from autotune.measure.drift import widened
 from autotune.measure.sizing import fewest_to_prove
-from autotune.search.planner import forecasts_miss
+from autotune.search.forecast import forecasts_miss
 from autotune.study.spec import Study
 from autotune.study.words import Probe, Run, Trial
 
@@ -29,12 +29,12 @@ def confirmed_durations(trials: Sequence[Trial]) -> str:
 
 
 def caveats(
-    run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study
+    run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study, cycle: int
 ) -> Iterator[str]:
     shown = {trial.trial: trial for trial in (*run.front, trials[0])}
     for trial in shown.values():
         name = f"trial {trial.trial}" if trial.trial else "the baseline"
-        yield from (f"{name}: {words}" for words in _of_trial(trial, study))
+        yield from (f"{name}: {words}" for words in _of_trial(trial, study, cycle))
     if unconfirmed:
         numbers = ", ".join(str(trial.trial) for trial in unconfirmed)
         yield f"trial(s) {numbers} might be on the front, unconfirmed: raise budget.minutes"
@@ -57,7 +57,7 @@ def caveats(
         )
 
 
-def _of_trial(trial: Trial, study: Study) -> Iterator[str]:
+def _of_trial(trial: Trial, study: Study, cycle: int) -> Iterator[str]:
     if not trial.feasible:
         yield str(trial.reason)
         return
@@ -70,6 +70,12 @@ def _of_trial(trial: Trial, study: Study) -> Iterator[str]:
         )
     elif trial.limited_by == "budget":
         yield "its limit was not pinned down in the time, and may be higher: raise budget.minutes"
+    if probe and probe.requests < cycle:
+        seconds = cycle / probe.offered_rps
+        yield (
+            f"it was confirmed on {probe.requests:,} of the trace's arrivals, which may lack its "
+            f"peaks. {cycle:,} take {seconds:.0f} s at this rate: raise budget.minutes"
+        )
     if trial.limited_by == "client":
         yield "the load generator lagged, so its throughput is a lower bound: give it a free core"
     quality = trial.quality

@@ -18,7 +18,7 @@ def conditions(job: Prepared, duration: str) -> Conditions:
     workload, evaluation = job.data.workload, job.data.evaluation
     used = {variant.backend for variant in (job.space.baseline, *job.space.variants)}
     packages = ["numpy", *(BACKENDS[name].package for name in BACKENDS if name in used)]
-    calibration = job.data.calibration
+    calibration, arrivals = job.data.calibration, study.workload.arrivals
     return Conditions(
         model={
             "name": model.name,
@@ -38,7 +38,8 @@ def conditions(job: Prepared, duration: str) -> Conditions:
             "hash": workload.hash,
             "rows": len(workload),
             "shapes": {name: list(array.shape[1:]) for name, array in workload.inputs.items()},
-            "arrivals": str(study.workload.arrivals),
+            "arrivals": str(arrivals),
+            "trace_hash": arrivals.trace and sha256(arrivals.trace),
             "target": study.target.model_dump(exclude_none=True, exclude={"headroom"}),
             "timeout_ms": study.timeout_ms,
         },
@@ -46,7 +47,7 @@ def conditions(job: Prepared, duration: str) -> Conditions:
             "load": "open loop",
             "protocol": study.server.protocol,
             "generator": "on the server's host",
-            "warmup": f"a ramp through the batch sizes, then {WARMUP_SHARE:.0%} extra requests",
+            "warmup": f"a ramp through the batch sizes, then up to {WARMUP_SHARE:.0%} more load",
             "duration": duration,
             "headroom": study.target.headroom,
             "seed": study.seed,

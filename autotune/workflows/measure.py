@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from autotune.errors import AutotuneError, BadInput
+from autotune.measure.calibration import ramp
 from autotune.measure.rig import Rig
 from autotune.measure.sizing import fewest_to_prove
 from autotune.model.files import files_under, hashes
@@ -44,7 +45,7 @@ def measure(
 
     def probe(rig: Rig) -> Probe:
         with contextlib.suppress(ConfigFailed):  # the probe counts the errors, and shows the first
-            rig.ramp()
+            ramp(rig)
         return rig.probe(rate, requests, seed, "measure")[0]
 
     with home.measuring(job.study.name):

@@ -6,8 +6,11 @@ import numpy as np
 
 from autotune.data.rows import Rows
 from autotune.data.sets import DataSets, read_sets
+from autotune.data.trace import read_gaps
 from autotune.errors import BadInput, require
 from autotune.hardware.host import Host, read_host
+from autotune.load.kserve import WIRES
+from autotune.load.schedule import Pattern
 from autotune.model.source import Model, open_model
 from autotune.quality.judge import Judge, make_judge
 from autotune.search.space import Space, default_search_space, knob_choices
@@ -24,6 +27,7 @@ class Prepared:
     file: StudyFile
     model: Model
     data: DataSets
+    pattern: Pattern
     judge: Judge | None
     host: Host
     server: Server
@@ -40,7 +44,8 @@ def prepare(file: StudyFile) -> Prepared:
     study, host = file.study, read_host()
     model = open_model(study.model, file.path.parent, file.place("model"))
     data = read_sets(file, model.inputs)
-    server = EmbeddedServer(study.server.load_timeout_s)
+    pattern = _pattern(file)
+    server = EmbeddedServer(study.server.load_timeout_s, WIRES[study.server.protocol])
     if model.graph:
         require("onnxruntime", "embedded", file.place("model"))
     check_python_model(model, np.__version__)
@@ -83,7 +88,15 @@ def prepare(file: StudyFile) -> Prepared:
         notes.append("the model's weights are fp16, which ONNX Runtime widens to fp32 on a CPU")
     judge = make_judge(file, model.outputs, data.evaluation)
     space = Space(baseline, variants, knobs, host.cores, model.own_threads)
-    return Prepared(file, model, data, judge, host, server, space, left_out, tuple(notes))
+    return Prepared(file, model, data, pattern, judge, host, server, space, left_out, tuple(notes))
+
+
+def _pattern(file: StudyFile) -> Pattern:
+    arrivals = file.study.workload.arrivals
+    if arrivals.trace is None:
+        return Pattern(arrivals.burstiness)
+    place = file.place("workload.arrivals.trace")
+    return Pattern(trace=read_gaps(arrivals.trace, arrivals.column, place))
 
 
 def _can_batch(model: Model, workload: Rows) -> bool:

@@ -2,22 +2,26 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
 from autotune.errors import AutotuneError
+from autotune.measure.confirm import WORTH_ANOTHER
 from autotune.measure.drift import drift, widened
 from autotune.measure.lab import Lab
 from autotune.search.budget import Budget
 from autotune.search.nearest_miss import nearest_miss
+from autotune.search.openings import needs_batching_check
 from autotune.search.pareto import front_trials
-from autotune.search.planner import Planner, needs_batching_check
+from autotune.search.planner import Planner
+from autotune.search.space import Space
 from autotune.store.store import Store
 from autotune.study.spec import StudyFile
-from autotune.study.words import LeftOut, Run, Trial, digest
+from autotune.study.words import Config, LeftOut, Run, Trial, Variant, digest
 from autotune.variants.backend import Unbuildable
+from autotune.variants.cache import Built
 from autotune.workflows.baseline import baseline_must_work, build, open_lab
 from autotune.workflows.caveats import caveats, confirmed_durations
 from autotune.workflows.conditions import conditions
@@ -32,7 +36,8 @@ def tune(file: StudyFile, home: Home, progress: Progress, fresh: bool = False) -
         run = _new_run(job)
         if not fresh and (earlier := store.unfinished(run.study, run.fingerprint)):
             run = earlier.but(status="running", spec=run.spec, model_path=run.model_path)
-        return Tuning(job, home, store, progress, run).complete()
+        last_front = [] if fresh else [trial.config for trial in store.last_front(run.study)]
+        return Tuning(job, home, store, progress, run).complete(last_front)
 
 
 def _new_run(job: Prepared) -> Run:
@@ -62,52 +67,52 @@ class Tuning:
         self._trials = store.trials(run) if run.run else []
         self._budget = Budget(job.study, run.search_seconds, run.build_seconds)
         self._in_hand: Trial | None = None
+        self._margins: dict[int, float] = {}  # the headroom in force when each was confirmed
 
-    def complete(self) -> Run:
+    def complete(self, last_front: Sequence[Config]) -> Run:
+        job = self._job
         if self._run.run:
             self._progress.note(f"carrying on run {self._run.run} from {len(self._trials)} trials")
-        lab = self._score_baseline()
-        if not self._run.run:
-            self._run = self._store.add(self._run)
-        with self._marking_an_early_end():
-            planner = self._build_variants(lab)
-            if not self._trials:
-                self._measure(lab, Trial(trial=0, config=self._job.space.baseline))
-            self._search(lab, planner)
-            # A config that fails its confirmation leaves a gap that another may fill.
-            while not self._confirm_front(lab) and self._search(lab, planner):
-                pass
-            return self._finish(planner)
-
-    def _score_baseline(self) -> Lab:
-        """First of all, since this is where data that does not fit the model shows."""
-        self._in_hand = Trial(trial=0, config=self._job.space.baseline)
+        self._in_hand = baseline = Trial(trial=0, config=job.space.baseline)
         with self._budget.building():
-            lab = open_lab(self._job, self._home.variants)
+            lab = open_lab(job, self._home.variants)
         lab.announce, lab.seconds_left = self._announce, self._budget.left
-        with baseline_must_work(self._job, lab):
-            lab.quality(self._job.space.baseline)
-        return lab
+        with lab.deployer.keeping():
+            # First of all, since this is where data that does not fit the model shows.
+            with baseline_must_work(job, lab):
+                lab.quality(baseline.config)
+            if not self._run.run:
+                self._run = self._store.add(self._run)
+            with self._marking_an_early_end():
+                space = self._build_variants(lab.deployer.built)
+                planner = Planner(space, self._study, job.pattern, last_front)
+                if not self._trials:
+                    self._measure(lab, planner, baseline)
+                self._search(lab, planner)
+                # A config that fails its confirmation leaves a gap that another may fill.
+                while not self._confirm_front(lab) and self._search(lab, planner):
+                    pass
+                return self._finish(planner)
 
-    def _build_variants(self, lab: Lab) -> Planner:
+    def _build_variants(self, built: dict[Variant, Built]) -> Space:
         job, left_out, self._in_hand = self._job, list(self._job.left_out), None
         for variant in job.space.variants:
-            if variant in lab.built:
+            if variant in built:
                 continue
             self._announce(f"building {variant.label}")
             try:
                 with self._budget.building() as seconds:
-                    lab.built[variant] = build(job, variant, self._home.variants, seconds)
+                    built[variant] = build(job, variant, self._home.variants, seconds)
             except Unbuildable as error:
                 left_out.append(LeftOut(variant=variant, reason=str(error)))
         self._run = self._run.but(left_out=left_out)
         for number, trial in enumerate(self._trials):
-            built = lab.built.get(trial.config.variant)
-            if trial.artifact and (built is None or built.files != trial.artifact.files):
+            now = built.get(trial.config.variant)
+            if trial.artifact and (now is None or now.files != trial.artifact.files):
                 cause = f"the variant that trial {number} measured cannot be built again as it was"
                 raise AutotuneError(f"run {self._run.run}", cause, "start anew with --fresh")
-        usable = tuple(variant for variant in job.space.variants if variant in lab.built)
-        return Planner(replace(job.space, variants=usable), self._study)
+        usable = tuple(variant for variant in job.space.variants if variant in built)
+        return replace(job.space, variants=usable)
 
     def _search(self, lab: Lab, planner: Planner) -> bool:
         """Whether it measured anything."""
@@ -118,34 +123,44 @@ class Tuning:
             if trial is None or stop:
                 self._run = self._run.but(stopped_by=stop)
                 return len(self._trials) > before
-            self._measure(lab, trial)
+            self._measure(lab, planner, trial)
 
-    def _measure(self, lab: Lab, trial: Trial) -> None:
+    def _measure(self, lab: Lab, planner: Planner, trial: Trial) -> None:
         check = needs_batching_check(trial.config, self._trials)
-        self._work_on(trial, lambda: lab.measure(trial, check))
+        bar = partial(planner.bar_rps, trials=self._trials)
+        self._work_on(trial, lambda: lab.measure(trial, check, bar))
 
     def _confirm_front(self, lab: Lab) -> bool:
         """Whether each config stayed feasible. The winner and the baseline are always confirmed."""
         intact = True
         while waiting := self._unconfirmed():
-            has_winner = any(t.status == "confirmed" for t in self._trials[1:])
-            if self._budget.left() <= 0 and has_winner and waiting[0].trial:
-                break
+            if self._budget.left() <= 0 and any(t.status == "confirmed" for t in self._trials[1:]):
+                waiting = [trial for trial in waiting if trial.trial == 0]
+                if not waiting:
+                    break
             trial, share_s = waiting[0], self._budget.confirm_share(waiting)
             others = [other for other in self._trials if other is not trial]
             intact &= self._work_on(trial, partial(lab.confirm, trial, others, share_s)).feasible
+            self._margins[trial.trial] = self._headroom()
         return intact
 
     def _unconfirmed(self) -> list[Trial]:
-        """The baseline first, since measuring it again shows the drift; then the front to be."""
-        front = self._front(self._trials)
-        ordered = {t.trial: t for t in (*self._trials[:1], *front)}
-        return [trial for trial in ordered.values() if trial.status == "measured"]
+        """The front to be, and then the baseline. Measuring that again may show a drift which
+        calls for a wider margin than a config was confirmed with, and then it is due again."""
+        ordered = {t.trial: t for t in (*self._front(self._trials), *self._trials[:1])}
+        now = 1 - self._headroom()
+
+        def due(trial: Trial) -> bool:
+            then = 1 - self._margins.get(trial.trial, 1)
+            return trial.status == "measured" or (trial.feasible and then > now * WORTH_ANOTHER)
+
+        return list(filter(due, ordered.values()))
+
+    def _headroom(self) -> float:
+        return widened(self._study.target.headroom, drift(t.probes for t in self._trials))
 
     def _front(self, trials: list[Trial]) -> list[Trial]:
-        study = self._study
-        headroom = widened(study.target.headroom, drift(t.probes for t in self._trials))
-        return front_trials(trials, study.objectives, study.pick, headroom)
+        return front_trials(trials, self._study.objectives, self._study.pick, self._headroom())
 
     def _work_on(self, trial: Trial, work: Callable[[], Trial]) -> Trial:
         self._in_hand, began = trial, time.monotonic()
@@ -167,7 +182,9 @@ class Tuning:
             nearest_miss=None if front else nearest_miss(trials, self._study),
             conditions=conditions(self._job, duration),
         )
-        warnings = (*self._job.notes, *caveats(run, trials, self._unconfirmed(), self._study))
+        doubtful = [trial for trial in self._unconfirmed() if trial.status == "measured"]
+        cycle = self._job.pattern.cycle
+        warnings = (*self._job.notes, *caveats(run, trials, doubtful, self._study, cycle))
         self._run = run
         self._save(status="finished", finished_at=datetime.now(UTC), warnings=warnings)
         return self._run

@@ -1,0 +1,32 @@
+"""Rows as encoded requests, within a bound on memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.data.rows import Rows
+from autotune.load.transport import Wire
+
+MOST_ROTATION_BYTES = 128 * 2**20
+MOST_ROTATION_ROWS = 10_000
+
+
+def encode_rotation(wire: Wire, model: str, rows: Rows) -> list[bytes]:
+    """As many of the rows as a probe may keep in memory."""
+    fitting = max(1, MOST_ROTATION_BYTES // len(wire.encode(model, rows.request(0))))
+    count = min(len(rows), fitting, MOST_ROTATION_ROWS)
+    return [wire.encode(model, rows.request(row)) for row in range(count)]
+
+
+@dataclass(frozen=True)
+class OnDemand(Sequence[bytes]):
+    """Encodes each request as it is sent. For scoring, where time matters less than memory."""
+
+    length: int
+    encode: Callable[[int], bytes]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.encode(range(self.length)[index])

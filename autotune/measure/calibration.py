@@ -1,0 +1,93 @@
+"""Warms a deployment up, and learns from that what the simulation needs to know of it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+
+from autotune.measure.rig import Rig
+from autotune.simulation.curve import ENOUGH_EXECUTIONS, curve_ms, pooled
+from autotune.study.words import Timing
+
+IDLE_REQUESTS = (5, 40)
+IDLE_S = 0.25
+ROUNDS = 3
+# Instances that slow each other by less than this factor are simulated as simply slower.
+CONTENDING = 1.5
+MOST_JITTER = 1.0
+
+
+@dataclass(frozen=True)
+class Idle:
+    """Of lone requests."""
+
+    latency_ms: float
+    timing: Timing
+
+
+def idle(rig: Rig) -> Idle:
+    first = rig.closed([1] * 2).latency_ms.min()
+    rig.batches()
+    latency = rig.closed([1] * int(np.clip(IDLE_S * 1e3 / first, *IDLE_REQUESTS))).latency_ms
+    waited = rig.config.queue_delay_us / 1e3 if rig.config.largest_batch > 1 else 0
+    executing = max((ms for ms, _ in rig.batches().values()), default=1e-3)
+    low, median, high = np.quantile(latency, [0.25, 0.5, 0.75], method="nearest")
+    timing = Timing(
+        batch_ms={1: (executing, len(latency))},
+        overhead_ms=max(0.0, median - waited - executing),
+        # Triton reports only means, so the spread is taken from outside, by the quartiles.
+        jitter=round(min(MOST_JITTER, (high - low) / (2 * ndtri(0.75)) / executing), 3),
+    )
+    return Idle(float(median), timing)
+
+
+def ramp(rig: Rig) -> float:
+    """Runs batches of growing size on all instances. Returns the best rate that was reached."""
+    instances, top = rig.config.instance_count, rig.saturating_concurrency
+    slowest, best = max(rig.load.target.bounds_ms.values()), 0.0
+    for level in sorted({min(instances * 2**power, top) for power in range(top.bit_length() + 1)}):
+        times = rig.closed([level] * ROUNDS * level)
+        best = max(best, len(times.ended) / float(times.ended.max()))
+        if np.median(times.latency_ms) > 3 * slowest:
+            break
+    rig.warm = True
+    return best
+
+
+def loaded(rig: Rig, lone: Timing) -> tuple[Timing, float]:
+    """The timing of every batch size, given that of lone requests; and the best rate reached."""
+    instances, lone_ms = rig.config.instance_count, lone.batch_ms[1][0]
+    rig.closed([instances] * ROUNDS * instances)
+    together = rig.batches()
+    reached_rps = ramp(rig)
+    seen = pooled(together, rig.batches())
+    if instances == 1:
+        return lone.but(batch_ms=seen), reached_rps
+
+    slowdown = together[min(together)][0] / lone_ms
+    if (largest := max(seen)) > 1:
+        size, alone_ms = _burst(rig, largest)
+        slowdown = max(slowdown, curve_ms(seen, size)[size] / alone_ms)
+    if slowdown < CONTENDING:
+        return lone.but(batch_ms=seen), reached_rps
+
+    # Instances that took turns would be slower by their number, but for the first round.
+    contention = min(1.0, slowdown / (instances - (instances - 1) / (2 * ROUNDS)))
+    waited_ms, alone = contention * (instances - 1) * lone_ms, lone.batch_ms
+    most = rig.config.largest_batch
+    sizes = {most, *(m * 2**power for m in (2, 3) for power in range(most.bit_length()))}
+    for wanted in sorted(n for n in sizes if 1 < n <= most):
+        size, ms = _burst(rig, wanted)
+        alone = pooled(alone, {size: (max(lone_ms, ms - waited_ms), ENOUGH_EXECUTIONS)})
+        if ms - waited_ms > max(rig.load.target.bounds_ms.values()):
+            break
+    return lone.but(batch_ms=alone, contention=round(contention, 3)), reached_rps
+
+
+def _burst(rig: Rig, size: int) -> tuple[int, float]:
+    """The size and time of a batch that runs nearly alone: in a burst, each instance takes one
+    request, and the rest wait together for the first to be free."""
+    count = size + (0 if rig.config.queue_delay_us else rig.config.instance_count)
+    rig.closed([count] * count)
+    formed, (ms, _) = max(rig.batches().items())
+    return formed, ms
