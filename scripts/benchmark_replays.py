@@ -3,34 +3,25 @@
     python scripts/benchmark_replays.py
 
 Tunes two models of known timing, then replays each winner on new schedules at its reported
-throughput, and at 1.2 times that. It takes about 12 minutes. Run nothing beside it.
+throughput, and at 1.2 times that. It takes about 8 minutes. Run nothing beside it.
 """
 
 import argparse
-import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from scripts.benchmarks import ours
 from tests.models import known_model, write_study
 
 TARGET_MS = 50
 OVERLOAD = 1.2
 MODELS = {
-    "batching": {"max_batch_size": 8, "base_ms": 6, "row_ms": 0.8},
+    "batching": {"max_batch_size": 8, "base_ms": 6, "row_ms": 1.2},
     "unbatched": {"max_batch_size": 0, "base_ms": 2, "row_ms": 1},
 }
-
-
-def autotune(folder: Path, *arguments: object) -> dict:
-    command = [sys.executable, "-m", "autotune", *map(str, arguments), "--json"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout)
 
 
 def benchmark(folder: Path, name: str, options: argparse.Namespace) -> bool:
@@ -39,10 +30,9 @@ def benchmark(folder: Path, name: str, options: argparse.Namespace) -> bool:
         folder / f"{name}.yaml",
         model=name,
         target={"p99_ms": TARGET_MS},
-        search_space={"max_batch_size": [1, 2, 4, 8, 16], "instance_count": [1, 2]},
-        seed=options.seed,
+        search_space={"max_batch_size": [1, 2, 4, 8, 16], "instance_count": [1, 2, 3]},
     )
-    result = autotune(folder, "run", study)
+    result = ours.tune(study, folder / "home", options.seed).result
     winner = result["front"][0]
     config, reported = winner["config"], winner["throughput_rps"]
     print(
@@ -52,11 +42,9 @@ def benchmark(folder: Path, name: str, options: argparse.Namespace) -> bool:
     )
     met = {}
     for factor in (1, OVERLOAD):
-        rate, tails = reported * factor, []
-        for replay in range(options.replays):
-            flags = ["--rate", rate, "--seconds", options.requests / rate, "--seed", replay]
-            probe = autotune(folder, "measure", study, "--trial", winner["trial"], *flags)
-            tails.append(probe["latency_ms"]["p99"] or float("inf"))
+        with ours.deployed(study, folder / "home", config) as rig:
+            rate, seeds = reported * factor, range(options.replays)
+            tails = [ours.replay_p99(rig, rate, options.requests, seed) for seed in seeds]
         met[factor] = sum(tail <= TARGET_MS for tail in tails)
         print(
             f"  at {factor:g}x: met in {met[factor]} of {options.replays} replays of "

@@ -50,8 +50,11 @@ def confirm(
     def below_limit() -> float:
         return estimate_limit([*earlier, *made]).rps * (1 - headroom([*earlier, *made]))
 
+    def patience_s() -> float:
+        return max(3 * share_s, seconds_left())
+
     def attempt(rate: float) -> Probe:
-        looks = confirm_looks(rate, target, share_s, max(share_s, seconds_left()), prober.cycle)
+        looks = confirm_looks(rate, target, share_s, patience_s(), prober.cycle)
         seed = first_seed + len(earlier) + len(made)
         made.append(prober.probe(rate, looks[-1], seed, "confirm", confirm_rule(looks, target)))
         return made[-1]
@@ -71,7 +74,7 @@ def confirm(
             informed.append(prober.predicted_limit(_provable(target, rate, share_s)))
         # One disturbed probe can drag the estimates far down, so their say is limited.
         rate = max(rate * (1 - step) ** 3, min(rate * (1 - step), *informed))
-        if FEWEST_USEFUL / rate > max(3 * share_s, seconds_left()):
+        if FEWEST_USEFUL / rate > patience_s():
             break
         if passed(probe := attempt(rate), target):
             return made, probe

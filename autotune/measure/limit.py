@@ -59,16 +59,16 @@ def next_rate(probes: Sequence[Probe], bar_rps: float = 0) -> float | None:
     if near and not last.cut_short:
         found, once = estimate_limit(probes).rps, sum(distance(p) <= NEAR for p in probes) == 1
         return found * AIM if once and CLOSE[0] * bar_rps < found < CLOSE[1] * bar_rps else None
-    if _beaten(probes, bar_rps) and (near or low):
+    estimate = last.limit_estimate_rps or 0
+    # An estimate is followed once in any case, so that a loser too is likely to get a fair figure.
+    losing = bool(low) and estimate < bar_rps and not (len(probes) < 3 and low < estimate < high)
+    if _beaten(probes, bar_rps) and (near or losing):
         return None
-    if high <= low * TIGHT_BRACKET or hopeless:
+    if high <= low * TIGHT_BRACKET or hopeless or len(probes) >= MOST_PROBES:
         return None
-    if len(probes) >= MOST_PROBES:
-        return None
-    estimate = last.limit_estimate_rps
-    if low and (estimate or 0) < bar_rps < high and low < bar_rps:
-        return bar_rps  # a miss there settles it, and takes a moment
-    if estimate and low < estimate < high:
+    if losing and low < 0.99 * bar_rps < math.inf:
+        return 0.99 * bar_rps  # a miss there settles it, and takes a moment
+    if low < estimate < high:
         return estimate * AIM
     if not low:
         return min(high, last.achieved_rps or high) * (0.8 if len(probes) == 1 else 0.5)

@@ -1,0 +1,224 @@
+"""Measures autotune beside Model Analyzer, Perf Analyzer and MLPerf's LoadGen, in one run.
+
+    scripts/install.sh banking77,benchmark
+    python scripts/prepare_banking77.py FOLDER
+    python scripts/benchmark.py
+
+docs/results.md has the method. It takes over an hour: run nothing beside it.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+from autotune.hardware.host import read_host
+from scripts.benchmarks import generators, ours, peers, table
+from scripts.benchmarks.truth import Known, trials_needed, true_limit
+from tests.models import known_model, write_study
+
+TARGET_MS = 100
+BATCHES, INSTANCES = [1, 2, 4, 8, 16, 32], [1, 2, 3, 4]
+SPACE = {"max_batch_size": BATCHES, "instance_count": INSTANCES}
+DELAYS_US = [0, 100, 250, 500, 1000, 2000, 4000, 6000, 8000, 12_000, 16_000, 20_000]
+KNOWN = {
+    "linear": Known(12, 3),
+    "stepped": Known(8, 1, step_at=9, step_ms=40, one_device=True),
+    "padded": Known(10, 3, padded=1),
+}
+BANKING77 = ROOT / "studies" / "banking77"
+PARTS = ("generator", "real", "known", "loadgen", "large")
+
+
+class Benchmark:
+    def __init__(self, options: argparse.Namespace, work: Path) -> None:
+        self.options, self.work, self.home = options, work, work / "home"
+        self.tools = peers.install(options.peers.absolute())
+
+    def study(self, name: str, model: Path, space: dict, **keys: object) -> Path:
+        return write_study(
+            self.work / f"{name}.yaml",
+            model=str(model),
+            target={"p99_ms": TARGET_MS},
+            objectives=["throughput"],
+            search_space=space,
+            **keys,
+        )
+
+    def known_folder(self, name: str) -> Path:
+        folder, settings = self.work / f"{name}-repository" / name, asdict(KNOWN[name])
+        device = {"device": self.work / f"{name}.device"} if settings.pop("one_device") else {}
+        return folder if folder.exists() else known_model(folder, 1, **settings, **device)
+
+    def tune_and_replay(self, study: Path, seed: int) -> tuple[ours.Tuned, dict]:
+        tuned = ours.tune(study, self.home, seed)
+        rate = tuned.winner["throughput_rps"]
+        with ours.deployed(study, self.home, tuned.winner["config"]) as rig:
+            p99 = ours.replay_p99(rig, rate, round(rate * self.options.seconds), 100 + seed)
+        run = {"to_winner_s": tuned.to_winner_s, "whole_s": tuned.whole_s, "rps": rate}
+        run |= {"trials": len(tuned.trials), "replay_p99_ms": p99, "held": p99 <= TARGET_MS}
+        print(f"{study.stem}, seed {seed}: {run}", file=sys.stderr)
+        return tuned, run
+
+    def model_analyzer(
+        self, study: Path, model: Path, like: dict, instances: int, inputs: Path | None = None
+    ) -> dict:
+        work = self.work / f"analyzer-{model.name}"
+        found = peers.fastest_mode(self.tools, model, work, instances, TARGET_MS, inputs)
+        config = like | {key: found[key] for key in like.keys() & found.keys()}
+        rate = found["reported_rps"]
+        with ours.deployed(study, self.home, config) as rig:
+            p99 = ours.replay_p99(rig, rate, round(rate * self.options.seconds), 100)
+        return found | {"config": config, "replay_p99_ms": p99}
+
+    def known(self) -> dict:
+        return {name: self.one_known(name) for name in self.options.models}
+
+    def one_known(self, name: str) -> dict:
+        model = self.known_folder(name)
+        study = self.study(name, model, SPACE)
+        limits = {
+            (b, n): true_limit(KNOWN[name], b, n, TARGET_MS) for b in BATCHES for n in INSTANCES
+        }
+        best = max(limits, key=limits.__getitem__)
+
+        def of_best(trial: dict) -> float:
+            config = trial["config"]
+            return limits[config["max_batch_size"], config["instance_count"]] / limits[best]
+
+        runs = []
+        for seed in range(self.options.seeds):
+            tuned, run = self.tune_and_replay(study, seed)
+            # A run that never got there is charged the whole space.
+            hits = (n for n, trial in enumerate(tuned.trials, 1) if of_best(trial) >= 0.95)
+            runs.append(
+                run | {"of_best": of_best(tuned.winner), "trials_to_best": next(hits, len(limits))}
+            )
+        like = tuned.winner["config"]
+        config = like | {"max_batch_size": best[0], "instance_count": best[1]}
+        with ours.deployed(study, self.home, config) as rig:
+            [spot] = ours.replayed_limits([rig], [limits[best]], TARGET_MS, self.options.seconds)
+        return {
+            "runs": runs,
+            "best": best,
+            "best_rps": limits[best],
+            "spot_rps": spot,
+            "tpe": trials_needed(limits, "tpe"),
+            "random": trials_needed(limits, "random"),
+            "model_analyzer": self.model_analyzer(study, model, like, len(INSTANCES)),
+        }
+
+    def real(self) -> dict:
+        """Model Analyzer cannot tie threads to instances, so the shared space has one for each."""
+        data = BANKING77 / "test.npz"
+        space = SPACE | {"instance_count": [1, 2], "threads_per_instance": 1}
+        model = BANKING77 / "intents.onnx"
+        study = self.study("minilm", model, space, workload={"inputs": str(data)})
+        runs = [self.tune_and_replay(study, seed) for seed in range(self.options.real_seeds)]
+        like = runs[0][0].winner["config"]
+        folder = self.exported("minilm", "intents")
+        arrays = {name: rows for name, rows in np.load(data).items() if name != "label"}
+        rows = [{name: rows[n].tolist() for name, rows in arrays.items()} for n in range(1000)]
+        (self.work / "inputs.json").write_text(json.dumps({"data": rows}))
+        theirs = self.model_analyzer(study, folder, like, 2, self.work / "inputs.json")
+
+        full = BANKING77.with_suffix(".yaml")
+        tuned = ours.tune(full, self.home)
+        quality = tuned.winner["quality"]
+        with (
+            ours.deployed(full, self.home, tuned.winner["config"]) as first,
+            ours.deployed(study, self.home, theirs["config"]) as second,
+        ):
+            guesses = [tuned.winner["limit_rps"], runs[0][0].winner["limit_rps"]]
+            limits = ours.replayed_limits([first, second], guesses, TARGET_MS, self.options.seconds)
+        variants = {
+            "limits": limits,
+            "relative_delta": quality["delta"] / (quality["score"] - quality["delta"]),
+            "whole_s": tuned.whole_s,
+            "result": tuned.result,
+        }
+        return {"runs": [run for _, run in runs], "model_analyzer": theirs, "variants": variants}
+
+    def exported(self, study: str, name: str) -> Path:
+        """The runner's folder for Model Analyzer, set back to the model as it was given."""
+        repository = self.work / "minilm-repository"
+        command = ["env", f"AUTOTUNE_HOME={self.home}", sys.executable, "-m", "autotune", "export"]
+        subprocess.run([*command, study, repository, "--trial", "0"], check=True, stdout=sys.stderr)
+        config = repository / name / "config.pbtxt"
+        threads = f'string_value: "{read_host().cores}"'
+        config.write_text(config.read_text().replace(threads, 'string_value: "1"'))
+        return config.parent
+
+    def loadgen(self) -> dict:
+        study = self.study("linear", self.known_folder("linear"), SPACE)
+        winner = ours.tune(study, self.home, seed=20).winner
+        seconds, logs = 6 * self.options.seconds, self.work / "loadgen"
+        with ours.deployed(study, self.home, winner["config"]) as rig:
+            return generators.loadgen(rig, winner["throughput_rps"], TARGET_MS, seconds, logs)
+
+    def large(self) -> dict:
+        model = self.known_folder("linear")
+        studies = [
+            self.study("small", model, SPACE),
+            self.study("large", model, SPACE | {"queue_delay_us": DELAYS_US}),
+        ]
+        pairs = [[ours.tune(s, self.home, seed) for s in studies] for seed in range(30, 32)]
+        small, large = zip(*pairs, strict=True)
+        return {
+            # A batch of one has no delay to choose.
+            "configs": ((len(BATCHES) - 1) * len(DELAYS_US) + 1) * len(INSTANCES),
+            "small_s": statistics.mean(run.whole_s for run in small),
+            "large_s": statistics.mean(run.whole_s for run in large),
+            "peak_mb": max(run.peak_mb for run in large),
+        }
+
+    def generator(self) -> dict:
+        model, seconds = known_model(self.work / "echo", 256), self.options.seconds / 2
+        config = {"backend": "python", "runtime": "native", "max_batch_size": 256}
+        config |= {"dynamic_batching": True, "queue_delay_us": 0, "instance_count": 1}
+        found: dict = {"lag": {}}
+        for protocol in ("http", "grpc"):
+            study = self.study("echo", model, SPACE, server={"protocol": protocol})
+            with ours.deployed(study, self.home, config) as rig:
+                found["lag"][protocol] = generators.send_lag(rig, 4000, seconds)
+                if protocol == "http":
+                    found["cpu"] = generators.cpu_per_request(
+                        self.tools, rig, "echo", 2000, seconds
+                    )
+        return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--models", nargs="+", choices=KNOWN, default=list(KNOWN))
+    parser.add_argument("--seeds", type=int, default=10, help="runs on each test model")
+    parser.add_argument("--real-seeds", type=int, default=3, help="runs on the real model")
+    parser.add_argument("--seconds", type=float, default=10, help="of each replay")
+    parser.add_argument("--peers", type=Path, default=ROOT / ".venv-peers", help="installed here")
+    parser.add_argument("--json", type=Path, help="also write every measurement here")
+    options = parser.parse_args()
+    if "real" in options.only and not (BANKING77 / "intents.onnx").exists():
+        parser.error("the real model is missing: run scripts/prepare_banking77.py first")
+    host = read_host()
+    figures = {"conditions": f"{host.cpu}, {host.cores} cores; p99 <= {TARGET_MS} ms, Poisson."}
+    with tempfile.TemporaryDirectory() as work:
+        benchmark = Benchmark(options, Path(work))
+        for part in options.only:
+            figures[part] = getattr(benchmark, part)()
+            if options.json:
+                options.json.write_text(json.dumps(figures, indent=1))
+    print(table.markdown(figures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Runs autotune as a user does, and replays load against a config."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import psutil
+
+from autotune.measure.calibration import ramp
+from autotune.measure.rig import Rig
+from autotune.study.reader import read_study
+from autotune.study.words import Config
+from autotune.workflows.baseline import build, open_lab
+from autotune.workflows.prepare import prepare
+
+BISECTIONS = 5
+
+
+@dataclass(frozen=True)
+class Tuned:
+    result: dict
+    trials: list[dict]
+    to_winner_s: float  # from the command's start, builds apart
+    whole_s: float
+    peak_mb: float  # of the tuner's own process
+
+    @property
+    def winner(self) -> dict:
+        return self.result["front"][0]
+
+
+def _command(*arguments: object) -> list[str]:
+    return [sys.executable, "-m", "autotune", *map(str, arguments), "--json"]
+
+
+def tune(study: Path, home: Path, seed: int = 0) -> Tuned:
+    environment = os.environ | {"AUTOTUNE_HOME": str(home)}
+    home.mkdir(parents=True, exist_ok=True)
+    command, began, peak_kb = (
+        _command("run", study, "--fresh", "--set", f"seed={seed}"),
+        time.time(),
+        0,
+    )
+    with (home / "result.json").open("w") as out, (home / "log").open("w") as log:
+        process = subprocess.Popen(command, env=environment, stdout=out, stderr=log)
+        while process.poll() is None:
+            with suppress(OSError, IndexError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak_kb = int(status.split("VmHWM:")[1].split()[0])
+                time.sleep(0.25)
+    ended = time.time()
+    if process.returncode:
+        sys.exit((home / "log").read_text())
+    result = json.loads((home / "result.json").read_text())
+    journal = subprocess.check_output(_command("trials", result["study"]), env=environment)
+    confirmed = datetime.fromisoformat(result["front"][0]["confirmed_at"]).timestamp()
+    began += result["build_seconds"]
+    trials = json.loads(journal)["trials"]
+    return Tuned(result, trials, confirmed - began, ended - began, peak_kb / 1024)
+
+
+@contextmanager
+def deployed(study: Path, home: Path, config: dict) -> Iterator[Rig]:
+    job, chosen = prepare(read_study(study)), Config(**config)
+    lab = open_lab(job, home / "variants")
+    lab.deployer.built[chosen.variant] = build(job, chosen.variant, home / "variants", 600)
+    with lab.deployed(chosen) as rig:
+        ramp(rig)
+        yield rig
+
+
+def replay_p99(rig: Rig, rate: float, requests: int, seed: int) -> float:
+    """Seeds under a million are ones that no run uses."""
+    return rig.probe(rate, requests, seed, "measure")[0].latency_ms.p99 or math.inf
+
+
+def replayed_limits(
+    rigs: Sequence[Rig], guesses: Sequence[float], target_ms: float, seconds: float
+) -> list[float]:
+    """Bisects each config's limit on one schedule, by turns, so that all meet the same machine."""
+    brackets = [[guess / 2, guess * 1.5] for guess in guesses]
+    for _ in range(BISECTIONS):
+        for rig, bracket in zip(rigs, brackets, strict=True):
+            rate = math.sqrt(math.prod(bracket))
+            bracket[replay_p99(rig, rate, round(rate * seconds), seed=7) > target_ms] = rate
+    return [math.sqrt(math.prod(bracket)) for bracket in brackets]
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
