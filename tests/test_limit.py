@@ -109,3 +109,10 @@ def test_drift_widens_the_headroom():
     assert moving == pytest.approx(0.14, abs=0.005)
     assert widened(0.08, steady) == pytest.approx(0.08)
     assert widened(0.08, moving) > 0.15
+
+
+def test_execution_times_show_drift_before_anything_is_confirmed():
+    probes = [probe(100, False, 80), probe(78, True, 105, pace=0.7)]
+    assert drift([probes]) == pytest.approx(0.25, abs=0.005)
+    assert estimate_limit(probes).limited_by == "target"
+    assert 80 < estimate_limit(probes).rps < 105

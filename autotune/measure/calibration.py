@@ -6,7 +6,8 @@ import numpy as np
 from scipy.special import ndtri
 
 from autotune.measure.rig import Rig
-from autotune.simulation.curve import ENOUGH_EXECUTIONS, curve_ms, pooled
+from autotune.simulation.batcher import Batcher
+from autotune.simulation.curve import ENOUGH_EXECUTIONS, pooled
 from autotune.study.words import Timing
 
 IDLE_REQUESTS = (5, 40)
@@ -64,10 +65,14 @@ def loaded(rig: Rig, lone: Timing) -> tuple[Timing, float]:
     if instances == 1:
         return lone.but(batch_ms=seen), reached_rps
 
-    slowdown = together[min(together)][0] / lone_ms
-    if (largest := max(seen)) > 1:
-        size, alone_ms = _burst(rig, largest)
-        slowdown = max(slowdown, curve_ms(seen, size)[size] / alone_ms)
+    # A machine whose speed swings can feign a slowdown once, so it must show each time.
+    together_ms = together[min(together)][0]
+    slowdown = together_ms / lone_ms
+    if slowdown >= CONTENDING:
+        rig.closed([1] * ROUNDS)
+        slowdown = min(slowdown, together_ms / min(rig.batches().items())[1][0])
+        rig.closed([instances] * ROUNDS * instances)
+        slowdown = min(slowdown, min(rig.batches().items())[1][0] / lone_ms)
     if slowdown < CONTENDING:
         return lone.but(batch_ms=seen), reached_rps
 
@@ -81,7 +86,9 @@ def loaded(rig: Rig, lone: Timing) -> tuple[Timing, float]:
         alone = pooled(alone, {size: (max(lone_ms, ms - waited_ms), ENOUGH_EXECUTIONS)})
         if ms - waited_ms > max(rig.load.target.bounds_ms.values()):
             break
-    return lone.but(batch_ms=alone, contention=round(contention, 3)), reached_rps
+    shared = lone.but(batch_ms=alone, contention=round(contention, 3))
+    explains_ramp = reached_rps <= 1.1 * Batcher(rig.config, shared).capacity_rps
+    return shared if explains_ramp else lone.but(batch_ms=seen), reached_rps
 
 
 def _burst(rig: Rig, size: int) -> tuple[int, float]:

@@ -5,14 +5,14 @@ rate probed. Otherwise the limit is bracketed between rates that met and missed 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from autotune.study.words import LimitedBy, Probe
 
-NEAR = 0.15
+NEAR, FARTHEST = 0.15, 0.4
 AIM = 0.96  # a probe just under the limit runs to its end
 TIGHT_BRACKET = 1.08
 CLOSE = (0.99, 1.06)
@@ -30,6 +30,18 @@ class Limit:
 def distance(probe: Probe) -> float:
     estimate = probe.limit_estimate_rps
     return abs(math.log(estimate / probe.offered_rps)) if estimate else math.inf
+
+
+def unsteadiness(probes: Iterable[Probe]) -> float | None:
+    """The relative standard deviation of execution time, from one probe to the next."""
+    steps = [math.log(probe.pace) for probe in probes if probe.pace]
+    return math.sqrt(float(np.mean(np.square(steps))) / 2) if steps else None
+
+
+def trusted(probes: Sequence[Probe]) -> list[Probe]:
+    """On an unsteady machine an estimate is farther from its probe, through no fault of its own."""
+    reach = min(FARTHEST, NEAR + (unsteadiness(probes) or 0))
+    return [probe for probe in probes if distance(probe) <= reach]
 
 
 def _bracket(probes: Sequence[Probe]) -> tuple[float, float]:
@@ -54,10 +66,10 @@ def next_rate(probes: Sequence[Probe], bar_rps: float = 0) -> float | None:
     to join the front: a close race gets a second probe, and a lost one needs no precision."""
     last, (low, high) = probes[-1], _bracket(probes)
     hopeless = not low and [p.limit_estimate_rps for p in probes[-2:]] == [0, 0]
-    near = distance(last) <= NEAR
+    near = last in trusted(probes)
     # A probe cut short saw only a moment, and a moment on a shared machine can be far from typical.
     if near and not last.cut_short:
-        found, once = estimate_limit(probes).rps, sum(distance(p) <= NEAR for p in probes) == 1
+        found, once = estimate_limit(probes).rps, len(trusted(probes)) == 1
         return found * AIM if once and CLOSE[0] * bar_rps < found < CLOSE[1] * bar_rps else None
     estimate = last.limit_estimate_rps or 0
     # An estimate is followed once in any case, so that a loser too is likely to get a fair figure.
@@ -76,7 +88,7 @@ def next_rate(probes: Sequence[Probe], bar_rps: float = 0) -> float | None:
 
 
 def estimate_limit(probes: Sequence[Probe]) -> Limit:
-    if near := [probe for probe in probes if distance(probe) <= NEAR]:
+    if near := trusted(probes):
         weights = [probe.requests for probe in near]
         logs = np.log([probe.limit_estimate_rps or 0 for probe in near])
         centre = float(np.average(logs, weights=weights))

@@ -4,7 +4,7 @@ from autotune.load.evidence import Rule
 from autotune.load.summary import Purpose
 from autotune.measure.rig import Rig
 from autotune.simulation.batcher import Batcher
-from autotune.simulation.curve import pooled
+from autotune.simulation.curve import BatchTimes, pace, pooled
 from autotune.simulation.limit import Bounds, fit_scale, simulated_limit
 from autotune.study.words import Probe, Timing
 
@@ -12,8 +12,9 @@ SIMULATED_REQUESTS = 30_000
 
 
 class Prober:
-    def __init__(self, rig: Rig, timing: Timing) -> None:
+    def __init__(self, rig: Rig, timing: Timing, probed: bool = False) -> None:
         self._rig, self.timing = rig, timing
+        self._last: BatchTimes = timing.batch_ms if probed else {}
         pattern = rig.load.pattern
         self.cycle = pattern.cycle
         self._schedule = pattern.schedule(1, max(SIMULATED_REQUESTS, pattern.cycle), seed=0)
@@ -29,7 +30,9 @@ class Prober:
         rig.batches()
         probe, times = rig.probe(rate, requests, seed, purpose, rule)
         if not self.timing.contention:  # otherwise these times include waits for the device
-            self.timing = self.timing.but(batch_ms=pooled(self.timing.batch_ms, rig.batches()))
+            ran = rig.batches()
+            probe, self._last = probe.but(pace=pace(ran, self._last)), ran
+            self.timing = self.timing.but(batch_ms=pooled(self.timing.batch_ms, ran))
         batcher = Batcher(rig.config, self.timing)
         scale, fits = fit_scale(
             batcher, times.scheduled, times.latency_ms, probe.warmup_requests, self._bounds

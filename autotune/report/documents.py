@@ -52,7 +52,7 @@ def measurement(
     probe: Probe, trial: Trial, conditions: Conditions, warnings: Sequence[str]
 ) -> Document:
     return document(
-        **probe.model_dump(mode="json", exclude={"purpose", "limit_estimate_rps"}),
+        **probe.model_dump(mode="json", exclude={"purpose", "limit_estimate_rps", "pace"}),
         config_id=trial.config_id,
         config=trial.config.model_dump(mode="json"),
         conditions=conditions.model_dump(mode="json"),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autotune.load.schedule import Pattern
+from autotune.measure.drift import drift
 from autotune.search.pareto import Point, point
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.limit import simulated_limit
@@ -13,7 +14,7 @@ from autotune.study.words import Config, Timing, Trial
 
 SIMULATED_REQUESTS = 5000
 MISS = 1.25
-UNLIKE, UNLIKE_MS = 2, 2.0
+UNLIKE, UNLIKE_MS = 3, 2.0
 
 
 @dataclass(frozen=True)
@@ -118,8 +119,8 @@ class Forecaster:
 
 
 def forecast_errors(trials: Sequence[Trial]) -> list[float]:
-    """By what factor each prediction was out."""
-    errors = []
+    """By what factor each prediction was out, beyond what the machine's drift explains."""
+    errors, excused = [], math.exp(2 * (drift(trial.probes for trial in trials) or 0))
     for trial in trials:
         anchor, predicted, found = trial.predicted_from, trial.predicted_limit_rps, trial.limit_rps
         if anchor is None or predicted is None or found is None:
@@ -127,7 +128,7 @@ def forecast_errors(trials: Sequence[Trial]) -> list[float]:
         low, high = sorted((predicted, found))
         # A bound is wrong only when it is passed.
         if within_reach(trial.config, trials[anchor].config) or found > MISS * predicted:
-            errors.append(high / low if low else math.inf if high else 1.0)
+            errors.append(high / low / excused if low else math.inf if high else 1.0)
     return errors
 
 

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 
 from autotune.load.schedule import Pattern
+from autotune.measure.drift import beyond_drift, drift
 from autotune.search.forecast import (
     MISS,
     Forecast,
@@ -174,7 +175,12 @@ class Planner:
 
 def _points(trials: Sequence[Trial]) -> list[Point]:
     """At the limits, not the confirmed rates: a step down would befall a newcomer too."""
-    return [point_of(trial.but(throughput_rps=None), 0) for trial in trials if trial.feasible]
+    lead = beyond_drift(drift(trial.probes for trial in trials))
+    return [
+        point_of(trial.but(throughput_rps=lead * (trial.limit_rps or 0)), 0)
+        for trial in trials
+        if trial.feasible
+    ]
 
 
 def _anchors(trials: Sequence[Trial], label: str) -> list[Trial]:

@@ -17,6 +17,15 @@ def pooled(first: BatchTimes, second: BatchTimes) -> BatchTimes:
     return dict(sorted(merged.items()))
 
 
+def pace(now: BatchTimes, before: BatchTimes) -> float | None:
+    """How much longer batches of the same sizes take now. None when few sizes are in both."""
+    weights = {size: min(now[size][1], before[size][1]) for size in now.keys() & before.keys()}
+    if sum(weights.values()) < ENOUGH_EXECUTIONS:
+        return None
+    ours, theirs = (sum(side[size][0] * n for size, n in weights.items()) for side in (now, before))
+    return round(ours / theirs, 3)
+
+
 def curve_ms(seen: BatchTimes, largest: int) -> Array:
     """The time of each batch size from 0 to `largest`.
 

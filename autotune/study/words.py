@@ -95,6 +95,7 @@ class Probe(Record):
     client_processes: int = 1
     client_cpu_us: float | None = None  # the generator's, per request
     limit_estimate_rps: float | None = None
+    pace: float | None = None  # its batches' times, over those of the config's previous probe
 
 
 class Score(Record):

@@ -46,7 +46,7 @@ def caveats(
     headroom = widened(study.target.headroom, run.drift)
     if headroom > study.target.headroom + 0.01:
         yield (
-            f"the machine's speed drifted: one config's limit moved by about {run.drift:.0%} "
+            f"the machine's speed drifted: one config's speed moved by about {run.drift:.0%} "
             f"between probes, so headroom was widened to about {headroom:.0%}. A quieter machine "
             "would give higher figures"
         )

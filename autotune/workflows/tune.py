@@ -9,7 +9,7 @@ from functools import partial
 
 from autotune.errors import AutotuneError
 from autotune.measure.confirm import WORTH_ANOTHER
-from autotune.measure.drift import drift, widened
+from autotune.measure.drift import beyond_drift, drift, widened
 from autotune.measure.lab import Lab
 from autotune.search.budget import Budget
 from autotune.search.nearest_miss import nearest_miss
@@ -160,7 +160,9 @@ class Tuning:
         return widened(self._study.target.headroom, drift(t.probes for t in self._trials))
 
     def _front(self, trials: list[Trial]) -> list[Trial]:
-        return front_trials(trials, self._study.objectives, self._study.pick, self._headroom())
+        # Confirming one after another on a drifting machine would only find the luckiest.
+        kept = (1 - self._headroom()) / beyond_drift(drift(t.probes for t in self._trials))
+        return front_trials(trials, self._study.objectives, self._study.pick, 1 - kept)
 
     def _work_on(self, trial: Trial, work: Callable[[], Trial]) -> Trial:
         self._in_hand, began = trial, time.monotonic()
