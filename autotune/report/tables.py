@@ -77,9 +77,9 @@ def _gain(trial: Trial, baseline: Trial | None) -> str:
 def front_page(run: Run) -> Page:
     yield _title(run)
     table = _table("trial", *KNOB_HEADS, "req/s", "gain", "p99\nms", "quality\ndelta", "MB")
-    base = [run.baseline] if run.baseline else []
+    base = [run.baseline] if run.baseline and all(t.trial for t in run.front) else []
     for place, trial in enumerate([*run.front, *base]):
-        name = "base" if place == len(run.front) else str(trial.trial)
+        name = str(trial.trial) if trial.trial else "0 base"
         p99 = figure(trial.latency_ms.p99 if trial.latency_ms else None)
         figures = [_throughput(trial), _gain(trial, run.baseline), p99, _delta(trial)]
         cells = [name, *_knobs(trial.config), *figures, figure(trial.host_memory_mb)]
@@ -112,6 +112,8 @@ def _verdict(run: Run) -> dict[str, str]:
         rows["result"] = "no config meets the study"
         rows["nearest miss"] = f"trial {miss.trial}, {miss.config}: {miss.reason}"
         rows["to relax"] = miss.relax
+    if run.front and not all(trial.trial for trial in run.front):
+        rows["baseline"] = "it is on the front itself"
     if run.baseline and not run.baseline.feasible:
         rows["baseline"] = str(run.baseline.reason)
     if run.left_out:
