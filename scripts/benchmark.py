@@ -182,8 +182,8 @@ class Benchmark:
         }
 
     def generator(self) -> dict:
-        model, seconds = known_model(self.work / "echo", 256), self.options.seconds / 2
-        config = {"backend": "python", "runtime": "native", "max_batch_size": 256}
+        model, seconds = known_model(self.work / "echo", 64), self.options.seconds / 2
+        config = {"backend": "python", "runtime": "native", "max_batch_size": 64}
         config |= {"dynamic_batching": True, "queue_delay_us": 0, "instance_count": 1}
         found: dict = {"lag": {}}
         for protocol in ("http", "grpc"):

@@ -1,22 +1,20 @@
 """Sends load: open loop to measure, and closed loop to warm up and to collect answers."""
 
-import ctypes
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from time import perf_counter, process_time
 
 import numpy as np
 
 from autotune.load.evidence import Decision, Rule
+from autotune.load.promptness import prompt
 from autotune.load.transport import Ledger, Payloads, Transport
 from autotune.study.arrays import Array
 
 REVIEW_EVERY_S = 0.02
 # What the server and the kernel are given to hold, however far the load is beyond the server.
 MOST_BYTES_IN_FLIGHT = 256 * 2**20
-PR_SET_TIMERSLACK = 29
 
 
 @dataclass(frozen=True)
@@ -45,20 +43,6 @@ class Timestamps:
         return latency
 
 
-@contextmanager
-def _undisturbed(transport: Transport) -> Iterator[None]:
-    collecting, prctl = gc.isenabled(), ctypes.CDLL(None).prctl
-    gc.disable()
-    prctl(PR_SET_TIMERSLACK, ctypes.c_ulong(1))  # or each wait ends 50 us late
-    try:
-        with closing(transport):
-            yield
-    finally:
-        prctl(PR_SET_TIMERSLACK, ctypes.c_ulong(0))
-        if collecting:
-            gc.enable()
-
-
 def open_loop(
     transport: Transport,
     payloads: Payloads,
@@ -82,7 +66,7 @@ def open_loop(
     overdue = f"no answer within {timeout_s * 1e3:g} ms"
     following = oldest = judged = late = 0
     decision, held_back = None, False
-    with _undisturbed(transport):
+    with closing(transport), prompt():
         start = review = start or perf_counter() + 0.005 + count * 1e-7
         due, cpu_before = (schedule + start).tolist(), process_time()
         while following < count or (transport.in_flight and oldest < following):
@@ -142,7 +126,7 @@ def closed_loop(
     ledger, count = transport.ledger, len(concurrency)
     sent: list[float] = []
     decision: Decision | None = None
-    with _undisturbed(transport):
+    with closing(transport), prompt():
         start = heard = perf_counter()
         while len(sent) < count or transport.in_flight:
             index, waiting = len(sent), transport.in_flight

@@ -22,6 +22,8 @@ MOST_WARMUP_S = 0.25
 TOLERATED_ERRORS = 0.02
 # A generator that lags while this busy needs more processes. One that lags idle was kept waiting.
 BUSY = 0.5
+# On a busy host, Triton's HTTP front end has lost answers when 290 or more were ready at once.
+SAFE_CONCURRENCY = 256
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ class Rig:
     @property
     def saturating_concurrency(self) -> int:
         """Enough for each instance to run a full batch while another waits."""
-        return (self.config.instance_count + 1) * self.config.largest_batch
+        instances, batch = self.config.instance_count, self.config.largest_batch
+        return min((instances + 1) * batch, max(SAFE_CONCURRENCY, batch + instances))
 
     def batches(self) -> BatchTimes:
         """The batches that ran since the last call."""
