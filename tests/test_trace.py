@@ -25,7 +25,7 @@ def read(tmp_path, lines, column=None, encoding="utf-8", ending="\n"):
         (["id,Timestamp", *(f"7,{date}" for date in DATES)], {"encoding": "utf-8-sig"}),
         (["id\tTime", *(f"7\t{date.isoformat()}Z" for date in DATES)], {"encoding": "utf-16"}),
         (["Export", "", "n; time ", *(f"é;{s}".replace(".", ",") for s in SECONDS)], {}),
-        (["a,b", *(f"1,{s}" for s in SECONDS), ",", ""], {"column": "B", "ending": "\r\n"}),
+        (["a,b", ",s", *(f"1,{s}" for s in SECONDS), ",", ""], {"column": "B", "ending": "\r\n"}),
     ],
 )
 def test_traces_as_people_save_them(tmp_path, lines, options):

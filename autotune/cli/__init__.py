@@ -1,5 +1,6 @@
 """The command line: parse arguments, call one workflow, print."""
 
+import io
 import sys
 
 from autotune.errors import AutotuneError
@@ -8,6 +9,8 @@ from autotune.errors import AutotuneError
 def main() -> None:
     from autotune.cli.commands import app
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a scheduler's locale may be ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except AutotuneError as error:

@@ -66,14 +66,15 @@ def _rows(path: Path, place: str) -> list[Row]:
 
 
 def _time_column(rows: list[Row], column: str | None, path: Path) -> tuple[int, list[Row]]:
-    """The header is the last row before the first that holds a number or a time."""
+    """The header is the fullest row above the first that holds a number or a time."""
     first = next(
         (n for n, (_, cells) in enumerate(rows) if any(_seconds(c) is not None for c in cells)),
         None,
     )
     if first is None:
         raise BadInput(path, "there are no times in this file", TIME_FIX)
-    header = rows[first - 1][1] if first else []
+    above = [cells for _, cells in rows[:first]]
+    header = max(above, key=lambda cells: sum(map(bool, cells)), default=[])
     if column is None and len(rows[first][1]) == 1:
         return 0, rows[first:]
     found = [

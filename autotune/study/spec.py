@@ -170,7 +170,7 @@ class Budget(Section):
 
 
 def _printable(name: str) -> str:
-    if not name.strip() or not name.isprintable() or len(name) > 200:
+    if not name.strip() or not name.replace("\u200d", "").isprintable() or len(name) > 200:
         raise Invalid("this cannot be a name", "use 1 to 200 printable characters")
     return name
 

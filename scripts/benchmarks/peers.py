@@ -25,8 +25,8 @@ MODEL_ANALYZER = "triton-model-analyzer==1.58.0"
 PERF_ANALYZER = "tritonclient==2.51.0"
 MODES = ("optuna", "quick", "brute")
 LONGEST_S = 1200
-# Quick mode can cycle for ever over configs that it has measured, and then writes no checkpoint.
-STALLED_S = 60
+# Quick mode can cycle for ever over configs that it has measured.
+STALLED_S = 30
 
 
 @dataclass(frozen=True)
@@ -123,22 +123,20 @@ def _profile(tools: Tools, folder: Path, limit_s: float) -> tuple[float | None, 
     """The seconds, if it finished; and what became of it."""
     (folder / "guard").mkdir()
     command = ["env", "-C", str(folder), str(tools.model_analyzer), "profile", "-f", "config.yaml"]
-    began = time.time()
+    began = progressed = time.time()
     with Guarded(command, folder / "guard", tools.environment) as analyzer:
         while (code := analyzer.exit_code(1)) is None:
-            saved = [path.stat().st_mtime for path in folder.glob("checkpoints/*.ckpt")]
-            if time.time() - began > limit_s:
+            now = time.time()
+            if len(analyzer.processes()) > 1:  # a Perf Analyzer is running
+                progressed = now
+            if now - began > limit_s:
                 return None, f"not finished in {limit_s:.0f} s"
-            if saved and time.time() - max(saved) > STALLED_S and _repeats(analyzer.output()):
-                return None, f"stalled after {max(saved) - began:.0f} s"
+            if now - progressed > STALLED_S:
+                return None, f"stalled after {progressed - began:.0f} s"
         seconds = time.time() - began
         if code:
             return None, f"failed: {' '.join(analyzer.output()[-3:])}"
     return seconds, f"{seconds:.0f} s"
-
-
-def _repeats(output: list[str]) -> bool:
-    return not any("Profiling" in line for line in output[-200:])
 
 
 def _winner(folder: Path, name: str, target_ms: float) -> dict:
