@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import traceback
 from dataclasses import asdict
 from pathlib import Path
 
@@ -36,7 +37,7 @@ KNOWN = {
     "padded": Known(10, 3, padded=1),
 }
 BANKING77 = ROOT / "studies" / "banking77"
-PARTS = ("generator", "real", "known", "loadgen", "large")
+PARTS = ("generator", "real", "loadgen", "large", "known")
 
 
 class Benchmark:
@@ -98,15 +99,17 @@ class Benchmark:
         runs = []
         for seed in range(self.options.seeds):
             tuned, run = self.tune_and_replay(study, seed)
-            # A run that never got there is charged the whole space.
-            hits = (n for n, trial in enumerate(tuned.trials, 1) if of_best(trial) >= 0.95)
+            # The baseline is trial 0 for all. A run that never got there is charged the space.
+            hits = (n for n, trial in enumerate(tuned.trials) if of_best(trial) >= 0.95)
             runs.append(
                 run | {"of_best": of_best(tuned.winner), "trials_to_best": next(hits, len(limits))}
             )
         like = tuned.winner["config"]
         config = like | {"max_batch_size": best[0], "instance_count": best[1]}
         with ours.deployed(study, self.home, config) as rig:
-            [spot] = ours.replayed_limits([rig], [limits[best]], TARGET_MS, self.options.seconds)
+            [spot] = ours.replayed_limits(
+                [rig], [limits[best]], TARGET_MS, self.options.seconds / 2
+            )
         return {
             "runs": runs,
             "best": best,
@@ -187,7 +190,13 @@ class Benchmark:
         config |= {"dynamic_batching": True, "queue_delay_us": 0, "instance_count": 1}
         found: dict = {"lag": {}}
         for protocol in ("http", "grpc"):
-            study = self.study("echo", model, SPACE, server={"protocol": protocol})
+            study = self.study(
+                "echo",
+                model,
+                SPACE,
+                server={"protocol": protocol},
+                workload={"client_processes": 1},
+            )
             with ours.deployed(study, self.home, config) as rig:
                 found["lag"][protocol] = generators.send_lag(rig, 4000, seconds)
                 if protocol == "http":
@@ -211,13 +220,19 @@ def main() -> None:
         parser.error("the real model is missing: run scripts/prepare_banking77.py first")
     host = read_host()
     figures = {"conditions": f"{host.cpu}, {host.cores} cores; p99 <= {TARGET_MS} ms, Poisson."}
+    failed = []
     with tempfile.TemporaryDirectory() as work:
         benchmark = Benchmark(options, Path(work))
         for part in options.only:
-            figures[part] = getattr(benchmark, part)()
+            try:
+                figures[part] = getattr(benchmark, part)()
+            except Exception:  # the other parts are still worth their hour
+                failed.append(part)
+                traceback.print_exc()
             if options.json:
                 options.json.write_text(json.dumps(figures, indent=1))
     print(table.markdown(figures))
+    sys.exit(f"These parts failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

@@ -116,3 +116,19 @@ def test_execution_times_show_drift_before_anything_is_confirmed():
     assert drift([probes]) == pytest.approx(0.25, abs=0.005)
     assert estimate_limit(probes).limited_by == "target"
     assert 80 < estimate_limit(probes).rps < 105
+
+
+def test_a_miss_at_a_lower_rate_undoes_a_pass():
+    class Fading(FakeProber):
+        def probe(self, rate, requests, seed, purpose, rule):
+            first = seed == 1
+            estimate = 82 if first else None
+            return probe(rate, first or rate < 70, estimate, requests=9000, purpose=purpose)
+
+    earlier = [probe(95, True, 100)]
+    made, passed = confirm(Fading(0), earlier, TARGET, lambda _: 0.08, 0, 60, lambda: 6000)
+    assert made[0].proven and passed.offered_rps < 70
+
+
+def test_a_pass_that_its_replay_calls_lucky_is_no_floor():
+    assert next_rate([probe(130, True, 90)]) == pytest.approx(90 * 0.96)

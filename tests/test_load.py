@@ -114,6 +114,7 @@ def test_under_overload_the_bytes_in_flight_are_bounded_and_the_server_is_blamed
     assert found.requests == 5000 and len(transport.payloads) < 1500
     assert found.errors > 4500 and not found.client_limited
     assert found.seconds < 8
+    assert found.late_answers > 300 and found.unsent == 5000 - len(transport.payloads)
 
 
 def test_a_trace_keeps_its_gaps_in_their_order():

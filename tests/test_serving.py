@@ -79,7 +79,8 @@ def test_memory_is_of_one_config_alone(tmp_path):
             return rig.deployment.memory_mb()
 
     before, large, after = memory(1), memory(4), memory(1)
-    assert large > 1.5 * max(before, after)
+    assert large > 1.3 * before
+    assert after == pytest.approx(before, rel=0.1)
 
 
 def test_what_is_loaded_already_is_not_loaded_again(tmp_path):

@@ -48,6 +48,12 @@ def test_a_trace_that_cannot_be_used(tmp_path, lines, words):
         read(tmp_path, lines)
 
 
+def test_a_long_trace_keeps_its_slow_swings(tmp_path):
+    gaps = read(tmp_path, map(str, np.cumsum([3] * 100_001 + [1] * 100_000)))
+    assert len(gaps) == 50_000
+    assert (gaps[:25_000] == 1.5).all() and (gaps[25_000:] == 0.5).all()
+
+
 def test_a_production_trace():
     path = SHARED_DATA / "azure-llm-trace" / "conversation.csv"
     if not path.exists():

@@ -252,7 +252,7 @@ def test_grpc_a_trace_and_two_processes_and_then_a_start_from_that_front(cli, tm
     assert result["conditions"]["workload"]["arrivals"] == "trace trace.csv"
     assert result["front"][0]["quality"]["batched"]["score"] == 1
     trials = cli.json("trials", "s")["trials"]
-    assert all(trial["predicted_limit_rps"] and trial["limit_rps"] for trial in trials)
+    assert all(trial["calibrated_limit_rps"] and trial["limit_rps"] for trial in trials)
     assert {probe["client_processes"] for trial in trials for probe in trial["probes"]} == {2}
 
     wider = ["--set", "search_space.max_batch_size=[2, 4, 8]", "--set", "budget.trials=2"]

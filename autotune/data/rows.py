@@ -1,6 +1,7 @@
 """Rows of a data file, fitted to a model's inputs."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from autotune.study.arrays import Array
 READERS: dict[str, Callable[[Path], dict[str, Array]]] = {".npz": read_npz}
 GENERATED_ROWS = 256
 GENERATED_LENGTH = 16
+MOST_GENERATED_VALUES = 2**23  # for each input
 
 
 @dataclass(frozen=True)
@@ -131,9 +133,16 @@ def generate_rows(inputs: Sequence[Tensor], seed: int) -> Rows:
     """Whole numbers are 0 or 1, valid as any kind of id, and masks are all ones."""
     random = np.random.default_rng(seed)
     arrays = {}
-    for tensor in [tensor for tensor in inputs if not tensor.optional] or inputs:
-        first, *rest = tensor.shape
-        shape = (GENERATED_ROWS, abs(first), *(GENERATED_LENGTH if n < 0 else n for n in rest))
+    shapes = {
+        tensor: (
+            abs(tensor.shape[0]),
+            *(GENERATED_LENGTH if n < 0 else n for n in tensor.shape[1:]),
+        )
+        for tensor in [tensor for tensor in inputs if not tensor.optional] or inputs
+    }
+    fitting = MOST_GENERATED_VALUES // max(1, *map(math.prod, shapes.values()))
+    for tensor, row in shapes.items():
+        shape = (min(GENERATED_ROWS, max(2, fitting)), *row)
         if tensor.datatype == "BYTES":
             values = np.full(shape, b"text")
         elif "mask" in tensor.name.lower():

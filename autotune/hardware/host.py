@@ -65,13 +65,18 @@ def _gpu_names() -> tuple[str, ...]:
 
 
 def memory_mb(processes: list[psutil.Process]) -> float | None:
-    """Proportional set size, so that weights which instances share count once."""
-    total = 0
+    """Resident memory, with the libraries and weights that instances share counted once.
+
+    Proportional set size would do that too, but it falls whenever a stranger maps the same files.
+    """
+    own, shared = 0, dict[str, int]()
     for process in processes:
         try:
-            total += process.memory_full_info().pss
+            memory, program = process.memory_info(), process.name()
         except psutil.NoSuchProcess:
             continue
         except psutil.AccessDenied:
             return None
-    return round(total / 2**20, 1) or None
+        own += memory.rss - memory.shared
+        shared[program] = max(shared.get(program, 0), memory.shared)
+    return round((own + sum(shared.values())) / 2**20, 1) or None

@@ -91,6 +91,7 @@ def open_loop(
             while following < count and due[following] + timeout_s < now:
                 sent[following] = ended[following] = now
                 errors[following] = overdue
+                ledger.unsent.add(following)
                 following += 1
             while oldest < following and (ended[oldest] or due[oldest] + timeout_s < now):
                 oldest += 1
@@ -104,14 +105,15 @@ def open_loop(
                 for unsent in range(following, judged):
                     sent[unsent] = ended[unsent] = now
                     errors[unsent] = "the server was too far behind to be sent it"
+                    ledger.unsent.add(unsent)
                 count = following = max(following, judged)
         cpu_s = process_time() - cpu_before
         for stuck in (index for index in range(count) if not ended[index]):
             transport.abandon(stuck, overdue)
 
     end = np.array(ended[:count]) - start
-    for index in np.flatnonzero(end - schedule[:count] > timeout_s):
-        errors.setdefault(int(index), overdue)
+    ledger.late = set(np.flatnonzero(end - schedule[:count] > timeout_s).tolist()) - errors.keys()
+    errors.update(dict.fromkeys(ledger.late, overdue))
     left = np.array(sent[:count]) - start
     return Timestamps(schedule[:count], left, end, ledger, decision, held_back, cpu_s)
 

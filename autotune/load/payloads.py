@@ -7,7 +7,7 @@ from typing import Any
 from autotune.data.rows import Rows
 from autotune.load.transport import Wire
 
-MOST_ROTATION_BYTES = 128 * 2**20
+MOST_ROTATION_BYTES = 64 * 2**20
 MOST_ROTATION_ROWS = 10_000
 
 

@@ -112,8 +112,8 @@ def _merged(parts: list[Timestamps], schedule: Array) -> Timestamps:
         kept = len(indices)
         sent[own::step], ended[own::step] = part.sent[:kept], part.ended[:kept]
         ledger.errors |= {indices[i]: words for i, words in part.ledger.errors.items() if i < kept}
-        ledger.refused |= {indices[i] for i in part.ledger.refused if i < kept}
-        ledger.shed |= {indices[i] for i in part.ledger.shed if i < kept}
+        for kind in ("refused", "shed", "late", "unsent"):
+            getattr(ledger, kind).update(indices[i] for i in getattr(part.ledger, kind) if i < kept)
     decision = max((part.decision for part in parts), key=DECISIONS.index)
     held_back, cpu_s = any(part.held_back for part in parts), sum(part.cpu_s for part in parts)
     return Timestamps(schedule[:count], sent, ended, ledger, decision, held_back, cpu_s, step)

@@ -6,8 +6,6 @@ import numpy as np
 
 from autotune.study.arrays import Array
 
-LONGEST_CYCLE = 50_000
-
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
@@ -19,7 +17,7 @@ class Pattern:
     @property
     def cycle(self) -> int:
         """The requests that it takes to meet all of the pattern's peaks."""
-        return 0 if self.trace is None else min(len(self.trace), LONGEST_CYCLE)
+        return 0 if self.trace is None else len(self.trace)
 
     def schedule(self, rate: float, requests: int, seed: int) -> Array:
         """Seconds from the start. One seed gives one shape, which the rate only stretches."""

@@ -49,6 +49,8 @@ def summarize(
         seconds=round(seconds, 3),
         errors=len(errors),
         first_error=errors[0] if errors else None,
+        late_answers=sum(index >= warmup for index in times.ledger.late),
+        unsent=sum(index >= warmup for index in times.ledger.unsent),
         latency_ms=percentiles(latency),
         send_lag_ms=percentiles(lag),
         met_target=all(quantile(latency, q) <= ms for q, ms in bounds),

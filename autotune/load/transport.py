@@ -19,6 +19,8 @@ class Ledger:
     errors: dict[int, str] = field(default_factory=dict)
     refused: set[int] = field(default_factory=set)  # errors that the server itself answered with
     shed: set[int] = field(default_factory=set)  # of those, the ones from a full queue
+    late: set[int] = field(default_factory=set)  # errors that are answers, after the timeout
+    unsent: set[int] = field(default_factory=set)  # errors for which there was no room in flight
     answers: dict[int, bytes] | None = None  # give a dict to keep them
 
 

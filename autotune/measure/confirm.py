@@ -9,11 +9,12 @@ from autotune.measure.limit import estimate_limit
 from autotune.measure.sizing import FEWEST_USEFUL, confirm_looks, confirm_rule, fewest_to_prove
 from autotune.simulation.limit import Bounds
 from autotune.study.spec import Target
-from autotune.study.words import Probe
+from autotune.study.words import Probe, Trial
 
 STEPS_DOWN = (0.03, 0.05, 0.08, 0.15, 0.25, 0.4)
 # A pass that moves the right rate by this factor, up or down, is followed by one probe there.
 WORTH_ANOTHER = 1.05
+LEAST_PATIENCE_S = 10  # a proof that takes no longer is worth overrunning the budget for
 
 
 class Probes(Protocol):
@@ -30,6 +31,16 @@ def passed(probe: Probe, target: Target) -> bool:
     """With too few requests for a proof, meeting the target is all that can be asked."""
     too_few = probe.requests < fewest_to_prove(target) and not probe.cut_short
     return probe.proven or (too_few and probe.met_target)
+
+
+def confirming_probe(trial: Trial) -> Probe | None:
+    """The one whose figures are reported."""
+    made = [p for p in trial.probes if p.purpose == "confirm" and p.latency_ms == trial.latency_ms]
+    return made[-1] if made and trial.status == "confirmed" else None
+
+
+def lacks_margin(trial: Trial, headroom: float) -> bool:
+    return (trial.throughput_rps or 0) > (trial.limit_rps or 0) * (1 - headroom) * WORTH_ANOTHER
 
 
 def confirm(
@@ -51,7 +62,7 @@ def confirm(
         return estimate_limit([*earlier, *made]).rps * (1 - headroom([*earlier, *made]))
 
     def patience_s() -> float:
-        return max(3 * share_s, seconds_left())
+        return max(3 * share_s, seconds_left(), LEAST_PATIENCE_S)
 
     def attempt(rate: float) -> Probe:
         looks = confirm_looks(rate, target, share_s, patience_s(), prober.cycle)
@@ -64,9 +75,13 @@ def confirm(
     if passed(probe, target):
         revised = below_limit()
         moved = max(revised / rate, rate / revised) if revised else 1
-        if moved > WORTH_ANOTHER and seconds_left() > 2 * probe.seconds:
-            return made, second if passed(second := attempt(revised), target) else probe
-        return made, probe
+        if moved <= WORTH_ANOTHER or seconds_left() < 2 * probe.seconds:
+            return made, probe
+        if passed(second := attempt(revised), target):
+            return made, second
+        if revised > rate:
+            return made, probe
+        rate, probe = revised, second  # a miss at a lower rate undoes the pass
 
     for step in STEPS_DOWN:
         informed = [below_limit()]

@@ -116,7 +116,6 @@ class Lab:
     def _find_limit(self, rig: Rig, trial: Trial, reached_rps: float, bar_rps: float) -> Trial:
         assert trial.timing is not None
         prober, target = Prober(rig, trial.timing), self.study.target
-        predicted = trial.predicted_limit_rps
         own = prober.predicted_limit()
         most_s = max(2.0, self.study.budget.minutes * 60 * PROBE_SHARE)
         rate: float | None = min(own, reached_rps * RAMP_SHORTFALL) * AIM or reached_rps / 4
@@ -132,7 +131,7 @@ class Lab:
                 break
             if self.seconds_left() < 0 and estimate_limit(probes).rps:
                 break
-        trial = trial.but(timing=prober.timing, predicted_limit_rps=predicted or own)
+        trial = trial.but(timing=prober.timing, calibrated_limit_rps=own)
         trial = _with_probes(trial, probes)
         return trial if trial.limit_rps else _never_met(trial)
 

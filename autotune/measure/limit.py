@@ -14,6 +14,7 @@ from autotune.study.words import LimitedBy, Probe
 
 NEAR, FARTHEST = 0.15, 0.4
 AIM = 0.96  # a probe just under the limit runs to its end
+LUCKY = 0.9
 TIGHT_BRACKET = 1.08
 CLOSE = (0.99, 1.06)
 MOST_PROBES = 8
@@ -46,7 +47,9 @@ def trusted(probes: Sequence[Probe]) -> list[Probe]:
 
 def _bracket(probes: Sequence[Probe]) -> tuple[float, float]:
     missed = min((p.offered_rps for p in probes if not p.met_target), default=math.inf)
-    met = (p.offered_rps for p in probes if p.met_target and p.offered_rps < missed)
+    # A pass was luck when its own replay puts the limit well below it.
+    sound = (p for p in probes if (p.limit_estimate_rps or math.inf) > LUCKY * p.offered_rps)
+    met = (p.offered_rps for p in sound if p.met_target and p.offered_rps < missed)
     return max(met, default=0.0), missed
 
 

@@ -62,7 +62,11 @@ class Planner:
         trial = Trial(trial=len(trials), config=config)
         for found in self._forecasts([config], trials):
             limit = self._forecaster.limit(found)
-            return trial.but(predicted_limit_rps=limit, predicted_from=found.anchor.trial)
+            return trial.but(
+                predicted_limit_rps=limit,
+                predicted_from=found.anchor.trial,
+                predicted_is_bound=not found.is_prediction,
+            )
         return trial
 
     def bar_rps(self, trial: Trial, trials: Sequence[Trial]) -> float:
@@ -78,7 +82,7 @@ class Planner:
         while best := self._fastest(left, _points(trials)):
             found.append(best)
             left = [f for f in left if not same_layout(f.config, best)]
-        return found
+        return list(dict.fromkeys(found))
 
     def _by_measurement(self, trials: Sequence[Trial]) -> Config | None:
         # What a batch size's own trial says of other instance counts is the least to assume.
@@ -96,7 +100,10 @@ class Planner:
         last_gain = max((t.trial for t in self._front(trials)), default=len(trials))
         rest = (c for c in self._space.configs() if is_open(c, trials))
         further = chain(self._drawn(trials), rest) if len(trials) - last_gain <= PATIENCE else ()
-        return next(chain(self._neighbours(trials), self._neighbours(trials, LINE), further), None)
+        around = [*self._neighbours(trials), *self._neighbours(trials, LINE)]
+        if around:  # the middle of the widest gap first, as in bisection
+            return max(around, key=lambda c: min(self._space.apart(c, t.config) for t in trials))
+        return next(iter(further), None)
 
     def _by_forecast(self, trials: Sequence[Trial]) -> Config | None:
         drawn, near = list(islice(self._drawn(trials), PROPOSALS)), self._neighbours(trials)

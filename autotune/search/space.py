@@ -59,6 +59,11 @@ class Space:
             for name, values in self.knobs.items()
         ]
 
+    def apart(self, first: Config, second: Config) -> float:
+        """Each knob's whole range counts as 1, and so does another variant."""
+        steps = zip(self.position(first), self.position(second), self.knobs.values(), strict=True)
+        return (first.label != second.label) + sum(abs(a - b) / len(knob) for a, b, knob in steps)
+
     def at(self, variant: Variant, position: Sequence[int]) -> Config:
         chosen = zip(self.knobs.values(), position, strict=True)
         return self.config(variant, *(values[index] for values, index in chosen))

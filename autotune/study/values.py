@@ -30,7 +30,8 @@ def _number(units: dict[str, float]) -> Callable[[Any], Any]:
         match = re.fullmatch(r"\s*([-+]?[\d.]+(?:e[-+]?\d+)?)\s*([a-z%]*)\s*", text)
         try:
             if match:
-                return float(match[1]) * {"": 1, **units}[match[2]]
+                number = float(match[1]) * {"": 1, **units}[match[2]]
+                return int(number) if number.is_integer() and abs(number) < 2**53 else number
         except (KeyError, ValueError):
             pass
         allowed = f", alone or with a unit ({', '.join(units)})" if units else ""

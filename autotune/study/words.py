@@ -86,6 +86,8 @@ class Probe(Record):
     seconds: float
     errors: int
     first_error: str | None
+    late_answers: int = 0  # errors that were answered, after the timeout
+    unsent: int = 0  # errors that timed out behind the bound on requests in flight
     latency_ms: Percentiles
     send_lag_ms: Percentiles
     met_target: bool  # as observed
@@ -175,7 +177,9 @@ class Trial(Record):
     gpu_memory_mb: float | None = None
     host_memory_mb: float | None = None
     idle_host_memory_mb: float | None = None
-    predicted_limit_rps: float | None = None
+    calibrated_limit_rps: float | None = None  # simulated on its own timing, before any probe
+    predicted_limit_rps: float | None = None  # simulated on another trial's, before it was loaded
+    predicted_is_bound: bool = False  # that trial showed only the best that could happen
     predicted_from: int | None = None  # the trial whose timing gave the prediction
     probes: tuple[Probe, ...] = ()
     timing: Timing | None = None

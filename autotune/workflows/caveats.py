@@ -3,17 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from autotune.measure.confirm import confirming_probe, lacks_margin
 from autotune.measure.drift import widened
 from autotune.measure.sizing import fewest_to_prove
 from autotune.search.forecast import forecasts_miss
 from autotune.study.spec import Study
-from autotune.study.words import Probe, Run, Trial
-
-
-def confirming_probe(trial: Trial) -> Probe | None:
-    """The one whose figures are reported."""
-    made = [p for p in trial.probes if p.purpose == "confirm" and p.latency_ms == trial.latency_ms]
-    return made[-1] if made and trial.status == "confirmed" else None
+from autotune.study.words import Run, Trial
 
 
 def confirmed_durations(trials: Sequence[Trial]) -> str:
@@ -49,6 +44,11 @@ def caveats(
             f"the machine's speed drifted: one config's speed moved by about {run.drift:.0%} "
             f"between probes, so headroom was widened to about {headroom:.0%}. A quieter machine "
             "would give higher figures"
+        )
+    if thin := [str(trial.trial) for trial in run.front if lacks_margin(trial, headroom)]:
+        yield (
+            f"trial(s) {', '.join(thin)} passed with less than {headroom:.0%} of headroom, and may "
+            "not hold when the machine is slower: raise budget.minutes"
         )
     if forecasts_miss(trials):
         yield (

@@ -42,11 +42,15 @@ def measure(
     requests = _requests(rate, seconds)
     job = prepare(file)
     seed = job.study.seed if seed is None else seed
+    warnings = [note for note in job.data.notes if "generated" in note]
 
     def probe(rig: Rig) -> Probe:
         with contextlib.suppress(ConfigFailed):  # the probe counts the errors, and shows the first
             ramp(rig)
-        return rig.probe(rate, requests, seed, "measure")[0]
+        found = rig.probe(rate, requests, seed, "measure")[0]
+        if found.errors and (words := rig.deployment.last_words()):
+            warnings.append(f"the server's last words: {words}")
+        return found
 
     with home.measuring(job.study.name):
         if trial_number is None:
@@ -68,7 +72,11 @@ def measure(
             except ConfigFailed as error:
                 raise AutotuneError(f"trial {trial_number}", str(error), "try another") from None
 
-    warnings = [note for note in job.data.notes if "generated" in note]
+    if found.late_answers or found.unsent:
+        warnings.append(
+            f"the server is overloaded: {found.late_answers} more answers came after "
+            f"workload.timeout_ms, and {found.unsent} requests timed out unsent. Try a lower --rate"
+        )
     if found.client_limited:
         warnings.append("the generator lagged, so part of this latency is not the server's")
     if requests < (fewest := fewest_to_prove(job.study.target)):

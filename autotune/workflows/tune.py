@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from functools import partial
 
 from autotune.errors import AutotuneError
-from autotune.measure.confirm import WORTH_ANOTHER
+from autotune.measure.confirm import confirming_probe, lacks_margin
 from autotune.measure.drift import beyond_drift, drift, widened
 from autotune.measure.lab import Lab
 from autotune.search.budget import Budget
@@ -67,7 +67,7 @@ class Tuning:
         self._trials = store.trials(run) if run.run else []
         self._budget = Budget(job.study, run.search_seconds, run.build_seconds)
         self._in_hand: Trial | None = None
-        self._margins: dict[int, float] = {}  # the headroom in force when each was confirmed
+        self._redone: set[int] = set()
 
     def complete(self, last_front: Sequence[Config]) -> Run:
         job = self._job
@@ -141,20 +141,22 @@ class Tuning:
             trial, share_s = waiting[0], self._budget.confirm_share(waiting)
             others = [other for other in self._trials if other is not trial]
             intact &= self._work_on(trial, partial(lab.confirm, trial, others, share_s)).feasible
-            self._margins[trial.trial] = self._headroom()
+            if trial.status == "confirmed":
+                self._redone.add(trial.trial)
         return intact
 
     def _unconfirmed(self) -> list[Trial]:
         """The front to be, and then the baseline. Measuring that again may show a drift which
         calls for a wider margin than a config was confirmed with, and then it is due again."""
         ordered = {t.trial: t for t in (*self._front(self._trials), *self._trials[:1])}
-        now = 1 - self._headroom()
+        return [t for t in ordered.values() if t.status == "measured" or self._is_due_again(t)]
 
-        def due(trial: Trial) -> bool:
-            then = 1 - self._margins.get(trial.trial, 1)
-            return trial.status == "measured" or (trial.feasible and then > now * WORTH_ANOTHER)
-
-        return list(filter(due, ordered.values()))
+    def _is_due_again(self, trial: Trial) -> bool:
+        probe = confirming_probe(trial)
+        in_time = probe and self._budget.left() > 2 * probe.seconds
+        return bool(
+            in_time and trial.trial not in self._redone and lacks_margin(trial, self._headroom())
+        )
 
     def _headroom(self) -> float:
         return widened(self._study.target.headroom, drift(t.probes for t in self._trials))

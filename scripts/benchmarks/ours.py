@@ -21,7 +21,7 @@ from autotune.study.words import Config
 from autotune.workflows.baseline import build, open_lab
 from autotune.workflows.prepare import prepare
 
-BISECTIONS = 5
+BISECTIONS = 6
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def tune(study: Path, home: Path, seed: int = 0) -> Tuned:
                 time.sleep(0.25)
     ended = time.time()
     if process.returncode:
-        sys.exit((home / "log").read_text())
+        raise RuntimeError((home / "log").read_text())
     result = json.loads((home / "result.json").read_text())
     journal = subprocess.check_output(_command("trials", result["study"]), env=environment)
     confirmed = datetime.fromisoformat(result["front"][0]["confirmed_at"]).timestamp()
@@ -85,13 +85,16 @@ def replay_p99(rig: Rig, rate: float, requests: int, seed: int) -> float:
 def replayed_limits(
     rigs: Sequence[Rig], guesses: Sequence[float], target_ms: float, seconds: float
 ) -> list[float]:
-    """Bisects each config's limit on one schedule, by turns, so that all meet the same machine."""
-    brackets = [[guess / 2, guess * 1.5] for guess in guesses]
+    """Bisects each config's limit on one schedule, by turns, so that all meet the same machine.
+
+    The result is the highest rate that met the target, or 0; so it is at most 1.6 times the guess.
+    """
+    brackets = [[guess / 2.5, guess * 1.6] for guess in guesses]
     for _ in range(BISECTIONS):
         for rig, bracket in zip(rigs, brackets, strict=True):
             rate = math.sqrt(math.prod(bracket))
             bracket[replay_p99(rig, rate, round(rate * seconds), seed=7) > target_ms] = rate
-    return [math.sqrt(math.prod(bracket)) for bracket in brackets]
+    return [low * (low > guess / 2.5) for (low, _), guess in zip(brackets, guesses, strict=True)]
 
 
 def cpu_seconds(process: psutil.Process) -> float:

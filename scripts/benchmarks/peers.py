@@ -26,7 +26,7 @@ PERF_ANALYZER = "tritonclient==2.51.0"
 MODES = ("optuna", "quick", "brute")
 LONGEST_S = 1200
 # Quick mode can cycle for ever over configs that it has measured.
-STALLED_S = 30
+STALLED_S = 20
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def triton(repository: Path, scratch: Path) -> Iterator[dict[str, int]]:
         address = (LOOPBACK, ports["http"])
         while Control(address, "", HTTP, address).server_id() != identity:
             if server.exit_code(0.05) is not None:
-                sys.exit("\n".join(server.output()))
+                raise RuntimeError("\n".join(server.output()))
         yield ports
 
 
@@ -115,7 +115,7 @@ def fastest_mode(
             best |= _winner(folder, model.name, target_ms)
         print(f"Model Analyzer on {model.name}, {mode}: {outcomes[mode]}", file=sys.stderr)
     if not best:
-        sys.exit(f"No mode of Model Analyzer finished: {outcomes}")
+        raise RuntimeError(f"No mode of Model Analyzer finished: {outcomes}")
     return best | {"modes": outcomes}
 
 

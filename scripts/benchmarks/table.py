@@ -1,5 +1,6 @@
 """The benchmark's measurements as Markdown, each figure beside its goal."""
 
+import math
 from collections.abc import Iterator
 from statistics import mean, median
 
@@ -26,6 +27,11 @@ def _rows(figures: dict) -> Iterator[Row]:
         good = sum(run["of_best"] >= 0.95 for run in runs)
         words = f"{_share(good, runs)}; at worst {min(run['of_best'] for run in runs):.0%}"
         yield f"Winner within 95% of the best, {name}", words, "9 of 10", good >= 0.9 * len(runs)
+    for name, found in known.items():
+        spot, best = found["spot_rps"], found["best_rps"]
+        config = "batch {} x {}".format(*found["best"])
+        words = f"{config}: {spot:.0f} requests/s against {best:.0f} simulated"
+        yield f"Spot check of the best, {name}", words, "within 10%", abs(spot / best - 1) <= 0.1
     for name, found in _models(figures):
         runs = found["runs"]
         held = sum(run["held"] for run in runs)
@@ -34,10 +40,10 @@ def _rows(figures: dict) -> Iterator[Row]:
         best = real["variants"]
         ours, theirs = best["limits"]
         words = (
-            f"{ours:.0f} against {theirs:.0f} requests/s: {ours / theirs:.1f}x; "
+            f"{ours:.0f} against {theirs:.0f} requests/s: {ours / (theirs or math.nan):.1f}x; "
             f"accuracy {best['relative_delta']:+.2%}"
         )
-        met = ours >= 1.5 * theirs and best["relative_delta"] >= -0.01
+        met = 0 < 1.5 * theirs <= ours and best["relative_delta"] >= -0.01
         yield "Winner over variants against Model Analyzer's", words, "≥ 1.5x", met
     if found := figures.get("loadgen"):
         words = f"{found['result']} at {found['rps']:.0f} requests/s, p99 {found['p99_ms']:.0f} ms"
@@ -82,12 +88,4 @@ def markdown(figures: dict) -> str:
         modes = "; ".join(f"{mode} {outcome}" for mode, outcome in theirs["modes"].items())
         replayed = f"{theirs['reported_rps']:.0f} requests/s: p99 {theirs['replay_p99_ms']:.0f} ms"
         lines.append(f"| {name} | {whole:.0f} s | {modes} | {replayed} |")
-    lines += [
-        "",
-        "| model | best config | its simulated limit | on the server |",
-        "|---|---|---|---|",
-    ]
-    for name, found in figures.get("known", {}).items():
-        best = "batch {}, {} instance(s)".format(*found["best"])
-        lines.append(f"| {name} | {best} | {found['best_rps']:.0f} | {found['spot_rps']:.0f} |")
     return "\n".join(lines)

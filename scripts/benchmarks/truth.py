@@ -15,7 +15,7 @@ REQUESTS = 100_000
 # What Triton's Python backend and the transport add. The benchmark's spot checks test these.
 BATCH_MS, ROW_MS, TRANSPORT_MS = 0.3, 0.1, 0.4
 ARRIVALS = np.random.default_rng(2024).exponential(size=REQUESTS).cumsum()
-SEARCHES = 200
+SEARCHES = 100
 
 
 @dataclass(frozen=True)
@@ -66,22 +66,24 @@ def true_limit(
 
 def trials_needed(limits: dict[tuple[int, int], float], sampler: str) -> float:
     """The mean number of distinct configs that a sampler tries, up to the first within 95% of the
-    best. It is told each config's true limit, free of noise, and a repeat costs it nothing."""
+    best. It is told each config's true limit, free of noise, and a repeat costs it nothing.
+    Like autotune it has the baseline, the first config, for free."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     axes = [sorted({key[axis] for key in limits}) for axis in range(2)]
     good = {key for key, limit in limits.items() if limit >= 0.95 * max(limits.values())}
     if sampler == "random":
-        return (len(limits) + 1) / (len(good) + 1)
+        return len(limits) / (len(good) + 1)
     counts = []
     for seed in range(SEARCHES):
         study = optuna.create_study(
             direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed)
         )
+        study.enqueue_trial({"0": 0, "1": 0})
         tried: set[tuple[int, ...]] = set()
         while not tried & good and len(study.trials) < 5 * len(limits):
             trial = study.ask()
             key = tuple(a[trial.suggest_int(str(n), 0, len(a) - 1)] for n, a in enumerate(axes))
             study.tell(trial, limits[key])
             tried.add(key)
-        counts.append(len(tried))
+        counts.append(len(tried) - 1)
     return statistics.mean(counts)
