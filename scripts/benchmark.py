@@ -37,7 +37,7 @@ KNOWN = {
     "padded": Known(10, 3, padded=1),
 }
 BANKING77 = ROOT / "studies" / "banking77"
-PARTS = ("generator", "real", "loadgen", "large", "known")
+PARTS = ("generator", "real", "loadgen", "large", *KNOWN)
 
 
 class Benchmark:
@@ -66,25 +66,39 @@ class Benchmark:
         with ours.deployed(study, self.home, tuned.winner["config"]) as rig:
             p99 = ours.replay_p99(rig, rate, round(rate * self.options.seconds), 100 + seed)
         run = {"to_winner_s": tuned.to_winner_s, "whole_s": tuned.whole_s, "rps": rate}
+        run |= {"drift": tuned.result["drift"], "config": tuned.winner["config"]}
+        run["trial_seconds"] = [trial["seconds"] for trial in tuned.trials]
+        run["probe_seconds"] = {
+            purpose: sum(
+                p["seconds"] for t in tuned.trials for p in t["probes"] if p["purpose"] == purpose
+            )
+            for purpose in ("search", "confirm")
+        }
         run |= {"trials": len(tuned.trials), "replay_p99_ms": p99, "held": p99 <= TARGET_MS}
-        print(f"{study.stem}, seed {seed}: {run}", file=sys.stderr)
+        print(f"{study.stem}, seed {seed}: {json.dumps(run)}", file=sys.stderr)
         return tuned, run
 
     def model_analyzer(
-        self, study: Path, model: Path, like: dict, instances: int, inputs: Path | None = None
+        self,
+        study: Path,
+        model: Path,
+        like: dict,
+        instances: int,
+        runs: list[dict],
+        inputs: Path | None = None,
     ) -> dict:
         work = self.work / f"analyzer-{model.name}"
-        found = peers.fastest_mode(self.tools, model, work, instances, TARGET_MS, inputs)
+        decisive_s = 4 * statistics.median(run["to_winner_s"] for run in runs)
+        found = peers.fastest_mode(
+            self.tools, model, work, instances, TARGET_MS, inputs, decisive_s
+        )
         config = like | {key: found[key] for key in like.keys() & found.keys()}
         rate = found["reported_rps"]
         with ours.deployed(study, self.home, config) as rig:
             p99 = ours.replay_p99(rig, rate, round(rate * self.options.seconds), 100)
         return found | {"config": config, "replay_p99_ms": p99}
 
-    def known(self) -> dict:
-        return {name: self.one_known(name) for name in self.options.models}
-
-    def one_known(self, name: str) -> dict:
+    def known(self, name: str) -> dict:
         model = self.known_folder(name)
         study = self.study(name, model, SPACE)
         limits = {
@@ -117,7 +131,7 @@ class Benchmark:
             "spot_rps": spot,
             "tpe": trials_needed(limits, "tpe"),
             "random": trials_needed(limits, "random"),
-            "model_analyzer": self.model_analyzer(study, model, like, len(INSTANCES)),
+            "model_analyzer": self.model_analyzer(study, model, like, len(INSTANCES), runs),
         }
 
     def real(self) -> dict:
@@ -132,7 +146,8 @@ class Benchmark:
         arrays = {name: rows for name, rows in np.load(data).items() if name != "label"}
         rows = [{name: rows[n].tolist() for name, rows in arrays.items()} for n in range(1000)]
         (self.work / "inputs.json").write_text(json.dumps({"data": rows}))
-        theirs = self.model_analyzer(study, folder, like, 2, self.work / "inputs.json")
+        timed = [run for _, run in runs]
+        theirs = self.model_analyzer(study, folder, like, 2, timed, self.work / "inputs.json")
 
         full = BANKING77.with_suffix(".yaml")
         tuned = ours.tune(full, self.home)
@@ -149,7 +164,7 @@ class Benchmark:
             "whole_s": tuned.whole_s,
             "result": tuned.result,
         }
-        return {"runs": [run for _, run in runs], "model_analyzer": theirs, "variants": variants}
+        return {"runs": timed, "model_analyzer": theirs, "variants": variants}
 
     def exported(self, study: str, name: str) -> Path:
         """The runner's folder for Model Analyzer, set back to the model as it was given."""
@@ -164,7 +179,7 @@ class Benchmark:
     def loadgen(self) -> dict:
         study = self.study("linear", self.known_folder("linear"), SPACE)
         winner = ours.tune(study, self.home, seed=20).winner
-        seconds, logs = 6 * self.options.seconds, self.work / "loadgen"
+        seconds, logs = 60, self.work / "loadgen"
         with ours.deployed(study, self.home, winner["config"]) as rig:
             return generators.loadgen(rig, winner["throughput_rps"], TARGET_MS, seconds, logs)
 
@@ -174,14 +189,13 @@ class Benchmark:
             self.study("small", model, SPACE),
             self.study("large", model, SPACE | {"queue_delay_us": DELAYS_US}),
         ]
-        pairs = [[ours.tune(s, self.home, seed) for s in studies] for seed in range(30, 32)]
-        small, large = zip(*pairs, strict=True)
+        small, large = (ours.tune(study, self.home, seed=30) for study in studies)
         return {
             # A batch of one has no delay to choose.
             "configs": ((len(BATCHES) - 1) * len(DELAYS_US) + 1) * len(INSTANCES),
-            "small_s": statistics.mean(run.whole_s for run in small),
-            "large_s": statistics.mean(run.whole_s for run in large),
-            "peak_mb": max(run.peak_mb for run in large),
+            "small_s": small.whole_s,
+            "large_s": large.whole_s,
+            "peak_mb": large.peak_mb,
         }
 
     def generator(self) -> dict:
@@ -209,23 +223,28 @@ class Benchmark:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--models", nargs="+", choices=KNOWN, default=list(KNOWN))
     parser.add_argument("--seeds", type=int, default=10, help="runs on each test model")
     parser.add_argument("--real-seeds", type=int, default=3, help="runs on the real model")
-    parser.add_argument("--seconds", type=float, default=10, help="of each replay")
+    parser.add_argument("--seconds", type=float, default=8, help="of each replay")
     parser.add_argument("--peers", type=Path, default=ROOT / ".venv-peers", help="installed here")
     parser.add_argument("--json", type=Path, help="also write every measurement here")
     options = parser.parse_args()
     if "real" in options.only and not (BANKING77 / "intents.onnx").exists():
         parser.error("the real model is missing: run scripts/prepare_banking77.py first")
     host = read_host()
-    figures = {"conditions": f"{host.cpu}, {host.cores} cores; p99 <= {TARGET_MS} ms, Poisson."}
+    figures: dict = {
+        "conditions": f"{host.cpu}, {host.cores} cores; p99 <= {TARGET_MS} ms, Poisson."
+    }
     failed = []
     with tempfile.TemporaryDirectory() as work:
         benchmark = Benchmark(options, Path(work))
         for part in options.only:
             try:
-                figures[part] = getattr(benchmark, part)()
+                if part in KNOWN:
+                    found = benchmark.known(part)
+                    figures.setdefault("known", {})[part] = found
+                else:
+                    figures[part] = getattr(benchmark, part)()
             except Exception:  # the other parts are still worth their hour
                 failed.append(part)
                 traceback.print_exc()

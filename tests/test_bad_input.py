@@ -15,6 +15,11 @@ def study(tmp_path):
     classifier_data(tmp_path / "eval.npz")
     np.savez(tmp_path / "narrow.npz", x=np.ones((9, 31)), label=np.ones(9))
     np.savez(tmp_path / "classes.npz", x=np.ones((90, 32)), label=np.arange(90) // 20)
+    np.savez(
+        tmp_path / "nan.npz",
+        x=np.where(np.arange(90)[:, None] == 77, np.nan, np.ones(32)),
+        label=np.ones(90),
+    )
     quality = {"data": "eval.npz", "labels": "label"}
     write_study(tmp_path / "s.yaml", model="m.onnx", target={"p99_ms": 100}, quality=quality)
 
@@ -34,6 +39,7 @@ def refused(cli, *arguments):
         ("quality.data=gone.npz", "there is no file"),
         ("quality.data=narrow.npz", "shape [31], and the model takes [32]"),
         ("quality.data=classes.npz", "the label 4 is not a class"),
+        ("quality.data=nan.npz", "the model fails on row 77 of nan.npz"),
         ("search_space={backend: onnxruntime, precision: bf16}", "no bf16 kernels"),
     ],
 )

@@ -132,3 +132,15 @@ def test_a_miss_at_a_lower_rate_undoes_a_pass():
 
 def test_a_pass_that_its_replay_calls_lucky_is_no_floor():
     assert next_rate([probe(130, True, 90)]) == pytest.approx(90 * 0.96)
+
+
+def test_a_config_that_meets_the_target_without_a_proof_is_kept_and_barely_stepped_down():
+    class Stalling(FakeProber):
+        def probe(self, rate, requests, seed, purpose, rule):
+            return probe(rate, rate < 90, proven=False, cut_short=True, purpose=purpose)
+
+    made, kept = confirm(
+        Stalling(0), [probe(95, True, 100)], TARGET, lambda _: 0.08, 0, 60, lambda: 600
+    )
+    assert kept is made[1] and not kept.proven
+    assert made[-1].offered_rps > 70

@@ -142,3 +142,9 @@ def test_the_interval_covers_the_true_delta_95_times_in_100():
 def test_malformed_outputs(answer, words):
     with pytest.raises(BadOutputs, match=words):
         gather([answer], [Tensor("y", "FP32", (1, -1))], {"y": np.ones((1, 2))})
+
+
+@pytest.mark.parametrize("name", ["accuracy", "f1", "roc_auc", "top_2"])
+def test_one_hot_labels_are_classes(name):
+    function, one_hot = metric(name).function, np.eye(SCORES.shape[1])[LABELS]
+    assert function(SCORES, one_hot) == function(SCORES, LABELS)

@@ -138,7 +138,7 @@ def test_the_budget_times_builds_apart_and_reserves_confirmation():
     with budget.building():
         now[0] += 500
     assert (budget.left(), budget.build_seconds) == (120, 500)
-    trials = [records.trial(0, rps=200).but(seconds=5)]
+    trials = [records.trial(0, rps=200).but(seconds=5)] * 2
     now[0] += 105
     assert budget.stop(trials, to_confirm=[]) is None
     assert budget.stop(trials, to_confirm=trials) == "minutes"

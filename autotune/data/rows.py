@@ -46,6 +46,11 @@ class Rows:
     def shuffled(self, seed: int) -> "Rows":
         return self.take(np.random.default_rng(seed).permutation(len(self)))
 
+    def not_finite(self) -> list[int]:
+        """The rows that hold NaN or an infinity."""
+        floats = (a.reshape(len(a), -1) for a in self.inputs.values() if a.dtype.kind == "f")
+        return sorted({int(row) for a in floats for row in np.flatnonzero(~np.isfinite(a).all(1))})
+
     def keys(self) -> list[bytes]:
         """Equal for rows with equal inputs."""
         return [_digest(list(self.request(row).values())) for row in range(len(self))]

@@ -1,5 +1,6 @@
 """Confirms a throughput on fresh schedules, stepping down until one passes."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -52,7 +53,7 @@ def confirm(
     share_s: float,
     seconds_left: Callable[[], float],
 ) -> tuple[list[Probe], Probe | None]:
-    """The probes made, and the one to report: None when none passed.
+    """The probes made, and the one to report: when none passed, the fastest below every miss.
 
     `headroom` gives the margin below the limit, in the light of this config's probes so far.
     """
@@ -83,7 +84,9 @@ def confirm(
             return made, probe
         rate, probe = revised, second  # a miss at a lower rate undoes the pass
 
-    for step in STEPS_DOWN:
+    for _ in STEPS_DOWN:
+        # A probe that met the target, and only fell short of proving it, calls for no larger step.
+        step = STEPS_DOWN[min(len(STEPS_DOWN) - 1, sum(not p.met_target for p in made[1:]))]
         informed = [below_limit()]
         if probe.limit_estimate_rps:
             informed.append(prober.predicted_limit(_provable(target, rate, share_s)))
@@ -93,7 +96,9 @@ def confirm(
             break
         if passed(probe := attempt(rate), target):
             return made, probe
-    return made, None
+    missed = min((p.offered_rps for p in made if not p.met_target), default=math.inf)
+    unproven = (p for p in made if p.met_target and p.offered_rps < missed)
+    return made, max(unproven, key=lambda p: p.offered_rps, default=None)
 
 
 def _provable(target: Target, rate: float, share_s: float) -> Bounds:

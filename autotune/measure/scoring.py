@@ -34,12 +34,12 @@ class Scorer:
         self._alone: dict[Variant, Outputs] = {}
 
     def rehearse(self, rig: Rig, rows: int) -> None:
-        """Tries the metric on all the labels, with the answers to the first rows standing in."""
-        outputs = self._gather(
-            rig, self._ask(rig, range(min(rows, len(self.rows))), [1]), "quality"
-        )
+        """Tries the metric on all the labels, with the answers to a few rows standing in. Some
+        models take NaN as a missing value, so such rows are tried rather than refused."""
+        tried = [*self.rows.not_finite()[:rows], *range(min(rows, len(self.rows)))]
+        outputs = self._gather(rig, self._ask(rig, tried, [1]), "quality", tried)
         if self._judge:
-            repeated = np.arange(len(self.rows)) % min(rows, len(self.rows))
+            repeated = np.arange(len(self.rows)) % len(tried)
             self._judge.assess_baseline({name: rows[repeated] for name, rows in outputs.items()})
 
     def alone(self, rig: Rig) -> Quality:
@@ -112,11 +112,17 @@ class Scorer:
             refusal.row = rows[refusal.row or 0]
             raise
 
-    def _gather(self, rig: Rig, answers: list[bytes], failure: Failure) -> Outputs:
+    def _gather(
+        self, rig: Rig, answers: list[bytes], failure: Failure, rows: Sequence[int] = ()
+    ) -> Outputs:
         try:
             decoded = [rig.load.wire.decode(answer) for answer in answers]
             return gather(decoded, self._outputs, self._reference)
         except (BadOutputs, ValueError) as error:
+            if isinstance(error, BadOutputs) and error.row is not None and not self._reference:
+                refusal = RequestRefused(failure, str(error))
+                refusal.row = rows[error.row] if rows else error.row
+                raise refusal from None
             when = "when batched, " if failure == "batching" else ""
             raise ConfigFailed(failure, f"{when}{error}") from None
 

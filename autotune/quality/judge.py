@@ -7,7 +7,7 @@ import numpy as np
 from autotune.data.rows import Rows
 from autotune.errors import BadInput, suggest
 from autotune.model.signature import Tensor
-from autotune.quality.metrics import Metric, find_metric
+from autotune.quality.metrics import Metric, find_metric, is_one_hot
 from autotune.quality.outputs import Outputs
 from autotune.quality.verdict import MetricFailed, compare, score
 from autotune.study.arrays import Array
@@ -90,4 +90,5 @@ def _default_metric(output: Tensor, labels: Array | None) -> str:
     if labels is None:
         return "cosine" if width != 1 else "agreement"
     one_class_a_row = labels.size == len(labels) and (width != 1 or output.dtype.kind != "f")
-    return "rmse" if labels.dtype.kind == "f" and not one_class_a_row else "accuracy"
+    has_classes = labels.dtype.kind != "f" or one_class_a_row or is_one_hot(labels)
+    return "accuracy" if has_classes else "rmse"

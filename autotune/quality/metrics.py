@@ -42,8 +42,18 @@ def classes(outputs: Array) -> Array:
     return _flat(outputs > (0.5 if is_probability else 0)).astype(int)
 
 
+def is_one_hot(labels: Array) -> bool:
+    numbers = labels.ndim > 1 and labels.shape[-1] > 1 and labels.dtype.kind in "biuf"
+    return bool(numbers and np.isin(labels, (0, 1)).all() and (labels.sum(axis=-1) == 1).all())
+
+
+def _class_labels(outputs: Array, labels: Array) -> Array:
+    scored = outputs.dtype.kind == "f" and labels.shape == outputs.shape
+    return _flat(labels.argmax(axis=-1) if scored and is_one_hot(labels) else labels)
+
+
 def _paired_classes(outputs: Array, labels: Array) -> tuple[Array, Array]:
-    predicted, truth = classes(outputs), _flat(labels)
+    predicted, truth = classes(outputs), _class_labels(outputs, labels)
     if predicted.shape != truth.shape:
         raise ValueError(
             f"each row gives {predicted.shape[1]} prediction(s) and has {truth.shape[1]} label(s)"
@@ -90,7 +100,7 @@ def f1(outputs: Array, labels: Array) -> float:
 
 
 def _scores(outputs: Array, labels: Array) -> tuple[Array, Array]:
-    scores, truth = _flat(outputs), _flat(labels)
+    scores, truth = _flat(outputs), _class_labels(outputs, labels)
     if outputs.dtype.kind != "f" or truth.shape[1] != 1:
         raise ValueError("it needs one score per class, and one label per row")
     _check_class_ids(truth, max(2, scores.shape[1]))

@@ -11,7 +11,7 @@ Outputs = dict[str, Array]  # by name, a row for each request; of objects where 
 
 
 class BadOutputs(Exception):
-    pass
+    row: int | None = None  # the first that shows the fault, where only some do
 
 
 def gather(
@@ -38,8 +38,10 @@ def _check_numbers(name: str, rows: list[Array], expected: Array | None) -> None
     """An infinity may be meant, as in masked logits: it is wrong where the baseline has none."""
     if rows[0].dtype.kind != "f":
         return
-    if count := sum(bool(np.isnan(row).any()) for row in rows):
-        raise BadOutputs(f"the output '{name}' holds NaN in {count} of {len(rows)} rows")
+    if spoilt := [index for index, row in enumerate(rows) if np.isnan(row).any()]:
+        fault = BadOutputs(f"the output '{name}' holds NaN in {len(spoilt)} of {len(rows)} rows")
+        fault.row = spoilt[0] if len(spoilt) < len(rows) else None
+        raise fault
     for row, right in () if expected is None else zip(rows, expected, strict=False):
         if np.isinf(row).any() and not np.isinf(right).any():
             raise BadOutputs(f"the output '{name}' holds an infinity where the baseline has none")

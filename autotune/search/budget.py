@@ -52,6 +52,8 @@ class Budget:
         """Why there is no room for another trial, if so."""
         if len(trials) >= self._limits.trials:
             return "trials"
+        if len(trials) == 1:
+            return None  # the baseline alone answers nothing
         needed = sum(DEPLOYMENT_S + PROBES_TO_CONFIRM * self._probe_s(t) for t in to_confirm)
         reserve = min(needed, MOST_RESERVED * self._limits.minutes * 60)
         typical = statistics.median(trial.seconds for trial in trials)

@@ -101,11 +101,14 @@ def default_search_space(
     """Fitted to the model and the machine. Precision is lowered only where it can be judged."""
     runner = baseline.runtime == "runner"
     lowered = runner and has_evaluation and baseline.precision == "fp32"
+    given = max(1, baseline.max_batch_size)
+    # Python code may have been written for the limit that it declares.
+    largest = given if given > 1 and not runner else math.inf
     most_instances = min(cores if runner else max(2, cores), 16)
     powers = (2**power for power in range(int(math.log2(most_instances)) + 1))
     return SearchSpace.model_validate(
         {
-            "max_batch_size": [1, 2, 4, 8, 16, 32, max(1, baseline.max_batch_size)],
+            "max_batch_size": [n for n in (1, 2, 4, 8, 16, 32, given) if n <= largest],
             "queue_delay_us": {
                 "min": 0,
                 "max": min(int(min(target.bounds_ms.values()) * 250), 10**6),

@@ -73,7 +73,11 @@ class Store:
             raise BadInput(study, cause, f"run the study, or give --run one of: {listed}")
         with self._transaction() as connection:
             names = list(connection.scalars(sa.select(runs.c.study).distinct()))
-        fix = suggest(study, names) if names else "run a study first, or name a store with --store"
+        fix = (
+            suggest(study, names)
+            if names
+            else "run the study, go to the folder where it ran, or name its store with --store"
+        )
         raise BadInput(study, f"there is no study of this name in {self.url}", fix)
 
     def trials(self, run: Run) -> list[Trial]:

@@ -30,6 +30,9 @@ def caveats(
     for trial in shown.values():
         name = f"trial {trial.trial}" if trial.trial else "the baseline"
         yield from (f"{name}: {words}" for words in _of_trial(trial, study, cycle))
+    broken = ("load", "crash", "hang", "batching")
+    for trial in {t.failure: t for t in trials[:0:-1] if t.failure in broken}.values():
+        yield f"trial {trial.trial} ({trial.config}) failed: {trial.reason}. Do not deploy its like"
     if unconfirmed:
         numbers = ", ".join(str(trial.trial) for trial in unconfirmed)
         yield f"trial(s) {numbers} might be on the front, unconfirmed: raise budget.minutes"
@@ -62,7 +65,12 @@ def _of_trial(trial: Trial, study: Study, cycle: int) -> Iterator[str]:
         yield str(trial.reason)
         return
     probe, fewest = confirming_probe(trial), fewest_to_prove(study.target)
-    if probe and not probe.proven:
+    if probe and probe.cut_short:
+        yield (
+            f"it met {study.target} on {probe.requests:,} requests, but stalls kept any rate from "
+            "proving it: try a quieter machine"
+        )
+    elif probe and not probe.proven:
         seconds = fewest / probe.offered_rps
         yield (
             f"{probe.requests} requests cannot prove {study.target}. That takes {fewest}, which is "

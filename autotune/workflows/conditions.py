@@ -13,7 +13,7 @@ from autotune.variants.catalogue import BACKENDS
 from autotune.workflows.prepare import Prepared
 
 
-def conditions(job: Prepared, duration: str) -> Conditions:
+def conditions(job: Prepared, duration: str, headroom: float | None = None) -> Conditions:
     study, model, judge = job.study, job.model, job.judge
     workload, evaluation = job.data.workload, job.data.evaluation
     used = {variant.backend for variant in (job.space.baseline, *job.space.variants)}
@@ -49,7 +49,7 @@ def conditions(job: Prepared, duration: str) -> Conditions:
             "generator": "on the server's host",
             "warmup": f"a ramp through the batch sizes, then up to {WARMUP_SHARE:.0%} more load",
             "duration": duration,
-            "headroom": study.target.headroom,
+            "headroom": round(headroom or study.target.headroom, 3),
             "seed": study.seed,
         },
         evaluation={

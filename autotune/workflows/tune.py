@@ -72,7 +72,9 @@ class Tuning:
     def complete(self, last_front: Sequence[Config]) -> Run:
         job = self._job
         if self._run.run:
-            self._progress.note(f"carrying on run {self._run.run} from {len(self._trials)} trials")
+            self._progress.note(
+                f"carrying on run {self._run.run} from {len(self._trials)} trial(s)"
+            )
         self._in_hand = baseline = Trial(trial=0, config=job.space.baseline)
         with self._budget.building():
             lab = open_lab(job, self._home.variants)
@@ -184,7 +186,7 @@ class Tuning:
             drift=drift(trial.probes for trial in trials),
             untried=() if run.stopped_by == "converged" else planner.untried(trials),
             nearest_miss=None if front else nearest_miss(trials, self._study),
-            conditions=conditions(self._job, duration),
+            conditions=conditions(self._job, duration, self._headroom()),
         )
         doubtful = [trial for trial in self._unconfirmed() if trial.status == "measured"]
         cycle = self._job.pattern.cycle

@@ -83,9 +83,16 @@ def triton(repository: Path, scratch: Path) -> Iterator[dict[str, int]]:
 
 
 def fastest_mode(
-    tools: Tools, model: Path, work: Path, instances: int, target_ms: float, inputs: Path | None
+    tools: Tools,
+    model: Path,
+    work: Path,
+    instances: int,
+    target_ms: float,
+    inputs: Path | None,
+    decisive_s: float,
 ) -> dict:
-    """Each mode gets as long as the fastest so far, since only that one counts."""
+    """Once a mode has finished, the others get as long as it took, or `decisive_s` if that is
+    less: finishing later than that would not change the verdict."""
     outcomes, best, limit_s = {}, {}, float(LONGEST_S)
     for mode in MODES:
         folder = work / mode
@@ -111,7 +118,7 @@ def fastest_mode(
             (folder / "config.yaml").write_text(yaml.safe_dump(settings))
             seconds, outcomes[mode] = _profile(tools, folder, limit_s)
         if seconds:
-            limit_s, best = seconds, {"mode": mode, "seconds": seconds}
+            limit_s, best = min(seconds, decisive_s), {"mode": mode, "seconds": seconds}
             best |= _winner(folder, model.name, target_ms)
         print(f"Model Analyzer on {model.name}, {mode}: {outcomes[mode]}", file=sys.stderr)
     if not best:
