@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -114,7 +115,7 @@ def _intact_files(entry: Path) -> dict[str, str] | None:
 
 def _save(rows: Rows, model: Model, path: Path) -> Path:
     """In the shapes that the graph sees, which are the requests' after any `reshape`."""
-    arrays = dict(rows.inputs)
+    arrays: dict[str, Any] = dict(rows.inputs)
     for entry in model.config.input:
         if entry.HasField("reshape"):
             batch = [1] * (model.config.max_batch_size > 0)
