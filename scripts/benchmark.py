@@ -4,7 +4,7 @@
     python scripts/prepare_banking77.py FOLDER
     python scripts/benchmark.py
 
-docs/results.md has the method. It takes over an hour: run nothing beside it.
+docs/results.md has the method. It takes about 80 minutes: run nothing beside it.
 """
 
 import argparse

@@ -112,11 +112,11 @@ def test_a_variant_that_is_plainly_bad_is_failed_on_its_first_rows(tmp_path):
 @pytest.mark.parametrize("shares_device", [0, 1])
 def test_calibration_tells_whether_instances_contend(tmp_path, shares_device):
     device = {"device": tmp_path / "device.lock"} if shares_device else {}
-    known_model(tmp_path / "m", base_ms=150, **device)
+    known_model(tmp_path / "m", max_batch_size=2, base_ms=250, **device)
     lab, baseline = lab_for(tmp_path, target={"p99_ms": 5000})
-    with lab.deployed(baseline.but(instance_count=2)) as rig:
+    with lab.deployed(baseline.but(instance_count=3, dynamic_batching=True)) as rig:
         timing, _ = calibration.loaded(rig, calibration.idle(rig).timing)
-    assert round(timing.contention) == shares_device
+    assert timing.contention == pytest.approx(shares_device, abs=0.25)
 
 
 def test_a_generator_that_cannot_keep_up_gets_more_processes(tmp_path):

@@ -8,6 +8,7 @@ from scipy.special import ndtri
 from autotune.measure.rig import Rig
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.curve import ENOUGH_EXECUTIONS, pooled
+from autotune.study.arrays import Array
 from autotune.study.words import Timing
 
 IDLE_REQUESTS = (5, 40)
@@ -57,44 +58,41 @@ def ramp(rig: Rig) -> float:
 
 def loaded(rig: Rig, lone: Timing) -> tuple[Timing, float]:
     """The timing of every batch size, given that of lone requests; and the best rate reached."""
-    instances, lone_ms = rig.config.instance_count, lone.batch_ms[1][0]
-    rig.closed([instances] * ROUNDS * instances)
-    together = rig.batches()
     reached_rps = ramp(rig)
-    seen = pooled(together, rig.batches())
-    if instances == 1:
-        return lone.but(batch_ms=seen), reached_rps
+    ramped = lone.but(batch_ms=rig.batches())
+    instances, lone_ms = rig.config.instance_count, lone.batch_ms[1][0]
+    # One request for each instance, too far apart to merge, and all within a lone one's time.
+    gap_ms = lone_ms / (4 * instances)
+    openers = np.arange(instances) * gap_ms
+    contention = _contention(rig, openers, lone_ms)
+    if not contention:
+        return ramped, reached_rps
 
-    # A machine whose speed swings can feign a slowdown once, so it must show each time.
-    together_ms = together[min(together)][0]
-    slowdown = together_ms / lone_ms
-    if slowdown >= CONTENDING:
-        rig.closed([1] * ROUNDS)
-        slowdown = min(slowdown, together_ms / min(rig.batches().items())[1][0])
-        rig.closed([instances] * ROUNDS * instances)
-        slowdown = min(slowdown, min(rig.batches().items())[1][0] / lone_ms)
-    if slowdown < CONTENDING:
-        return lone.but(batch_ms=seen), reached_rps
-
-    # Instances that took turns would be slower by their number, but for the first round.
-    contention = min(1.0, slowdown / (instances - (instances - 1) / (2 * ROUNDS)))
+    # Under contention the ramp's times include waits. Behind the openers, a batch runs alone.
     waited_ms, alone = contention * (instances - 1) * lone_ms, lone.batch_ms
     most = rig.config.largest_batch
     sizes = {most, *(m * 2**power for m in (2, 3) for power in range(most.bit_length()))}
     for wanted in sorted(n for n in sizes if 1 < n <= most):
-        size, ms = _burst(rig, wanted)
+        rig.timed(np.append(openers, [instances * gap_ms] * wanted))
+        size, (ms, _) = max(rig.batches().items())
         alone = pooled(alone, {size: (max(lone_ms, ms - waited_ms), ENOUGH_EXECUTIONS)})
         if ms - waited_ms > max(rig.load.target.bounds_ms.values()):
             break
-    shared = lone.but(batch_ms=alone, contention=round(contention, 3))
-    explains_ramp = reached_rps <= 1.1 * Batcher(rig.config, shared).capacity_rps
-    return shared if explains_ramp else lone.but(batch_ms=seen), reached_rps
+    shared = lone.but(batch_ms=alone, contention=contention)
+    explains_ramp = reached_rps <= 1.15 * Batcher(rig.config, shared).capacity_rps
+    return shared if explains_ramp else ramped, reached_rps
 
 
-def _burst(rig: Rig, size: int) -> tuple[int, float]:
-    """The size and time of a batch that runs nearly alone: in a burst, each instance takes one
-    request, and the rest wait together for the first to be free."""
-    count = size + (0 if rig.config.queue_delay_us else rig.config.instance_count)
-    rig.closed([count] * count)
-    formed, (ms, _) = max(rig.batches().items())
-    return formed, ms
+def _contention(rig: Rig, openers: Array, lone_ms: float) -> float:
+    """Batches that take turns on a device end one turn apart. 0 when that does not show clearly
+    each time: a machine whose speed swings can feign it once."""
+    instances, turns = len(openers), []
+    if instances == 1 or rig.config.queue_delay_us:
+        return 0.0
+    for _ in range(ROUNDS):
+        ended_ms = rig.timed(openers).ended * 1e3
+        if max(rig.batches(), default=0) == 1:  # none merged
+            turns.append(float(np.ptp(ended_ms)) / (instances - 1) / lone_ms)
+        if turns and turns[-1] * instances < CONTENDING:
+            return 0.0
+    return round(min(1.0, *turns), 3) if turns else 0.0

@@ -140,7 +140,10 @@ class Lab:
     ) -> Trial:
         assert trial.timing is not None
         self.announce("confirming on a fresh schedule")
-        prober, seed = Prober(rig, trial.timing, probed=True), self._seed(100 * (trial.trial + 1))
+        prober, seed = (
+            Prober(rig, trial.timing, trial.probes[-1].offered_rps),
+            self._seed(100 * (trial.trial + 1)),
+        )
         target = self.study.target
 
         def headroom(probes: Sequence[Probe]) -> float:

@@ -9,12 +9,13 @@ from autotune.simulation.limit import Bounds, fit_scale, simulated_limit
 from autotune.study.words import Probe, Timing
 
 SIMULATED_REQUESTS = 30_000
+LIKE_LOAD = 0.2
 
 
 class Prober:
-    def __init__(self, rig: Rig, timing: Timing, probed: bool = False) -> None:
+    def __init__(self, rig: Rig, timing: Timing, probed_rps: float = 0) -> None:
         self._rig, self.timing = rig, timing
-        self._last: BatchTimes = timing.batch_ms if probed else {}
+        self._last: tuple[float, BatchTimes] = probed_rps, timing.batch_ms
         pattern = rig.load.pattern
         self.cycle = pattern.cycle
         self._schedule = pattern.schedule(1, max(SIMULATED_REQUESTS, pattern.cycle), seed=0)
@@ -31,7 +32,11 @@ class Prober:
         probe, times = rig.probe(rate, requests, seed, purpose, rule)
         if not self.timing.contention:  # otherwise these times include waits for the device
             ran = rig.batches()
-            probe, self._last = probe.but(pace=pace(ran, self._last)), ran
+            (last_rps, before), self._last = self._last, (rate, ran)
+            # With several instances, a change of load alone can change how long a batch takes.
+            alike = rig.config.instance_count == 1 or abs(last_rps / rate - 1) <= LIKE_LOAD
+            if last_rps and alike:
+                probe = probe.but(pace=pace(ran, before))
             self.timing = self.timing.but(batch_ms=pooled(self.timing.batch_ms, ran))
         batcher = Batcher(rig.config, self.timing)
         scale, fits = fit_scale(

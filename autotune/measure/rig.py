@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autotune.load.evidence import Rule
-from autotune.load.generator import Timestamps, closed_loop
+from autotune.load.generator import Timestamps, closed_loop, open_loop
 from autotune.load.processes import open_loops
 from autotune.load.schedule import Pattern
 from autotune.load.summary import Purpose, summarize
 from autotune.load.transport import Ledger, Payloads, Wire
 from autotune.serving.server import ConfigFailed, Deployment, RequestRefused
 from autotune.simulation.curve import BatchTimes
+from autotune.study.arrays import Array
 from autotune.study.spec import Target
 from autotune.study.words import Config, Failure, Probe
 
@@ -62,6 +63,16 @@ class Rig:
     def closed(self, concurrency: Sequence[int]) -> Timestamps:
         """Of the workload's requests: number i leaves once under `concurrency[i]` are in flight."""
         return self._closed(self.load.payloads, concurrency)
+
+    def timed(self, schedule_ms: Array) -> Timestamps:
+        """A few of the workload's requests, each at its time."""
+        load, ledger = self.load, Ledger([0.0] * len(schedule_ms))
+        transport = load.wire.connect(self.deployment.address, ledger, len(schedule_ms))
+        times = open_loop(transport, load.payloads, schedule_ms / 1e3, load.timeout_s)
+        if ledger.errors:
+            self._check_errors(ledger, len(schedule_ms))
+            self.closed([1])  # finds a hang
+        return times
 
     def probe(
         self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule | None = None

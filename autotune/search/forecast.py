@@ -50,7 +50,7 @@ def within_reach(config: Config, anchor: Config) -> bool:
 
 def forecast(config: Config, anchors: Sequence[Trial]) -> Forecast:
     """`anchors` are measured trials of the config's variant."""
-    anchor = min(anchors, key=lambda trial: _distance(config, trial.config))
+    anchor = min(anchors, key=lambda trial: _distance(config, trial))
     known = anchor.config
     assert anchor.timing is not None
     loaded = anchor.host_memory_mb or 0
@@ -76,11 +76,14 @@ def _carried_over(timing: Timing, known: Config, config: Config) -> Timing:
     return timing.but(scale=timing.scale * speedup, contention=0)
 
 
-def _distance(config: Config, known: Config) -> tuple[float, ...]:
-    """An anchor should have as many threads, and have seen batches as large."""
+def _distance(config: Config, anchor: Trial) -> tuple[float, ...]:
+    """An anchor should have as many threads, and have seen batches as large. One of the same batch
+    size that has shown its instances to contend speaks for other numbers of them."""
+    known, contends = anchor.config, anchor.timing is not None and anchor.timing.contention > 0
     return (
         abs(math.log(_threads(known, config))),
         known.largest_batch < config.largest_batch,
+        not (contends and known.largest_batch == config.largest_batch),
         abs(math.log(config.instance_count / known.instance_count)),
         abs(known.largest_batch - config.largest_batch),
         abs(known.queue_delay_us - config.queue_delay_us),
