@@ -101,7 +101,10 @@ class Planner:
         rest = (c for c in self._space.configs() if is_open(c, trials))
         further = chain(self._drawn(trials), rest) if len(trials) - last_gain <= PATIENCE else ()
         around = [*self._neighbours(trials), *self._neighbours(trials, LINE)]
-        if around:  # the middle of the widest gap first, as in bisection
+        sizes = {trial.config.largest_batch for trial in trials}
+        # New batch sizes first, since a size's trial has already spoken for its instance counts.
+        around = [config for config in around if config.largest_batch not in sizes] or around
+        if around:  # the middle of the widest gap, as in bisection
             return max(around, key=lambda c: min(self._space.apart(c, t.config) for t in trials))
         return next(iter(further), None)
 
