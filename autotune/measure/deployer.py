@@ -50,9 +50,10 @@ class Deployer:
                 self._take_down()
 
     def _bring_up(self, config: Config) -> Rig:
-        rig, text, request = self._rig, self.artifact(config).config_pbtxt, self.load.payloads[0]
+        rig = self._rig
         if rig and rig.config == config:
             return rig
+        text, request = self.artifact(config).config_pbtxt, self.load.payloads[0]
         same_but_instances = rig and rig.config.but(instance_count=config.instance_count) == config
         if rig and same_but_instances and rig.deployment.resize(text, request):
             return Rig(rig.deployment, config, self.load)

@@ -140,11 +140,8 @@ class Lab:
     ) -> Trial:
         assert trial.timing is not None
         self.announce("confirming on a fresh schedule")
-        prober, seed = (
-            Prober(rig, trial.timing, trial.probes[-1].offered_rps),
-            self._seed(100 * (trial.trial + 1)),
-        )
-        target = self.study.target
+        prober = Prober(rig, trial.timing, trial.probes[-1].offered_rps)
+        seed, target = self._seed(100 * (trial.trial + 1)), self.study.target
 
         def headroom(probes: Sequence[Probe]) -> float:
             return widened(target.headroom, drift([probes, *(other.probes for other in others)]))

@@ -69,10 +69,11 @@ def next_rate(probes: Sequence[Probe], bar_rps: float = 0) -> float | None:
     to join the front: a close race gets a second probe, and a lost one needs no precision."""
     last, (low, high) = probes[-1], _bracket(probes)
     hopeless = not low and [p.limit_estimate_rps for p in probes[-2:]] == [0, 0]
-    near = last in trusted(probes)
+    believed = trusted(probes)
+    near = last in believed
     # A probe cut short saw only a moment, and a moment on a shared machine can be far from typical.
     if near and not last.cut_short:
-        found, once = estimate_limit(probes).rps, len(trusted(probes)) == 1
+        found, once = estimate_limit(probes).rps, len(believed) == 1
         return found * AIM if once and CLOSE[0] * bar_rps < found < CLOSE[1] * bar_rps else None
     estimate = last.limit_estimate_rps or 0
     # An estimate is followed once in any case, so that a loser too is likely to get a fair figure.

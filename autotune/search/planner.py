@@ -78,8 +78,8 @@ class Planner:
         found = self._openings(trials)
         if forecasts_miss(trials):
             return list(dict.fromkeys([*found, *self._neighbours(trials)]))
-        left = self._forecasts(self._grid, trials)
-        while best := self._fastest(left, _points(trials)):
+        left, measured = self._forecasts(self._grid, trials), _points(trials)
+        while best := self._fastest(left, measured):
             found.append(best)
             left = [f for f in left if not same_layout(f.config, best)]
         return list(dict.fromkeys(found))

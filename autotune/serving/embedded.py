@@ -94,12 +94,13 @@ class EmbeddedServer:
         self, name: str, folder: Path, config_pbtxt: str, request: bytes
     ) -> Iterator[EmbeddedDeployment]:
         with self._started(name) as (process, control, repository):
-            for path, file in files_under(folder).items():
+            files = files_under(folder)
+            for path, file in files.items():
                 (repository / name / path).parent.mkdir(parents=True, exist_ok=True)
                 if path != "config.pbtxt":
                     (repository / name / path).symlink_to(file.absolute())
             # The stub would write bytecode here, and Triton would take that for a changed model.
-            for place in {(repository / name / path).parent for path in files_under(folder)}:
+            for place in {(repository / name / path).parent for path in files}:
                 (place / "__pycache__").touch()
             deployment = EmbeddedDeployment(process, control, repository, self._patience_s())
             deployment.load(config_pbtxt, request)

@@ -44,11 +44,8 @@ def _command(*arguments: object) -> list[str]:
 def tune(study: Path, home: Path, seed: int = 0) -> Tuned:
     environment = os.environ | {"AUTOTUNE_HOME": str(home)}
     home.mkdir(parents=True, exist_ok=True)
-    command, began, peak_kb = (
-        _command("run", study, "--fresh", "--set", f"seed={seed}"),
-        time.time(),
-        0,
-    )
+    command = _command("run", study, "--fresh", "--set", f"seed={seed}")
+    began, peak_kb = time.time(), 0
     with (home / "result.json").open("w") as out, (home / "log").open("w") as log:
         process = subprocess.Popen(command, env=environment, stdout=out, stderr=log)
         while process.poll() is None:
