@@ -77,13 +77,13 @@ def _carried_over(timing: Timing, known: Config, config: Config) -> Timing:
 
 
 def _distance(config: Config, anchor: Trial) -> tuple[float, ...]:
-    """An anchor should have as many threads, and have seen batches as large. One of the same batch
-    size that has shown its instances to contend speaks for other numbers of them."""
+    """An anchor should have as many threads, and have seen batches as large. One that has shown its
+    instances to contend speaks for other numbers of them."""
     known, contends = anchor.config, anchor.timing is not None and anchor.timing.contention > 0
     return (
         abs(math.log(_threads(known, config))),
         known.largest_batch < config.largest_batch,
-        not (contends and known.largest_batch == config.largest_batch),
+        abs(known.largest_batch - config.largest_batch) if contends else math.inf,
         abs(math.log(config.instance_count / known.instance_count)),
         abs(known.largest_batch - config.largest_batch),
         abs(known.queue_delay_us - config.queue_delay_us),

@@ -95,18 +95,32 @@ class Planner:
                 [trial for trial in trials if trial.config.largest_batch == size],
             )
         ]
-        if promising := self._fastest(sized, _points(trials)):
+        promising = self._fastest(sized, _points(trials))
+        around = [*self._neighbours(trials), *self._neighbours(trials, LINE)]
+        # New batch sizes go first, at the instance count that promises most.
+        line = list(self._space.neighbours(promising, LINE)) if promising else around
+        if size := self._next_size([c for c in line if is_open(c, trials)], trials):
+            return size
+        if promising:
             return promising
+        if around:
+            return max(around, key=lambda c: min(self._space.apart(c, t.config) for t in trials))
         last_gain = max((t.trial for t in self._front(trials)), default=len(trials))
         rest = (c for c in self._space.configs() if is_open(c, trials))
         further = chain(self._drawn(trials), rest) if len(trials) - last_gain <= PATIENCE else ()
-        around = [*self._neighbours(trials), *self._neighbours(trials, LINE)]
-        sizes = {trial.config.largest_batch for trial in trials}
-        # New batch sizes first, since a size's trial has already spoken for its instance counts.
-        around = [config for config in around if config.largest_batch not in sizes] or around
-        if around:  # the middle of the widest gap, as in bisection
-            return max(around, key=lambda c: min(self._space.apart(c, t.config) for t in trials))
         return next(iter(further), None)
+
+    def _next_size(self, configs: Sequence[Config], trials: Sequence[Trial]) -> Config | None:
+        """As in bisection, the middle of the widest gap. Then uphill: next to the best so far."""
+        limits = [(self._space.position(t.config)[0], t.limit_rps or 0) for t in trials]
+        best = max(limits, key=lambda known: known[1])[0]
+        sizes = {trial.config.largest_batch for trial in trials}
+
+        def worth(config: Config) -> tuple[int, ...]:
+            step = self._space.position(config)[0]
+            return min(abs(step - known) for known, _ in limits), -abs(step - best), step
+
+        return max((c for c in configs if c.largest_batch not in sizes), key=worth, default=None)
 
     def _by_forecast(self, trials: Sequence[Trial]) -> Config | None:
         drawn, near = list(islice(self._drawn(trials), PROPOSALS)), self._neighbours(trials)
