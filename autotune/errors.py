@@ -1,6 +1,8 @@
 """The errors that users see. Each has a place, a cause and a fix, and carries its exit code."""
 
+import contextlib
 import difflib
+import importlib.metadata
 import importlib.util
 from collections.abc import Iterable
 
@@ -31,6 +33,14 @@ def suggest(word: str, valid: Iterable[str]) -> str:
 
 def installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
+
+
+def distribution(module: str) -> tuple[str, str] | None:
+    """The name and version of the package that provides a module, perhaps in a GPU build."""
+    for name in (f"{module}-gpu", module):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return name, importlib.metadata.version(name)
+    return None
 
 
 def install_command(extra: str) -> str:

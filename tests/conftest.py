@@ -11,6 +11,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = 
 for name in ("AUTOTUNE_HOME", "AUTOTUNE_STORE"):
     os.environ.pop(name, None)
 
+# Only the tests marked gpu may see one.
+VISIBLE_GPUS, os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES"), ""
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

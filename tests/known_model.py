@@ -2,8 +2,9 @@
 
 OUTPUT is INPUT. Each batch sleeps base_ms + row_ms x its size, and step_ms more from the size
 step_at on. With `padded`, every batch takes as long as a full one. With `device`, the path of a
-file, the instances take turns in the order in which they ask. The other parameters are faults, each
-of which sets in at the batch size, or instance count, that it names.
+file, the instances take turns in the order in which they ask. With `gpu_ledger`, a folder, each
+instance tells the stand-in for NVML that it holds gpu_mb on the GPU that it can see. The other
+parameters are faults, each of which sets in at the batch size, or instance count, that it names.
 """
 
 import fcntl
@@ -11,6 +12,7 @@ import json
 import os
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
@@ -25,6 +27,9 @@ class TritonPythonModel:
         self.device = (
             os.open(given.pop("device"), os.O_CREAT | os.O_RDWR) if "device" in given else None
         )
+        if (ledger := given.pop("gpu_ledger", None)) and "gpu_mb" in given:
+            entry = f"{os.environ['CUDA_VISIBLE_DEVICES']} {given['gpu_mb']}"
+            Path(ledger, str(os.getpid())).write_text(entry)
         self.settings = {key: float(value) for key, value in given.items()}
         self.least_rows = config["max_batch_size"] if self.settings.get("padded") else 0
         self.instances = instances = sum(group["count"] for group in config["instance_group"])

@@ -53,11 +53,15 @@ def _centres():
     return np.random.default_rng(1).normal(size=(CLASSES, 32)).astype(np.float32)
 
 
+def _weights(width):
+    spread = np.random.default_rng(2).normal(size=(32, width)).astype(np.float32)
+    return {"spread": spread, "gather": (np.linalg.pinv(spread) @ _centres().T)}
+
+
 def classifier(path, batch="batch", mixes_rows=False, width=512, **options):
     """Nearest centre, by way of a wide layer. With `mixes_rows`, each row has the sum of the rows
     before it added: right alone, and wrong in a batch."""
-    spread = np.random.default_rng(2).normal(size=(32, width)).astype(np.float32)
-    weights = {"spread": spread, "gather": (np.linalg.pinv(spread) @ _centres().T)}
+    weights = _weights(width)
     nodes = [
         helper.make_node("MatMul", ["mixed" if mixes_rows else "x", "spread"], ["wide"]),
         helper.make_node("Softsign", ["wide"], ["bent"]),
@@ -77,6 +81,39 @@ def classifier_data(path, rows=600, seed=0):
     np.savez(path, x=_centres()[labels] + random.normal(0, 0.5, (rows, 32)), label=labels)
 
 
+def torch_classifier(folder, file, width=512, output="scores"):
+    """The same network, as TorchScript in model.pt or an exported program in model.pt2."""
+    import torch
+
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            for name, array in _weights(width).items():
+                self.register_parameter(name, torch.nn.Parameter(torch.tensor(array)))
+
+        def forward(self, x):
+            return torch.nn.functional.softsign(x @ self.spread) @ self.gather
+
+    (folder / "1").mkdir(parents=True)
+    network, example = Network().eval(), (torch.ones(2, 32),)
+    if file == "model.pt":
+        torch.jit.trace(network, example).save(str(folder / "1" / file))
+    else:
+        shapes = {"x": {0: torch.export.Dim("batch")}}
+        torch.export.save(
+            torch.export.export(network, example, dynamic_shapes=shapes), folder / "1" / file
+        )
+    (folder / "config.pbtxt").write_text(
+        'max_batch_size: 8 input { name: "x" data_type: TYPE_FP32 dims: [32] }\n'
+        f'output {{ name: "{output}" data_type: TYPE_FP32 dims: [{CLASSES}] }}\n'
+    )
+    return folder
+
+
 def write_study(path, **keys):
+    """On the embedded server, whatever else this machine has, unless the keys name another."""
+    server = keys.get("server", {})
+    if not server.keys() & {"launch", "url", "image", "binary"}:
+        keys["server"] = server | {"launch": "embedded"}
     path.write_text(yaml.safe_dump(keys, sort_keys=False))
     return path

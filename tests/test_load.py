@@ -1,8 +1,13 @@
+import socket
+import time
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 from autotune.load import generator
 from autotune.load.evidence import Sequential, allowed_misses, fewest_requests
+from autotune.load.http import HttpTransport
 from autotune.load.schedule import Pattern
 from autotune.load.summary import summarize
 from autotune.load.transport import Ledger
@@ -135,3 +140,22 @@ def test_a_closed_loop_holds_its_concurrency_and_gives_up_on_silence(monkeypatch
     assert transport.most_in_flight == 4
     hung = generator.closed_loop(FakeTransport(monkeypatch, 50, 999), [b""], [4] * 50, stall_s=1)
     assert hung.cut_short and len(hung.ledger.errors) == 4
+
+
+def test_an_answer_that_waited_to_be_read_is_timed_by_its_arrival():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        ledger = Ledger([0.0] * 50)
+        with closing(HttpTransport(listener.getsockname(), ledger, 1)) as transport:
+            served, earlier = listener.accept()[0], 0
+            for index in range(50):  # the kernel takes a moment to turn its stamps on
+                transport.send(index, b"request")
+                answered = time.perf_counter()
+                served.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+                time.sleep(0.002)
+                read = time.perf_counter()
+                while transport.in_flight:
+                    transport.wait(0)
+                assert answered < ledger.ended[index]
+                earlier += ledger.ended[index] < read
+            served.close()
+    assert earlier and not ledger.errors

@@ -4,10 +4,14 @@ from onnx import TensorProto, helper
 
 from autotune.errors import BadInput
 from autotune.model import pbtxt
+from autotune.model.backends import served_as
+from autotune.model.knobs import render
+from autotune.model.placement import as_given
 from autotune.model.source import open_model
 from autotune.serving.numpy_guard import check_python_model
 from autotune.serving.server import ConfigFailed
 from autotune.serving.triton import check_effective
+from autotune.study.site import Site
 from tests import records
 from tests.conftest import SHARED_DATA
 from tests.models import classifier, known_model, save_graph
@@ -31,7 +35,7 @@ def opened(path):
 def test_an_onnx_file_is_served_one_request_at_a_time(tmp_path):
     model = opened(classifier(tmp_path / "my net.onnx"))
     assert (model.name, model.inputs[0].shape) == ("my_net", (1, 32))
-    assert model.baseline(cores=4) == records.config(batch=1, threads_per_instance=4)
+    assert as_given(model, Site(4)) == records.config(batch=1, threads_per_instance=4)
 
 
 def test_a_fixed_batch_axis_cannot_batch(tmp_path):
@@ -43,7 +47,7 @@ def test_a_folder_has_tritons_defaults(tmp_path):
     for version in ("1", "3"):
         classifier(tmp_path / "m" / version / "model.onnx")
     model = opened(tmp_path / "m")
-    assert model.baseline(2) == records.config(batch=4, instances=2, threads_per_instance=2)
+    assert as_given(model, Site(2)) == records.config(batch=4, instances=2, threads_per_instance=2)
     assert list(model.files) == ["3/model.onnx"]
 
 
@@ -56,7 +60,8 @@ def test_external_weights_are_part_of_the_model(tmp_path):
 
 def test_what_is_not_tuned_survives():
     given = pbtxt.parse(USERS_CONFIG)
-    tuned = pbtxt.parse(pbtxt.render(given, records.config(batch=8, delay=500, instances=3)))
+    config = records.config(batch=8, delay=500, instances=3)
+    tuned = pbtxt.parse(render(served_as(given, config.variant), config))
     batcher = tuned.dynamic_batching
     assert (tuned.backend, tuned.platform, tuned.max_batch_size) == ("python", "", 8)
     assert (batcher.max_queue_delay_microseconds, batcher.preferred_batch_size) == (500, [4])
@@ -70,7 +75,7 @@ def test_what_is_not_tuned_survives():
 
 def test_turning_batching_on_takes_the_batch_axis_out_of_dims():
     given = pbtxt.parse("input { name: 'x' dims: [-1, 32] } output { name: 'y' dims: [-1] }")
-    tuned = pbtxt.parse(pbtxt.render(given, records.config(batch=4)))
+    tuned = pbtxt.parse(render(given, records.config(batch=4)))
     assert (tuned.input[0].dims, tuned.output[0].dims) == ([32], [1])
     assert tuned.output[0].HasField("reshape")
 
@@ -88,7 +93,7 @@ def test_public_configs_are_read_and_the_template_is_refused():
 
 
 def test_a_config_that_the_server_changed_fails():
-    asked = pbtxt.parse(pbtxt.render(pbtxt.parse(USERS_CONFIG), records.config(batch=1)))
+    asked = pbtxt.parse(render(pbtxt.parse(USERS_CONFIG), records.config(dynamic_batching=False)))
     effective = pbtxt.parse(str(asked))
     check_effective(asked, effective)
     effective.dynamic_batching.SetInParent()
@@ -107,7 +112,7 @@ def test_a_config_that_the_server_changed_fails():
 )
 def test_folders_that_cannot_be_tuned(tmp_path, extra, words):
     with pytest.raises(BadInput, match=words):
-        opened(known_model(tmp_path / "m", extra=extra))
+        as_given(opened(known_model(tmp_path / "m", extra=extra)), Site(2))
 
 
 def test_files_that_are_no_model(tmp_path):
@@ -127,7 +132,7 @@ def test_a_quantized_file_is_known_as_int8(tmp_path):
     ]
     x, y = (("x", TensorProto.FLOAT, ["n", 2]), ("y", TensorProto.FLOAT, ["n", 2]))
     path = save_graph(tmp_path / "m.onnx", nodes, [x], [y], {"scale": np.array(1, np.float32)})
-    assert opened(path).baseline(1).label == "onnxruntime int8 static"
+    assert as_given(opened(path), Site(1)).label == "onnxruntime int8 static"
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,15 @@ import pytest
 
 from autotune.load.schedule import Pattern
 from autotune.search.budget import Budget
+from autotune.search.defaults import default_search_space
 from autotune.search.forecast import forecasts_miss
+from autotune.search.menu import Limits, make_menu
 from autotune.search.nearest_miss import nearest_miss
 from autotune.search.planner import Planner
-from autotune.search.space import Space, default_search_space, knob_choices
+from autotune.search.space import Space
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.limit import simulated_limit
-from autotune.study.spec import SearchSpace
+from autotune.study.space import SearchSpace
 from autotune.study.words import Timing, Trial
 from tests import records
 
@@ -21,8 +23,12 @@ PATTERN = Pattern().schedule(1, 4000, seed=1)
 
 
 def space(baseline=BASELINE, variants=None, can_batch=True, **asked):
-    knobs, _ = knob_choices(SearchSpace(**asked), baseline, can_batch)
-    return Space(baseline, variants or (baseline.variant,), knobs, cores=2, own_threads=None)
+    limits = Limits(None if can_batch else "no", threaded=True, cores=2)
+    menus = {
+        variant: make_menu(baseline.but(**dict(variant)), SearchSpace(**asked), limits)[0]
+        for variant in variants or [baseline.variant]
+    }
+    return Space(baseline, menus, cores=2)
 
 
 def measured(trial, time_ms=lambda size: 6 + size / 2):
@@ -105,6 +111,22 @@ def test_a_model_that_pads_each_batch_to_the_largest():
     trials = search(wide, padded)
     assert best(trials).limit_rps >= 0.95 * best(everything).limit_rps
     assert len(trials) < len(everything) / 2
+
+
+def test_settings_are_varied_on_the_front_and_a_gain_is_followed_up():
+    def timed(trial):
+        if trial.config.settings["parameters.mode"] == "broken":
+            return trial.failed("load", "no")
+        launch = 1 if trial.config.cuda_graphs else 6
+        return measured(trial, lambda n: launch + n / 2)
+
+    engine = BASELINE.variant.but(backend="tensorrt", runtime="native")
+    fields = {"parameters.mode": ["broken", "a", "b"]}
+    wide = space(variants=[engine], max_batch_size=[4, 8], cuda_graphs=[False, True], config=fields)
+    trials = search(wide, lambda trial: timed(trial) if trial.trial else measured(trial))
+    assert best(trials).config.cuda_graphs and best(trials).config.max_batch_size == 8
+    assert {t.config.settings.get("parameters.mode") for t in trials} == {None, "broken", "a", "b"}
+    assert not forecasts_miss(trials)
 
 
 def test_the_last_front_is_measured_first():

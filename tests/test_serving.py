@@ -4,9 +4,7 @@ import signal
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -17,38 +15,13 @@ from autotune.load.http import HttpTransport
 from autotune.load.kserve import WIRES
 from autotune.measure import calibration
 from autotune.measure.rig import Rig
-from autotune.serving import embedded
+from autotune.serving import launched
 from autotune.serving.server import ConfigFailed, RequestRefused
-from autotune.study.reader import read_study
 from autotune.study.words import Trial
-from autotune.workflows.baseline import open_lab
-from autotune.workflows.prepare import prepare
-from tests.models import known_data, known_model, save_graph, write_study
+from tests.models import known_model, save_graph, write_study
+from tests.servers import QUALITY, eventually, lab_for, nothing_left, orphaned_memory
 
 pytestmark = pytest.mark.slow
-QUALITY = {"data": "eval.npz", "labels": "label"}
-
-
-def lab_for(folder, model="m", **keys):
-    known_data(folder / "eval.npz")
-    keys = {"target": {"p99_ms": 1000}, "budget": {"minutes": 0.5}} | keys
-    job = prepare(read_study(write_study(folder / "s.yaml", model=model, **keys)))
-    return open_lab(job, folder / "cache"), job.space.baseline
-
-
-def orphaned_memory():
-    """Regions are named after their server, and other servers may be running."""
-    regions = list(Path("/dev/shm").glob("autotune_*"))
-    running = " ".join(" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))
-    return {path for path in regions if path.name[:41] not in running and path.exists()}
-
-
-@contextmanager
-def nothing_left():
-    before = orphaned_memory()
-    yield
-    assert psutil.Process().children(recursive=True) == []
-    assert orphaned_memory() <= before
 
 
 @pytest.fixture(params=WIRES.values(), ids=WIRES)
@@ -143,8 +116,8 @@ def test_a_port_that_is_taken_is_passed_over(tmp_path, monkeypatch):
     known_model(tmp_path / "m")
     lab, baseline = lab_for(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        ports = [embedded.free_port(), taken.getsockname()[1]]
-        monkeypatch.setattr(embedded, "free_port", ports.pop)
+        ports = [launched.free_port(), taken.getsockname()[1]]
+        monkeypatch.setattr(launched, "free_port", ports.pop)
         with lab.deployed(baseline) as rig:
             assert rig.deployment.address != taken.getsockname()
 
@@ -242,14 +215,6 @@ def test_the_runner_returns_each_request_its_own_tensors(tmp_path, wire):
         for name, array in request.items():
             assert answer[f"{name}_out"].dtype == array.dtype
             assert np.array_equal(answer[f"{name}_out"], array)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 120
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return result
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

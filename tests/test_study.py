@@ -118,7 +118,7 @@ def test_overrides(read):
         HEAD + "search_space: cpu", "target.p99_ms=9", "search_space.precision=[int8]", "seed=3"
     )
     assert (study.target.p99_ms, study.search_space.precision, study.seed) == (9, ("int8",), 3)
-    assert study.search_space.backend == ("onnxruntime", "openvino")
+    assert study.search_space.backend == ("onnxruntime", "openvino", "pytorch")
     with pytest.raises(BadInput, match=r"--set budget\.minuts=1: budget\.minuts"):
         read(HEAD, "budget.minuts=1")
     with pytest.raises(BadInput, match="KEY=VALUE"):

@@ -16,8 +16,10 @@ from autotune.load.kserve import HTTP
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
 from autotune.serving.embedded import EmbeddedServer
+from autotune.study.server import ServerSpec
 from tests.conftest import Cli
 from tests.models import classifier, classifier_data, known_data, known_model, write_study
+from tests.servers import install_triton
 
 pytestmark = pytest.mark.slow
 TARGET = {"p90_ms": 200}
@@ -121,7 +123,7 @@ def test_an_export_gives_its_stored_score_in_a_fresh_server(tuned, tmp_path, tri
         assert hashlib.sha256((folder / name).read_bytes()).hexdigest() == digest
     assert not any(path.is_symlink() for path in folder.rglob("*"))
     assert f"{exported['config']['backend']}==" in (folder / "requirements.txt").read_text()
-    assert manifest["conditions"] == result["conditions"]
+    assert manifest["conditions"] == result["conditions"] and manifest["as_measured"]
     config = (folder / "config.pbtxt").read_text()
     assert pbtxt.parse(config).parameters["owner"].string_value == "search team"
 
@@ -129,13 +131,46 @@ def test_an_export_gives_its_stored_score_in_a_fresh_server(tuned, tmp_path, tri
     scored = np.random.default_rng(0).permutation(600)[120:]
     rows, labels = data["x"].astype(np.float32)[scored, None], data["label"][scored]
     first = HTTP.encode("net", {"x": rows[0]})
-    with EmbeddedServer(300).deploy("net", folder, config, first) as deployment:
+    with EmbeddedServer(ServerSpec()).deploy(
+        "net", files_under(folder), config, first
+    ) as deployment:
         client, right = http.InferenceServerClient("{}:{}".format(*deployment.address)), []
         for row, label in zip(rows, labels, strict=True):
             tensor = http.InferInput("x", [1, 32], "FP32").set_data_from_numpy(row)
             right.append(client.infer("net", [tensor]).as_numpy("scores").argmax() == label)
         client.close()
     assert np.mean(right) == manifest["measured"]["quality"]["score"]
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_a_native_export_says_that_it_was_not_measured(tuned, tmp_path, backend):
+    cli, _ = tuned
+    trial = next(
+        t for t in cli.json("trials", NAME)["trials"][1:] if t["config"]["backend"] == backend
+    )
+    exported = cli.json("export", NAME, tmp_path, "--native", "--trial", trial["trial"])
+    folder = tmp_path / "net"
+    manifest, config = (
+        json.loads((folder / "autotune-manifest.json").read_text()),
+        pbtxt.read(folder / "config.pbtxt"),
+    )
+    assert (manifest["as_measured"], exported["as_measured"], manifest["runtime"]) == (
+        False,
+        False,
+        "native",
+    )
+    assert "was not measured" in manifest["warnings"][-1 - (backend == "openvino")]
+    own = ["1/model.onnx"] if backend == "onnxruntime" else ["1/model.bin", "1/model.xml"]
+    assert list(manifest["files"]) == [*own, "config.pbtxt", "labels.txt"]
+    assert (config.backend, config.max_batch_size) == (backend, 8)
+    assert not any(key.startswith("runner") for key in config.parameters)
+    if backend == "onnxruntime":
+        triton = install_triton(tmp_path / "triton", onnxruntime="stand_ins/onnxruntime_backend.py")
+        keys = {"model": str(folder), "target": TARGET, "server": {"binary": str(triton)}}
+        write_study(tmp_path / "s.yaml", **keys)
+        assert Cli(tmp_path).json("check", "s.yaml")["baseline"] == trial["config"] | {
+            "runtime": "native"
+        }
 
 
 def test_exports_that_are_refused(tuned, tmp_path, monkeypatch):

@@ -4,14 +4,18 @@ import pytest
 from onnx import TensorProto, helper
 
 from autotune.data.rows import Rows
-from autotune.hardware.host import Host, read_host, usable_cores
+from autotune.hardware.host import usable_cores
+from autotune.model.placement import as_given
 from autotune.model.source import open_model
 from autotune.serving.process import run_command
+from autotune.study.site import Site
+from autotune.study.space import SearchSpace
 from autotune.study.words import Variant
 from autotune.variants.backend import Unbuildable
-from autotune.variants.cache import build_variant
+from autotune.variants.builder import Builder
 from autotune.variants.catalogue import choose_variants
-from tests.models import classifier, save_graph
+from autotune.variants.quantize import for_cpu
+from tests.models import classifier, known_model, save_graph
 
 FP32 = Variant(backend="onnxruntime", precision="fp32")
 DYNAMIC = FP32.but(precision="int8", quantization="dynamic")
@@ -19,20 +23,20 @@ STATIC = FP32.but(precision="int8", quantization="static")
 ROWS = np.random.default_rng(0).normal(size=(64, 1, 32)).astype(np.float32)
 
 
-def chosen(given=FP32, half_precisions=(), can_calibrate=True):
+def chosen(path, half_precisions=(), can_calibrate=True):
+    model, site = open_model(str(path), path.parent, "model"), Site(2, half_precisions)
+    asked = SearchSpace(
+        backend=["onnxruntime", "openvino"], precision=["fp32", "bf16", "fp16", "int8"]
+    )
     kept, left_out = choose_variants(
-        given,
-        ["onnxruntime", "openvino"],
-        ["fp32", "bf16", "fp16", "int8"],
-        ["dynamic", "static"],
-        Host("cpu", 2, 8, half_precisions, ()),
-        can_calibrate,
+        model, as_given(model, site).variant, asked, site, can_calibrate
     )
     return [variant.label for variant in kept], {out.variant.label: out.reason for out in left_out}
 
 
-def test_only_precisions_that_the_hardware_computes_in():
-    kept, left_out = chosen(half_precisions=("bf16",))
+def test_only_precisions_that_the_hardware_computes_in(tmp_path):
+    path = classifier(tmp_path / "m.onnx")
+    kept, left_out = chosen(path, half_precisions=("bf16",))
     assert kept == [
         "onnxruntime fp32",
         "onnxruntime int8 dynamic",
@@ -42,13 +46,14 @@ def test_only_precisions_that_the_hardware_computes_in():
         "openvino int8 static",
     ]
     assert left_out["openvino fp16"] == "this CPU has no fp16 arithmetic"
-    assert "openvino bf16" in chosen()[1]
-    assert "calibration.data" in chosen(can_calibrate=False)[1]["onnxruntime int8 static"]
+    assert "openvino bf16" in chosen(path)[1]
+    assert "calibration.data" in chosen(path, can_calibrate=False)[1]["onnxruntime int8 static"]
 
 
-def test_a_quantized_or_python_model_is_not_converted():
-    assert chosen(DYNAMIC)[0] == ["onnxruntime int8 dynamic"]
-    assert chosen(Variant(backend="python", runtime="native"))[0] == ["python"]
+def test_a_quantized_or_python_model_is_not_converted(tmp_path):
+    for_cpu(classifier(tmp_path / "m.onnx"), tmp_path / "int8.onnx", tmp_path, None)
+    assert chosen(tmp_path / "int8.onnx")[0] == ["onnxruntime int8 dynamic"]
+    assert chosen(known_model(tmp_path / "m"))[0] == ["python"]
 
 
 def test_a_containers_quota_limits_the_cores(tmp_path):
@@ -64,7 +69,9 @@ def build(tmp_path):
             return run_command(*arguments)
 
         model, calibration = open_model(str(path), tmp_path, "model"), Rows("rows", {"x": rows})
-        return build_variant(model, variant, calibration, read_host(), tmp_path / "cache", run, 600)
+        return Builder(tmp_path / "cache", Site(2), run).build(
+            model, variant, 600, False, calibration
+        )
 
     build.count = 0
     return build

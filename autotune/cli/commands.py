@@ -205,6 +205,9 @@ def export(
     name: Name,
     repository: Annotated[Path, typer.Argument(metavar="REPOSITORY", help="A model repository.")],
     trial: TrialNumber = None,
+    native: Annotated[
+        bool, typer.Option("--native", help="For Triton's own backend, if the runner was measured.")
+    ] = False,
     run: RunNumber = None,
     store: StoreUrl = None,
     as_json: AsJson = False,
@@ -215,17 +218,18 @@ def export(
     from autotune.workflows.export import export
     from autotune.workflows.home import find_home
 
-    done = export(name, repository, find_home(store), run, trial)
+    done = export(name, repository, find_home(store), run, trial, native)
     print_warnings(done.warnings)
     if as_json:
         print_json(
             documents.exported(done.run, done.trial, done.folder, done.replaced, done.warnings)
+            | {"as_measured": done.as_measured}
         )
         return
     print_line(
         f"Wrote {done.folder}: run {done.run.run}, trial {done.trial.trial}, {done.trial.config}"
     )
-    if done.trial.artifact:
+    if done.as_measured and done.trial.artifact and done.trial.artifact.requirements:
         print_line(
             f"Triton's Python environment needs {', '.join(done.trial.artifact.requirements)}"
         )

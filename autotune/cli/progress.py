@@ -52,7 +52,8 @@ class ConsoleProgress:
         elif trial is None:
             self.note(status.activity)
         elif trial is not self._last:
-            self.note(f"{_name(trial)}: {'confirming' if trial.probes else 'measuring'}")
+            doing = {"measured": "confirming", "confirmed": "probing again"}[trial.status]
+            self.note(f"{_name(trial)}: {doing if trial.probes else 'measuring'}")
         self._last = trial
 
     def ended(self, status: Status) -> None:

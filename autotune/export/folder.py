@@ -7,6 +7,7 @@ from pathlib import Path
 
 from autotune import __version__
 from autotune.errors import AutotuneError
+from autotune.export.native import make_native, native_warnings
 from autotune.model.files import files_under, hashes
 from autotune.study.words import Run, Trial
 from autotune.variants.cache import variant_folder
@@ -15,7 +16,8 @@ MANIFEST = "autotune-manifest.json"
 MANIFEST_VERSION = 1
 
 
-def write_folder(folder: Path, run: Run, trial: Trial, cache: Path) -> None:
+def write_folder(folder: Path, run: Run, trial: Trial, cache: Path, convert: bool = False) -> None:
+    """With `convert`, for the native backend in the place of the runner."""
     artifact = trial.artifact
     assert artifact is not None
     source = variant_folder(cache, artifact.variant_key)
@@ -30,10 +32,14 @@ def write_folder(folder: Path, run: Run, trial: Trial, cache: Path) -> None:
             "export where the study ran, with the same AUTOTUNE_HOME; or run the study again",
         )
     (folder / "config.pbtxt").write_text(artifact.config_pbtxt, encoding="utf-8")
+    requirements = () if convert else artifact.requirements
+    if convert:
+        make_native(folder, trial.config, run.baseline.config.precision if run.baseline else None)
     pins = (
         "autotune-requirements.txt" if "requirements.txt" in artifact.files else "requirements.txt"
     )
-    (folder / pins).write_text("".join(f"{pin}\n" for pin in artifact.requirements))
+    if requirements:
+        (folder / pins).write_text("".join(f"{pin}\n" for pin in requirements))
 
     internal = {"artifact", "timing"}
     manifest = {
@@ -42,11 +48,13 @@ def write_folder(folder: Path, run: Run, trial: Trial, cache: Path) -> None:
         "exported_at": datetime.now(UTC).isoformat(timespec="seconds"),
         "study": run.study,
         "run": run.run,
+        "runtime": "native" if convert else trial.config.runtime,
+        "as_measured": not convert,
         "measured": trial.model_dump(mode="json", exclude=internal),
         "baseline": run.baseline and run.baseline.model_dump(mode="json", exclude=internal),
         "conditions": run.conditions.model_dump(mode="json"),
-        "warnings": run.warnings,
-        "requirements": artifact.requirements,
+        "warnings": [*run.warnings, *(native_warnings(trial.config) if convert else ())],
+        "requirements": requirements,
         "files": hashes(files_under(folder)),
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")

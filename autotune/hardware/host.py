@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-import pynvml
 
 # The CPU flags, on x86 and on Arm, of instructions that compute in each precision.
 PRECISION_FLAGS = {
@@ -23,7 +22,6 @@ class Host:
     cores: int
     memory_gb: int
     half_precisions: tuple[str, ...]
-    gpus: tuple[str, ...]
 
 
 def read_host() -> Host:
@@ -38,7 +36,6 @@ def read_host() -> Host:
         cores=usable_cores(),
         memory_gb=round(psutil.virtual_memory().total / 2**30),
         half_precisions=tuple(name for name, needed in PRECISION_FLAGS.items() if flags & needed),
-        gpus=_gpu_names(),
     )
 
 
@@ -50,18 +47,6 @@ def usable_cores(cpu_max: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
         return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):  # no such file, or the quota is "max"
         return cores
-
-
-def _gpu_names() -> tuple[str, ...]:
-    try:
-        pynvml.nvmlInit()
-        try:
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            return tuple(str(pynvml.nvmlDeviceGetName(handle)) for handle in handles)
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return ()
 
 
 def memory_mb(processes: list[psutil.Process]) -> float | None:

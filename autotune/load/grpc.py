@@ -13,7 +13,8 @@ from urllib.parse import unquote
 
 import hpack
 
-from autotune.load.transport import CONNECT_TIMEOUT_S, Address, Ledger
+from autotune.load.access import OPEN, Access
+from autotune.load.transport import Address, Ledger
 
 # RFC 9113: frame types, flags and settings.
 DATA, HEADERS, RESET, SETTINGS, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = 0, 1, 3, 4, 6, 7, 8, 9
@@ -52,11 +53,13 @@ class _Call:
 
 
 class GrpcTransport:
-    def __init__(self, address: Address, ledger: Ledger, expected: int) -> None:
+    def __init__(
+        self, address: Address, ledger: Ledger, expected: int, access: Access = OPEN
+    ) -> None:
         self.ledger = ledger
         self.in_flight = 0
         self.capacity = MOST_STREAMS
-        self._address = address
+        self._address, self._access = address, access
         self._socket: socket.socket | None = None
         self._calls: dict[int, _Call] = {}
         self._streams: dict[int, int] = {}
@@ -65,14 +68,16 @@ class GrpcTransport:
 
     def _connect(self) -> str | None:
         try:
-            self._socket = socket.create_connection(self._address, CONNECT_TIMEOUT_S)
+            self._socket = self._access.connect(self._address, "h2")
         except OSError as error:
             return f"cannot connect: {error}"
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket.setblocking(False)
+        access = self._access
+        call: dict[bytes | str, bytes | str] = dict(CALL)
+        call |= {":scheme": "https" if access.tls else "http", ":authority": access.authority}
+        call |= {name.lower(): value for name, value in access.headers}
         # The first call puts its headers in the server's table, and later ones refer to them.
         encoder, self._decoder = hpack.Encoder(), hpack.Decoder(max_header_list_size=2**24)
-        self._headers, self._later_headers = encoder.encode(CALL), encoder.encode(CALL)
+        self._headers, self._later_headers = encoder.encode(call), encoder.encode(call)
         self._next_stream, self._largest_frame = 1, DEFAULT_FRAME
         self._window = self._initial_window = DEFAULT_WINDOW
         self._in, self._block, self._block_ends_call = bytearray(), b"", False
@@ -212,7 +217,7 @@ class GrpcTransport:
         self.ledger.refused.add(call.index)
         if status == UNAVAILABLE:
             self.ledger.shed.add(call.index)
-        words = unquote(trailers.get(b"grpc-message", b""))[:2000]
+        words = self._access.scrubbed(unquote(trailers.get(b"grpc-message", b"")))[:2000]
         self._end(call, f"gRPC {status}: {words}", reset=bool(call.unsent))
 
     def _end(self, call: _Call, error: str | None, reset: bool = False) -> None:

@@ -1,7 +1,8 @@
 """Keep-alive HTTP sockets under epoll, one request in flight on each.
 
 A general HTTP client costs several times as much CPU per request, and on a shared machine that is
-taken from the server.
+taken from the server. Most of what is left is the cost of waking up. So the kernel stamps each
+answer with its arrival, and one that comes just before a send is due can wait to be read.
 """
 
 import contextlib
@@ -9,34 +10,41 @@ import json
 import resource
 import select
 import socket
-from time import perf_counter
+import struct
+from time import perf_counter, sleep, time
 
-from autotune.load.transport import CONNECT_TIMEOUT_S, Address, Ledger
+from autotune.load.access import OPEN, Access
+from autotune.load.transport import Address, Ledger
 
 MOST_CONNECTIONS = 4096
 SPARE_DESCRIPTORS = 128
 READ_BYTES = 65536
+SO_TIMESTAMPNS, STAMP = 35, struct.Struct("ll")
+MOST_UNREAD_S = 0.001
+MOST_UNREAD_BYTES = 16384  # a larger answer might wait for room in the socket's buffer
 
 
 class _Connection:
-    __slots__ = ("index", "length", "received", "socket", "unsent")
+    __slots__ = ("closing", "index", "length", "received", "socket", "unsent")
 
-    def __init__(self, address: Address) -> None:
-        self.socket = socket.create_connection(address, CONNECT_TIMEOUT_S)
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket.setblocking(False)
+    def __init__(self, opened: socket.socket) -> None:
+        self.socket = opened
         self.index = -1
         self.unsent = memoryview(b"")
         self.received = bytearray()
         self.length = 0
+        self.closing = False
 
 
 class HttpTransport:
-    def __init__(self, address: Address, ledger: Ledger, connections: int) -> None:
+    def __init__(
+        self, address: Address, ledger: Ledger, connections: int, access: Access = OPEN
+    ) -> None:
         self.ledger = ledger
         self.in_flight = 0
         self.capacity = _connection_limit()
-        self._address = address
+        self._address, self._access = address, access
+        self._plain, self._may_doze = access.tls is None, False
         self._epoll = select.epoll()
         self._waitable = [self._epoll]
         self._open: dict[int, _Connection] = {}
@@ -65,11 +73,14 @@ class HttpTransport:
             return
         if sent < len(payload):
             connection.unsent = memoryview(payload)[sent:]
+            self._plain = self._may_doze = False  # the rest must leave as soon as there is room
             self._epoll.modify(connection.socket, select.EPOLLIN | select.EPOLLOUT)
 
     def wait(self, seconds: float) -> None:
+        if self._may_doze and 0 < seconds <= MOST_UNREAD_S:
+            sleep(seconds)
         # epoll rounds a timeout up to a millisecond, and select does not.
-        if seconds > 0 and not select.select(self._waitable, (), (), seconds)[0]:
+        elif seconds > 0 and not select.select(self._waitable, (), (), seconds)[0]:
             return
         for descriptor, events in self._epoll.poll(0):
             connection = self._open[descriptor]
@@ -92,7 +103,9 @@ class HttpTransport:
         self._epoll.close()
 
     def _connect(self) -> _Connection:
-        connection = _Connection(self._address)
+        connection = _Connection(self._access.connect(self._address, "http/1.1"))
+        with contextlib.suppress(OSError):
+            connection.socket.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
         self._open[connection.socket.fileno()] = connection
         self._epoll.register(connection.socket, select.EPOLLIN)
         return connection
@@ -103,25 +116,42 @@ class HttpTransport:
             self._epoll.modify(connection.socket, select.EPOLLIN)
 
     def _read(self, connection: _Connection) -> None:
-        data = connection.socket.recv(READ_BYTES)
+        if self._plain:
+            data, stamps, _, _ = connection.socket.recvmsg(READ_BYTES, 64)
+        else:
+            data, stamps = connection.socket.recv(READ_BYTES), []
         if not data or connection.index < 0:
             raise ConnectionError("the server closed it")
         received = connection.received
         received += data
         if not connection.length:
-            head = received.find(b"\r\n\r\n")
-            if head < 0:
+            end = received.find(b"\r\n\r\n")
+            if end < 0:
                 return
-            at = received.index(b"\r\nContent-Length:", 0, head) + 17
-            connection.length = head + 4 + int(received[at : received.index(b"\r", at)])
+            head = received[: end + 2].lower()
+            connection.closing = b"\r\nconnection: close" in head
+            if (at := head.find(b"\r\ncontent-length:")) >= 0:
+                connection.length = end + 4 + int(head[at + 17 : head.index(b"\r", at + 17)])
+            elif _unchunk(received, end + 4):  # a gateway's doing
+                connection.length = len(received)
+            else:
+                return
         if len(received) < connection.length:
             return
 
         index, ledger = connection.index, self.ledger
+        self._may_doze = bool(stamps) and len(received) <= MOST_UNREAD_BYTES
+        unread_s = 0.0
+        if stamps:
+            seconds, nanoseconds = STAMP.unpack(stamps[0][2])
+            # The stamp is by a clock that can be set, so it is believed no further than we doze.
+            unread_s = min(max(0.0, time() - seconds - nanoseconds / 1e9), MOST_UNREAD_S)
         self._end(connection)
+        ledger.ended[index] -= unread_s
         if not received.startswith(b"200", 9):
-            body = received.partition(b"\r\n\r\n")[2].decode(errors="replace")
-            ledger.errors[index] = f"HTTP {received[9:12].decode()}: {_message(body)[:2000]}"
+            body = received.partition(b"\r\n\r\n")[2]
+            words = self._access.scrubbed(error_message(body))[:2000]
+            ledger.errors[index] = f"HTTP {received[9:12].decode()}: {words}"
             ledger.refused.add(index)
             if received.startswith(b"503", 9):
                 ledger.shed.add(index)
@@ -130,7 +160,8 @@ class HttpTransport:
         received.clear()
         connection.length = 0
         self._idle.append(connection)
-        if connection.unsent:  # answered before it was all sent, so the stream is out of step
+        # One that was answered before it was all sent is out of step.
+        if connection.closing or connection.unsent:
             self._drop(connection, "")
 
     def _end(self, connection: _Connection) -> None:
@@ -149,11 +180,24 @@ class HttpTransport:
         connection.socket.close()
 
 
-def _message(body: str) -> str:
+def _unchunk(received: bytearray, start: int) -> bool:
+    """Joins a body's chunks in place, once the last has come."""
+    parts, at = list[bytearray](), start
+    while received.endswith(b"\r\n\r\n") and (line := received.find(b"\r\n", at)) >= 0:
+        size = int(received[at:line].partition(b";")[0], 16)
+        if not size:
+            received[start:] = b"".join(parts)
+            return True
+        parts.append(received[line + 2 : line + 2 + size])
+        at = line + size + 4
+    return False
+
+
+def error_message(body: bytes | bytearray) -> str:
     try:
         return str(json.loads(body)["error"])
     except (ValueError, KeyError, TypeError):
-        return body
+        return body.decode(errors="replace")
 
 
 def _connection_limit() -> int:

@@ -1,12 +1,14 @@
 """Triton's inference messages over HTTP and gRPC, as the bytes on the wire."""
 
 import re
+from functools import partial
 
 from google.protobuf.message import DecodeError
 from tritonclient import grpc, http
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
+from autotune.load.access import OPEN, Access
 from autotune.load.grpc import GrpcTransport
 from autotune.load.http import HttpTransport
 from autotune.load.transport import Wire
@@ -15,15 +17,17 @@ from autotune.study.arrays import Array
 GRPC_PREFIX_BYTES = 5
 
 
-def _encode_http(model: str, tensors: dict[str, Array]) -> bytes:
+def _encode_http(access: Access, model: str, tensors: dict[str, Array]) -> bytes:
     inputs = []
     for name, array in tensors.items():
         inputs.append(http.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)))
         inputs[-1].set_data_from_numpy(array)
     body: bytes
     body, header_length = http.InferenceServerClient.generate_request_body(inputs)
+    headers = "".join(f"{name}: {value}\r\n" for name, value in access.headers)
     head = (
-        f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: localhost\r\n"
+        f"POST {access.prefix}/v2/models/{model}/infer HTTP/1.1\r\n"
+        f"Host: {access.authority}\r\n{headers}"
         f"Inference-Header-Content-Length: {header_length}\r\nContent-Length: {len(body)}\r\n\r\n"
     )
     return head.encode() + body
@@ -57,6 +61,14 @@ def _decode_grpc(answer: bytes) -> dict[str, Array]:
     return {output.name: result.as_numpy(output.name) for output in response.outputs}
 
 
-HTTP = Wire("http", _encode_http, _decode_http, HttpTransport)
-GRPC = Wire("grpc", _encode_grpc, _decode_grpc, GrpcTransport)
+def http_wire(access: Access) -> Wire:
+    connect = partial(HttpTransport, access=access)
+    return Wire("http", partial(_encode_http, access), _decode_http, connect)
+
+
+def grpc_wire(access: Access) -> Wire:
+    return Wire("grpc", _encode_grpc, _decode_grpc, partial(GrpcTransport, access=access))
+
+
+HTTP, GRPC = http_wire(OPEN), grpc_wire(OPEN)
 WIRES = {wire.name: wire for wire in (HTTP, GRPC)}

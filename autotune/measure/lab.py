@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from autotune.measure import calibration
-from autotune.measure.confirm import confirm
+from autotune.measure import burst, calibration
+from autotune.measure.confirm import LEAST_PATIENCE_S, confirm
 from autotune.measure.deployer import Deployer
 from autotune.measure.drift import drift, widened
 from autotune.measure.limit import AIM, estimate_limit, may_be_brief, next_rate
@@ -17,7 +17,7 @@ from autotune.measure.scoring import Scorer
 from autotune.measure.sizing import FEWEST_USEFUL, search_requests, search_rule
 from autotune.serving.server import ConfigFailed
 from autotune.study.spec import Study
-from autotune.study.words import Config, ExpectedLoad, Probe, Quality, Trial, Variant
+from autotune.study.words import Config, ExpectedLoad, Probe, Quality, Trial
 
 # No search probe takes more than this share of the budget.
 PROBE_SHARE = 1 / 30
@@ -36,21 +36,22 @@ class Lab:
     scorer: Scorer
     announce: Callable[[str], None] = lambda activity: None
     seconds_left: Callable[[], float] = lambda: math.inf
-    _scores: dict[Variant, Quality] = field(default_factory=dict)
+    _scores: dict[object, Quality] = field(default_factory=dict)
 
     @contextmanager
-    def deployed(self, config: Config) -> Iterator[Rig]:
+    def deployed(self, config: Config, cold: bool = False) -> Iterator[Rig]:
         self.announce("loading")
-        with self.deployer.deployed(config) as rig:
+        with self.deployer.deployed(config, cold) as rig:
             yield rig
 
     def quality(self, config: Config) -> Quality:
         """Of the config's variant, scored once. The baseline's must be asked for first."""
-        if config.variant not in self._scores:
-            with self.deployed(config.but(dynamic_batching=False, queue_delay_us=0)) as rig:
+        if config.answers not in self._scores:
+            batching = config.dynamic_batching and config.always_batches
+            with self.deployed(config.unbatched.but(dynamic_batching=batching)) as rig:
                 self.announce(f"scoring {len(self.scorer.rows)} rows")
-                self._scores[config.variant] = self.scorer.alone(rig)
-        return self._scores[config.variant]
+                self._scores[config.answers] = self.scorer.alone(rig)
+        return self._scores[config.answers]
 
     def measure(self, trial: Trial, check_batching: bool, bar: Bar = lambda _: 0) -> Trial:
         """A config that fails comes back infeasible, with what was learnt before it did."""
@@ -64,7 +65,7 @@ class Lab:
                 if trial.feasible and check_batching:
                     trial = self._check_batching(rig, trial)
                 if trial.feasible:
-                    bar_rps = bar(trial.but(host_memory_mb=rig.deployment.memory_mb()))
+                    bar_rps = bar(_weighed(rig, trial))
                     trial = self._find_limit(rig, trial, reached_rps, bar_rps)
                 return self._weigh(rig, trial)
         except ConfigFailed as error:
@@ -74,10 +75,7 @@ class Lab:
         """`others` show the machine's drift. `share_s` is the time for one confirming probe."""
         try:
             self.quality(trial.config)  # a resumed run has not scored it yet
-            with self.deployed(trial.config) as rig:
-                if not rig.warm:
-                    self.announce("warming up")
-                    calibration.ramp(rig)
+            with self._warm(trial.config, cold=trial.cold_start_s is None) as rig:
                 if trial.quality.batched is None:
                     trial = self._check_batching(rig, trial)
                 if trial.feasible:
@@ -88,12 +86,32 @@ class Lab:
         except ConfigFailed as error:
             return trial.failed(error.failure, str(error))
 
+    def stress(self, trial: Trial) -> Trial:
+        """With its recovery from a burst, unless its rate is too low to see that in the time."""
+        assert trial.throughput_rps
+        rps, most_s = trial.throughput_rps, max(LEAST_PATIENCE_S, self.seconds_left())
+        if 3 * burst.burst_seconds(rps, max(self.study.target.bounds_ms.values())) > most_s:
+            return trial
+        with suppress(ConfigFailed), self._warm(trial.config) as rig:
+            self.announce("timing its recovery from a burst")
+            return trial.but(burst=burst.recovery(rig, rps, self._seed(98), most_s))
+        return trial
+
+    @contextmanager
+    def _warm(self, config: Config, cold: bool = False) -> Iterator[Rig]:
+        with self.deployed(config, cold) as rig:
+            if not rig.warm:
+                self.announce("warming up")
+                calibration.ramp(rig)
+            yield rig
+
     def _warm_up(self, rig: Rig, trial: Trial) -> tuple[Trial, float]:
         self.announce("warming up")
         idle = calibration.idle(rig)
         trial = trial.but(
             idle_latency_ms=round(idle.latency_ms, 3),
             idle_host_memory_mb=rig.deployment.memory_mb(),
+            idle_gpu_memory_mb=meter.held_mb() if (meter := rig.deployment.meter) else None,
             timing=idle.timing,
         )
         if idle.latency_ms > min(self.study.target.bounds_ms.values()):
@@ -154,12 +172,15 @@ class Lab:
             return _never_met(trial)
         rate = passed.offered_rps
         low, high = trial.limit_interval_rps or (rate, rate)
-        short = not passed.proven
+        short, price = not passed.proven, self.study.server.price_per_hour
         return trial.but(
             status="confirmed",
             confirmed_at=datetime.now(UTC),
             throughput_rps=round(rate, 2),
             latency_ms=passed.latency_ms,
+            latency_split_ms=passed.latency_split_ms,
+            gpu=passed.gpu,
+            cost_per_million_requests=price and float(f"{price / 3600 / rate * 1e6:.4g}"),
             limit_rps=max(trial.limit_rps or 0, round(rate, 2)),
             limit_interval_rps=(max(low, round(rate, 2)), max(high, round(rate, 2))),
             limited_by="budget"
@@ -187,16 +208,25 @@ class Lab:
         return trial.but(expected_load=expected, probes=(*trial.probes, probe))
 
     def _weigh(self, rig: Rig, trial: Trial) -> Trial:
-        used, most = rig.deployment.memory_mb(), self.study.constraints.host_memory_mb
-        trial = trial.but(host_memory_mb=used)
-        if trial.feasible and used and most and used > most:
-            words = f"it takes {used:.0f} MB, over the {most:g} of constraints.host_memory_mb"
-            return trial.failed("constraint", words)
+        trial = _weighed(rig, trial)
+        for key, most in self.study.constraints:
+            if trial.feasible and most and (used := getattr(trial, key) or 0) > most:
+                words = f"it takes {used:.0f} MB, over the {most:g} of constraints.{key}"
+                return trial.failed("constraint", words)
         return trial
 
     def _seed(self, offset: int) -> int:
         """Search probes share their schedules across configs; each confirmation has its own."""
         return (self.study.seed + 1) * 1_000_000 + offset
+
+
+def _weighed(rig: Rig, trial: Trial) -> Trial:
+    deployment = rig.deployment
+    return trial.but(
+        host_memory_mb=deployment.memory_mb(),
+        gpu_memory_mb=deployment.meter.peak_mb() if deployment.meter else None,
+        cold_start_s=trial.cold_start_s or deployment.cold_start_s,
+    )
 
 
 def _with_probes(trial: Trial, more: list[Probe]) -> Trial:
@@ -207,6 +237,7 @@ def _with_probes(trial: Trial, more: list[Probe]) -> Trial:
         limit_rps=limit.rps,
         limit_interval_rps=limit.interval if limit.rps else None,
         limited_by=limit.limited_by,
+        gpu=min(probes, key=lambda probe: abs(probe.offered_rps - limit.rps)).gpu,
     )
 
 

@@ -1,9 +1,12 @@
 """Puts load on one deployment, and tells a slow server from a broken one."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from autotune.load.evidence import Rule
 from autotune.load.generator import Timestamps, closed_loop, open_loop
@@ -11,11 +14,11 @@ from autotune.load.processes import open_loops
 from autotune.load.schedule import Pattern
 from autotune.load.summary import Purpose, summarize
 from autotune.load.transport import Ledger, Payloads, Wire
-from autotune.serving.server import ConfigFailed, Deployment, RequestRefused
+from autotune.serving.server import ConfigFailed, Deployment, RequestRefused, Totals
 from autotune.simulation.curve import BatchTimes
 from autotune.study.arrays import Array
 from autotune.study.spec import Target
-from autotune.study.words import Config, Failure, Probe
+from autotune.study.words import Config, Failure, LatencySplit, Probe
 
 WARMUP_SHARE = 0.05
 MOST_WARMUP_S = 0.25
@@ -41,7 +44,7 @@ class Rig:
     def __init__(self, deployment: Deployment, config: Config, load: Load) -> None:
         self.deployment, self.config, self.load = deployment, config, load
         self.warm = False
-        self._totals = deployment.batch_totals()
+        self._totals = deployment.totals().batches
         self._processes = load.processes[0]
 
     @property
@@ -52,7 +55,7 @@ class Rig:
 
     def batches(self) -> BatchTimes:
         """The batches that ran since the last call."""
-        before, self._totals = self._totals, self.deployment.batch_totals()
+        before, self._totals = self._totals, self.deployment.totals().batches
         ran = {}
         for size, (total_ms, total) in self._totals.items():
             earlier_ms, earlier = before.get(size, (0.0, 0))
@@ -77,28 +80,62 @@ class Rig:
     def probe(
         self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule | None = None
     ) -> tuple[Probe, Timestamps]:
-        """One that the generator cannot keep up with is made again, by twice the processes."""
+        """One that the GPU's state disturbs is made again, once, and then flagged."""
+        probe, times = self._attempt(rate, requests, seed, purpose, rule)
+        if probe.disturbed:
+            probe, times = self._attempt(rate, requests, seed, purpose, rule)
+            return probe.but(repeated=True), times
+        return probe, times
+
+    def send(
+        self, schedule: Array, rule: Rule | None, warmup: int = 0, checked: bool = True
+    ) -> Timestamps:
         load, bound_s = self.load, max(self.load.target.bounds_ms.values()) / 1e3
-        warmup = math.ceil(min(requests * WARMUP_SHARE, rate * max(MOST_WARMUP_S, 3 * bound_s)))
-        expected = 8 + min(500, int(rate * bound_s)) // self._processes
+        in_flight = len(schedule) * bound_s / max(float(schedule[-1]), bound_s)
+        expected = 8 + min(500, int(in_flight)) // self._processes
         times = open_loops(
             self._processes,
             lambda ledger: load.wire.connect(self.deployment.address, ledger, expected),
             load.payloads,
-            load.pattern.schedule(rate, warmup + requests, seed),
+            schedule,
             load.timeout_s,
             copy.deepcopy(rule),
             warmup,
         )
-        if times.ledger.errors and purpose != "measure":
+        if times.ledger.errors and checked:
             self._check_errors(times.ledger, len(times.ended))
             self.closed([1])  # waits out any backlog, or finds the hang
+        return times
+
+    def _attempt(
+        self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule | None
+    ) -> tuple[Probe, Timestamps]:
+        """One that the generator cannot keep up with is made again, by twice the processes."""
+        load, bound_s = self.load, max(self.load.target.bounds_ms.values()) / 1e3
+        warmup = math.ceil(min(requests * WARMUP_SHARE, rate * max(MOST_WARMUP_S, 3 * bound_s)))
+        schedule, meter = (
+            load.pattern.schedule(rate, warmup + requests, seed),
+            self.deployment.meter,
+        )
+        before = self._totals_if_alive()
+        with contextlib.ExitStack() as stack:
+            readings = stack.enter_context(meter.sampling()) if meter else []
+            times = self.send(schedule, rule, warmup, checked=purpose != "measure")
         probe = summarize(times, warmup, load.target, rate, seed, purpose)
         busy = times.cpu_s / times.processes > BUSY * times.sent.max()
         if probe.client_limited and busy and self._processes < load.processes[1]:
             self._processes = min(2 * self._processes, load.processes[1])
-            return self.probe(rate, requests, seed, purpose, rule)
-        return probe, times
+            return self._attempt(rate, requests, seed, purpose, rule)
+        gpu = meter.use(readings, probe.achieved_rps) if meter else None
+        split = _split(before, self._totals_if_alive(), times)
+        return probe.but(latency_split_ms=split, gpu=gpu, disturbed=gpu and gpu.disturbance), times
+
+    def _totals_if_alive(self) -> Totals | None:
+        """The requests themselves tell better how a server has ended."""
+        try:
+            return self.deployment.totals()
+        except ConfigFailed:
+            return None
 
     def answers(self, payloads: Payloads, concurrency: Sequence[int]) -> list[bytes]:
         """One for each payload. A request that a full queue sheds, or that fails, is sent again."""
@@ -152,3 +189,15 @@ class Rig:
 
     def _failure(self, failure: Failure, words: str) -> ConfigFailed:
         return ConfigFailed(failure, "; ".join(filter(None, (words, self.deployment.last_words()))))
+
+
+def _split(before: Totals | None, after: Totals | None, times: Timestamps) -> LatencySplit | None:
+    """Triton's statistics are running totals, so they give means and no percentiles."""
+    answered = times.latency_ms[np.isfinite(times.latency_ms)]
+    if not (before and after and after.requests > before.requests and len(answered)):
+        return None
+    count = after.requests - before.requests
+    queue = (after.queue_ms - before.queue_ms) / count
+    compute = (after.compute_ms - before.compute_ms) / count
+    other = max(0.0, float(answered.mean()) - queue - compute)
+    return LatencySplit(queue=round(queue, 3), compute=round(compute, 3), other=round(other, 3))

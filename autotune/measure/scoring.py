@@ -14,7 +14,7 @@ from autotune.quality.outputs import BadOutputs, Outputs, gather
 from autotune.quality.verdict import MetricFailed, surely_fails
 from autotune.serving.server import ConfigFailed, RequestRefused
 from autotune.study.arrays import Array
-from autotune.study.words import BatchedCheck, Failure, Quality, Variant
+from autotune.study.words import BatchedCheck, Failure, Quality
 
 UNJUDGED_ROWS = 32
 LOOKS = (128, 512, 2048, 8192, 32768)  # the rows after which a variant may be failed early
@@ -31,7 +31,7 @@ class Scorer:
         self.rows = rows if judge else rows.take(slice(UNJUDGED_ROWS))
         self._name, self._outputs, self._judge = model.name, model.outputs, judge
         self._reference: Outputs | None = None
-        self._alone: dict[Variant, Outputs] = {}
+        self._alone: dict[object, Outputs] = {}
 
     def rehearse(self, rig: Rig, rows: int) -> None:
         """Tries the metric on all the labels, with the answers to a few rows standing in. Some
@@ -43,8 +43,9 @@ class Scorer:
             self._judge.assess_baseline({name: rows[repeated] for name, rows in outputs.items()})
 
     def alone(self, rig: Rig) -> Quality:
-        """The rig's config must merge no requests, so that anyone can repeat this score."""
-        count, concurrency = len(self.rows), [rig.saturating_concurrency]
+        """No requests merge, so that anyone can repeat this score."""
+        count = len(self.rows)
+        concurrency = [rig.saturating_concurrency if rig.config.largest_batch == 1 else 1]
         answers: list[bytes] = []
         for look in (n for n in LOOKS if self._judge and self._reference and n <= count / 2):
             answers += self._ask(rig, range(len(answers), look), concurrency)
@@ -54,7 +55,7 @@ class Scorer:
         outputs = self._gather(rig, answers, "quality")
         first, self._reference = self._reference is None, self._reference or outputs
         if self._judge is None:
-            self._alone[rig.config.variant] = outputs
+            self._alone[rig.config.answers] = outputs
             return Quality()
         if first:
             return self._judge.assess_baseline(outputs)
@@ -73,7 +74,7 @@ class Scorer:
         outputs = self._gather(rig, answers[:count], "batching")
         largest = max(rig.batches(), default=1)
         if self._judge is None or self._reference is None:
-            alone = self._alone.get(rig.config.variant)
+            alone = self._alone.get(rig.config.answers)
             if alone and (share := _moved(outputs, alone)) and self._repeatable(rig):
                 words = f"{share:.0%} of its answers change when batches of up to {largest} form"
                 raise ConfigFailed("batching", words)

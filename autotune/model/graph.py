@@ -30,7 +30,7 @@ class Graph:
 
 
 def read_graph(path: Path) -> Graph:
-    require("onnx", "embedded", path)
+    require("onnx", "onnx", path)
     import onnx
 
     fix = "export the model to ONNX again; a Git LFS pointer needs 'git lfs pull'"

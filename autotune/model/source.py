@@ -1,20 +1,21 @@
-"""The model as the user gave it: an .onnx file, hf://..., or a Triton model folder."""
+"""The model as the user gave it: a file, hf://..., or a Triton model folder."""
 
 import re
-from dataclasses import dataclass
+import zipfile
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from tritonclient.grpc import model_config_pb2
-
 from autotune.errors import BadInput, suggest
 from autotune.model import hub, pbtxt
+from autotune.model.backends import BY_PLATFORM, BY_SUFFIX
 from autotune.model.files import files_under, hashes
 from autotune.model.graph import Graph, read_graph
+from autotune.model.knobs import THREADS
 from autotune.model.signature import Tensor, tensors
-from autotune.study.words import Config, digest
+from autotune.study.words import digest
 
-KINDS = "give an .onnx file, hf://ORG/REPO/FILE.onnx, or a Triton model folder"
+KINDS = "give an .onnx or .plan file, hf://ORG/REPO/FILE.onnx, or a Triton model folder"
 EXPORT_FILES = ("config.pbtxt", "autotune-manifest.json")
 
 
@@ -24,14 +25,19 @@ class Model:
     path: Path
     revision: str | None
     version: int
-    config: pbtxt.ModelConfig  # complete, as Triton would serve it
+    config: pbtxt.ModelConfig
     files: dict[str, Path]  # by path in the model folder, config.pbtxt apart
-    graph: Graph | None  # None for a Python model
+    graph: Graph | None = None  # of an ONNX model
+    torch: str | None = None  # the kind of a PyTorch model: script, exported or compiled
     notes: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
         return str(self.config.name)
+
+    @property
+    def backend(self) -> str:
+        return str(self.config.backend)
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -41,44 +47,67 @@ class Model:
     def outputs(self) -> tuple[Tensor, ...]:
         return tensors(self.config.output, self.config.max_batch_size > 0)
 
+    @property
+    def convertible(self) -> bool:
+        """Whether the runner can serve it. Any other is tuned on its serving knobs alone."""
+        return bool(self.graph or self.torch)
+
+    @property
+    def needs_runner(self) -> bool:
+        """Triton's PyTorch backend takes TorchScript and AOTInductor packages alone."""
+        return self.torch == "exported"
+
+    @property
+    def precision(self) -> str | None:
+        """A PyTorch file is not opened here, so it goes by its tensors."""
+        if self.torch:
+            types = {tensor.datatype for tensor in self.inputs + self.outputs}
+            return "fp16" if "FP16" in types else "bf16" if "BF16" in types else "fp32"
+        return self.graph.precision if self.graph else None
+
     @cached_property
     def hash(self) -> str:
         return digest(hashes(self.files))
 
-    @property
-    def own_threads(self) -> int | None:
-        setting = self.config.parameters.get("intra_op_thread_count")
-        return (int(setting.string_value) or None) if setting and self.graph else None
-
-    def baseline(self, cores: int) -> Config:
-        graph, config = self.graph, self.config
-        return Config(
-            backend="onnxruntime" if graph else "python",
-            runtime="runner" if graph else "native",
-            precision=graph.precision if graph else None,
-            quantization=graph.quantization if graph else None,
-            max_batch_size=config.max_batch_size,
-            dynamic_batching=config.HasField("dynamic_batching"),
-            queue_delay_us=config.dynamic_batching.max_queue_delay_microseconds,
-            instance_count=pbtxt.instance_count(config),
-            threads_per_instance=(self.own_threads or cores) if graph else None,
-        )
+    def completed(self, served: pbtxt.ModelConfig) -> "Model":
+        """With the tensors and the batch limit that a server has read from its files."""
+        config = pbtxt.copy(self.config)
+        config.max_batch_size = served.max_batch_size
+        for name in ("input", "output"):
+            config.ClearField(name)
+            getattr(config, name).extend(getattr(served, name))
+        if served.HasField("dynamic_batching"):
+            config.dynamic_batching.SetInParent()
+        _refuse_unsupported(served, self.path)
+        return replace(self, config=config)
 
 
-def open_model(source: str, folder: Path, place: str) -> Model:
+def open_model(source: str, folder: Path, place: str, like: Model | None = None) -> Model:
+    """A PyTorch file does not tell its tensors, and takes those of the model that it is `like`."""
     if source.startswith("hf://"):
         path, name, revision = hub.fetch(source, place)
         return _from_onnx(source, path, name, revision)
     path = folder / Path(source).expanduser()
+    backend = BY_SUFFIX.get(path.suffix.lower())
     try:
         if path.is_dir():
             model = _from_folder(source, path)
         elif not path.exists():
             raise BadInput(place, f"{path} does not exist", f"{KINDS}, from the study's folder")
-        elif path.suffix.lower() != ".onnx":
-            raise BadInput(place, f"{path} is not an .onnx file or a folder", KINDS)
-        else:
+        elif backend == "onnxruntime":
             model = _from_onnx(source, path, path.stem, None)
+        elif backend == "tensorrt":
+            config = _plain_config(path.stem, backend)
+            model = Model(source, path, None, 1, config, {"1/model.plan": path})
+        elif backend == "pytorch" and like:
+            config = _plain_config(path.stem, backend)
+            model = _with_torch(Model(source, path, None, 1, config, {}), path)
+            model = model.completed(like.config)
+        elif backend == "pytorch":
+            fix = f"put it in a folder as 1/model{path.suffix}, with a config.pbtxt that does"
+            raise BadInput(place, "a PyTorch file does not declare its inputs and outputs", fix)
+        else:
+            raise BadInput(place, f"{path} is not a model's file or folder", KINDS)
         _ = model.hash
     except OSError as error:
         cause = f"cannot read {error.filename}: {error.strerror}"
@@ -91,17 +120,21 @@ def _safe(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", name).lstrip(".") or "model"
 
 
+def _plain_config(name: str, backend: str) -> pbtxt.ModelConfig:
+    config = pbtxt.empty()
+    config.name, config.backend = _safe(name), backend
+    config.instance_group.add(count=1)
+    return config
+
+
 def _onnx_files(path: Path, graph: Graph, version: int) -> dict[str, Path]:
     files = {"model.onnx": path} | {name: path.parent / name for name in graph.external_files}
     return {f"{version}/{name}": file for name, file in files.items()}
 
 
 def _from_onnx(source: str, path: Path, name: str, revision: str | None) -> Model:
-    graph = read_graph(path)
-    config = pbtxt.empty()
-    config.name, config.backend = _safe(name), "onnxruntime"
+    graph, config = read_graph(path), _plain_config(name, "onnxruntime")
     config.max_batch_size = int(graph.batchable)
-    config.instance_group.add(count=1, kind=model_config_pb2.ModelInstanceGroup.KIND_CPU)
     _declare_tensors(config, graph)
     return Model(source, path, revision, 1, config, _onnx_files(path, graph, 1), graph)
 
@@ -120,43 +153,81 @@ def _from_folder(source: str, folder: Path) -> Model:
     config.name = _safe(config.name or folder.resolve().name)
     _refuse_unsupported(config, place)
     version, notes = _served_version(config, folder)
-    everything = files_under(folder)
+    everything, home = files_under(folder), folder / str(version)
     shared = {
         name: path
         for name, path in everything.items()
         if name not in EXPORT_FILES and not name.split("/")[0].isdecimal()
     }
-    home = folder / str(version)
-    script = home / (config.default_model_filename or "model.py")
-    unnamed = not config.backend and not config.platform
-    if config.backend == "python" or (unnamed and script.suffix == ".py" and script.exists()):
-        config.backend = "python"
-        if not script.is_file():
-            raise BadInput(script, "this file is missing", "put the model's code there")
+    config.backend = config.backend or BY_PLATFORM.get(config.platform) or _backend(config, home)
+    model = Model(source, folder, None, version, config, shared, notes=notes)
+    if config.backend == "onnxruntime":
+        path = _main_file(config, home, "model.onnx")
+        graph = read_graph(path)
+        _auto_complete(config, graph)
+        model = replace(model, files=shared | _onnx_files(path, graph, version), graph=graph)
+    elif config.backend == "pytorch" and not config.runtime.endswith(".py"):
+        model = _with_torch(model, _main_file(config, home, "model.pt", "model.pt2"))
         if not config.input or not config.output:
             raise BadInput(place, "inputs or outputs are not declared", "list them in this file")
-        _check_tensors(config, place, None)
+    else:
+        if config.backend == "python":
+            _main_file(config, home, "model.py")
         own = {name: path for name, path in everything.items() if name.startswith(f"{version}/")}
-        return Model(source, folder, None, version, config, shared | own, None, notes)
+        model = replace(model, files=shared | own)
+    _check_tensors(config, place, model.graph)
+    if model.convertible:  # its file now has the usual name
+        config.ClearField("default_model_filename")
+        config.ClearField("cc_model_filenames")
+        threads = config.parameters.get(THREADS[config.backend])
+        if threads and not threads.string_value.isdecimal():
+            cause = f"{THREADS[config.backend]} is not a number"
+            raise BadInput(place, cause, "use 0 for all cores")
+    return model
 
-    if not unnamed and not pbtxt.is_onnx(config):
-        cause = f"the embedded server has no '{config.backend or config.platform}' backend"
-        raise BadInput(place, cause, "give an ONNX model, or one for the Python backend")
-    path = home / (config.default_model_filename or "model.onnx")
-    path = path / "model.onnx" if path.is_dir() else path
-    if not path.is_file():
-        raise BadInput(path, "this file is missing", "put the model there")
-    graph = read_graph(path)
-    config.backend = "onnxruntime"
-    _auto_complete(config, graph)
-    _check_tensors(config, place, graph)
-    threads = config.parameters.get("intra_op_thread_count")
-    if threads and not threads.string_value.isdecimal():
-        raise BadInput(place, "intra_op_thread_count is not a number", "use 0 for all cores")
-    if config.HasField("optimization"):
-        notes += ("the runner ignores the 'optimization' block of config.pbtxt, which is kept",)
-    files = shared | _onnx_files(path, graph, version)
-    return Model(source, folder, None, version, config, files, graph, notes)
+
+def _backend(config: pbtxt.ModelConfig, home: Path) -> str:
+    """By the model's file, as Triton does when the config names none."""
+    names = [config.default_model_filename or f"model{suffix}" for suffix in BY_SUFFIX]
+    for name in names:
+        if (home / name).exists() and Path(name).suffix in BY_SUFFIX:
+            return BY_SUFFIX[Path(name).suffix]
+    fix = "put model.onnx, model.plan, model.pt or model.py there, or name the backend"
+    raise BadInput(home, "the model's file is missing, and config.pbtxt names no backend", fix)
+
+
+def _main_file(config: pbtxt.ModelConfig, home: Path, *usual: str) -> Path:
+    names = [config.default_model_filename] if config.default_model_filename else usual
+    for path in (home / name for name in names):
+        if (path := path / "model.onnx" if path.is_dir() else path).is_file():
+            return path
+    raise BadInput(home / names[0], "this file is missing", "put the model there")
+
+
+def torch_kind(path: Path) -> str:
+    """It shows in the names in its archive. Nothing is unpickled."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = "\n".join(archive.namelist())
+    except zipfile.BadZipFile:
+        names = ""
+    signs = {
+        "compiled": r"aotinductor/",
+        "exported": r"(?m)archive_format$|serialized_exported_program",
+        "script": r"(?m)/constants\.pkl$",
+    }
+    kind = next((kind for kind, sign in signs.items() if re.search(sign, names)), None)
+    if kind is None:
+        fix = "save it with torch.jit.save or torch.export.save: torch.save keeps no graph"
+        raise BadInput(path, "this is neither TorchScript nor a .pt2 archive", fix)
+    return kind
+
+
+def _with_torch(model: Model, path: Path) -> Model:
+    if (kind := torch_kind(path)) == "compiled":
+        model.config.platform = "torch_aoti"
+    name = f"{model.version}/model.{'pt' if kind == 'script' else 'pt2'}"
+    return replace(model, files=model.files | {name: path}, torch=kind)
 
 
 def _auto_complete(config: pbtxt.ModelConfig, graph: Graph) -> None:
@@ -188,14 +259,11 @@ def _refuse_unsupported(config: pbtxt.ModelConfig, place: Path) -> None:
     kinds = {
         "an ensemble": config.HasField("ensemble_scheduling"),
         "a sequence model": config.HasField("sequence_batching"),
-        "a decoupled model": config.model_transaction_policy.decoupled,
+        "a decoupled model": config.model_transaction_policy.decoupled or config.backend == "vllm",
     }
     for kind in (kind for kind, found in kinds.items() if found):
         fix = "give a single, stateless model with one response per request"
         raise BadInput(place, f"this is {kind}, which this version cannot tune", fix)
-    if any(group.kind == group.KIND_GPU or group.gpus for group in config.instance_group):
-        cause = "instance_group asks for a GPU, and this version serves on the CPU alone"
-        raise BadInput(place, cause, "to tune it for the CPU, use a copy with KIND_CPU")
 
 
 def _served_version(config: pbtxt.ModelConfig, folder: Path) -> tuple[int, tuple[str, ...]]:
@@ -203,7 +271,7 @@ def _served_version(config: pbtxt.ModelConfig, folder: Path) -> tuple[int, tuple
     listed = config.version_policy.specific.versions
     served = [version for version in present if not listed or version in listed]
     if not served:
-        fix = "name the model's own folder, which holds config.pbtxt and 1/model.onnx or 1/model.py"
+        fix = "name the model's own folder, which holds config.pbtxt and a folder such as 1/"
         raise BadInput(folder, "there is no version folder to serve", fix)
     version = max(served)
     if listed:

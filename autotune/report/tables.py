@@ -7,15 +7,28 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from autotune.report.text import (
+    burst_words,
     change,
     conditions_table,
     facts,
     figure,
+    gpu_words,
     percentiles,
     plain,
     quality_words,
+    split_words,
 )
-from autotune.study.words import Conditions, Config, LeftOut, Plan, Probe, Run, Trial
+from autotune.study.words import (
+    Conditions,
+    Config,
+    GpuUse,
+    LatencySplit,
+    LeftOut,
+    Plan,
+    Probe,
+    Run,
+    Trial,
+)
 
 Page = Iterator[RenderableType]
 KNOB_HEADS = ("variant", "batch", "delay\nms", "inst\nx thr")
@@ -34,7 +47,7 @@ def _table(*heads: str) -> Table:
 def _knobs(config: Config) -> list[str]:
     threads = f"x{config.threads_per_instance}" if config.threads_per_instance else ""
     delay = f"{config.queue_delay_us / 1e3:.3g}"
-    label = config.label.replace("onnxruntime", "ort")
+    label = "\n".join([config.label.replace("onnxruntime", "ort"), *config.setting_words])
     return [label, str(config.largest_batch), delay, f"{config.instance_count}{threads}"]
 
 
@@ -52,6 +65,8 @@ def _legend(trials: Sequence[Trial]) -> Page:
     notes = []
     if any(trial.config.backend == "onnxruntime" for trial in trials):
         notes.append("ort is ONNX Runtime.")
+    if any(trial.config.on_gpu for trial in trials):
+        notes.append("MB is GPU memory, for a config on the GPU.")
     causes = {LOWER_BOUND.get(t.limited_by or "") for t in trials if t.throughput_rps}
     if named := sorted(filter(None, causes)):
         notes.append(f"+ is a lower bound, set by {' or '.join(named)}.")
@@ -82,7 +97,7 @@ def front_page(run: Run) -> Page:
         name = str(trial.trial) if trial.trial else "0 base"
         p99 = figure(trial.latency_ms.p99 if trial.latency_ms else None)
         figures = [_throughput(trial), _gain(trial, run.baseline), p99, _delta(trial)]
-        cells = [name, *_knobs(trial.config), *figures, figure(trial.host_memory_mb)]
+        cells = [name, *_knobs(trial.config), *figures, figure(trial.memory_mb)]
         table.add_row(*map(plain, cells), style="bold" if run.front and not place else "")
     yield table
     yield from _legend([*run.front, *base])
@@ -90,6 +105,11 @@ def front_page(run: Run) -> Page:
     yield facts(_verdict(run))
     yield ""
     yield conditions_table(run.conditions)
+
+
+def _resources(split: LatencySplit | None, gpu: GpuUse | None) -> dict[str, str]:
+    rows = {"mean ms": split and split_words(split), "GPU": gpu and gpu_words(gpu)}
+    return {name: words for name, words in rows.items() if words}
 
 
 def _verdict(run: Run) -> dict[str, str]:
@@ -103,6 +123,17 @@ def _verdict(run: Run) -> dict[str, str]:
             f"its limit is about {figure(low)} to {figure(high)}"
         )
         rows["quality"] = quality_words(winner.quality)
+        rows |= _resources(winner.latency_split_ms, winner.gpu)
+        if winner.cost_per_million_requests:
+            price = run.conditions.hardware["price_per_hour"]
+            cost = figure(winner.cost_per_million_requests)
+            rows["cost"] = f"{cost} for a million requests, at {price:g} an hour"
+        if winner.cold_start_s:
+            rows["cold start"] = (
+                f"{figure(winner.cold_start_s)} s from its load to its first answer"
+            )
+        if winner.burst:
+            rows["burst"] = burst_words(winner.burst)
         if load := winner.expected_load:
             latency = (
                 percentiles(load.latency_ms) + " ms" if load.latency_ms else "too light to time"
@@ -135,7 +166,7 @@ def trials_page(run: Run, trials: Sequence[Trial]) -> Page:
     for trial in trials:
         status = "front" if trial.trial in on_front else trial.failure or trial.status
         figures = [figure(trial.limit_rps), _throughput(trial), _delta(trial)]
-        cells = [trial.trial, *_knobs(trial.config), *figures, figure(trial.host_memory_mb), status]
+        cells = [trial.trial, *_knobs(trial.config), *figures, figure(trial.memory_mb), status]
         table.add_row(*map(plain, cells))
     yield table
     yield plain("Trial 0 is the baseline. A limit is an estimate; req/s is confirmed.", "dim")
@@ -171,6 +202,7 @@ def probe_page(probe: Probe, trial: Trial, conditions: Conditions) -> Page:
             "requests": f"{probe.requests:,} in {probe.seconds:.1f} s",
             "errors": errors,
             "latency ms": percentiles(probe.latency_ms),
+            **_resources(probe.latency_split_ms, probe.gpu),
             "send lag ms": percentiles(probe.send_lag_ms),
             "target": f"{target}: {'met' if probe.met_target else 'missed'}",
         }

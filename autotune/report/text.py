@@ -1,9 +1,11 @@
 """Figures and conditions in words. Users' text is never read as markup or as terminal codes."""
 
+from typing import Any
+
 from rich.table import Table
 from rich.text import Text
 
-from autotune.study.words import Conditions, Percentiles, Quality
+from autotune.study.words import Burst, Conditions, GpuUse, LatencySplit, Percentiles, Quality
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -38,6 +40,46 @@ def quality_words(quality: Quality) -> str:
     return words
 
 
+def split_words(split: LatencySplit) -> str:
+    return ", ".join(f"{name} {figure(ms)}" for name, ms in split)
+
+
+def gpu_words(use: GpuUse) -> str:
+    parts = {
+        "{} MB at peak": use.peak_memory_mb,
+        "{}% busy": use.utilization and use.utilization * 100,
+        "{} W": use.power_w,
+        "{} J per request": use.joules_per_request,
+        "{} other process(es)": use.other_processes or None,
+    }
+    known = [words.format(figure(value)) for words, value in parts.items() if value is not None]
+    throttled = [f"throttled by {', '.join(use.throttling)}"] if use.throttling else []
+    return ", ".join(known + throttled) or "its counters could not be read"
+
+
+def burst_words(burst: Burst) -> str:
+    load = f"{burst.seconds:g} s at {figure(burst.rps)} requests/s"
+    if burst.failure:
+        return f"it failed under {load}"
+    if burst.recovery_s is None:
+        return f"still over the target {burst.watched_s:g} s after {load}"
+    return f"within the target again {burst.recovery_s:g} s after {load}"
+
+
+def _hardware(host: dict[str, Any]) -> str:
+    words = host.get("url") or f"{host['cpu']}, {host['cores']} cores, {host['memory_gb']} GB"
+    if not (gpu := host["gpu"]):
+        return f"{words}; on the CPU"
+    known = [
+        gpu["name"] or "a GPU",
+        gpu["mig"] and "a MIG instance",
+        gpu["memory_mb"] and f"{figure(gpu['memory_mb'])} MB",
+        gpu["driver"] and f"driver {gpu['driver']}",
+        gpu["uuid"],
+    ]
+    return f"{words}; {', '.join(filter(None, known))}"
+
+
 def facts(rows: dict[str, str]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
@@ -56,12 +98,13 @@ def conditions_table(conditions: Conditions) -> Table:
         {
             "model": f"{model['name']} version {model['version']}, {model['source']}{revision}, "
             f"hash {model['hash'][:12]}{origin}",
-            "hardware": f"{host['cpu']}, {host['cores']} cores, {host['memory_gb']} GB; on the CPU",
+            "hardware": _hardware(host),
+            "server": method["launch"],
             "software": ", ".join(f"{name} {value}" for name, value in conditions.software.items()),
             "workload": f"{load['rows']} rows of {load['inputs']} in rotation, {load['arrivals']} "
             "arrivals; " + ", ".join(f"{name} {shape}" for name, shape in load["shapes"].items()),
-            "measurement": f"{method['load']} over {method['protocol']}, generator on the server's "
-            f"host; warm-up: {method['warmup']}; {method['duration']}",
+            "measurement": f"{method['load']} over {method['protocol']}, generator "
+            f"{method['generator']}; warm-up: {method['warmup']}; {method['duration']}",
             "evaluation": f"{scored['metric']} on {scored['rows']} rows of {scored['set']}, "
             f"hash {scored['hash'][:12]}"
             if scored["set"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from autotune.load.schedule import Pattern
 from autotune.measure.drift import drift
-from autotune.search.pareto import Point, point
+from autotune.search.pareto import Point, joules_of, point
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.limit import simulated_limit
 from autotune.study.spec import Target
@@ -38,7 +38,7 @@ def same_layout(first: Config, second: Config) -> bool:
     """Whether a batch takes the same time in both."""
 
     def layout(config: Config) -> object:
-        return config.variant, config.instance_count, config.threads_per_instance
+        return config.variant, config.instance_count, config.threads_per_instance, config.execution
 
     return layout(first) == layout(second)
 
@@ -53,14 +53,15 @@ def forecast(config: Config, anchors: Sequence[Trial]) -> Forecast:
     anchor = min(anchors, key=lambda trial: _distance(config, trial))
     known = anchor.config
     assert anchor.timing is not None
-    loaded = anchor.host_memory_mb or 0
-    idle = min(anchor.idle_host_memory_mb or loaded, loaded)
+    loaded = anchor.memory_mb or 0
+    idle = min(anchor.idle_memory_mb or loaded, loaded)
     memory = idle + (loaded - idle) * min(1, config.largest_batch / known.largest_batch)
     memory *= min(1, config.instance_count / known.instance_count)
     waited_ms = (config.queue_delay_us - known.queue_delay_us) / 1e3
     latency = max(0.0, (anchor.idle_latency_ms or 0) + waited_ms) * min(1, _threads(known, config))
     batcher = Batcher(config, _carried_over(anchor.timing, known, config))
-    return Forecast(point(config, 0, anchor.quality, memory, latency), anchor, batcher)
+    guess = point(config, 0, anchor.quality, memory, latency, joules_of(anchor))
+    return Forecast(guess, anchor, batcher)
 
 
 def _threads(known: Config, config: Config) -> float:
@@ -81,8 +82,10 @@ def _distance(config: Config, anchor: Trial) -> tuple[float, ...]:
     instances to contend speaks for other numbers of them."""
     known, contends = anchor.config, anchor.timing is not None and anchor.timing.contention > 0
     return (
+        known.execution != config.execution,
         abs(math.log(_threads(known, config))),
         known.largest_batch < config.largest_batch,
+        known.settings != config.settings,
         abs(known.largest_batch - config.largest_batch) if contends else math.inf,
         abs(math.log(config.instance_count / known.instance_count)),
         abs(known.largest_batch - config.largest_batch),
@@ -130,7 +133,9 @@ def forecast_errors(trials: Sequence[Trial]) -> list[float]:
             continue
         low, high = sorted((predicted, found))
         # A bound is wrong only when it is passed.
-        if within_reach(trial.config, trials[anchor].config) or found > MISS * predicted:
+        known = trials[anchor].config
+        passed = found > MISS * predicted and known.execution == trial.config.execution
+        if within_reach(trial.config, known) or passed:
             errors.append(high / low / excused if low else math.inf if high else 1.0)
     return errors
 
@@ -148,5 +153,6 @@ def _lone_requests_differ(trials: Sequence[Trial]) -> bool:
         if trial.idle_latency_ms:
             config = trial.config
             lone_ms = trial.idle_latency_ms - config.queue_delay_us / 1e3
-            times.setdefault((config.label, config.threads_per_instance), []).append(lone_ms)
+            alike = config.label, config.threads_per_instance, config.execution
+            times.setdefault(alike, []).append(lone_ms)
     return any(max(seen) > UNLIKE * min(seen) + UNLIKE_MS for seen in times.values())

@@ -23,10 +23,9 @@ def nearest_miss(trials: Sequence[Trial], study: Study) -> NearestMiss:
 
 def _gap(trial: Trial, study: Study) -> tuple[float, str]:
     """By what factor the trial missed, and the change that would let it in."""
-    most_mb = study.constraints.host_memory_mb
-    if trial.failure == "constraint" and trial.host_memory_mb and most_mb:
-        needed = math.ceil(trial.host_memory_mb * 1.05)
-        return trial.host_memory_mb / most_mb, f"raise constraints.host_memory_mb to {needed}"
+    for key, most_mb in study.constraints if trial.failure == "constraint" else ():
+        if most_mb and (used := getattr(trial, key) or 0) > most_mb:
+            return used / most_mb, f"raise constraints.{key} to {math.ceil(used * 1.05)}"
     if trial.failure == "target" and trial.idle_latency_ms:
         quantile, bound = min(study.target.bounds_ms.items(), key=lambda item: item[1])
         key = f"p{quantile * 100:g}"

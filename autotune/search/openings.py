@@ -11,12 +11,13 @@ def is_open(config: Config, trials: Sequence[Trial]) -> bool:
         tried = trial.config
         if tried == config:
             return False
-        if trial.feasible or tried.label != config.label:
+        if trial.feasible or tried.answers != config.answers:
             continue
         as_large = config.largest_batch >= tried.largest_batch
         if trial.failure == "quality" or (trial.failure == "batching" and as_large):
             return False
-        broke = trial.failure in ("load", "crash", "hang")
+        alike = tried.settings.items() <= config.settings.items()
+        broke = alike and trial.failure in ("load", "crash", "hang")
         # The baseline's failure alone does not write off its variant.
         if broke and trial.trial and as_large and config.instance_count >= tried.instance_count:
             return False
@@ -46,7 +47,7 @@ def opening(candidates: Sequence[Config], trials: Sequence[Trial], cores: int) -
 def needs_batching_check(config: Config, trials: Sequence[Trial]) -> bool:
     """Until confirmation, a pass at a larger batch size stands for the smaller ones."""
     return not any(
-        trial.config.label == config.label
+        trial.config.answers == config.answers
         and trial.quality.batched is not None
         and trial.quality.batched.verdict != "fail"
         and trial.config.largest_batch >= config.largest_batch

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from autotune.study.words import Config, Quality, Trial
 
 # Differences within these shares are noise.
-NOISE = {"throughput": 0.03, "memory": 0.05, "latency": 0.1}
+NOISE = {"throughput": 0.03, "memory": 0.05, "latency": 0.1, "energy": 0.05, "cost": 0.03}
+# At one price for the device, the cost of a request falls as throughput rises.
+BY_RATE = {"throughput", "cost"}
+UNKNOWN_JOULES = 1e9  # worse than any that was measured
 TIE_BREAKS = ("quality", "memory")
 
 
@@ -22,9 +25,15 @@ class Point:
 
 
 def point(
-    config: Config, rps: float, quality: Quality, memory_mb: float, latency_ms: float
+    config: Config,
+    rps: float,
+    quality: Quality,
+    memory_mb: float,
+    latency_ms: float,
+    joules: float = 0,
 ) -> Point:
-    values = {"throughput": rps, "memory": -memory_mb, "latency": -latency_ms}
+    values = dict.fromkeys(BY_RATE, rps)
+    values |= {"memory": -memory_mb, "latency": -latency_ms, "energy": -joules}
     noise = {name: abs(value) * NOISE[name] for name, value in values.items()}
     low, high = quality.interval or (0.0, 0.0)
     # One standard error, and never less than fp32 rounding.
@@ -37,8 +46,13 @@ def point(
 def point_of(trial: Trial, headroom: float) -> Point:
     """Until a trial is confirmed, its throughput is the one that confirmation will try first."""
     rps = trial.throughput_rps or (trial.limit_rps or 0) * (1 - headroom)
-    memory, latency = trial.host_memory_mb or 0, trial.idle_latency_ms or 0
-    return point(trial.config, rps, trial.quality, memory, latency)
+    memory, latency = trial.memory_mb or 0, trial.idle_latency_ms or 0
+    return point(trial.config, rps, trial.quality, memory, latency, joules_of(trial))
+
+
+def joules_of(trial: Trial) -> float:
+    """Before its first probe, the best that could happen."""
+    return (trial.gpu and trial.gpu.joules_per_request) or UNKNOWN_JOULES * bool(trial.probes)
 
 
 def dominates(first: Point, second: Point, objectives: Sequence[str]) -> bool:
@@ -60,9 +74,9 @@ def covers(first: Point, second: Point, objectives: Sequence[str]) -> bool:
 
 def bar_rps(newcomer: Point, measured: Sequence[Point], objectives: Sequence[str]) -> float:
     """The throughput up to which some measured config covers the newcomer."""
-    others = [name for name in objectives if name != "throughput"]
+    others = [name for name in objectives if name not in BY_RATE]
     rivals = [p for p in measured if covers(p, newcomer, others)]
-    if rivals and "throughput" not in objectives:
+    if rivals and not BY_RATE & set(objectives):
         return math.inf
     return max((p.values["throughput"] + p.noise["throughput"] for p in rivals), default=0.0)
 

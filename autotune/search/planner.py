@@ -7,6 +7,8 @@
 3. When none could, the forecasts are put to the test. If they hold, the search has converged. If
    they keep missing, each knob is varied around the front, and Optuna's proposals are measured
    until several trials in a row have added nothing.
+4. The settings that the simulation does not model are varied on the front, one at a time. One that
+   gains is kept, and the search goes on from there.
 """
 
 import math
@@ -48,17 +50,20 @@ class Planner:
         self._forecaster = Forecaster(study.target, pattern)
         self._grid = list(dict.fromkeys(space.configs(GRID)))
         self._last_front = [
-            space.at(config.variant, space.position(config))
+            space.at(config.variant, space.position(config), config)
             for config in last_front
             if config.variant in space.variants
         ]
 
     def next_trial(self, trials: Sequence[Trial]) -> Trial | None:
         """None when the search has converged."""
+        if not self._space.variants:
+            return None
         choose = self._by_measurement if forecasts_miss(trials) else self._by_forecast
         config = next(iter(self._openings(trials)), None) or choose(trials)
         if config is None:
-            return None
+            varied = next(iter(self._variations(trials)), None)
+            return Trial(trial=len(trials), config=varied) if varied else None
         trial = Trial(trial=len(trials), config=config)
         for found in self._forecasts([config], trials):
             limit = self._forecaster.limit(found)
@@ -75,10 +80,10 @@ class Planner:
 
     def untried(self, trials: Sequence[Trial]) -> list[Config]:
         """The best hope of each layout that might still change the answer."""
-        found = self._openings(trials)
+        found = [*self._openings(trials), *self._variations(trials)]
         if forecasts_miss(trials):
             return list(dict.fromkeys([*found, *self._neighbours(trials)]))
-        left, measured = self._forecasts(self._grid, trials), _points(trials)
+        left, measured = self._forecasts(self._candidates(trials), trials), _points(trials)
         while best := self._fastest(left, measured):
             found.append(best)
             left = [f for f in left if not same_layout(f.config, best)]
@@ -86,11 +91,12 @@ class Planner:
 
     def _by_measurement(self, trials: Sequence[Trial]) -> Config | None:
         # What a batch size's own trial says of other instance counts is the least to assume.
+        candidates = self._candidates(trials)
         sized = [
             found
             for size in {trial.config.largest_batch for trial in trials}
             for found in self._forecasts(
-                (config for config in self._grid if config.largest_batch == size),
+                (config for config in candidates if config.largest_batch == size),
                 trials,
                 [trial for trial in trials if trial.config.largest_batch == size],
             )
@@ -124,7 +130,7 @@ class Planner:
 
     def _by_forecast(self, trials: Sequence[Trial]) -> Config | None:
         drawn, near = list(islice(self._drawn(trials), PROPOSALS)), self._neighbours(trials)
-        forecasts = self._forecasts([*drawn, *near, *self._grid], trials)
+        forecasts = self._forecasts([*drawn, *near, *self._candidates(trials)], trials)
         if promising := self._fastest(forecasts, _points(trials)):
             return promising
         errors = forecast_errors(trials)
@@ -138,6 +144,22 @@ class Planner:
             if test := self._fastest(candidates, []):
                 return test
         return next(iter(near), None) if not errors else None
+
+    def _candidates(self, trials: Sequence[Trial]) -> list[Config]:
+        """The grid, and again at the settings of each config on the front."""
+        kept = (trial.config for trial in self._front(trials) if trial.config.settings)
+        return [*(c for like in kept for c in self._space.configs(GRID, like)), *self._grid]
+
+    def _variations(self, trials: Sequence[Trial]) -> list[Config]:
+        """All of the winner's. For the rest of the front, those that are new to its variant."""
+        seen = {(t.config.label, *pair) for t in trials for pair in t.config.settings.items()}
+        return [
+            config
+            for place, trial in enumerate(self._front(trials))
+            for config in self._space.variations(trial.config, LINE)
+            if is_open(config, trials)
+            and not (place and {(config.label, *pair) for pair in config.settings.items()} <= seen)
+        ]
 
     def _front(self, trials: Sequence[Trial]) -> list[Trial]:
         limits = [trial.but(throughput_rps=None) for trial in trials]
@@ -157,24 +179,36 @@ class Planner:
     def _openings(self, trials: Sequence[Trial]) -> list[Config]:
         """Lower precisions come first: a short budget should find the likeliest gain."""
         found = [config for config in self._last_front if is_open(config, trials)]
-        for variant in sorted(self._space.variants, key=lambda v: v.precision == "fp32"):
-            known = _anchors(trials, variant.label) or any(c.variant == variant for c in found)
+        for variant in sorted(self._space.variants, key=lambda v: v.precision in ("fp32", "tf32")):
+            # The baseline's settings may be none of the space's, and then it says little of them.
+            menu = self._space.menus[variant]
+            known = any(c.variant == variant for c in found) or any(
+                t.trial or not menu.settings for t in _anchors(trials, variant.label)
+            )
             candidates = [] if known else [c for c in self._grid if c.label == variant.label]
-            if config := opening(candidates, trials, self._space.cores):
-                found.append(config)
+            cores = 0 if variant.on_gpu else self._space.cores
+            config = opening(candidates, trials, cores)
+            if config is None and (first := opening(candidates, [], cores)):
+                # It may be the first value of a setting that fails.
+                config = opening(list(self._space.variations(first, LINE)), trials, cores)
+            found += [config] if config else []
         return found
 
     def _forecasts(
         self, configs: Iterable[Config], trials: Sequence[Trial], known: Sequence[Trial] = ()
     ) -> list[Forecast]:
         anchors = {v.label: _anchors(known or trials, v.label) for v in self._space.variants}
-        most_mb = self._study.constraints.host_memory_mb or math.inf
+        limits = self._study.constraints
+        most_mb = {
+            "cpu": limits.host_memory_mb or math.inf,
+            "gpu": limits.gpu_memory_mb or math.inf,
+        }
         forecasts = (
             forecast(config, anchors[config.label])
             for config in dict.fromkeys(configs)
             if anchors[config.label] and is_open(config, trials)
         )
-        return [found for found in forecasts if -found.point.values["memory"] <= most_mb]
+        return [f for f in forecasts if -f.point.values["memory"] <= most_mb[f.config.device]]
 
     def _bar(self, newcomer: Point, measured: Sequence[Point]) -> float:
         return bar_rps(newcomer, measured, self._study.objectives)

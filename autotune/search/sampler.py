@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
+from autotune.search.menu import KNOBS
 from autotune.search.pareto import point_of
 from autotune.search.space import Space
 from autotune.study.words import Config, Trial
@@ -25,14 +26,19 @@ def proposals(
     # A knob is a position in its sorted values, so that TPE knows which are neighbours.
     distributions: dict[str, BaseDistribution] = {
         "variant": CategoricalDistribution(labels),
-        **{name: IntDistribution(0, len(values) - 1) for name, values in space.knobs.items()},
+        **{
+            name: IntDistribution(
+                0, max(len(menu.knobs[name]) for menu in space.menus.values()) - 1
+            )
+            for name in KNOBS
+        },
     }
     sampler = optuna.samplers.TPESampler(seed=seed + len(trials), n_startup_trials=STARTUP_TRIALS)
     study = optuna.create_study(directions=["maximize"] * len(objectives), sampler=sampler)
     for trial in trials:
         if trial.config.label not in labels:
             continue
-        position = dict(zip(space.knobs, space.position(trial.config), strict=True))
+        position = dict(zip(KNOBS, space.position(trial.config), strict=True))
         study.enqueue_trial({"variant": trial.config.label} | position)
         told = study.ask(distributions)
         # TPE would ignore a failed trial, and propose its like again. An infeasible one it avoids.
@@ -43,4 +49,4 @@ def proposals(
     while True:
         asked = study.ask(distributions).params
         variant = space.variants[labels.index(asked["variant"])]
-        yield space.at(variant, [asked[name] for name in space.knobs])
+        yield space.at(variant, [asked[name] for name in KNOBS])

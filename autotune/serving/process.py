@@ -1,9 +1,11 @@
 """Child processes that end when this one does, however it ends."""
 
+import json
 import select
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
@@ -11,10 +13,25 @@ from typing import Self
 import psutil
 
 LOG_TAIL_BYTES = 65536
+NO_TELEMETRY = dict.fromkeys(
+    ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT", "HF_HUB_DISABLE_TELEMETRY"), "1"
+)
+
+
+def server_environment(gpu: str | None) -> dict[str, str]:
+    """It sees one GPU or none, so that a result is of the device that it is labelled with."""
+    return NO_TELEMETRY | {"CUDA_VISIBLE_DEVICES": gpu or ""}
+
+
+def scratch_folder() -> Path:
+    # Triton's Python stub cannot open a path that is not ASCII.
+    parent = tempfile.gettempdir() if tempfile.gettempdir().isascii() else "/tmp"
+    return Path(tempfile.mkdtemp(prefix="autotune-", dir=parent))
 
 
 class Guarded:
-    """Owns `folder`, and shared memory named `shm_prefix*`: both go when the process does."""
+    """Owns `folder`, and shared memory named `shm_prefix*`: both go when the process does,
+    and then the command `cleanup` runs. With `cwd`, the process works in that folder."""
 
     def __init__(
         self,
@@ -22,17 +39,21 @@ class Guarded:
         folder: Path,
         environment: Mapping[str, str] | None = None,
         shm_prefix: str = "",
+        cleanup: Sequence[str] = (),
+        cwd: bool = False,
     ) -> None:
         self._log = folder / "output.log"
         self._exit_code: int | None = None
+        self._farewell = b""
         watchdog = [sys.executable, "-P", str(Path(__file__).with_name("watchdog.py"))]
         with self._log.open("wb") as log:
             self._watchdog = subprocess.Popen(
-                [*watchdog, str(folder), shm_prefix, *command],
+                [*watchdog, str(folder), shm_prefix, json.dumps(cleanup), *command],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env=environment,
+                cwd=folder if cwd else None,
                 start_new_session=True,  # a signal to our group must leave it to clean up
             )
 
@@ -40,7 +61,10 @@ class Guarded:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._watchdog.communicate()
+        self._watchdog.communicate(self._farewell)
+
+    def skip_cleanup(self) -> None:
+        self._farewell = b"."
 
     def exit_code(self, wait_s: float = 0) -> int | None:
         reports = self._watchdog.stdout
@@ -51,11 +75,11 @@ class Guarded:
     def processes(self) -> list[psutil.Process]:
         return psutil.Process(self._watchdog.pid).children(recursive=True)
 
-    def output(self) -> list[str]:
+    def output(self, whole: bool = False) -> list[str]:
         """The last lines that it wrote."""
         try:
             with self._log.open("rb") as log:
-                log.seek(max(0, self._log.stat().st_size - LOG_TAIL_BYTES))
+                log.seek(0 if whole else max(0, self._log.stat().st_size - LOG_TAIL_BYTES))
                 return log.read().decode(errors="replace").splitlines()
         except FileNotFoundError:
             return []

@@ -1,10 +1,19 @@
 """What every kind of server promises."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
+from autotune.hardware.meter import Meter
+from autotune.load.transport import Wire
+from autotune.model.pbtxt import ModelConfig
+from autotune.study.site import Site
 from autotune.study.words import Failure
+from autotune.variants.backend import Trtexec
+
+Files = Mapping[str, Path]  # by their paths in the model's folder
 
 
 class ConfigFailed(Exception):
@@ -21,18 +30,33 @@ class RequestRefused(ConfigFailed):
     row: int | None = None  # among the rows being scored; None for the first request after a load
 
 
+class FellBack(ConfigFailed):
+    """It was to run on the GPU, and computes on the CPU."""
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The model's statistics so far."""
+
+    batches: dict[int, tuple[float, int]]  # by size: the milliseconds, and the executions
+    requests: int
+    queue_ms: float
+    compute_ms: float
+
+
 class Deployment(Protocol):
     address: tuple[str, int]  # for requests, in the study's protocol
+    meter: Meter | None  # None on the CPU
+    cold_start_s: float | None  # None once it has been resized
 
     def resize(self, config_pbtxt: str, request: bytes) -> bool:
         """Changes the number of instances in place, with the checks of `Server.deploy`. False,
-        with nothing changed, where a new deployment would be quicker."""
+        with nothing changed, where a new deployment is the better way."""
 
-    def batch_totals(self) -> dict[int, tuple[float, int]]:
-        """By batch size, the milliseconds and the executions so far."""
+    def totals(self) -> Totals: ...
 
     def memory_mb(self) -> float | None:
-        """Of the server with this config alone."""
+        """On the host, of the server with this config alone."""
 
     def last_words(self) -> str:
         """What the server has logged of faults, or how it ended; empty if all is well."""
@@ -40,14 +64,31 @@ class Deployment(Protocol):
 
 class Server(Protocol):
     @property
+    def site(self) -> Site: ...
+
+    @property
+    def wire(self) -> Wire:
+        """Requests must be encoded and sent by this."""
+
+    @property
+    def trtexec(self) -> Trtexec | None: ...
+
+    @property
     def software(self) -> dict[str, str]: ...
 
+    @property
+    def hardware(self) -> dict[str, Any]:
+        """The machine's, its GPU apart."""
+
     def deploy(
-        self, name: str, folder: Path, config_pbtxt: str, request: bytes
+        self, name: str, files: Files, config_pbtxt: str, request: bytes, on_gpu: bool = False
     ) -> AbstractContextManager[Deployment]:
-        """Serves the folder's files, which it never changes, under that config.
+        """Serves those files, which it never changes, under that config.
 
         On entry the server's effective config has been checked against the one given, and
         `request` has been answered; otherwise it raises ConfigFailed. On exit, or when this
         process dies, nothing of the deployment is left.
         """
+
+    def complete(self, config: ModelConfig, files: Files) -> ModelConfig:
+        """As Triton's auto-complete does it. Raises ConfigFailed."""

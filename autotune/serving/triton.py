@@ -1,47 +1,102 @@
-"""Controls a running Triton through tritonclient, however it was started."""
+"""Controls a running Triton over HTTP, however it was started and whatever carries the requests."""
 
-from collections.abc import Callable
-from http.client import HTTPException
+import json
+import time
+from dataclasses import dataclass
 from typing import Any
 
+import urllib3
 from google.protobuf import json_format
-from tritonclient import http
-from tritonclient.utils import InferenceServerException
 
+from autotune.hardware.meter import Meter
+from autotune.load.access import OPEN, Access, tls_context
 from autotune.load.generator import closed_loop
+from autotune.load.http import error_message
 from autotune.load.transport import Address, Ledger, Wire
 from autotune.model import pbtxt
-from autotune.serving.server import ConfigFailed, RequestRefused
+from autotune.serving.server import ConfigFailed, FellBack, RequestRefused, Totals
 from autotune.study.words import Failure
 
 CONTROL_TIMEOUT_S = 20.0
 PHASES = ("compute_input", "compute_infer", "compute_output")
+# A process that computes on a GPU has a context there, which takes well over this.
+LEAST_CONTEXT_MB = 32
 
 
-class Control:
-    """Control goes over HTTP, whichever protocol carries the requests."""
+@dataclass(frozen=True)
+class Endpoint:
+    address: Address
+    access: Access = OPEN
 
-    def __init__(self, address: Address, name: str, wire: Wire, inference: Address) -> None:
-        self.address, self.name, self._wire, self.inference = address, name, wire, inference
-
-    def server_id(self) -> str | None:
-        """None until the server answers."""
-        try:
-            return str(self._call(lambda client: client.get_server_metadata(), timeout_s=2)["name"])
-        except (ConfigFailed, KeyError, ValueError):
-            return None
-
-    def load(self, config_pbtxt: str, request: bytes, timeout_s: float) -> None:
-        self._call(lambda client: client.load_model(self.name), "load", timeout_s)
-        effective = self._call(lambda client: client.get_model_config(self.name), "load")
-        check_effective(
-            pbtxt.parse(config_pbtxt),
-            json_format.ParseDict(effective, pbtxt.empty(), ignore_unknown_fields=True),
+    def call(
+        self,
+        path: str,
+        body: object = None,
+        failure: Failure = "crash",
+        timeout_s: float = CONTROL_TIMEOUT_S,
+    ) -> bytes:
+        """A POST if there is a body. No redirect is followed, since it would carry the headers."""
+        access, (host, port) = self.access, self.address
+        pool = (
+            urllib3.HTTPSConnectionPool(host, port, ssl_context=tls_context(access.tls))
+            if access.tls
+            else urllib3.HTTPConnectionPool(host, port)
         )
-        # Triton goes on calling a model ready after its process has died, so ask the model.
+        method, headers = "GET" if body is None else "POST", dict(access.headers)
+        url, limits = access.prefix + path, urllib3.Timeout(min(timeout_s, 10), read=timeout_s)
+        try:
+            with pool:
+                answer = pool.request(
+                    method, url, json=body, headers=headers, timeout=limits, retries=False
+                )
+        except urllib3.exceptions.ReadTimeoutError:
+            doing = "load it" if failure == "load" else "answer"
+            raise ConfigFailed("hang", f"the server did not {doing} in {timeout_s:g} s") from None
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            words = access.scrubbed(str(error.__cause__ or error))
+            raise ConfigFailed("crash", f"the server cannot be reached: {words}") from None
+        if answer.status != 200:
+            words = access.scrubbed(error_message(answer.data))[:4000]
+            own = answer.status in (400, 500) and words
+            raise ConfigFailed(failure, words if own else f"HTTP {answer.status}: {words}")
+        return answer.data
+
+    def json(self, path: str, body: object = None, timeout_s: float = CONTROL_TIMEOUT_S) -> Any:
+        try:
+            return json.loads(self.call(path, body, timeout_s=timeout_s))
+        except ValueError:
+            raise ConfigFailed("crash", f"its answer to {path} is not Triton's") from None
+
+    def metadata(self) -> dict[str, Any]:
+        """Empty until the server answers."""
+        try:
+            return dict(self.json("/v2", timeout_s=2))
+        except (ConfigFailed, TypeError, ValueError):
+            return {}
+
+
+@dataclass(frozen=True)
+class Control:
+    """Of one model."""
+
+    endpoint: Endpoint
+    name: str
+    wire: Wire
+    inference: Address
+
+    def load(self, timeout_s: float, parameters: dict[str, str] | None = None) -> None:
+        body = {"parameters": parameters} if parameters else {}
+        self.endpoint.call(f"/v2/repository/models/{self.name}/load", body, "load", timeout_s)
+
+    def effective(self) -> pbtxt.ModelConfig:
+        served = self.endpoint.json(f"/v2/models/{self.name}/config")
+        return json_format.ParseDict(served, pbtxt.empty(), ignore_unknown_fields=True)
+
+    def prove(self, asked: pbtxt.ModelConfig, request: bytes, timeout_s: float) -> None:
+        """Triton goes on calling a model ready after its process has died, so ask the model."""
+        check_effective(asked, self.effective())
         ledger = Ledger([0.0])
-        transport = self._wire.connect(self.inference, ledger, 1)
-        first = closed_loop(transport, [request], [1], timeout_s)
+        first = closed_loop(self.wire.connect(self.inference, ledger, 1), [request], [1], timeout_s)
         if first.cut_short:
             raise ConfigFailed("hang", f"its first request had no answer in {timeout_s:g} s")
         if ledger.errors:
@@ -49,46 +104,39 @@ class Control:
             died = "not healthy" in words or not ledger.refused
             raise (ConfigFailed if died else RequestRefused)("crash", words)
 
-    def batch_totals(self) -> dict[int, tuple[float, int]]:
-        answer = self._call(lambda client: client.get_inference_statistics(self.name))
-        return {
-            int(batch["batch_size"]): (
-                sum(int(batch[phase]["ns"]) for phase in PHASES) / 1e6,
-                int(batch["compute_infer"]["count"]),
-            )
-            for batch in answer["model_stats"][0]["batch_stats"]
-        }
+    def totals(self) -> Totals:
+        own = self.endpoint.json(f"/v2/models/{self.name}/stats")["model_stats"][0]
+        requests = own["inference_stats"]
 
-    def _call(
-        self,
-        call: Callable[[Any], Any],
-        failure: Failure = "crash",
-        timeout_s: float = CONTROL_TIMEOUT_S,
-    ) -> Any:
-        host, port = self.address
-        try:
-            with http.InferenceServerClient(f"{host}:{port}", network_timeout=timeout_s) as client:
-                return call(client)
-        except InferenceServerException as error:
-            raise ConfigFailed(failure, error.message()) from None
-        except TimeoutError:
-            doing = "load it" if failure == "load" else "answer"
-            raise ConfigFailed("hang", f"the server did not {doing} in {timeout_s:g} s") from None
-        except (OSError, HTTPException) as error:
-            raise ConfigFailed("crash", f"the server went away: {error}") from None
+        def compute_ms(times: dict[str, Any]) -> float:
+            return sum(int(times[phase]["ns"]) for phase in PHASES) / 1e6
+
+        return Totals(
+            {
+                int(batch["batch_size"]): (compute_ms(batch), int(batch["compute_infer"]["count"]))
+                for batch in own["batch_stats"]
+            },
+            int(requests["success"]["count"]),
+            int(requests["queue"]["ns"]) / 1e6,
+            compute_ms(requests),
+        )
 
 
 def check_effective(asked: pbtxt.ModelConfig, effective: pbtxt.ModelConfig) -> None:
     """Triton completes and overrides configs silently, and a figure must be of the one named."""
 
     def knobs(config: pbtxt.ModelConfig) -> dict[str, object]:
+        batcher, groups = config.dynamic_batching, config.instance_group
         return {
             "backend": config.backend,
             "max_batch_size": config.max_batch_size,
-            "dynamic_batching": config.HasField("dynamic_batching"),
-            "queue_delay_us": config.dynamic_batching.max_queue_delay_microseconds,
-            "instance_count": pbtxt.instance_count(config),
-            "GPU instances": any(g.kind == g.KIND_GPU for g in config.instance_group),
+            "dynamic_batching": config.HasField("dynamic_batching") and config.max_batch_size > 1,
+            "queue_delay_us": batcher.max_queue_delay_microseconds,
+            "max_queue_size": batcher.default_queue_policy.max_queue_size,
+            "queue_timeout_us": batcher.default_queue_policy.default_timeout_microseconds,
+            "cuda_graphs": config.optimization.cuda.graphs,
+            "the kind of instance": sorted({pbtxt.Group.Kind.Name(g.kind) for g in groups}),
+            "instance_count": sum(group.count * max(1, len(group.gpus)) for group in groups),
             **{f"parameter {k}": config.parameters[k].string_value for k in asked.parameters},
         }
 
@@ -96,3 +144,16 @@ def check_effective(asked: pbtxt.ModelConfig, effective: pbtxt.ModelConfig) -> N
     for knob, value in knobs(asked).items():
         if served[knob] != value:
             raise ConfigFailed("load", f"the server set {knob} to {served[knob]}, not {value}")
+
+
+def check_on_gpu(
+    config: pbtxt.ModelConfig, meter: Meter, before_mb: float | None, patience_s: float = 0
+) -> None:
+    """A native backend fails a KIND_GPU that it cannot honour. Python code may ignore it."""
+    if config.backend != "python" or before_mb is None:
+        return
+    deadline = time.monotonic() + patience_s
+    while (held := meter.held_mb()) is not None and held < before_mb + LEAST_CONTEXT_MB:
+        if time.monotonic() >= deadline:
+            raise FellBack("load", "it was to run on the GPU, and put nothing there")
+        time.sleep(0.25)

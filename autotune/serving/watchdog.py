@@ -1,12 +1,14 @@
-"""Runs a command that cannot outlive its owner: `watchdog.py FOLDER SHM_PREFIX COMMAND...`.
+"""Runs a command that cannot outlive its owner: `watchdog.py FOLDER SHM_PREFIX CLEANUP COMMAND...`.
 
 The owner holds this process's standard input. When that closes, as it does even if the owner is
 killed, the command and all its descendants are killed, and the folder and shared memory removed.
+CLEANUP, a command as a JSON list, runs then too, unless the owner has written a byte.
 The command's output goes to standard error, and its exit code to standard output.
 """
 
 import contextlib
 import ctypes
+import json
 import os
 import shutil
 import signal
@@ -19,27 +21,33 @@ import psutil
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
+CLEANUP_TIMEOUT_S = 600
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def watch(folder: str, shm_prefix: str, command: list[str]) -> None:
+def watch(folder: str, shm_prefix: str, cleanup: list[str], command: list[str]) -> None:
     prctl = ctypes.CDLL(None).prctl
     prctl(PR_SET_CHILD_SUBREAPER, 1)  # orphans come here, so none can slip away
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: sys.exit())
     try:
-        child = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=sys.stderr,
-            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
-        )
-        threading.Thread(target=_report_exit, args=(child,), daemon=True).start()
-        os.read(0, 1)
+        if command:
+            child = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=sys.stderr,
+                preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+            )
+            threading.Thread(target=_report_exit, args=(child,), daemon=True).start()
+        if os.read(0, 1):
+            cleanup = []
     finally:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         _kill_descendants()
+        if cleanup:
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                subprocess.run(cleanup, capture_output=True, timeout=CLEANUP_TIMEOUT_S)
         for region in Path("/dev/shm").glob(f"{shm_prefix}*") if shm_prefix else ():
             region.unlink(missing_ok=True)
         shutil.rmtree(folder, ignore_errors=True)
@@ -60,4 +68,4 @@ def _kill_descendants() -> None:
 
 
 if __name__ == "__main__":
-    watch(sys.argv[1], sys.argv[2], sys.argv[3:])
+    watch(sys.argv[1], sys.argv[2], json.loads(sys.argv[3]), sys.argv[4:])

@@ -44,7 +44,7 @@ def link_backends(root: Path, folder: Path) -> None:
             (folder / "python" / file.name).symlink_to(file)
 
 
-def server_environment() -> dict[str, str]:
+def environment() -> dict[str, str]:
     """The stub finds its Python environment by PATH, and hangs if it cannot find libpython."""
     # A relocated interpreter's LIBDIR may name the place where it was built.
     libraries = [sysconfig.get_config_var("LIBDIR"), f"{sys.base_prefix}/lib"]
@@ -59,9 +59,4 @@ def server_environment() -> dict[str, str]:
         # The wheel bundles libpython 3.13.0, which cannot run a later 3.13's standard library.
         own = (Path(folder) / "libpython3.13.so.1.0" for folder in libraries if folder)
         prepend("LD_PRELOAD", *[str(path) for path in own if path.exists()][:1])
-    return environment | {
-        "CUDA_VISIBLE_DEVICES": "",  # results are labelled as the CPU's, so they must be
-        "ORT_DISABLE_TELEMETRY": "1",
-        "OPENVINO_TELEMETRY_OPTOUT": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-    }
+    return environment

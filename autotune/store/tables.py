@@ -48,6 +48,8 @@ def _trial_columns() -> list[Column[Any]]:
         Column("trial", Integer, primary_key=True),
         Column("config_id", String(64), nullable=False),
         Column("backend", String(50), nullable=False),
+        Column("runtime", String(20)),
+        Column("device", String(20)),
         Column("precision", String(20)),
         Column("quantization", String(20)),
         Column("max_batch_size", Integer),

@@ -72,7 +72,7 @@ def _inline_search_space(values: dict[str, Any], places: dict[str, str], study: 
 
 def _apply(override: str, values: dict[str, Any], places: dict[str, str]) -> None:
     key, equals, text = override.partition("=")
-    source = f"--set {override}"
+    source = f"--set {key if key.startswith('server') else override}"  # it may hold a secret
     if not equals or not all(key.split(".")):
         raise BadInput(source, "this is not KEY=VALUE", "write it like --set target.p99_ms=20")
     *parents, last = key.split(".")
@@ -105,8 +105,9 @@ def _inner(section: type[BaseModel] | None, key: str) -> type[BaseModel] | None:
 
 def _keys_under(path: Sequence[object]) -> list[str]:
     section: type[BaseModel] | None = Study
-    for key in path:
-        section = _inner(section, str(key))
+    for key, above in zip(path, ["", *path], strict=False):
+        if above not in ("backends", "variants"):  # the keys under these are names
+            section = _inner(section, str(key))
     return list(section.model_fields) if section else []
 
 
@@ -122,5 +123,7 @@ def _explain(fault: ErrorDetails, key: str) -> tuple[str, str]:
         case "model_type":
             keys = ", ".join(_keys_under(fault["loc"]))
             return f"{fault['input']!r} is not a mapping", f"indent its keys under it: {keys}"
+    if key.startswith("server.headers"):  # its value may be a secret
+        return "this is not a header with a value", "write lines like 'Authorization: ${TOKEN}'"
     wanted = fault["msg"].replace("Input should be", "make it").replace("Input is not", "make it")
     return f"{fault['input']!r} is not valid here", wanted

@@ -4,44 +4,25 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from autotune.study.server import ServerSpec
+from autotune.study.space import PRECISIONS, SearchSpace
 from autotune.study.values import (
     Count,
     File,
     Invalid,
     Milliseconds,
     Positive,
+    Section,
     Share,
-    distinct,
-    knob,
     listed,
-    microseconds,
     one_of,
     plain_number,
+    several,
 )
 
-BACKENDS = ("onnxruntime", "openvino", "python")
-PRECISIONS = ("fp32", "fp16", "bf16", "int8")
-QUANTIZATIONS = ("dynamic", "static")
-OBJECTIVES = ("throughput", "quality", "memory", "latency")
-
-
-def _several(*valid: str) -> tuple[Any, ...]:
-    choose: Any = one_of(*valid).func
-    return (BeforeValidator(lambda value: distinct(tuple(map(choose, listed(value))))),)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+OBJECTIVES = ("throughput", "quality", "memory", "latency", "energy", "cost")
 
 
 class Target(Section):
@@ -142,25 +123,21 @@ class Calibration(Section):
     data: File
 
 
-class SearchSpace(Section):
-    backend: Annotated[tuple[str, ...] | None, *_several(*BACKENDS)] = None
-    precision: Annotated[tuple[str, ...] | None, *_several(*PRECISIONS)] = None
-    quantization: Annotated[tuple[str, ...], *_several(*QUANTIZATIONS)] = QUANTIZATIONS
-    max_batch_size: Annotated[tuple[int, ...] | None, knob(1, 4096)] = None
-    queue_delay_us: Annotated[tuple[int, ...] | None, knob(0, 60_000_000, microseconds)] = None
-    instance_count: Annotated[tuple[int, ...] | None, knob(1, 256)] = None
-    threads_per_instance: Annotated[tuple[int, ...] | None, knob(1, 1024)] = None
+class OwnVariant(Section):
+    """One that the user built."""
+
+    model: Annotated[str, Field(min_length=1)]
+    precision: Annotated[str, one_of(*PRECISIONS)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_path(cls, value: Any) -> Any:
+        return {"model": value} if isinstance(value, str) else value
 
 
 class Constraints(Section):
     gpu_memory_mb: Positive | None = None
     host_memory_mb: Positive | None = None
-
-
-class ServerSpec(Section):
-    launch: Annotated[str, one_of("auto", "embedded")] = "auto"
-    protocol: Annotated[str, one_of("http", "grpc")] = "http"
-    load_timeout_s: Annotated[Positive, Field(le=86_400)] = 300
 
 
 class Budget(Section):
@@ -182,8 +159,11 @@ class Study(Section):
     workload: Workload = Workload()
     quality: QualitySpec | None = None
     calibration: Calibration | None = None
+    variants: dict[Annotated[str, AfterValidator(_printable)], OwnVariant] = Field(
+        default_factory=dict
+    )
     search_space: SearchSpace | None = None
-    objectives: Annotated[tuple[str, ...], *_several(*OBJECTIVES)] = OBJECTIVES[:3]
+    objectives: Annotated[tuple[str, ...], several(*OBJECTIVES)] = OBJECTIVES[:3]
     pick: Annotated[str, one_of(*OBJECTIVES)] = "throughput"
     constraints: Constraints = Constraints()
     server: ServerSpec = ServerSpec()

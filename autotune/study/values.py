@@ -5,11 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from autotune.errors import suggest
 
 MOST_STEPS = 32
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
 
 class Invalid(ValueError):
@@ -69,10 +73,15 @@ def one_of(*valid: str) -> BeforeValidator:
     return BeforeValidator(choose)
 
 
-def knob(lowest: int, highest: int, parse: Callable[[Any], Any] = plain_number) -> BeforeValidator:
-    """A whole number, a list of them or {min, max}, as the sorted values to choose from."""
+def several(*valid: str) -> BeforeValidator:
+    choose: Any = one_of(*valid).func
+    return BeforeValidator(lambda value: distinct(tuple(map(choose, listed(value)))))
 
-    def whole(value: Any) -> int:
+
+def whole(
+    lowest: int, highest: int, parse: Callable[[Any], Any] = plain_number
+) -> Callable[[Any], int]:
+    def read(value: Any) -> int:
         number = parse(value)
         if not isinstance(number, int | float) or not lowest <= number <= highest or number % 1:
             raise Invalid(
@@ -80,12 +89,19 @@ def knob(lowest: int, highest: int, parse: Callable[[Any], Any] = plain_number) 
             )
         return int(number)
 
+    return read
+
+
+def knob(lowest: int, highest: int, parse: Callable[[Any], Any] = plain_number) -> BeforeValidator:
+    """A whole number, a list of them or {min, max}, as the sorted values to choose from."""
+    read = whole(lowest, highest, parse)
+
     def expand(value: Any) -> tuple[int, ...]:
         if not isinstance(value, dict):
-            return distinct(tuple(sorted(map(whole, listed(value)))))
+            return distinct(tuple(sorted(map(read, listed(value)))))
         if set(value) != {"min", "max"}:
             raise Invalid("a range has the keys min and max", "write {min: A, max: B}, or a list")
-        low, high = whole(value["min"]), whole(value["max"])
+        low, high = read(value["min"]), read(value["max"])
         if low > high:
             raise Invalid(f"min ({low}) is above max ({high})", "swap them")
         if high - low < MOST_STEPS:

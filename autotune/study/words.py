@@ -3,14 +3,21 @@
 import hashlib
 import json
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, computed_field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, computed_field
 
 Verdict = Literal["pass", "inconclusive", "fail", "unchecked"]
 LimitedBy = Literal["target", "client", "budget"]
 Failure = Literal["load", "crash", "hang", "quality", "batching", "target", "constraint"]
 RunStatus = Literal["running", "interrupted", "failed", "finished"]
+# A mapping in JSON, and hashable here.
+Pairs = Annotated[
+    tuple[tuple[str, str], ...],
+    BeforeValidator(lambda pairs: sorted(dict(pairs).items())),
+    PlainSerializer(dict, return_type=dict[str, str]),
+]
+SETTINGS = ("cuda_graphs", "preferred_batch_size", "max_queue_size", "queue_timeout_us")
 
 
 def digest(value: object) -> str:
@@ -28,12 +35,25 @@ class Variant(Record):
     backend: str
     runtime: Literal["runner", "native"] = "runner"
     device: str = "cpu"
-    precision: str | None = None  # unknown for a Python model
+    provider: str | None = None  # ONNX Runtime's, on a GPU
+    precision: str | None = None  # unknown for a model that is tuned on its serving knobs alone
     quantization: str | None = None
+    name: str | None = None  # of one that the user built
 
     @property
     def label(self) -> str:
-        return " ".join(filter(None, (self.backend, self.precision, self.quantization)))
+        place = self.provider or ("gpu" if self.on_gpu and self.backend != "tensorrt" else None)
+        words = " ".join(filter(None, (self.backend, place, self.precision, self.quantization)))
+        return f"{self.name} ({words})" if self.name else words
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "gpu"
+
+    @property
+    def always_batches(self) -> bool:
+        """Triton gives these backends a dynamic batcher unasked, wherever one can merge."""
+        return self.runtime == "native" and self.backend in ("tensorrt", "openvino")
 
 
 class Config(Variant):
@@ -41,7 +61,34 @@ class Config(Variant):
     dynamic_batching: bool
     queue_delay_us: int
     instance_count: int
-    threads_per_instance: int | None = None  # a Python model sets its own
+    threads_per_instance: int | None = None  # None on a GPU, and for a model that sets its own
+    # The settings, which the simulation does not model. None leaves one as the model has it.
+    cuda_graphs: bool | None = None
+    preferred_batch_size: tuple[int, ...] | None = None
+    max_queue_size: int | None = None
+    queue_timeout_us: int | None = None
+    fields: Pairs = ()  # others of config.pbtxt, by path
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        named = {name: getattr(self, name) for name in SETTINGS}
+        return {k: v for k, v in named.items() if v is not None} | dict(self.fields)
+
+    @property
+    def answers(self) -> object:
+        """Equal for configs that should give a lone request the same answer."""
+        return self.label, self.unbatched.fields
+
+    @property
+    def execution(self) -> object:
+        """The settings that may change how long a batch takes."""
+        return bool(self.cuda_graphs), self.unbatched.fields
+
+    @property
+    def unbatched(self) -> "Config":
+        fields = tuple(pair for pair in self.fields if not pair[0].startswith("dynamic_batching."))
+        changes = {"dynamic_batching": False, "queue_delay_us": 0, "fields": fields}
+        return self.model_copy(update=dict.fromkeys(SETTINGS[1:]) | changes)
 
     @property
     def variant(self) -> Variant:
@@ -64,7 +111,14 @@ class Config(Variant):
         parts.append(f"{self.instance_count} instance{'s' * (self.instance_count != 1)}")
         if threads := self.threads_per_instance:
             parts[-1] += f" x {threads} thread{'s' * (threads != 1)}"
-        return ", ".join(parts)
+        return ", ".join([*parts, *self.setting_words])
+
+    @property
+    def setting_words(self) -> list[str]:
+        return [
+            f"{name} {value if isinstance(value, str) else json.dumps(value)}"
+            for name, value in self.settings.items()
+        ]
 
 
 class Percentiles(Record):
@@ -74,6 +128,31 @@ class Percentiles(Record):
     p90: float | None
     p95: float | None
     p99: float | None
+
+
+class LatencySplit(Record):
+    """Means, in milliseconds."""
+
+    queue: float
+    compute: float
+    other: float  # the network, the server's front end and the generator
+
+
+class GpuUse(Record):
+    """Over one probe. A counter that the device does not offer is None."""
+
+    peak_memory_mb: float | None = None  # the server's alone; the rest are the whole device's
+    utilization: float | None = None
+    power_w: float | None = None
+    joules_per_request: float | None = None
+    throttling: tuple[str, ...] | None = None
+    other_processes: int | None = None
+
+    @property
+    def disturbance(self) -> str | None:
+        if "thermal" in (self.throttling or ()):
+            return "under thermal slowdown"
+        return "beside another process on the GPU" if self.other_processes else None
 
 
 class Probe(Record):
@@ -98,6 +177,10 @@ class Probe(Record):
     client_cpu_us: float | None = None  # the generator's, per request
     limit_estimate_rps: float | None = None
     pace: float | None = None  # its batches' times, over those of the config's previous probe
+    latency_split_ms: LatencySplit | None = None
+    gpu: GpuUse | None = None
+    repeated: bool = False  # a first attempt was disturbed
+    disturbed: str | None = None  # and so was this one, in this way
 
 
 class Score(Record):
@@ -160,6 +243,16 @@ class ExpectedLoad(Record):
     latency_ms: Percentiles | None = None
 
 
+class Burst(Record):
+    """Load at twice the throughput, and then at the throughput again."""
+
+    rps: float
+    seconds: float
+    recovery_s: float | None  # from its end until the target is met; None if that was not seen
+    watched_s: float
+    failure: str | None = None
+
+
 class Trial(Record):
     trial: int
     config: Config
@@ -171,11 +264,17 @@ class Trial(Record):
     limit_interval_rps: tuple[float, float] | None = None
     limited_by: LimitedBy | None = None
     latency_ms: Percentiles | None = None
+    latency_split_ms: LatencySplit | None = None
     idle_latency_ms: float | None = None
+    cold_start_s: float | None = None  # from the call to load it until its first answer
+    cost_per_million_requests: float | None = None
+    burst: Burst | None = None  # for the winner alone
+    gpu: GpuUse | None = None
     expected_load: ExpectedLoad | None = None
     quality: Quality = Quality()
     gpu_memory_mb: float | None = None
     host_memory_mb: float | None = None
+    idle_gpu_memory_mb: float | None = None
     idle_host_memory_mb: float | None = None
     calibrated_limit_rps: float | None = None  # simulated on its own timing, before any probe
     predicted_limit_rps: float | None = None  # simulated on another trial's, before it was loaded
@@ -191,6 +290,15 @@ class Trial(Record):
     @property
     def config_id(self) -> str:
         return self.config.id
+
+    @property
+    def memory_mb(self) -> float | None:
+        """On the device that it runs on."""
+        return self.gpu_memory_mb if self.config.on_gpu else self.host_memory_mb
+
+    @property
+    def idle_memory_mb(self) -> float | None:
+        return self.idle_gpu_memory_mb if self.config.on_gpu else self.idle_host_memory_mb
 
     @property
     def feasible(self) -> bool:
@@ -224,7 +332,7 @@ class Plan(Record):
     baseline: Config
     variants: tuple[Variant, ...]
     left_out: tuple[LeftOut, ...]
-    knobs: dict[str, tuple[int, ...]]  # a knob with no values is not swept
+    knobs: dict[str, tuple[Any, ...]]  # a knob with no values is not swept
     warnings: tuple[str, ...]
     conditions: Conditions
 

@@ -1,54 +1,108 @@
-"""Which variants a model can have on a machine, and why not the others."""
+"""Which variants a model can have on a server, and why not the others."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
-from autotune.errors import install_command, installed
-from autotune.hardware.host import Host
+from autotune.errors import distribution, install_command
+from autotune.model.placement import CUDA_BUILDS
+from autotune.model.source import Model
+from autotune.study.site import Site
+from autotune.study.space import SearchSpace
 from autotune.study.words import LeftOut, Variant
-from autotune.variants import onnxruntime_backend, openvino_backend
+from autotune.variants import (
+    onnxruntime_backend,
+    openvino_backend,
+    pytorch_backend,
+    tensorrt_backend,
+)
+from autotune.variants.backend import gpu_obstacle
 
-BACKENDS = {"onnxruntime": onnxruntime_backend.BACKEND, "openvino": openvino_backend.BACKEND}
+BACKENDS = {
+    "onnxruntime": onnxruntime_backend.BACKEND,
+    "openvino": openvino_backend.BACKEND,
+    "pytorch": pytorch_backend.BACKEND,
+    "tensorrt": tensorrt_backend.BACKEND,
+}
+
+
+def is_converted(variant: Variant, model: Model) -> bool:
+    """TF32 is a way to compute an fp32 model."""
+    return (variant.precision or "").replace("tf32", "fp32") != (model.precision or "")
 
 
 def choose_variants(
-    given: Variant,
-    backends: Sequence[str],
-    precisions: Sequence[str | None],
-    quantizations: Sequence[str],
-    host: Host,
-    can_calibrate: bool,
+    model: Model, given: Variant, asked: SearchSpace, site: Site, can_calibrate: bool
 ) -> tuple[tuple[Variant, ...], tuple[LeftOut, ...]]:
-    asked = [
-        given.but(backend=backend, precision=precision, quantization=quantization)
-        for backend in backends
-        for precision in precisions
-        for quantization in (
-            [given.quantization]
-            if precision == given.precision
-            else quantizations
-            if precision == "int8"
-            else [None]
-        )
+    backends = asked.backend or [given.backend]
+    # A preset names backends for several kinds of model.
+    readers = [
+        name for name in backends if name in BACKENDS and BACKENDS[name].reads == model.backend
     ]
-    reasons = {variant: _obstacle(variant, given, host, can_calibrate) for variant in asked}
+    reasons = {
+        variant: None if variant == given else _obstacle(variant, model, site, can_calibrate)
+        for backend in readers or backends
+        for variant in _asked_of(backend, model, given, asked, site)
+    }
     kept = tuple(variant for variant, reason in reasons.items() if not reason)
     left_out = tuple(LeftOut(variant=v, reason=reason) for v, reason in reasons.items() if reason)
-    return ((given,) if given.backend == "python" else kept), left_out
+    return kept if model.convertible else kept or (given,), left_out
 
 
-def _obstacle(variant: Variant, given: Variant, host: Host, can_calibrate: bool) -> str | None:
-    if variant == given:
-        return None
-    if given.backend == "python":
-        return "a Python model is tuned on its serving knobs alone"
-    if variant.backend not in BACKENDS:
-        return f"an ONNX model does not run on the {variant.backend} backend"
-    backend = BACKENDS[variant.backend]
-    converted = variant.precision != given.precision
-    if converted and given.precision != "fp32":
-        return f"the model is already {given.precision}; give the fp32 original to compare"
-    if not installed(backend.package):
-        return f"{backend.package} is not installed: {install_command(backend.extra)}"
+def _asked_of(
+    backend: str, model: Model, given: Variant, space: SearchSpace, site: Site
+) -> Iterator[Variant]:
+    asked, own = space.of(backend), backend == given.backend
+    possible = BACKENDS[backend].devices if backend in BACKENDS else (given.device,)
+    runtime = given.runtime if own else site.runtime(backend)
+    for device in asked.device or [given.device if given.device in possible else possible[0]]:
+        on_gpu = device == "gpu"
+        provided = on_gpu and backend == "onnxruntime" and model.graph
+        usual = given.precision if device == given.device else model.precision
+        for provider in (asked.provider or [given.provider or "cuda"]) if provided else [None]:
+            for precision in asked.precision or [usual]:
+                kinds: tuple[str | None, ...] = (None,)
+                if precision == model.precision:
+                    kinds = (given.quantization,)
+                elif precision in ("int8", "fp8"):
+                    kinds = ("static",) if on_gpu or precision == "fp8" else asked.quantization
+                for quantization in kinds:
+                    yield Variant(
+                        backend=backend,
+                        runtime="native" if backend == "tensorrt" else runtime,
+                        device=device,
+                        provider=provider,
+                        precision=precision,
+                        quantization=quantization,
+                    )
+
+
+def _obstacle(variant: Variant, model: Model, site: Site, can_calibrate: bool) -> str | None:
+    if not model.convertible or model.torch == "compiled":
+        kind = "an AOTInductor package" if model.torch else f"a {model.backend} model"
+        return f"{kind} is tuned on its serving knobs alone"
+    backend = BACKENDS.get(variant.backend)
+    if backend is None or backend.reads != model.backend:
+        return f"a model for {model.backend} does not run on the {variant.backend} backend"
+    if variant.device not in backend.devices:
+        return f"{variant.backend} does not run on the {variant.device.upper()}"
+    converted = is_converted(variant, model)
+    if converted and model.precision != "fp32":
+        return f"the model is already {model.precision}; give the fp32 original to compare"
+    if variant.on_gpu:
+        if site.gpu is None:
+            return "the server has no GPU to use"
+        if reason := gpu_obstacle(variant.precision, site.gpu):
+            return reason
+    elif variant.precision in ("tf32", "fp8"):
+        return f"no CPU computes in {variant.precision}"
+    if variant.runtime == "runner":
+        if "python" not in site.backends:
+            return f"the server has no {variant.backend} backend"
+        if site.own_python and not distribution(str(backend.package)):
+            return f"{backend.package} is not installed: {install_command(backend.extra)}"
+        if variant.on_gpu and variant.backend in site.cpu_only:
+            return f"this {backend.package} has no CUDA support: {CUDA_BUILDS[variant.backend]}"
+    if reason := backend.obstacle(variant, site):
+        return reason
     if converted and variant.quantization == "static" and not can_calibrate:
-        return "static int8 needs real rows to calibrate on: set calibration.data"
-    return backend.obstacle(variant, host)
+        return f"static {variant.precision} needs real rows to calibrate on: set calibration.data"
+    return None

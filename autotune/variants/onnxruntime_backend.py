@@ -1,8 +1,8 @@
-"""ONNX Runtime on the CPU."""
+"""ONNX Runtime: on the CPU, or through its CUDA or TensorRT provider."""
 
 from pathlib import Path
 
-from autotune.hardware.host import Host
+from autotune.study.site import Site
 from autotune.study.words import Variant
 from autotune.variants import runner
 from autotune.variants.backend import Backend, Unbuildable
@@ -16,16 +16,38 @@ INTEGER_KERNELS = {
     "QLinearConv",
     "QLinearMatMul",
 }
+OBSTACLES = {
+    (None, "fp16"): "ONNX Runtime's CPU provider would cast fp16 back and compute in fp32",
+    (None, "bf16"): "ONNX Runtime's CPU provider has no bf16 kernels",
+    ("cuda", "bf16"): "ONNX Runtime's CUDA provider lacks bf16 kernels for common operators",
+    ("cuda", "int8"): "ONNX Runtime's CUDA provider would compute it in floats, or on the CPU",
+    ("cuda", "fp8"): "ONNX Runtime's CUDA provider would compute it in floats, or on the CPU",
+    ("tensorrt", "fp8"): "Triton cannot ask ONNX Runtime's TensorRT provider for fp8",
+}
 
 
-def obstacle(variant: Variant, host: Host) -> str | None:
-    return {
-        "fp16": "ONNX Runtime's CPU provider would cast fp16 back and compute in fp32",
-        "bf16": "ONNX Runtime's CPU provider has no bf16 kernels",
-    }.get(variant.precision or "")
+def obstacle(variant: Variant, site: Site) -> str | None:
+    if variant.provider == "tensorrt":
+        if variant.precision == "fp32" and site.gpu and site.gpu.has_tf32:
+            return "ONNX Runtime's TensorRT provider would compute it in tf32"
+        if variant.quantization == "dynamic":
+            return "TensorRT has no dynamic quantization"
+    return OBSTACLES.get((variant.provider, str(variant.precision)))
+
+
+def gather_weights(folder: Path) -> None:
+    """Triton's backend takes a model with external weights as a folder called model.onnx."""
+    if len(parts := list(folder.iterdir())) > 1:
+        inner = folder / f"{folder.name}.gathered"
+        inner.mkdir()
+        for part in parts:
+            part.rename(inner / part.name)
+        inner.rename(folder / "model.onnx")
 
 
 def finish(folder: Path, variant: Variant, scratch: Path) -> None:
+    if variant.on_gpu:
+        return
     import onnx
 
     optimized = scratch / "optimized.onnx"
@@ -35,4 +57,4 @@ def finish(folder: Path, variant: Variant, scratch: Path) -> None:
         raise Unbuildable("ONNX Runtime has no int8 kernel for it, and would compute in fp32")
 
 
-BACKEND = Backend("onnxruntime", "embedded", obstacle, finish)
+BACKEND = Backend("onnxruntime", ("cpu", "gpu"), obstacle, "onnxruntime", "embedded", finish)

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from autotune.hardware.host import Host
+from autotune.study.site import Site
 from autotune.study.words import Variant
 from autotune.variants import runner
 from autotune.variants.backend import Backend, Unbuildable
@@ -12,15 +12,23 @@ HEAVY_LAYERS = {"Convolution", "Deconvolution", "FullyConnected", "MatMul"}
 PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "u8": "int8", "i8": "int8"}
 
 
-def obstacle(variant: Variant, host: Host) -> str | None:
+def obstacle(variant: Variant, site: Site) -> str | None:
     if variant.quantization == "dynamic":
         return "OpenVINO would compute a dynamically quantized graph in fp32"
-    if variant.precision in ("fp16", "bf16") and variant.precision not in host.half_precisions:
-        return f"this CPU has no {variant.precision} arithmetic"
+    if variant.precision in ("fp16", "bf16") and variant.precision not in site.half_precisions:
+        known = "has no" if site.cores else "is not known to have"
+        return f"this CPU {known} {variant.precision} arithmetic"
+    if variant.runtime == "native" and variant.precision == "fp16":
+        return "Triton's OpenVINO backend cannot be asked for fp16"
+    may_lower = "bf16" in site.half_precisions or not site.cores
+    if variant.runtime == "native" and variant.precision == "fp32" and may_lower:
+        return "Triton's OpenVINO backend cannot be kept from bf16 on a CPU that may have it"
     return None
 
 
 def finish(folder: Path, variant: Variant, scratch: Path) -> None:
+    if variant.runtime == "native":  # it reads the ONNX file, with an OpenVINO of its own
+        return
     import openvino
 
     source = Path(shutil.move(folder, scratch / "onnx")) / "model.onnx"
@@ -40,4 +48,4 @@ def finish(folder: Path, variant: Variant, scratch: Path) -> None:
         raise Unbuildable(f"OpenVINO would compute it in {', '.join(sorted(used)) or 'fp32'}")
 
 
-BACKEND = Backend("openvino", "openvino", obstacle, finish)
+BACKEND = Backend("onnxruntime", ("cpu",), obstacle, "openvino", "openvino", finish)

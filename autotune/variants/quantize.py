@@ -1,15 +1,15 @@
-"""Turns an fp32 ONNX model into int8 without ruining it. Runs in the build process.
+"""Turns an fp32 ONNX model into int8 or fp8 without ruining it. Runs in the build process.
 
 ONNX Runtime's defaults quantize every operator and every output, attention masks included, which
 leaves a transformer's output uncorrelated with the original. These recipes touch only the products
-with a weight, scale each output channel apart, and keep weights to 7 bits, since the 8-bit sums
-saturate on CPUs without VNNI.
+with a weight, and scale each output channel apart.
 """
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -18,56 +18,112 @@ from onnxruntime import quantization
 from autotune.data.rows import Rows
 from autotune.study.arrays import Array
 from autotune.variants.backend import Unbuildable
+from autotune.variants.graphs import at_least_opset, is_large, save
 
-PER_CHANNEL_OPSET = 13
+PER_CHANNEL_OPSET, FP8_OPSET = 13, 19
 SURVEYED_ROWS = 32
 # A layer stays fp32 when rounding its input to 8 bits adds over this share of noise.
 MOST_ROUNDING_NOISE = 0.1
-PROTOBUF_LIMIT = 2**30
+LARGEST_INT8, LARGEST_FP8 = 127, 448
+KINDS = ["MatMul", "Gemm", "Conv"]
 
 
-def quantize(source: Path, target: Path, scratch: Path, calibration: Rows | None) -> None:
-    """Static with calibration rows, dynamic without."""
+def for_cpu(source: Path, target: Path, scratch: Path, calibration: Rows | None) -> None:
+    """Static with calibration rows, dynamic without. Weights keep to 7 bits, since the 8-bit sums
+    saturate on CPUs without VNNI."""
     model = onnx.load(source)
-    large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > PROTOBUF_LIMIT
-    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-    if calibration is not None and opset < PER_CHANNEL_OPSET:
-        model = onnx.version_converter.convert_version(model, 17)
-    for index, node in enumerate(model.graph.node):
-        node.name = f"{node.name or node.op_type}_{index}"
-    kinds = ["MatMul", "Gemm"] + (["Conv"] if calibration is not None else [])
-    weights = {tensor.name for tensor in model.graph.initializer}
-    layers = [n for n in model.graph.node if n.op_type in kinds and n.input[1] in weights]
-    if not layers:
-        raise Unbuildable(f"it has no {' or '.join(kinds)} with a weight to quantize")
-    named = scratch / "named.onnx"
-    onnx.save(model, named, save_as_external_data=large)
-    common = {
-        "per_channel": True,
-        "reduce_range": True,
-        "weight_type": quantization.QuantType.QInt8,
-        "use_external_data_format": large,
-    }
-    if calibration is None:
-        # It rewrites Gemm as MatMul first. Dynamic Conv is slower than fp32, so it is left.
-        quantization.quantize_dynamic(named, target, op_types_to_quantize=["MatMul"], **common)
+    if calibration is not None:
+        model = at_least_opset(model, PER_CHANNEL_OPSET, 17)
+    # Dynamic Conv is slower than fp32, so it is left.
+    named, layers, common = _prepared(model, scratch, KINDS[: 2 if calibration is None else 3])
+    if calibration is None:  # it rewrites Gemm as MatMul first
+        kinds = ["MatMul"]
+        quantization.quantize_dynamic(named, target, kinds, reduce_range=True, **common)
         return
-
-    noise = _rounding_noise(named, {layer.input[0] for layer in layers}, calibration)
-    chosen = [layer.name for layer in layers if noise[layer.input[0]] <= MOST_ROUNDING_NOISE]
-    if not chosen:
-        raise Unbuildable("each layer's input has outliers that 8 bits cannot span")
     quantization.quantize_static(
         named,
         target,
         _Reader(calibration),
         quant_format=quantization.QuantFormat.QDQ,
         activation_type=quantization.QuantType.QUInt8,
-        op_types_to_quantize=kinds,
-        nodes_to_quantize=chosen,
+        reduce_range=True,
+        op_types_to_quantize=KINDS,
+        nodes_to_quantize=_without_outliers(named, layers, calibration),
         extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"]},
         **common,
     )
+
+
+def for_tensorrt(source: Path, target: Path, scratch: Path, rows: Rows, precision: str) -> None:
+    """By TensorRT's rules: signed, symmetric, with float weights behind Q/DQ, and float biases."""
+    model = at_least_opset(onnx.load(source), FP8_OPSET)
+    named, layers, common = _prepared(model, scratch, KINDS)
+    # fp8 spans the outliers that int8 cannot.
+    chosen = list(layers) if precision == "fp8" else _without_outliers(named, layers, rows)
+    quantization.quantize_static(
+        named,
+        scratch / "int8.onnx",
+        _Reader(rows),
+        quant_format=quantization.QuantFormat.QDQ,
+        activation_type=quantization.QuantType.QInt8,
+        op_types_to_quantize=KINDS,
+        nodes_to_quantize=chosen,
+        extra_options={
+            "ActivationSymmetric": True,
+            "WeightSymmetric": True,
+            "QuantizeBias": False,
+            "AddQDQPairToWeight": True,
+            "OpTypesToExcludeOutputQuantization": KINDS,
+        },
+        **common,
+    )
+    model = onnx.load(scratch / "int8.onnx")
+    if precision == "fp8":
+        _to_fp8(model)
+    save(model, target)
+
+
+def _to_fp8(model: onnx.ModelProto) -> None:
+    """The same ranges, over fp8's values. Weights are still floats, so only scales change."""
+    pairs = [n for n in model.graph.node if n.op_type in ("QuantizeLinear", "DequantizeLinear")]
+    scales, zeros = ({node.input[index] for node in pairs} for index in (1, 2))
+    for tensor in (t for t in model.graph.initializer if t.name in scales | zeros):
+        values = onnx.numpy_helper.to_array(tensor)
+        if tensor.name in scales:
+            values = np.asarray(values * (LARGEST_INT8 / LARGEST_FP8), values.dtype)
+        else:
+            values = np.zeros(values.shape, ml_dtypes.float8_e4m3fn)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    del model.graph.value_info[:]
+
+
+def _prepared(
+    model: onnx.ModelProto, scratch: Path, kinds: list[str]
+) -> tuple[Path, dict[str, str], dict[str, Any]]:
+    """The model with a name for each node; each layer's input, by its name; and common options."""
+    for index, node in enumerate(model.graph.node):
+        node.name = f"{node.name or node.op_type}_{index}"
+    weights = {tensor.name for tensor in model.graph.initializer}
+    layers = {
+        n.name: n.input[0] for n in model.graph.node if n.op_type in kinds and n.input[1] in weights
+    }
+    if not layers:
+        raise Unbuildable(f"it has no {' or '.join(kinds)} with a weight to quantize")
+    common = {
+        "per_channel": True,
+        "weight_type": quantization.QuantType.QInt8,
+        "use_external_data_format": is_large(model),
+    }
+    save(model, scratch / "named.onnx")
+    return scratch / "named.onnx", layers, common
+
+
+def _without_outliers(path: Path, layers: dict[str, str], rows: Rows) -> list[str]:
+    noise = _rounding_noise(path, set(layers.values()), rows)
+    chosen = [name for name, tensor in layers.items() if noise[tensor] <= MOST_ROUNDING_NOISE]
+    if not chosen:
+        raise Unbuildable("each layer's input has outliers that 8 bits cannot span")
+    return chosen
 
 
 def _feeds(rows: Rows) -> Iterator[dict[str, Array]]:

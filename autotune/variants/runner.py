@@ -1,12 +1,15 @@
-"""Serves an ONNX or OpenVINO model in Triton's Python backend.
+"""Serves an ONNX, OpenVINO or PyTorch model in Triton's Python backend.
 
 This file is exported as model.py, so it imports nothing from autotune. It reads three parameters
-of config.pbtxt: runner_backend, runner_precision and runner_threads.
+of config.pbtxt: runner_backend, runner_precision and runner_threads. A KIND_GPU instance runs on
+its GPU or fails to load, and there it takes ONNX Runtime's providers from the `optimization` block.
 """
 
 import json
 import os
+import zipfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +28,38 @@ Arrays = dict[str, Array]
 Engine = Callable[[Arrays], list[Array]]
 
 
-def onnxruntime_session(folder: Path, threads: int, optimized: Path | None = None) -> Any:
+@dataclass(frozen=True)
+class Instance:
+    folder: Path
+    precision: str
+    threads: int  # 0 leaves it to the library
+    gpu: int | None
+    config: dict[str, Any]
+
+    def names(self, side: str) -> list[str]:
+        return [tensor["name"] for tensor in self.config[side]]
+
+
+def gpu_providers(config: dict[str, Any], gpu: int) -> list[tuple[str, dict[str, Any]]]:
+    """As Triton's own ONNX Runtime backend reads the config."""
+    accelerators = config.get("optimization", {}).get("execution_accelerators", {})
+    asked: dict[str, dict[str, Any]] = {
+        entry["name"]: dict(entry.get("parameters", {}), device_id=gpu)
+        for entry in accelerators.get("gpu_execution_accelerator", ())
+    }
+    providers = [("CUDAExecutionProvider", asked.get("cuda", {"device_id": gpu}))]
+    if options := asked.get("tensorrt"):
+        if (mode := options.pop("precision_mode", "FP32")) != "FP32":
+            options[f"trt_{mode.lower()}_enable"] = "True"
+        if size := options.pop("max_workspace_size_bytes", None):
+            options["trt_max_workspace_size"] = size
+        providers.insert(0, ("TensorrtExecutionProvider", options))
+    return providers
+
+
+def onnxruntime_session(
+    folder: Path, threads: int, optimized: Path | None = None, providers: Any = None
+) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -38,12 +72,21 @@ def onnxruntime_session(folder: Path, threads: int, optimized: Path | None = Non
         options.add_session_config_entry(
             "session.optimized_model_external_initializers_file_name", "optimized.data"
         )
-    path = str(folder / "model.onnx")
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    if providers and hasattr(onnxruntime, "preload_dlls"):
+        onnxruntime.preload_dlls()  # CUDA and cuDNN, where pip has installed them
+    providers = providers or [("CPUExecutionProvider", {})]
+    session = onnxruntime.InferenceSession(str(folder / "model.onnx"), options, providers=providers)
+    # It takes the CPU for a provider that does not load, and again for one that fails a request.
+    if missing := [name for name, _ in providers if name not in session.get_providers()]:
+        raise RuntimeError(f"ONNX Runtime fell back from {missing[0]}, which it cannot load")
+    session.disable_fallback()
+    return session
 
 
-def load_onnxruntime(folder: Path, precision: str, threads: int, outputs: list[str]) -> Engine:
-    session = onnxruntime_session(folder, threads)
+def load_onnxruntime(instance: Instance) -> Engine:
+    providers = None if instance.gpu is None else gpu_providers(instance.config, instance.gpu)
+    session = onnxruntime_session(instance.folder, instance.threads, providers=providers)
+    outputs = instance.names("output")
     return lambda inputs: list(session.run(outputs, inputs))
 
 
@@ -63,9 +106,11 @@ def openvino_model(folder: Path, precision: str, threads: int) -> Any:
     return core.compile_model(str(folder / "model.xml"), "CPU", settings)
 
 
-def load_openvino(folder: Path, precision: str, threads: int, outputs: list[str]) -> Engine:
-    model = openvino_model(folder, precision, threads)
-    request, ports = model.create_infer_request(), [model.output(name) for name in outputs]
+def load_openvino(instance: Instance) -> Engine:
+    if instance.gpu is not None:
+        raise RuntimeError("OpenVINO would fall back to the CPU")
+    model = openvino_model(instance.folder, instance.precision, instance.threads)
+    request, ports = model.create_infer_request(), list(map(model.output, instance.names("output")))
 
     def infer(inputs: Arrays) -> list[Array]:
         results = request.infer(inputs, share_inputs=False)
@@ -74,7 +119,70 @@ def load_openvino(folder: Path, precision: str, threads: int, outputs: list[str]
     return infer
 
 
-ENGINES = {"onnxruntime": load_onnxruntime, "openvino": load_openvino}
+def _position(name: str, otherwise: int) -> int:
+    """Triton numbers a PyTorch model's tensors in their names, as in INPUT__0."""
+    _, mark, number = name.rpartition("__")
+    return int(number) if mark and number.isdecimal() else otherwise
+
+
+def pytorch_module(folder: Path, device: Any, dtype: Any) -> tuple[Any, list[str]]:
+    """The model, and the names of its arguments where it tells them."""
+    import torch
+
+    if (folder / "model.pt").exists():
+        script = torch.jit.load(str(folder / "model.pt"), map_location=device)
+        return script.eval().to(dtype), [a.name for a in script.forward.schema.arguments[1:]]
+    path = str(folder / "model.pt2")
+    with zipfile.ZipFile(path) as archive:
+        compiled = any("aotinductor/" in name for name in archive.namelist())
+    if compiled:  # its device and its precision are built in
+        package = torch._inductor.aoti_load_package(path)
+        built_for = package.get_metadata().get("AOTI_DEVICE_KEY", device.type)
+        if built_for != device.type:
+            raise RuntimeError(f"it was compiled for {built_for}, and is to run on {device.type}")
+        return package, []
+    from torch.export.passes import move_to_device_pass
+
+    program = move_to_device_pass(torch.export.load(path), device)
+    return program.module().to(dtype), list(program.graph_signature.user_inputs)
+
+
+def load_pytorch(instance: Instance) -> Engine:
+    import torch
+
+    if instance.gpu is not None and not torch.cuda.is_available():
+        raise RuntimeError("PyTorch cannot use the GPU, and would fall back to the CPU")
+    if instance.threads:
+        torch.set_num_threads(instance.threads)
+    tf32 = instance.precision == "tf32"
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    device = torch.device("cpu" if instance.gpu is None else f"cuda:{instance.gpu}")
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(instance.precision, torch.float32)
+    module, arguments = pytorch_module(instance.folder, device, dtype)
+    inputs = instance.names("input")
+    if arguments[: len(inputs)] and set(arguments[: len(inputs)]) == set(inputs):
+        order = arguments[: len(inputs)]
+    else:
+        order = sorted(inputs, key=lambda name: _position(name, inputs.index(name)))
+    floats = {"TYPE_FP16": torch.float16, "TYPE_FP32": torch.float32, "TYPE_FP64": torch.float64}
+    outputs = [(o["name"], floats.get(o["data_type"])) for o in instance.config["output"]]
+
+    def infer(feed: Arrays) -> list[Array]:
+        tensors = (torch.tensor(feed[name], device=device) for name in order)
+        with torch.inference_mode():
+            results = module(*(t.to(dtype) if t.is_floating_point() else t for t in tensors))
+        if isinstance(results, torch.Tensor):
+            results = [results]
+        by_name = isinstance(results, dict)
+        return [
+            results[name if by_name else _position(name, index)].to("cpu", kind).numpy()
+            for index, (name, kind) in enumerate(outputs)
+        ]
+
+    return infer
+
+
+ENGINES = {"onnxruntime": load_onnxruntime, "openvino": load_openvino, "pytorch": load_pytorch}
 
 
 class TritonPythonModel:
@@ -88,13 +196,15 @@ class TritonPythonModel:
         if USE_DLPACK and any(tensor["data_type"] == "TYPE_STRING" for tensor in tensors):
             raise RuntimeError("string tensors need numpy 1 in this Triton")
         self.merges = config["max_batch_size"] > 0
-        self.outputs = [tensor["name"] for tensor in config["output"]]
-        self.engine = ENGINES[setting["runner_backend"]](
+        instance = Instance(
             Path(args["model_repository"]) / args["model_version"],
             setting["runner_precision"],
             int(setting["runner_threads"]),
-            self.outputs,
+            int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None,
+            config,
         )
+        self.outputs = instance.names("output")
+        self.engine = ENGINES[setting["runner_backend"]](instance)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         feeds = [{t.name(): self._array(t) for t in request.inputs()} for request in requests]

@@ -10,39 +10,52 @@ from pathlib import Path
 import numpy as np
 
 from autotune.data.rows import Rows
-from autotune.model.files import files_under, hashes
 from autotune.variants import runner
 from autotune.variants.backend import Unbuildable
-from autotune.variants.cache import BuildJob, Entry
+from autotune.variants.builder import BuildJob
+from autotune.variants.cache import keep
 from autotune.variants.catalogue import BACKENDS
+from autotune.variants.onnxruntime_backend import gather_weights
 
 
 def build(job: BuildJob, scratch: Path) -> None:
-    entry = scratch / "entry"
+    model, variant = scratch / "entry" / "model", job.variant
+    folder = model / str(job.version)
+    folder.mkdir(parents=True)
     for name, source in job.files.items():
-        (entry / "model" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, entry / "model" / name)
-        (entry / "model" / name).chmod(source.stat().st_mode & 0o111 | 0o644)
-    if job.variant.runtime == "runner":
-        folder = entry / "model" / str(job.version)
-        if job.quantize:
-            _quantize(folder, scratch, job.calibration)
-        if not job.as_given:
-            BACKENDS[job.variant.backend].finish(folder, job.variant, scratch)
+        (model / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, model / name)
+        (model / name).chmod(source.stat().st_mode & 0o111 | 0o644)
+    # OpenVINO lowers the precision of an fp32 graph itself.
+    if job.convert and (variant.on_gpu or variant.quantization):
+        _convert(folder, scratch, job)
+    if not job.as_given:
+        BACKENDS[variant.backend].finish(folder, variant, scratch)
+    if variant.runtime == "runner":
         shutil.copyfile(runner.__file__, folder / "model.py")
-    record = Entry(variant=job.variant, files=hashes(files_under(entry / "model")))
-    (entry / "variant.json").write_text(record.model_dump_json(indent=2))
-    shutil.rmtree(job.destination, ignore_errors=True)
-    entry.rename(job.destination)
+    elif variant.backend == "onnxruntime":
+        gather_weights(folder)
+    keep(scratch, variant, job.destination)
 
 
-def _quantize(folder: Path, scratch: Path, calibration: Path | None) -> None:
-    from autotune.variants.quantize import quantize
+def _convert(folder: Path, scratch: Path, job: BuildJob) -> None:
+    from autotune.variants import half, quantize
 
-    rows = Rows("calibration", dict(np.load(calibration))) if calibration else None
-    source = folder.rename(scratch / "fp32") / "model.onnx"
+    variant, precision = job.variant, str(job.variant.precision)
+    rows = Rows("calibration", dict(np.load(job.calibration))) if job.calibration else None
+    source, target = folder.rename(scratch / "fp32") / "model.onnx", folder / "model.onnx"
     folder.mkdir()
-    quantize(source, folder / "model.onnx", scratch, rows)
+    if not variant.quantization:
+        half.convert(source, target, precision)
+    elif not variant.on_gpu:
+        quantize.for_cpu(source, target, scratch, rows)
+    else:
+        assert rows is not None
+        # ONNX Runtime's provider allows one lower precision at a time, so there the rest is fp32.
+        between = target if variant.provider else scratch / "quantized.onnx"
+        quantize.for_tensorrt(source, between, scratch, rows, precision)
+        if between != target:
+            half.convert(between, target, "fp16")
 
 
 if __name__ == "__main__":

@@ -84,6 +84,15 @@ def _of_trial(trial: Trial, study: Study, cycle: int) -> Iterator[str]:
             f"it was confirmed on {probe.requests:,} of the trace's arrivals, which may lack its "
             f"peaks. {cycle:,} take {seconds:.0f} s at this rate: raise budget.minutes"
         )
+    if disturbed := next((p.disturbed for p in trial.probes[::-1] if p.disturbed), None):
+        yield f"it was measured {disturbed}, also when repeated: free or cool the GPU"
+    unknown = [key for key, most in study.constraints if most and getattr(trial, key) is None]
+    for key in (key for key in unknown if trial.config.on_gpu or key == "host_memory_mb"):
+        yield f"its {key} could not be read, so that constraint is unchecked: check it yourself"
+    if "energy" in study.objectives and not (trial.gpu and trial.gpu.joules_per_request):
+        yield "its energy could not be read, so it ranks last by that: use another objective"
+    if trial.burst and trial.burst.failure:
+        yield f"it failed under a burst ({trial.burst.failure}): bound its queue by max_queue_size"
     if trial.limited_by == "client":
         yield "the load generator lagged, so its throughput is a lower bound: give it a free core"
     quality = trial.quality

@@ -1,5 +1,8 @@
 """autotune check: all that can be known of a study without load."""
 
+from typing import Any
+
+from autotune.search.space import Space
 from autotune.study.spec import StudyFile
 from autotune.study.words import Plan
 from autotune.workflows.baseline import baseline_must_work, open_lab
@@ -22,9 +25,16 @@ def check(file: StudyFile, home: Home) -> Plan:
         baseline=space.baseline,
         variants=space.variants,
         left_out=job.left_out,
-        knobs={
-            name: tuple(v for v in values if v is not None) for name, values in space.knobs.items()
-        },
+        knobs=_knobs(space),
         warnings=job.notes,
         conditions=conditions(job, "nothing was measured"),
     )
+
+
+def _knobs(space: Space) -> dict[str, tuple[Any, ...]]:
+    """Over all variants."""
+    found: dict[str, dict[Any, None]] = {}
+    for menu in space.menus.values():
+        for name, values in (menu.knobs | menu.settings).items():
+            found.setdefault(name, {}).update(dict.fromkeys(v for v in values if v is not None))
+    return {name: tuple(sorted(values)) for name, values in found.items()}

@@ -1,10 +1,9 @@
 """The conditions that go with every figure."""
 
 import platform
-from dataclasses import asdict
-from importlib.metadata import version
 
 from autotune import __version__
+from autotune.errors import distribution
 from autotune.measure.rig import WARMUP_SHARE
 from autotune.model import pbtxt
 from autotune.model.files import sha256
@@ -16,8 +15,11 @@ from autotune.workflows.prepare import Prepared
 def conditions(job: Prepared, duration: str, headroom: float | None = None) -> Conditions:
     study, model, judge = job.study, job.model, job.judge
     workload, evaluation = job.data.workload, job.data.evaluation
-    used = {variant.backend for variant in (job.space.baseline, *job.space.variants)}
-    packages = ["numpy", *(BACKENDS[name].package for name in BACKENDS if name in used)]
+    server, variants = job.server, (job.space.baseline, *job.space.variants)
+    used = {str(BACKENDS[v.backend].package) for v in variants if v.runtime == "runner"}
+    packages = ["numpy", *sorted(used)] if server.site.own_python else []
+    settings = study.server.backend_config
+    devices, gpu = sorted({variant.device for variant in variants}), server.site.gpu
     calibration, arrivals = job.data.calibration, study.workload.arrivals
     return Conditions(
         model={
@@ -27,12 +29,22 @@ def conditions(job: Prepared, duration: str, headroom: float | None = None) -> C
             "revision": model.revision,
             "origin": model.graph and model.graph.origin,
             "hash": model.hash,
-            "config_hash": digest(pbtxt.render(model.config, job.space.baseline)),
+            "config_hash": digest(pbtxt.text(model.config)),
+            "variants": {
+                variant.name: digest([own.hash, pbtxt.text(own.config)])
+                for variant, own in job.own_variants.items()
+            },
         },
-        hardware=asdict(job.host) | {"device": "cpu"},
+        hardware=server.hardware
+        | {
+            "device": " and ".join(devices),
+            "gpu": gpu.model_dump(mode="json") if gpu and "gpu" in devices else None,
+            "price_per_hour": study.server.price_per_hour,
+        },
         software={"autotune": __version__, "python": platform.python_version()}
-        | job.server.software
-        | {name: version(name) for name in packages},
+        | server.software
+        | ({"backend_config": "; ".join(settings)} if settings else {})
+        | dict(filter(None, map(distribution, packages))),
         workload={
             "inputs": workload.source,
             "hash": workload.hash,
@@ -46,7 +58,8 @@ def conditions(job: Prepared, duration: str, headroom: float | None = None) -> C
         measurement={
             "load": "open loop",
             "protocol": study.server.protocol,
-            "generator": "on the server's host",
+            "generator": "on the server's host" if server.site.cores else f"on {platform.node()}",
+            "launch": job.launch,
             "warmup": f"a ramp through the batch sizes, then up to {WARMUP_SHARE:.0%} more load",
             "duration": duration,
             "headroom": round(headroom or study.target.headroom, 3),

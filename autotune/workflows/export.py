@@ -1,10 +1,12 @@
 """autotune export: a run's winner into a model repository."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from autotune.errors import AutotuneError, BadInput, NothingMeetsStudy
 from autotune.export.folder import write_folder
+from autotune.export.native import native_warnings
 from autotune.export.repository import install, refuse_source
 from autotune.study.words import Run, Trial
 from autotune.workflows.home import Home
@@ -16,11 +18,17 @@ class Exported:
     trial: Trial
     folder: Path
     replaced: Path | None
+    as_measured: bool
     warnings: tuple[str, ...]
 
 
 def export(
-    study: str, repository: Path, home: Home, run_number: int | None, trial_number: int | None
+    study: str,
+    repository: Path,
+    home: Home,
+    run_number: int | None,
+    trial_number: int | None,
+    native: bool = False,
 ) -> Exported:
     with home.store() as store:
         run = store.find(study, run_number)
@@ -46,14 +54,15 @@ def export(
     ):
         cause = "this folder holds the current one, or autotune's state"
         raise BadInput(target, cause, "export to another repository")
+    convert = native and trial.config.runtime == "runner"
+    write = partial(write_folder, run=run, trial=trial, cache=home.variants, convert=convert)
     try:
-        replaced = install(
-            target, lambda folder: write_folder(folder, run, trial, home.variants), home.replaced
-        )
+        replaced = install(target, write, home.replaced)
     except OSError as error:
         fix = "check the permissions and the free space there, then export again"
         raise AutotuneError(target, f"cannot write it: {error}", fix) from None
-    return Exported(run, trial, target, replaced, _warnings(run, trial))
+    warnings = (*_warnings(run, trial), *(native_warnings(trial.config) if convert else ()))
+    return Exported(run, trial, target, replaced, not convert, warnings)
 
 
 def _warnings(run: Run, trial: Trial) -> tuple[str, ...]:
@@ -64,6 +73,8 @@ def _warnings(run: Run, trial: Trial) -> tuple[str, ...]:
         warnings.append("its own answers were not checked under concurrent load")
     if trial.quality.verdict != "pass":
         warnings.append(f"its quality is {trial.quality.verdict}")
+    if trial.config.backend == "tensorrt":
+        warnings.append("a plan loads only on the kind of GPU, and the TensorRT, that built it")
     size = trial.config.max_batch_size
     given = run.baseline.config.max_batch_size if run.baseline else size
     if size and (size < given or not given):

@@ -66,7 +66,7 @@ def measure(
             text = trial.artifact.config_pbtxt
             try:
                 with job.server.deploy(
-                    job.model.name, folder, text, load.payloads[0]
+                    job.model.name, files_under(folder), text, load.payloads[0], trial.config.on_gpu
                 ) as deployment:
                     found = probe(Rig(deployment, trial.config, load))
             except ConfigFailed as error:
@@ -77,6 +77,8 @@ def measure(
             f"the server is overloaded: {found.late_answers} more answers came after "
             f"workload.timeout_ms, and {found.unsent} requests timed out unsent. Try a lower --rate"
         )
+    if found.disturbed:
+        warnings.append(f"it was measured {found.disturbed}, twice: free or cool the GPU")
     if found.client_limited:
         warnings.append("the generator lagged, so part of this latency is not the server's")
     if requests < (fewest := fewest_to_prove(job.study.target)):

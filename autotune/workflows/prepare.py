@@ -1,36 +1,34 @@
-"""Checks a study against its model, its data and the machine, before any server starts."""
+"""Checks a study against its model, its data and its server, before any load is sent."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
-from autotune.data.rows import Rows
 from autotune.data.sets import DataSets, read_sets
 from autotune.data.trace import read_gaps
-from autotune.errors import BadInput, require
-from autotune.hardware.host import Host, read_host
-from autotune.load.kserve import WIRES
+from autotune.errors import BadInput
 from autotune.load.schedule import Pattern
-from autotune.model.source import Model, open_model
+from autotune.model.source import Model
 from autotune.quality.judge import Judge, make_judge
-from autotune.search.space import Space, default_search_space, knob_choices
-from autotune.serving.embedded import EmbeddedServer
-from autotune.serving.numpy_guard import check_python_model
+from autotune.search.defaults import default_search_space
+from autotune.search.space import Space
 from autotune.serving.server import Server
 from autotune.study.spec import Study, StudyFile
-from autotune.study.words import LeftOut
-from autotune.variants.catalogue import choose_variants
+from autotune.study.words import LeftOut, Variant
+from autotune.variants.catalogue import choose_variants, is_converted
+from autotune.workflows.space import fit_space
+from autotune.workflows.subject import as_variant, open_subjects, placed
 
 
 @dataclass(frozen=True)
 class Prepared:
     file: StudyFile
     model: Model
+    own_variants: dict[Variant, Model]
     data: DataSets
     pattern: Pattern
     judge: Judge | None
-    host: Host
     server: Server
+    launch: str  # which kind of server, and why
     space: Space
     left_out: tuple[LeftOut, ...]
     notes: tuple[str, ...]
@@ -41,54 +39,67 @@ class Prepared:
 
 
 def prepare(file: StudyFile) -> Prepared:
-    study, host = file.study, read_host()
-    model = open_model(study.model, file.path.parent, file.place("model"))
-    data = read_sets(file, model.inputs)
-    pattern = _pattern(file)
-    server = EmbeddedServer(study.server.load_timeout_s, WIRES[study.server.protocol])
-    if model.graph:
-        require("onnxruntime", "embedded", file.place("model"))
-    check_python_model(model, np.__version__)
+    study, pattern = file.study, _pattern(file)
     if study.timeout_ms < max(study.target.bounds_ms.values()):
         cause = "it is below the target, so a request in good time would be an error"
         raise BadInput(file.place("workload.timeout_ms"), cause, "raise it, or leave it out")
+    if "cost" in study.objectives and not study.server.price_per_hour:
+        raise BadInput(file.place("objectives"), "cost needs a price", "set server.price_per_hour")
+    model, others, choice = open_subjects(file)
+    server, site, data = choice.server, choice.server.site, read_sets(file, model.inputs)
+    main = placed(file, model, server, data.workload, file.place("model"))
+    own = [as_variant(file, n, m, model, server, data.workload) for n, m in others.items()]
 
-    baseline = model.baseline(host.cores)
     asked = study.search_space or default_search_space(
-        baseline, study.target, host.cores, data.evaluation is not None
+        main.given, study.target, site.cores, data.evaluation is not None
     )
     calibrated = data.with_calibration()
     variants, left_out = choose_variants(
-        baseline.variant,
-        asked.backend or [baseline.backend],
-        asked.precision or [baseline.precision],
-        asked.quantization,
-        host,
-        can_calibrate=calibrated.calibration is not None,
+        model, main.given.variant, asked, site, calibrated.calibration is not None
     )
-    if not variants:
+    if not variants and not own:
         reasons = "; ".join(f"{out.variant.label}: {out.reason}" for out in left_out)
         fix = "add a backend or a precision that can run here"
         raise BadInput(file.place("search_space"), f"no variant is left ({reasons})", fix)
-    if any(v.quantization == "static" and v.precision != baseline.precision for v in variants):
+    if any(v.quantization == "static" and is_converted(v, model) for v in variants):
         data = calibrated
+    space, knob_notes = fit_space(file, asked, main, variants, own, site, data.workload)
+    if "energy" in study.objectives and not all(variant.on_gpu for variant in space.variants):
+        fix = "remove it, or keep search_space.device to gpu"
+        raise BadInput(file.place("objectives"), "energy is measured on a GPU alone", fix)
 
-    knobs, knob_notes = knob_choices(asked, baseline, _can_batch(model, data.workload))
-    notes = [*model.notes, *data.notes, *knob_notes]
-    if data.evaluation is None:
-        lowered = any(variant.precision != baseline.precision for variant in variants)
-        risk = ", though the study lowers precision" if lowered else ""
-        notes.append(f"quality is unchecked{risk}: set quality.data to check it")
-    elif len(model.outputs) > 1 and study.quality and not study.quality.output:
+    notes = (
+        *choice.notes,
+        *(note for subject in (main, *own) for note in subject.notes),
+        *data.notes,
+        *knob_notes,
+        *_unchecked(study, model, space),
+    )
+    return Prepared(
+        file,
+        model,
+        {subject.given.variant: subject.model for subject in own},
+        data,
+        pattern,
+        make_judge(file, model.outputs, data.evaluation),
+        server,
+        str(choice),
+        space,
+        left_out,
+        tuple(dict.fromkeys(notes)),
+    )
+
+
+def _unchecked(study: Study, model: Model, space: Space) -> Iterator[str]:
+    if study.quality is None:
+        lowered = any(v.precision != space.baseline.precision or v.name for v in space.variants)
+        risk = ", though the study changes precision or weights" if lowered else ""
+        yield f"quality is unchecked{risk}: set quality.data to check it"
+    elif len(model.outputs) > 1 and not study.quality.output:
         first = model.outputs[0].name
-        notes.append(f"quality is judged on the first output, '{first}': see quality.output")
-    if study.constraints.gpu_memory_mb:
-        notes.append("constraints.gpu_memory_mb has no effect, since configs run on the CPU")
-    if baseline.precision == "fp16":
-        notes.append("the model's weights are fp16, which ONNX Runtime widens to fp32 on a CPU")
-    judge = make_judge(file, model.outputs, data.evaluation)
-    space = Space(baseline, variants, knobs, host.cores, model.own_threads)
-    return Prepared(file, model, data, pattern, judge, host, server, space, left_out, tuple(notes))
+        yield f"quality is judged on the first output, '{first}': see quality.output"
+    if study.constraints.gpu_memory_mb and not any(v.on_gpu for v in space.variants):
+        yield "constraints.gpu_memory_mb has no effect, since configs run on the CPU"
 
 
 def _pattern(file: StudyFile) -> Pattern:
@@ -97,16 +108,3 @@ def _pattern(file: StudyFile) -> Pattern:
         return Pattern(arrivals.burstiness)
     place = file.place("workload.arrivals.trace")
     return Pattern(trace=read_gaps(arrivals.trace, arrivals.column, place))
-
-
-def _can_batch(model: Model, workload: Rows) -> bool:
-    """A config without batching may gain it when the graph, and every request, has a batch axis."""
-    if model.config.max_batch_size > 0:
-        return model.graph is None or model.graph.batchable
-    declared = (*model.config.input, *model.config.output)
-    return (
-        model.graph is not None
-        and model.graph.batchable
-        and all(entry.dims[0] == -1 and not entry.HasField("reshape") for entry in declared)
-        and all(array.shape[1] == 1 for array in workload.inputs.values())
-    )

@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -32,6 +31,7 @@ from autotune.workflows.progress import Progress, Status
 
 def tune(file: StudyFile, home: Home, progress: Progress, fresh: bool = False) -> Run:
     job = prepare(file)
+    progress.note(f"server: {job.launch}")
     with home.measuring(job.study.name), home.store(create=True) as store:
         run = _new_run(job)
         if not fresh and (earlier := store.unfinished(run.study, run.fingerprint)):
@@ -94,6 +94,7 @@ class Tuning:
                 # A config that fails its confirmation leaves a gap that another may fill.
                 while not self._confirm_front(lab) and self._search(lab, planner):
                     pass
+                self._stress_winner(lab)
                 return self._finish(planner)
 
     def _build_variants(self, built: dict[Variant, Built]) -> Space:
@@ -113,8 +114,7 @@ class Tuning:
             if trial.artifact and (now is None or now.files != trial.artifact.files):
                 cause = f"the variant that trial {number} measured cannot be built again as it was"
                 raise AutotuneError(f"run {self._run.run}", cause, "start anew with --fresh")
-        usable = tuple(variant for variant in job.space.variants if variant in built)
-        return replace(job.space, variants=usable)
+        return job.space.only(built)
 
     def _search(self, lab: Lab, planner: Planner) -> bool:
         """Whether it measured anything."""
@@ -146,6 +146,12 @@ class Tuning:
             if trial.status == "confirmed":
                 self._redone.add(trial.trial)
         return intact
+
+    def _stress_winner(self, lab: Lab) -> None:
+        for winner in self._front([t for t in self._trials if t.status == "confirmed"])[:1]:
+            self._in_hand = winner
+            done = self._trials[winner.trial] = lab.stress(winner)
+            self._save(done, baseline=self._trials[0])
 
     def _unconfirmed(self) -> list[Trial]:
         """The front to be, and then the baseline. Measuring that again may show a drift which

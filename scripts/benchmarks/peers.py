@@ -14,11 +14,10 @@ from pathlib import Path
 
 import yaml
 
-from autotune.load.kserve import HTTP
 from autotune.serving import wheel
-from autotune.serving.embedded import LOOPBACK, free_port
-from autotune.serving.process import Guarded
-from autotune.serving.triton import Control
+from autotune.serving.launched import LOOPBACK, free_port
+from autotune.serving.process import Guarded, server_environment
+from autotune.serving.triton import Endpoint
 
 MODEL_ANALYZER = "triton-model-analyzer==1.58.0"
 # The last release that carries a Perf Analyzer for glibc older than 2.38.
@@ -74,9 +73,11 @@ def triton(repository: Path, scratch: Path) -> Iterator[dict[str, int]]:
         *(f"--{name}-address={LOOPBACK}" for name in ports),
         *(f"--{name}-port={port}" for name, port in ports.items()),
     ]
-    with Guarded(command, scratch, wheel.server_environment(), identity) as server:
+    with Guarded(
+        command, scratch, wheel.environment() | server_environment(None), identity
+    ) as server:
         address = (LOOPBACK, ports["http"])
-        while Control(address, "", HTTP, address).server_id() != identity:
+        while Endpoint(address).metadata().get("name") != identity:
             if server.exit_code(0.05) is not None:
                 raise RuntimeError("\n".join(server.output()))
         yield ports

@@ -10,6 +10,7 @@ down_revision = None
 
 
 def _trial_columns() -> list[sa.Column[Any]]:
+    words = ("runtime", "device", "precision", "quantization")
     counts = ("max_batch_size", "queue_delay_us", "instance_count")
     figures = ("throughput_rps", "p99_ms", "quality_delta", "gpu_memory_mb", "host_memory_mb")
     return [
@@ -17,7 +18,7 @@ def _trial_columns() -> list[sa.Column[Any]]:
         sa.Column("trial", sa.Integer, primary_key=True),
         sa.Column("config_id", sa.String(64), nullable=False),
         sa.Column("backend", sa.String(50), nullable=False),
-        *(sa.Column(name, sa.String(20)) for name in ("precision", "quantization")),
+        *(sa.Column(name, sa.String(20)) for name in words),
         *(sa.Column(name, sa.Integer) for name in counts),
         *(sa.Column(name, sa.Float) for name in figures),
         sa.Column("quality_verdict", sa.String(20), nullable=False),

@@ -1,0 +1,66 @@
+"""How long a config takes to meet the target again, after a burst at twice its throughput."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from autotune.load.evidence import Decision
+from autotune.measure.rig import Rig
+from autotune.measure.sizing import FEWEST_USEFUL
+from autotune.serving.server import ConfigFailed
+from autotune.study.arrays import Array
+from autotune.study.words import Burst
+
+SPANNED_TARGETS = 5
+MOST_WATCHED = 30  # times the burst's length
+MOST_REQUESTS = 1_000_000
+
+
+@dataclass
+class _Recovered:
+    """Enough at the first `window` requests after the burst that meet the target."""
+
+    late_s: float
+    after: int
+    window: int
+    allowed: int
+    _since: tuple[int, int] = (0, 0)
+
+    def decide(self, judged: int, late: int) -> Decision | None:
+        if self._since[0] < self.after or late - self._since[1] > self.allowed:
+            self._since = judged, late
+        return "enough" if judged - self._since[0] >= self.window else None
+
+
+def burst_seconds(rps: float, bound_ms: float) -> float:
+    return round(max(1.0, SPANNED_TARGETS * bound_ms / 1e3, FEWEST_USEFUL / rps), 1)
+
+
+def first_sound(late: Array, after: int, window: int, allowed: int) -> int | None:
+    """The first request from `after` on that is in time, and begins a window that is."""
+    sums = np.concatenate([[0], np.cumsum(late)])
+    sound = (sums[window:] - sums[:-window] <= allowed) & ~late[: max(0, len(late) - window + 1)]
+    return next((after + int(index) for index in np.flatnonzero(sound[after:])), None)
+
+
+def recovery(rig: Rig, rps: float, seed: int, most_s: float) -> Burst:
+    """The workload's own arrivals, at the throughput before the burst and after it."""
+    quantile, bound_ms = max(rig.load.target.bounds_ms.items())
+    seconds = burst_seconds(rps, bound_ms)
+    watched = max(2 * seconds, min(MOST_WATCHED * seconds, most_s, MOST_REQUESTS / rps))
+    times = np.cumsum([0, seconds / 2, seconds, watched])
+    counts = np.cumsum([0, *(np.diff(times) * [rps, 2 * rps, rps])])
+    schedule = np.interp(rig.load.pattern.schedule(1, int(counts[-1]), seed), counts, times)
+    after, window = int(np.searchsorted(schedule, times[2])), math.ceil(rps * seconds)
+    allowed = int(window * (1 - quantile))
+    burst = Burst(rps=round(2 * rps, 2), seconds=seconds, recovery_s=None, watched_s=0)
+    try:
+        sent = rig.send(schedule, _Recovered(bound_ms / 1e3, after, window, allowed))
+    except ConfigFailed as error:
+        return burst.but(failure=str(error))
+    first = first_sound(sent.latency_ms > bound_ms, after, window, allowed)
+    burst = burst.but(watched_s=round(sent.scheduled[-1] - times[2], 1))
+    if first is None:
+        return burst
+    return burst.but(recovery_s=0 if first == after else round(schedule[first] - times[2], 2))

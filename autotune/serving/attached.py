@@ -1,0 +1,218 @@
+"""A Triton that is running already. Its own models are never loaded, unloaded or called."""
+
+import contextlib
+import os
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from autotune.errors import AutotuneError, BadInput
+from autotune.hardware.meter import Meter, Reading
+from autotune.hardware.prometheus import MB, RemoteCard
+from autotune.load.kserve import grpc_wire, http_wire
+from autotune.model import pbtxt
+from autotune.model.knobs import for_measuring
+from autotune.serving.guest import SPEC_VARIABLE, Guest
+from autotune.serving.process import Guarded, scratch_folder
+from autotune.serving.remote import reach
+from autotune.serving.server import ConfigFailed, Files, Totals
+from autotune.serving.triton import Control, check_on_gpu
+from autotune.study.site import Gpu, Site
+from autotune.study.spec import StudyFile
+
+QUIET_S = 2.0
+METRICS_LAG_S = 5.0  # Triton samples its GPUs every 2 s
+SCRAPE_EVERY_S = 0.25
+
+
+@dataclass
+class AttachedDeployment:
+    address: tuple[str, int]
+    meter: Meter | None
+    cold_start_s: float | None
+    _totals: Callable[[], Totals]
+
+    def totals(self) -> Totals:
+        return self._totals()
+
+    def resize(self, config_pbtxt: str, request: bytes) -> bool:
+        return False
+
+    def memory_mb(self) -> float | None:
+        return None
+
+    def last_words(self) -> str:
+        return ""
+
+
+class AttachedServer:
+    trtexec = None
+
+    def __init__(self, file: StudyFile, wanted: frozenset[str]) -> None:
+        """`wanted` are the backends that the study could use."""
+        self._file, self._spec, self._wanted = file, file.study.server, wanted
+        self._place = file.place("server.url")
+        remote = self._remote = reach(self._spec, file.place("server"))
+        by_grpc = self._spec.protocol == "grpc"
+        requests = remote.grpc if by_grpc else remote.http
+        if requests is None:
+            cause = "the server's gRPC address is not known"
+            raise BadInput(file.place("server.protocol"), cause, "give it in server.grpc_url")
+        name = f"autotune_{uuid.uuid4().hex[:12]}"
+        wire = (grpc_wire if by_grpc else http_wire)(requests.access)
+        self.wire = replace(wire, encode=lambda _, tensors: wire.encode(name, tensors))
+        self._guest = Guest(remote, name, self._spec.load_timeout_s)
+        self._control = Control(remote.http, name, self.wire, requests.address)
+        self._traffic = self._others_requests(BadInput)
+        self._check_explicit()
+        if not self._spec.allow_shared:
+            time.sleep(QUIET_S)
+            self._check_alone()
+
+    @cached_property
+    def software(self) -> dict[str, str]:
+        return {"server": "attach", "triton": str(self._remote.http.metadata().get("version"))}
+
+    @property
+    def hardware(self) -> dict[str, Any]:
+        return dict.fromkeys(("cpu", "cores", "memory_gb")) | {"url": self._spec.url}
+
+    @cached_property
+    def site(self) -> Site:
+        return Site(0, backends=self._backends(), gpu=self._gpu(), own_python=False)
+
+    @contextlib.contextmanager
+    def deploy(
+        self, name: str, files: Files, config_pbtxt: str, request: bytes, on_gpu: bool = False
+    ) -> Iterator[AttachedDeployment]:
+        config, meter = for_measuring(config_pbtxt, self._gpu_number), None
+        if on_gpu:
+            read = self._card.read if self._card else lambda: Reading(time.monotonic())
+            meter = Meter(read, Reading(time.monotonic(), used_mb=0), every_s=SCRAPE_EVERY_S)
+        with self._visiting():
+            began = time.monotonic()
+            self._guest.load(config, _contents(files))
+            self._control.prove(config, request, self._spec.load_timeout_s)
+            cold_start_s = round(time.monotonic() - began, 3)
+            if meter:
+                check_on_gpu(config, meter, 0, METRICS_LAG_S)
+            yield AttachedDeployment(self._control.inference, meter, cold_start_s, self._totals)
+
+    def complete(self, config: pbtxt.ModelConfig, files: Files) -> pbtxt.ModelConfig:
+        with self._visiting():
+            self._guest.load(for_measuring(pbtxt.text(config), self._gpu_number), _contents(files))
+            return self._control.effective()
+
+    @contextlib.contextmanager
+    def _visiting(self) -> Iterator[None]:
+        self._check_alone()
+        spec = self._spec.model_dump_json(exclude_none=True)
+        removal = [sys.executable, "-P", "-m", "autotune.serving.guest", self._guest.name]
+        environment = os.environ | {SPEC_VARIABLE: spec}
+        with Guarded([], scratch_folder(), environment, cleanup=removal) as watchdog:
+            try:
+                yield
+            finally:
+                try:
+                    self._guest.leave()
+                except AutotuneError:
+                    watchdog.skip_cleanup()  # it would fare no better
+                    raise
+                watchdog.skip_cleanup()
+
+    def _totals(self) -> Totals:
+        self._check_alone()
+        return self._control.totals()
+
+    def _others_requests(self, fault: type[AutotuneError] = AutotuneError) -> dict[str, int]:
+        try:
+            models = self._remote.http.json("/v2/models/stats")["model_stats"]
+            return {
+                f"{model['name']} version {model['version']}": sum(
+                    int(model["inference_stats"][end]["count"]) for end in ("success", "fail")
+                )
+                for model in models
+                if model["name"] != self._guest.name
+            }
+        except (ConfigFailed, KeyError, TypeError) as error:
+            words = str(error) if isinstance(error, ConfigFailed) else "it is not a Triton"
+            fix = "check that Triton's HTTP port is there, and server.headers and server.ca_file"
+            raise fault(self._place, f"cannot use {self._spec.url}: {words}", fix) from None
+
+    def _check_alone(self) -> None:
+        before, self._traffic = self._traffic, self._others_requests()
+        busy = [name for name, count in self._traffic.items() if count > before.get(name, 0)]
+        if busy and not self._spec.allow_shared:
+            cause = f"the server has live traffic, to {busy[0]}, and tuning would saturate it"
+            fix = "use an idle server, or accept that with 'server.allow_shared: true'"
+            raise BadInput(self._place, cause, fix)
+
+    def _check_explicit(self) -> None:
+        try:
+            self._guest.unload()
+        except ConfigFailed as error:
+            fix = "start it with --model-control-mode=explicit"
+            raise BadInput(self._place, f"it will not load a model for us: {error}", fix) from None
+
+    def _backends(self) -> frozenset[str]:
+        if self._spec.backends:
+            return frozenset(self._spec.backends)
+        try:
+            with self._visiting():
+                # It takes a Python model to mend what the other tries leave.
+                if not self._guest.has_backend("python"):
+                    return self._wanted - {"python"}
+                others = sorted(self._wanted - {"python"})
+                return frozenset({"python", *filter(self._guest.has_backend, others)})
+        except ConfigFailed as error:
+            cause = f"its backends could not be found out: {error}"
+            raise AutotuneError(self._place, cause, "list them in server.backends") from None
+
+    @cached_property
+    def _card(self) -> RemoteCard | None:
+        metrics = self._remote.metrics
+        if metrics is None:
+            return None
+        if self._spec.metrics_url:
+            try:
+                metrics.call("")
+            except ConfigFailed as error:
+                place = self._file.place("server.metrics_url")
+                raise BadInput(place, str(error), "correct it, or leave it out") from None
+
+        def scrape() -> str:
+            try:
+                return metrics.call("", timeout_s=2).decode(errors="replace")
+            except ConfigFailed:
+                return ""
+
+        return RemoteCard(scrape)
+
+    @property
+    def _gpu_number(self) -> int:
+        first = (self._spec.gpus or ("0",))[0]
+        if not first.isdecimal():
+            cause = "a running server knows its GPUs by number"
+            raise BadInput(self._file.place("server.gpus"), cause, "give that, counting from 0")
+        return int(first)
+
+    def _gpu(self) -> Gpu | None:
+        seen = self._card.before if self._card else {}
+        if self._spec.gpus == () or not (seen or self._spec.gpus):
+            return None
+        if self._gpu_number >= len(seen) > 0:
+            cause = f"the server has {len(seen)} GPU(s)"
+            raise BadInput(self._file.place("server.gpus"), cause, "count them from 0")
+        sizes = {counters.get("gpu_memory_total_bytes") for counters in seen.values()}
+        size = sizes.pop() if len(sizes) == 1 else None
+        return Gpu(
+            uuid=next(iter(seen)) if len(seen) == 1 else None, memory_mb=size and round(size / MB)
+        )
+
+
+def _contents(files: Files) -> dict[str, bytes]:
+    return {path: file.read_bytes() for path, file in files.items() if path != "config.pbtxt"}

@@ -1,0 +1,54 @@
+"""Which kind of server a study gets, and why."""
+
+from dataclasses import dataclass
+
+from autotune.errors import installed
+from autotune.hardware.nvml import choose_card
+from autotune.serving.attached import AttachedServer
+from autotune.serving.docker import DockerFailed, DockerServer, newest_image
+from autotune.serving.embedded import EmbeddedServer
+from autotune.serving.local import INSTALLATION, LocalServer, find_binary
+from autotune.serving.server import Server
+from autotune.study.server import ServerSpec
+from autotune.study.spec import StudyFile
+
+
+@dataclass(frozen=True)
+class Choice:
+    server: Server
+    launch: str
+    reason: str
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.launch}, since {self.reason}"
+
+
+def choose_launch(spec: ServerSpec, backend: str) -> tuple[str, str]:
+    """The mode and the reason. A server with native backends comes before the embedded one."""
+    if spec.launch != "auto":
+        return spec.launch, "server.launch says so"
+    for launch, key in spec.implied.items():
+        return launch, f"server.{key} is set"
+    if binary := find_binary("tritonserver", INSTALLATION / "bin"):
+        return "local", f"{binary} is installed"
+    if backend == "python" and installed("pytriton"):
+        return "embedded", "a Python model needs this environment's packages"
+    try:
+        return "docker", f"Docker has {newest_image()}"
+    except DockerFailed as error:
+        return "embedded", f"there is no tritonserver on PATH, and {error}"
+
+
+def choose_server(file: StudyFile, backend: str, wanted: frozenset[str]) -> Choice:
+    """`backend` is the model's own, and `wanted` are all that the study could use."""
+    spec = file.study.server
+    launch, reason = choose_launch(spec, backend)
+    if launch == "attach":
+        shared = "the server may have other traffic, which is then in these figures"
+        notes = (shared,) if spec.allow_shared else ()
+        return Choice(AttachedServer(file, wanted), launch, reason, notes)
+    card, note = choose_card(spec.gpus, file.place("server.gpus"))
+    server = {"local": LocalServer, "docker": DockerServer}.get(launch)
+    chosen = server(file, card) if server else EmbeddedServer(spec, card)
+    return Choice(chosen, launch, reason, (note,) if note else ())

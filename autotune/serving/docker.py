@@ -1,0 +1,166 @@
+"""Triton in a container from NVIDIA's image. No container outlives the command, and no image is
+ever pulled."""
+
+import csv
+import io
+import os
+import re
+import shutil
+import subprocess
+import uuid
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from autotune.errors import AutotuneError, BadInput
+from autotune.hardware.nvml import Card
+from autotune.load.kserve import GRPC
+from autotune.serving.launched import LOOPBACK, START_TIMEOUT_S, LaunchedServer, Start
+from autotune.serving.process import NO_TELEMETRY, Guarded, scratch_folder
+from autotune.serving.trtexec import USUAL_PLACE, find_trtexec
+from autotune.study.spec import StudyFile
+
+ANSWER_TIMEOUT_S = 30
+IMAGE = re.compile(r"(?:\S+/)?nvidia/tritonserver:(\d\d\.\d\d)-py3")
+TRTEXEC = f'exec "$(command -v trtexec || echo {USUAL_PLACE}/trtexec)" "$@"'
+
+
+class DockerFailed(Exception):
+    pass
+
+
+def _ask(*arguments: str) -> str:
+    try:
+        done = subprocess.run(
+            ["docker", *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=ANSWER_TIMEOUT_S,
+        )
+    except FileNotFoundError:
+        raise DockerFailed("Docker is not installed") from None
+    except (OSError, subprocess.TimeoutExpired):
+        raise DockerFailed("Docker does not answer") from None
+    if done.returncode:
+        raise DockerFailed(" ".join(done.stderr.split())[:300])
+    return done.stdout.strip()
+
+
+def newest_image() -> str:
+    """Of those that have been pulled. Raises DockerFailed."""
+    listed = _ask("image", "ls", "--format", "{{.Repository}}:{{.Tag}}").split()
+    if found := [match for name in listed if (match := IMAGE.fullmatch(name))]:
+        return max(found, key=lambda match: match[1])[0]
+    raise DockerFailed("Docker has no nvidia/tritonserver image")
+
+
+def _mount(source: Path, target: str, *options: str) -> str:
+    """Docker reads this as CSV, so a path may hold commas and colons."""
+    line = io.StringIO()
+    fields = ["type=bind", f"source={source}", f"target={target}", *options]
+    csv.writer(line, lineterminator="").writerow(fields)
+    return f"--mount={line.getvalue()}"
+
+
+class DockerServer(LaunchedServer):
+    launch = "docker"
+    remedy = "check the image, and that the NVIDIA Container Toolkit and the driver suit it"
+
+    def __init__(self, file: StudyFile, card: Card | None) -> None:
+        spec = file.study.server
+        super().__init__(spec, card)
+        self.place = file.place("server.image")
+        try:
+            self._image = spec.image or newest_image()
+            # By its id from here on, so that a pull during the run changes nothing.
+            self._id = _ask("image", "inspect", "--format", "{{.Id}}", self._image)
+        except DockerFailed as error:
+            image = spec.image or "for NGC's nvidia/tritonserver:26.07-py3"
+            fix = f"check that 'docker ps' works, and run 'docker pull' {image}"
+            raise BadInput(self.place, str(error), fix) from None
+        if card and "tensorrt" in self._names:
+            self.trtexec = find_trtexec(self._run_trtexec, self._id)
+
+    @cached_property
+    def software(self) -> dict[str, str]:
+        return super().software | {"image": self._image, "image_id": self._id}
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        listing = ["/opt/tritonserver/backends"]
+        with self._run(scratch_folder(), ["--entrypoint=ls"], listing) as process:
+            if process.exit_code(START_TIMEOUT_S) != 0:
+                cause = f"its backends cannot be listed: {' '.join(process.output()[-2:])}"
+                raise AutotuneError(self.place, cause, "name an image of Triton")
+            return frozenset(line for line in process.output() if " " not in line)
+
+    def _offers(self) -> dict[str, Any]:
+        return {"backends": self._names, "own_python": False}
+
+    def _start(self, start: Start) -> Guarded:
+        ports = zip(start.ports, (8000, 8001) if self.wire is GRPC else (8000,), strict=False)
+        options = [
+            "--shm-size=1g",
+            _mount(start.scratch / "models", "/models", "readonly"),
+            *(f"--publish={LOOPBACK}:{outer}:{inner}" for outer, inner in ports),
+            *(f"--env={name}={value}" for name, value in NO_TELEMETRY.items()),
+        ]
+        command = ["tritonserver", "--model-repository=/models", *start.flags]
+        return self._run(start.scratch, options, command, start.gpu, start.identity)
+
+    def _run_trtexec(self, flags: Sequence[str], folder: Path) -> Guarded:
+        options = [
+            _mount(folder, "/work"),
+            "--workdir=/work",
+            "--entrypoint=sh",
+            *self._own_user,
+        ]
+        gpu = self.card.gpu.uuid if self.card else None
+        return self._run(folder, options, ["-c", TRTEXEC, "trtexec", *flags], gpu)
+
+    @cached_property
+    def _own_user(self) -> list[str]:
+        """So that what a container writes is ours. Without root, Docker maps root to us."""
+        try:
+            rootless = "rootless" in _ask("info", "--format", "{{.SecurityOptions}}")
+        except DockerFailed:
+            rootless = False
+        return [] if rootless else [f"--user={os.getuid()}:{os.getgid()}"]
+
+    def _run(
+        self,
+        folder: Path,
+        options: Sequence[str],
+        command: Sequence[str],
+        gpu: str | None = None,
+        name: str = "",
+    ) -> Guarded:
+        name = name or f"autotune_{uuid.uuid4().hex}"
+        # The image asks for all GPUs, and gets them where NVIDIA's runtime is Docker's default.
+        device = f"--gpus=device={gpu}" if gpu else "--env=NVIDIA_VISIBLE_DEVICES=void"
+        run = ["docker", "run", "--rm", "--pull=never", f"--name={name}", device, *options]
+        # Killing the client leaves its container running.
+        removal = ["docker", "rm", "--force", name]
+        return Guarded([*run, self._id, *command], folder, cleanup=removal)
+
+    def _family(self, process: Guarded, start: Start) -> list[psutil.Process]:
+        """Empty where the daemon's processes are out of our sight."""
+        try:
+            pid = int(_ask("inspect", "--format", "{{.State.Pid}}", start.identity))
+            first = psutil.Process(pid)
+            ours = f"--id={start.identity}" in first.cmdline()
+            return [first, *first.children(recursive=True)] if ours else []
+        except (DockerFailed, ValueError, psutil.Error):
+            return []
+
+    def _put(self, file: Path, path: Path) -> None:
+        """A symbolic link would lead out of the container."""
+        try:
+            path.hardlink_to(file.resolve())
+        except OSError:
+            shutil.copy(file, path)

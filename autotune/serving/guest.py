@@ -1,0 +1,140 @@
+"""Our one model on a server that is someone else's: uploaded under a scratch name, and removed.
+
+`python -m autotune.serving.guest NAME` removes it, after the command that put it there has died.
+"""
+
+import base64
+import contextlib
+import os
+import re
+import sys
+import time
+from collections.abc import Mapping
+
+from google.protobuf import json_format
+
+from autotune.errors import AutotuneError, BadInput
+from autotune.load.kserve import HTTP
+from autotune.model import pbtxt
+from autotune.serving.remote import Remote, reach
+from autotune.serving.server import ConfigFailed
+from autotune.serving.triton import Control
+from autotune.study.server import ServerSpec
+
+SPEC_VARIABLE = "AUTOTUNE_ATTACHED_SERVER"
+# Triton takes 64 MiB over HTTP, which is 48 before base64, and 2 GiB over gRPC.
+MOST_HTTP_BYTES, MOST_GRPC_BYTES = 47 * 2**20, 2**31 - 2**20
+UNLOAD_S = 1.5
+NOTHING = {"1/model.py": b"class TritonPythonModel:\n    def execute(self, requests): ...\n"}
+NOTHING_CONFIG = """
+input { name: "x" data_type: TYPE_FP32 dims: 1 } output { name: "y" data_type: TYPE_FP32 dims: 1 }
+instance_group { count: 1 kind: KIND_CPU }
+"""
+
+
+class Guest:
+    def __init__(self, remote: Remote, name: str, patience_s: float) -> None:
+        self._remote, self.name, self._patience_s = remote, name, patience_s
+        self._control = Control(remote.http, name, HTTP, remote.http.address)
+
+    def load(self, config: pbtxt.ModelConfig, files: Mapping[str, bytes]) -> None:
+        """The name must be free: new bytes under an unchanged config would be ignored. They go as
+        version 1, so that one good load can mend what any failed one has left."""
+        config.name = self.name
+        config.ClearField("version_policy")
+        text = json_format.MessageToJson(config, preserving_proto_field_name=True)
+        named = {"file:" + re.sub(r"^\d+/", "1/", path): data for path, data in files.items()}
+        if sum(map(len, files.values())) > MOST_HTTP_BYTES:
+            self._load_over_grpc(text, named)
+            return
+        encoded = {path: base64.b64encode(data).decode() for path, data in named.items()}
+        self._control.load(self._patience_s, {"config": text} | encoded)
+
+    def has_backend(self, backend: str) -> bool:
+        """No call lists a server's backends, so this has it load a model that does nothing."""
+        try:
+            self._load_nothing(backend)
+        except ConfigFailed as error:
+            if error.failure != "load":
+                raise
+            return not re.search(r"unable to find (backend library|'libtriton_)", str(error))
+        self.unload()
+        return True
+
+    def unload(self) -> None:
+        """Returns once its memory is free, which Triton's own call does not wait for.
+
+        The repository's index leaves out an uploaded model. But by default a server is unready
+        while a model unloads, and where it is not, that is given a fixed time.
+        """
+        was_loaded, was_ready = self._is_ready(f"/v2/models/{self.name}"), self._is_ready()
+        path = f"/v2/repository/models/{self.name}/unload"
+        self._remote.http.call(path, {}, timeout_s=self._patience_s)
+        if was_loaded and (not was_ready or self._is_ready()):
+            time.sleep(UNLOAD_S)
+        deadline = time.monotonic() + self._patience_s
+        while was_ready and not self._is_ready():
+            if time.monotonic() > deadline:
+                raise ConfigFailed("hang", f"it did not unload in {self._patience_s:g} s")
+            time.sleep(0.05)
+
+    def leave(self) -> None:
+        """By default, one failed load keeps a server unready until that model loads."""
+        try:
+            self.unload()
+            if not self._is_ready():
+                with contextlib.suppress(ConfigFailed):  # the server may have no Python backend
+                    self._load_nothing("python")
+                self.unload()
+        except ConfigFailed as error:
+            cause = f"our model '{self.name}' could not be removed from the server: {error}"
+            raise AutotuneError("server.url", cause, "unload it, or restart the server") from None
+
+    def _is_ready(self, what: str = "/v2/health") -> bool:
+        try:
+            self._remote.http.call(f"{what}/ready")
+        except ConfigFailed:
+            return False
+        return True
+
+    def _load_nothing(self, backend: str) -> None:
+        self.load(pbtxt.parse(f'backend: "{backend}" {NOTHING_CONFIG}'), NOTHING)
+
+    def _load_over_grpc(self, config: str, files: dict[str, bytes]) -> None:
+        from tritonclient import grpc
+        from tritonclient.utils import InferenceServerException
+
+        endpoint, size = self._remote.grpc, sum(map(len, files.values()))
+        if size > MOST_GRPC_BYTES:
+            raise ConfigFailed("load", "its files are over the 2 GiB that a server can be sent")
+        if endpoint is None:
+            cause = f"{size / 2**20:.0f} MB of model is too much to send over HTTP"
+            raise BadInput("server.grpc_url", cause, "give the server's gRPC address here")
+        access, (host, port) = endpoint.access, endpoint.address
+        tls = access.tls
+        client = grpc.InferenceServerClient(
+            f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
+            ssl=tls is not None,
+            root_certificates=tls and tls.ca_file,
+            private_key=tls and (tls.key_file or tls.cert_file),
+            certificate_chain=tls and tls.cert_file,
+            channel_args=[("grpc.max_send_message_length", -1), ("grpc.enable_http_proxy", 0)],
+        )
+        headers = {name.lower(): value for name, value in access.headers}
+        try:
+            with client:
+                client.load_model(self.name, headers, config, files, self._patience_s)
+        except InferenceServerException as error:
+            late = "DEADLINE_EXCEEDED" in str(error.status())
+            words = access.scrubbed(str(error.message()))
+            raise ConfigFailed("hang" if late else "load", words) from None
+
+
+if __name__ == "__main__":
+    spec = ServerSpec.model_validate_json(os.environ[SPEC_VARIABLE])
+    guest, deadline = Guest(reach(spec), sys.argv[1], spec.load_timeout_s), time.monotonic()
+    while time.monotonic() < deadline + spec.load_timeout_s:  # a load may still be under way
+        with contextlib.suppress(AutotuneError):
+            guest.leave()
+            break
+        time.sleep(1)

@@ -1,0 +1,261 @@
+"""A Triton of our own, started anew for each deployment.
+
+A start costs less than an unload, leaves nothing of an earlier config in the memory figures, resets
+what a backend sets once for each process, and recovers from any crash or hang in the same way.
+Only the number of instances changes in place.
+"""
+
+import math
+import re
+import socket
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from autotune.errors import AutotuneError
+from autotune.hardware.host import memory_mb, read_host
+from autotune.hardware.meter import Meter
+from autotune.hardware.nvml import Card
+from autotune.load.kserve import GRPC, WIRES
+from autotune.model import pbtxt
+from autotune.model.knobs import for_measuring
+from autotune.serving.process import Guarded, ending, scratch_folder
+from autotune.serving.server import ConfigFailed, Files
+from autotune.serving.triton import Control, Endpoint, check_on_gpu
+from autotune.study.server import ServerSpec
+from autotune.study.site import Site
+from autotune.variants.backend import Trtexec
+
+LOOPBACK = "127.0.0.1"
+START_TIMEOUT_S = 120
+PORT_TRIES = 5
+LEAST_LOAD_TIMEOUT_S = 20
+REMOVAL_S = 1.2  # what Triton takes to remove a Python instance
+
+
+@dataclass(frozen=True)
+class Start:
+    """One start of the server. Its repository is `scratch / "models"`."""
+
+    scratch: Path
+    identity: str
+    ports: tuple[int, int]  # HTTP and gRPC, on loopback
+    gpu: str | None  # the UUID of the only GPU that it may see
+    flags: tuple[str, ...]  # those that no kind of launch changes
+
+    @property
+    def on_this_host(self) -> list[str]:
+        return [
+            *self.flags,
+            f"--model-repository={self.scratch / 'models'}",
+            f"--http-address={LOOPBACK}",
+            f"--http-port={self.ports[0]}",
+            f"--grpc-address={LOOPBACK}",
+            f"--grpc-port={self.ports[1]}",
+        ]
+
+
+class LaunchedDeployment:
+    def __init__(
+        self,
+        process: Guarded,
+        family: Callable[[], list[psutil.Process]],
+        control: Control,
+        repository: Path,
+    ) -> None:
+        self.address, self.totals, self.control = control.inference, control.totals, control
+        self.meter: Meter | None = None
+        self.cold_start_s: float | None = None
+        self.family, self.repository, self._process = family, repository, process
+        self._instances, self._patience_s = 0, 0.0
+
+    def load(self, config: pbtxt.ModelConfig, request: bytes | None, patience_s: float) -> None:
+        path = self.repository / self.control.name / "config.pbtxt"
+        path.write_text(pbtxt.text(config), encoding="utf-8")
+        before_mb, began = self.meter.held_mb() if self.meter else None, time.monotonic()
+        try:
+            self.control.load(patience_s)
+            if request is not None:
+                self.control.prove(config, request, patience_s)
+        except ConfigFailed as error:
+            logged = self.last_words() if error.failure != "load" else ""
+            words = "; ".join(filter(None, (str(error).strip(), logged)))
+            raise type(error)(error.failure, words.replace(f"{self.repository}/", "")) from None
+        self.cold_start_s = None if self._instances else round(time.monotonic() - began, 3)
+        self._instances, self._patience_s = pbtxt.instance_count(config), patience_s
+        if self.meter:
+            check_on_gpu(config, self.meter, before_mb)
+
+    def resize(self, config_pbtxt: str, request: bytes) -> bool:
+        config = for_measuring(config_pbtxt)
+        removed = self._instances - pbtxt.instance_count(config)
+        # A GPU's allocator, and a native backend's, keep what they have once had.
+        if self.meter or config.backend != "python":
+            return False
+        if removed * REMOVAL_S > (self.cold_start_s or 0):
+            return False
+        self.load(config, request, self._patience_s)
+        return True
+
+    def memory_mb(self) -> float | None:
+        return memory_mb(self.family())
+
+    def last_words(self) -> str:
+        lines = [x.strip() for x in self._process.output() if not re.match(r"[IW]\d{4} |=|\*", x)]
+        # Without a GPU, every start logs errors about CUDA.
+        noise = r"(?i)nvml|dcgm" if self.meter else r"(?i)cuda|nvml|dcgm"
+        faults = [line for line in lines if line and not re.search(noise, line)]
+        words = [re.sub(r"^E\d{4} .*?\] ", "", line)[:300] for line in faults[-3:]]
+        code = self._process.exit_code(0.1)
+        return "; ".join(words + ([] if code is None else [f"the server {ending(code)}"]))
+
+
+class LaunchedServer(ABC):
+    launch: str
+    place = "server.launch"
+    remedy: str  # for a server that does not start
+    trtexec: Trtexec | None = None
+
+    def __init__(self, spec: ServerSpec, card: Card | None = None) -> None:
+        self.wire, self.card, self._load_timeout_s = WIRES[spec.protocol], card, spec.load_timeout_s
+        self._backend_config = spec.backend_config
+        self._slowest_load_s: dict[tuple[Path, ...], float] = {}
+
+    @abstractmethod
+    def _start(self, start: Start) -> Guarded: ...
+
+    @abstractmethod
+    def _offers(self) -> dict[str, Any]:
+        """The fields of its Site that differ with the kind of launch."""
+
+    def _family(self, process: Guarded, start: Start) -> list[psutil.Process]:
+        return process.processes()
+
+    def _put(self, file: Path, path: Path) -> None:
+        path.symlink_to(file.absolute())
+
+    @cached_property
+    def site(self) -> Site:
+        host, trtexec = read_host(), self.trtexec
+        return Site(
+            host.cores,
+            host.half_precisions,
+            gpu=self.card.gpu if self.card else None,
+            tensorrt=trtexec.version if trtexec else None,
+            **self._offers(),
+        )
+
+    @property
+    def hardware(self) -> dict[str, Any]:
+        return asdict(read_host())
+
+    @cached_property
+    def software(self) -> dict[str, str]:
+        with self._started("none", {}, on_gpu=self.card is not None) as deployment:
+            triton = str(deployment.control.endpoint.metadata().get("version"))
+        engines = {"tensorrt": self.trtexec.version} if self.trtexec else {}
+        return {"server": self.launch, "triton": triton} | engines
+
+    @contextmanager
+    def deploy(
+        self, name: str, files: Files, config_pbtxt: str, request: bytes, on_gpu: bool = False
+    ) -> Iterator[LaunchedDeployment]:
+        variant = tuple(files.values())
+        slowest = self._slowest_load_s.get(variant, 0)
+        # Once a variant has loaded, a config of it that takes twenty times as long has hung.
+        patience = round(max(LEAST_LOAD_TIMEOUT_S, 20 * slowest)) if slowest else math.inf
+        with self._started(name, files, on_gpu) as deployment:
+            deployment.load(
+                for_measuring(config_pbtxt), request, min(patience, self._load_timeout_s)
+            )
+            self._slowest_load_s[variant] = max(slowest, deployment.cold_start_s or 0)
+            yield deployment
+
+    def complete(self, config: pbtxt.ModelConfig, files: Files) -> pbtxt.ModelConfig:
+        with self._started(config.name, files, self.card is not None, completing=True) as started:
+            started.load(for_measuring(pbtxt.text(config)), None, self._load_timeout_s)
+            return started.control.effective()
+
+    @contextmanager
+    def _started(
+        self, name: str, files: Files, on_gpu: bool, completing: bool = False
+    ) -> Iterator[LaunchedDeployment]:
+        if on_gpu and self.card is None:
+            raise ConfigFailed("load", "it was to run on a GPU, and the server has none")
+        card = self.card if on_gpu else None
+        for _ in range(PORT_TRIES):
+            before, start = card and card.read(), self._new_start(card, completing)
+            with self._start(start) as process:
+                endpoint = Endpoint((LOOPBACK, start.ports[0]))
+                if not _came_up(process, endpoint, start.identity):
+                    words = " ".join(process.output()[-3:])
+                    if re.search("already (in use|allocated)", " ".join(process.output())):
+                        continue
+                    break
+                control = Control(endpoint, name, self.wire, (LOOPBACK, start.ports[1]))
+                deployment = self._deployment(process, start, control, files)
+                if card and before:
+                    deployment.meter = Meter(card.read, before, _ids(deployment.family))
+                yield deployment
+                return
+        cause = f"the {self.launch} Triton did not start: {words}"
+        raise AutotuneError(self.place, cause, self.remedy)
+
+    def _new_start(self, card: Card | None, completing: bool) -> Start:
+        scratch, identity, port = scratch_folder(), f"autotune_{uuid.uuid4().hex}", free_port()
+        (scratch / "models").mkdir()
+        flags = (
+            f"--id={identity}",
+            f"--backend-config=python,shm-region-prefix-name={identity}",
+            *(f"--backend-config={setting}" for setting in self._backend_config),
+            "--model-control-mode=explicit",
+            "--strict-readiness=false",
+            *(() if completing else ("--disable-auto-complete-config",)),
+            f"--allow-grpc={self.wire is GRPC}".lower(),
+            "--allow-metrics=false",
+            "--log-info=false",
+        )
+        ports = port, free_port() if self.wire is GRPC else port
+        return Start(scratch, identity, ports, card.gpu.uuid if card else None, flags)
+
+    def _deployment(
+        self, process: Guarded, start: Start, control: Control, files: Files
+    ) -> LaunchedDeployment:
+        folder = start.scratch / "models" / control.name
+        for path, file in files.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            if path != "config.pbtxt":
+                self._put(file, folder / path)
+        # The stub would write bytecode here, and Triton would take that for a changed model.
+        for place in {(folder / path).parent for path in files if path.endswith(".py")}:
+            (place / "__pycache__").touch()
+        return LaunchedDeployment(
+            process, lambda: self._family(process, start), control, folder.parent
+        )
+
+
+def _ids(family: Callable[[], list[psutil.Process]]) -> Callable[[], set[int]]:
+    return lambda: {process.pid for process in family()}
+
+
+def _came_up(process: Guarded, endpoint: Endpoint, identity: str) -> bool:
+    """Another process may take the port first, so the answer must carry our id."""
+    deadline = time.monotonic() + START_TIMEOUT_S
+    while process.exit_code(0.02) is None and time.monotonic() < deadline:
+        if endpoint.metadata().get("name") == identity:
+            return True
+    return False
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])

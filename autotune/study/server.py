@@ -1,0 +1,114 @@
+"""The keys under `server`. A study holds the names of secrets, and never their values."""
+
+import re
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from autotune.study.values import File, Invalid, Positive, Section, listed, one_of
+
+LAUNCHES = ("embedded", "local", "docker", "attach")
+VARIABLE = re.compile(r"\$\{(\w+)\}")
+SECRET_HEADER = re.compile(r"(?i)auth|cookie|key|password|secret|token")
+OWN_HEADERS = ("connection", "content-length", "content-type", "host", "te", "transfer-encoding")
+KEYS_OF = {
+    "attach": (
+        *("url", "grpc_url", "metrics_url", "headers", "backends"),
+        *("ca_file", "cert_file", "key_file"),
+    ),
+    "docker": ("image",),
+    "local": ("binary", "backend_directory", "trtexec"),
+}
+
+
+def _url(url: str) -> str:
+    """Its faults do not quote it, since it may hold a password."""
+    if "@" in url or "?" in url:
+        raise Invalid("a URL here holds no password or query", "put secrets in server.headers")
+    try:
+        parts = urlsplit(url.strip())
+        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        sound = False
+    if not sound or not re.fullmatch(r"[!-~]+", url.strip()):
+        raise Invalid("this is not a URL", "write http://HOST:PORT, or https:// for TLS")
+    return url.strip().rstrip("/")
+
+
+def _headers(headers: dict[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not re.fullmatch(r"[A-Za-z0-9_.-]+", name) or name.lower() in OWN_HEADERS:
+            raise Invalid(f"'{name}' cannot be set as a header", "remove it, or correct its name")
+        if SECRET_HEADER.search(name) and not VARIABLE.search(value):
+            raise Invalid(
+                f"the value of {name} would be stored with each run",
+                "put the secret in an environment variable, and write ${ITS_NAME} in its place",
+            )
+    return headers
+
+
+def _gpus(value: Any) -> tuple[str, ...] | None:
+    names = tuple(str(name).strip() for name in listed(value))
+    if [name.lower() for name in names] in (["none"], ["all"]):
+        return () if names[0].lower() == "none" else None
+    for name in names:
+        if not re.fullmatch(r"[0-9]+|(GPU|MIG)-[0-9a-f-]+", name):
+            raise Invalid(f"'{name}' names no GPU", "give 'none', or what 'nvidia-smi -L' lists")
+    return names
+
+
+def _backend_setting(setting: str) -> str:
+    if not re.fullmatch(r"[\w-]+,[\w-]+=.+", setting) or "shm-region-prefix" in setting:
+        fix = "write it in quotes, like 'tensorrt,version-compatible=true'"
+        raise Invalid(f"'{setting}' is not a BACKEND,KEY=VALUE that can be set", fix)
+    return setting
+
+
+def _image(image: str) -> str:
+    if not re.fullmatch(r"\w[\w./:@-]*", image):
+        raise Invalid(f"'{image}' is not an image's name", "give one that 'docker images' lists")
+    return image
+
+
+Url = Annotated[str, AfterValidator(_url)]
+BackendSetting = Annotated[str, AfterValidator(_backend_setting)]
+
+
+class ServerSpec(Section):
+    launch: Annotated[str, one_of("auto", *LAUNCHES)] = "auto"
+    protocol: Annotated[str, one_of("http", "grpc")] = "http"
+    load_timeout_s: Annotated[Positive, Field(le=86_400)] = 300
+    gpus: Annotated[tuple[str, ...] | None, BeforeValidator(_gpus)] = None
+    price_per_hour: Positive | None = None
+    backend_config: Annotated[tuple[BackendSetting, ...], BeforeValidator(listed)] = ()
+    binary: File | None = None
+    backend_directory: File | None = None
+    trtexec: File | None = None
+    image: Annotated[str, AfterValidator(_image)] | None = None
+    url: Url | None = None
+    grpc_url: Url | None = None
+    metrics_url: Url | None = None
+    headers: Annotated[dict[str, str], AfterValidator(_headers)] = Field(default_factory=dict)
+    ca_file: File | None = None
+    cert_file: File | None = None
+    key_file: File | None = None
+    backends: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    allow_shared: bool = False
+
+    @property
+    def implied(self) -> dict[str, str]:
+        """Each launch mode that has a key of its own set, and that key."""
+        return {m: key for m, keys in KEYS_OF.items() for key in keys[::-1] if getattr(self, key)}
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if self.launch == "auto" and len(self.implied) > 1:
+            keys = " and ".join(self.implied.values())
+            raise Invalid(f"{keys} are for different servers", "choose with server.launch")
+        attached = self.launch == "attach" or (self.launch == "auto" and "attach" in self.implied)
+        if attached and not self.url:
+            raise Invalid("there is no URL to attach to", "add 'url: http://HOST:PORT'")
+        if attached and self.backend_config:
+            raise Invalid("a running server has its own backend_config", "remove that key")
+        return self

@@ -1,0 +1,155 @@
+"""Builds a variant, unless the cache has it: its graph in a worker, and then any engine."""
+
+import shutil
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from autotune.data.rows import Rows
+from autotune.errors import distribution
+from autotune.hardware.host import read_host
+from autotune.model.backends import Profile, served_as
+from autotune.model.files import sha256
+from autotune.model.source import Model
+from autotune.study.site import Site
+from autotune.study.words import Record, Variant, digest
+from autotune.variants.backend import Trtexec, Unbuildable
+from autotune.variants.cache import Built, intact_files, keep, new_scratch, variant_folder
+from autotune.variants.catalogue import BACKENDS, is_converted
+from autotune.variants.profile import graph_inputs
+from autotune.variants.tensorrt_backend import trtexec_flags
+
+# Runs a command within a time limit in seconds, then removes a folder, however the caller ends.
+# Returns None on success, and otherwise what went wrong.
+RunCommand = Callable[[Sequence[str], float, Path], str | None]
+
+
+class BuildJob(Record):
+    variant: Variant
+    as_given: bool
+    convert: bool
+    version: int
+    files: dict[str, Path]
+    calibration: Path | None
+    destination: Path
+
+
+@dataclass(frozen=True)
+class Builder:
+    cache: Path
+    site: Site
+    run: RunCommand
+    trtexec: Trtexec | None = None
+
+    def build(
+        self,
+        model: Model,
+        variant: Variant,
+        timeout_s: float,
+        as_given: bool = False,
+        calibration: Rows | None = None,
+        profile: Profile | None = None,
+    ) -> Built:
+        """Raises Unbuildable with the reason."""
+        deadline = time.monotonic() + timeout_s
+        convert = bool(model.graph) and not as_given and is_converted(variant, model)
+        rows = calibration if convert and variant.quantization == "static" else None
+        package = BACKENDS[variant.backend].package if variant.runtime == "runner" else None
+        needs = (
+            ["numpy", *([package] if package else [])] if package or not model.convertible else []
+        )
+        libraries = [*needs, *(["onnx", "onnxruntime"] if convert else [])]
+        key = digest(
+            {
+                "source": model.hash,
+                "variant": variant.model_dump(),
+                "as_given": as_given,
+                "recipe": [sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
+                "libraries": list(map(distribution, libraries)),
+                "calibration": None if rows is None else rows.hash,
+                "checked_on": [read_host().cpu, self.site.half_precisions],
+            }
+        )[:20]
+
+        def in_a_worker(scratch: Path, seconds: float) -> str | None:
+            job = BuildJob(
+                variant=variant,
+                as_given=as_given,
+                convert=convert,
+                version=model.version,
+                files=model.files,
+                calibration=None if rows is None else _save(rows, model, scratch / "rows.npz"),
+                destination=self.cache / key,
+            )
+            (scratch / "job.json").write_text(job.model_dump_json())
+            worker = [sys.executable, "-P", "-m", "autotune.variants.worker"]
+            return self.run([*worker, f"{scratch}/job.json"], seconds, scratch)
+
+        files = self._cached(key, in_a_worker, deadline)
+        config = served_as(model.config, variant, as_given, profile)
+        pins = self._pins(needs, variant) if config.backend == "python" else ()
+        built = Built(key, variant_folder(self.cache, key), files, pins, config)
+        if variant.backend == "tensorrt" and model.graph:
+            return self._engine(built, variant, str(model.version), profile or {}, deadline)
+        return built
+
+    def _engine(
+        self, graph: Built, variant: Variant, version: str, profile: Profile, deadline: float
+    ) -> Built:
+        """A plan is good for one kind of GPU and one TensorRT, and so is a timing cache."""
+        trtexec, gpu = self.trtexec, self.site.gpu
+        assert trtexec and gpu
+        flags = trtexec_flags(variant.precision, trtexec.version, profile)
+        made_on = digest([gpu.name, gpu.compute_capability, trtexec.version, trtexec.origin])[:20]
+        key, timings = digest([graph.key, flags, made_on])[:20], self.cache / f"{made_on}.timings"
+
+        def by_trtexec(scratch: Path, seconds: float) -> str | None:
+            folder = shutil.copytree(graph.folder, scratch / "entry" / "model") / version
+            for path in list(folder.iterdir()):
+                path.rename(scratch / path.name)
+            if timings.exists():
+                shutil.copyfile(timings, scratch / "timing.cache")
+            with trtexec.run(flags, seconds, scratch) as fault:
+                if fault or not (scratch / "model.plan").exists():
+                    return fault or "trtexec wrote no engine"
+                (scratch / "model.plan").rename(folder / "model.plan")
+                if (scratch / "timing.cache").exists():
+                    (scratch / "timing.cache").rename(timings)
+                keep(scratch, variant, self.cache / key)
+            return None
+
+        files = self._cached(key, by_trtexec, deadline)
+        return replace(graph, key=key, folder=variant_folder(self.cache, key), files=files)
+
+    def _cached(
+        self, key: str, make: Callable[[Path, float], str | None], deadline: float
+    ) -> dict[str, str]:
+        if (files := intact_files(self.cache / key)) is not None:
+            return files
+        if (seconds := deadline - time.monotonic()) <= 0:
+            raise Unbuildable("budget.build_minutes ran out before it was built")
+        fault = make(new_scratch(self.cache), seconds)
+        files = intact_files(self.cache / key)
+        if fault or files is None:
+            raise Unbuildable(fault or "its files changed as it was built")
+        return files
+
+    def _pins(self, modules: Sequence[str], variant: Variant) -> tuple[str, ...]:
+        """The versions in another server's Python are not known."""
+        if not self.site.own_python:
+            return tuple(
+                f"{name}-gpu" if name == "onnxruntime" and variant.on_gpu else name
+                for name in modules
+            )
+        return tuple("==".join(found) for name in modules if (found := distribution(name)))
+
+
+def _save(rows: Rows, model: Model, path: Path) -> Path:
+    arrays: dict[str, Any] = graph_inputs(model, rows)
+    np.savez(path, **arrays)
+    return path

@@ -1,0 +1,50 @@
+"""Casts an fp32 ONNX graph to fp16 or bf16, and keeps the types of its inputs and outputs.
+
+ONNX Runtime's converter chooses where the casts go, and clamps masks that would overflow fp16. It
+has no bf16, so for that its result is retyped, with the original's constants rounded afresh.
+"""
+
+from pathlib import Path
+
+import ml_dtypes
+import onnx
+from onnx import TensorProto, numpy_helper
+from onnxruntime.transformers.float16 import convert_float_to_float16
+from onnxruntime.transformers.onnx_model import OnnxModel
+
+from autotune.variants.graphs import at_least_opset, constants, graphs, is_large, save
+
+BF16_OPSET = 22
+LARGEST_BF16 = 2.0**128 - 2.0**120  # fp32's largest would round to infinity
+
+
+def convert(source: Path, target: Path, precision: str) -> None:
+    model = onnx.load(source)
+    if precision == "bf16":
+        model = at_least_opset(model, BF16_OPSET)
+        exact = {name: numpy_helper.to_array(tensor) for name, tensor in constants(model)}
+    names = {tensor.name for tensor in model.graph.initializer}
+    for value in [value for value in model.graph.input if value.name in names]:
+        model.graph.input.remove(value)  # old exporters list weights as inputs
+    model.ir_version = max(model.ir_version, 4)
+    model = convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=is_large(model))
+    OnnxModel.graph_topological_sort(model.graph)  # it appends its casts
+    if precision == "bf16":
+        for name, tensor in constants(model):
+            if tensor.data_type == TensorProto.FLOAT16:
+                values = exact.get(name, numpy_helper.to_array(tensor)).astype("float32")
+                rounded = values.clip(-LARGEST_BF16, LARGEST_BF16).astype(ml_dtypes.bfloat16)
+                tensor.CopyFrom(numpy_helper.from_array(rounded, tensor.name))
+        _retype(model)
+    save(model, target)
+
+
+def _retype(model: onnx.ModelProto) -> None:
+    for graph in graphs(model.graph):
+        outer = graph is model.graph
+        for value in (*graph.value_info, *(() if outer else (*graph.input, *graph.output))):
+            if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
+                value.type.tensor_type.elem_type = TensorProto.BFLOAT16
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
+            if attribute.name in ("to", "dtype") and attribute.i == TensorProto.FLOAT16:
+                attribute.i = TensorProto.BFLOAT16

@@ -1,0 +1,87 @@
+"""Fits a study's search space to its models and its server."""
+
+from collections.abc import Sequence
+
+from autotune.data.rows import Rows
+from autotune.errors import BadInput, suggest
+from autotune.model import pbtxt
+from autotune.model.fields import set_field
+from autotune.model.placement import own_threads
+from autotune.model.source import Model
+from autotune.search.menu import Limits, Menu, make_menu
+from autotune.search.space import Space
+from autotune.study.site import Site
+from autotune.study.space import BACKENDS, SearchSpace
+from autotune.study.spec import StudyFile
+from autotune.study.values import Invalid
+from autotune.study.words import Variant
+from autotune.workflows.subject import Subject
+
+
+def fit_space(
+    file: StudyFile,
+    asked: SearchSpace,
+    main: Subject,
+    variants: Sequence[Variant],
+    own: Sequence[Subject],
+    site: Site,
+    workload: Rows,
+) -> tuple[Space, list[str]]:
+    _check_fields(file, asked, [main, *own])
+    menus: dict[Variant, Menu] = {}
+    notes: list[str] = []
+    for subject, variant in [*((main, v) for v in variants), *((s, s.given.variant) for s in own)]:
+        limits = _limits(subject.model, variant, site, workload)
+        given = subject.given.but(**dict(variant))
+        menus[variant], more = make_menu(given, asked.of(variant.backend), limits)
+        notes += more
+    if asked.cuda_graphs and not any("cuda_graphs" in menu.settings for menu in menus.values()):
+        notes.append("cuda_graphs is not tuned, since only the tensorrt backend has them")
+    return Space(main.given, menus, site.cores), list(dict.fromkeys(notes))
+
+
+def _limits(model: Model, variant: Variant, site: Site, workload: Rows) -> Limits:
+    how = "export it with a dynamic first axis on every input and output"
+    fixed = model.torch == "compiled" or not (model.convertible or model.backend == "python")
+    # Triton's PyTorch backend sets its threads once in a server's life.
+    once = variant.backend == "pytorch" and variant.runtime == "native" and not site.cores
+    return Limits(
+        cannot_batch=None
+        if _can_batch(model, workload)
+        else (how if model.graph else "its max_batch_size is 0"),
+        most_batch=model.config.max_batch_size if fixed else None,
+        threaded=model.convertible and not variant.on_gpu and not once,
+        cores=site.cores,
+        own_threads=own_threads(model),
+    )
+
+
+def _can_batch(model: Model, workload: Rows) -> bool:
+    """A config without batching may gain it when the graph, and every request, has a batch axis."""
+    if model.config.max_batch_size > 0:
+        return model.graph is None or model.graph.batchable
+    declared = (*model.config.input, *model.config.output)
+    return (
+        model.graph is not None
+        and model.graph.batchable
+        and all(entry.dims[0] == -1 and not entry.HasField("reshape") for entry in declared)
+        and all(array.shape[1] == 1 for array in workload.inputs.values())
+    )
+
+
+def _check_fields(file: StudyFile, asked: SearchSpace, subjects: Sequence[Subject]) -> None:
+    known = dict.fromkeys([*BACKENDS, *(subject.model.backend for subject in subjects)])
+    sections = {"search_space": asked.config}
+    for name, knobs in asked.backends.items():
+        key = f"search_space.backends.{name}"
+        if name not in known:
+            raise BadInput(file.place(key), "this is not a backend", suggest(name, known))
+        sections[key] = knobs.config
+    for section, fields in sections.items():
+        for path, values in fields.items():
+            try:
+                for value in values:
+                    set_field(pbtxt.copy(subjects[0].model.config), path, value)
+            except Invalid as error:
+                place = file.place(f"{section}.config.{path}")
+                raise BadInput(place, error.cause, error.fix) from None

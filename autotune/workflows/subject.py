@@ -1,0 +1,140 @@
+"""Opens a study's models, and brings them together with a server that can run them."""
+
+import contextlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from autotune.data.rows import Rows
+from autotune.errors import BadInput, require
+from autotune.model import pbtxt
+from autotune.model.knobs import render
+from autotune.model.placement import CUDA_BUILDS, as_given, leaves_device_open
+from autotune.model.source import Model, open_model
+from autotune.serving.choice import Choice, choose_server
+from autotune.serving.numpy_guard import check_python_model
+from autotune.serving.server import ConfigFailed, FellBack, Server
+from autotune.study.spec import StudyFile
+from autotune.study.words import Config
+from autotune.variants.catalogue import BACKENDS
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model, and the config that serves it as it is."""
+
+    model: Model
+    given: Config
+    notes: tuple[str, ...] = ()
+
+
+def open_subjects(file: StudyFile) -> tuple[Model, dict[str, Model], Choice]:
+    """The study's model, the user's own variants of it, and the server."""
+    study, folder = file.study, file.path.parent
+    model = open_model(study.model, folder, file.place("model"))
+    own = {
+        name: open_model(variant.model, folder, file.place(f"variants.{name}"), like=model)
+        for name, variant in study.variants.items()
+    }
+    asked = study.search_space and (study.search_space.backend or ())
+    readers = (name for name, backend in BACKENDS.items() if backend.reads == model.backend)
+    others = {name for name in readers if asked is None or name in asked}
+    wanted = frozenset({*others, *(each.backend for each in (model, *own.values()))})
+    choice = choose_server(file, model.backend, wanted)
+    model = _completed(model, choice.server, file.place("model"))
+    for name, variant in own.items():
+        own[name] = _completed(variant, choice.server, file.place(f"variants.{name}"))
+    return model, own, choice
+
+
+def _completed(model: Model, server: Server, place: str) -> Model:
+    site = server.site
+    if site.own_python:
+        check_python_model(model, np.__version__)
+    if as_given(model, site, place).runtime == "runner" and site.own_python:
+        backend = BACKENDS[model.backend]
+        require(str(backend.package), backend.extra, place)
+    if model.config.input and model.config.output:
+        return model
+    try:
+        model, words = model.completed(server.complete(model.config, model.files)), ""
+    except ConfigFailed as error:
+        words = f": {error}"
+    if not (model.config.input and model.config.output):
+        cause = f"inputs or outputs are not declared, and the server cannot find them out{words}"
+        raise BadInput(place, cause, "list them in the model's config.pbtxt")
+    return model
+
+
+def placed(file: StudyFile, model: Model, server: Server, rows: Rows, place: str) -> Subject:
+    """A model that names no device takes the GPU, if it can use it and the study does not mind."""
+    site, space, notes = server.site, file.study.search_space, list(model.notes)
+    prefer_cpu = space is not None and space.of(model.backend).device == ("cpu",)
+    given = as_given(model, site, place, prefer_cpu)
+    opened = leaves_device_open(model)
+    if (
+        given.on_gpu
+        and opened
+        and model.backend == "python"
+        and _falls_back(model, given, server, rows)
+    ):
+        given = as_given(model, site, place, prefer_cpu=True)
+        notes.append("the model puts nothing on the GPU, so it is tuned on the CPU")
+    elif site.gpu and not given.on_gpu and not prefer_cpu:
+        if opened:
+            why = f"this {model.backend} has no CUDA support: {CUDA_BUILDS[model.backend]}"
+            notes.append(f"the GPU is not used, since {why}")
+        elif model.convertible and not (space and space.device):
+            notes.append("the model as given is for the CPU: 'search_space: gpu' tries the GPU too")
+    if (
+        given.on_gpu
+        and len({group.kind == group.KIND_CPU for group in model.config.instance_group}) > 1
+    ):
+        notes.append("the model's CPU instances are left out: a throughput is of one device")
+    if given.runtime == "runner" and not given.on_gpu:
+        if model.config.HasField("optimization"):
+            notes.append("the runner ignores the 'optimization' block of config.pbtxt on the CPU")
+        if model.graph and given.precision == "fp16":
+            notes.append("the model's weights are fp16, which ONNX Runtime widens to fp32 on a CPU")
+    return Subject(model, given, tuple(notes))
+
+
+def _falls_back(model: Model, given: Config, server: Server, rows: Rows) -> bool:
+    request, text = server.wire.encode(model.name, rows.request(0)), render(model.config, given)
+    with contextlib.suppress(ConfigFailed):  # the baseline will show it, with its place
+        try:
+            with server.deploy(model.name, model.files, text, request, on_gpu=True):
+                pass
+        except FellBack:
+            return True
+    return False
+
+
+def as_variant(
+    file: StudyFile, name: str, own: Model, of: Model, server: Server, rows: Rows
+) -> Subject:
+    """One that the user built. It must take the same requests, and give the same outputs."""
+    place, config = file.place(f"variants.{name}"), pbtxt.copy(own.config)
+    takes = {tensor.name: tensor for tensor in own.inputs}
+    gives = {tensor.name: tensor.datatype for tensor in own.outputs}
+    odd = [
+        *(t.name for t in own.inputs if t.name not in rows.inputs and not t.optional),
+        *(
+            t.name
+            for t in of.inputs
+            if t.name in rows.inputs
+            and not (
+                t.name in takes
+                and takes[t.name].datatype == t.datatype
+                and takes[t.name].fits(rows.inputs[t.name].shape[1:])
+            )
+        ),
+        *(t.name for t in of.outputs if gives.get(t.name) != t.datatype),
+    ]
+    if odd:
+        cause = f"its tensor '{odd[0]}' is missing, or differs from the model's in type or shape"
+        raise BadInput(place, cause, "build it with the model's own inputs and outputs")
+    config.name = of.name
+    found = placed(file, replace(own, config=config), server, rows, place)
+    precision = file.study.variants[name].precision or found.given.precision
+    return replace(found, given=found.given.but(name=name, precision=precision))

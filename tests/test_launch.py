@@ -1,0 +1,182 @@
+"""A Triton that is installed, on the real binary; and one in Docker, whose stand-in starts it."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from autotune.errors import AutotuneError, BadInput
+from autotune.model import pbtxt
+from autotune.model.files import files_under
+from autotune.serving import choice, launched
+from autotune.serving.choice import choose_launch
+from autotune.study.server import ServerSpec
+from autotune.workflows.baseline import build, open_lab
+from tests.models import classifier, classifier_data, known_model
+from tests.servers import (
+    QUALITY,
+    eventually,
+    install_triton,
+    job_for,
+    lab_for,
+    nothing_left,
+    study_in,
+)
+from tests.stand_ins.docker import IMAGE, Docker
+from tests.stand_ins.nvml import Device, Nvml
+
+pytestmark = pytest.mark.slow
+NATIVE = {"onnxruntime": "stand_ins/onnxruntime_backend.py", "custom": "known_model.py"}
+
+
+@pytest.fixture
+def triton(tmp_path):
+    return install_triton(tmp_path / "triton", tensorrt=110100, **NATIVE)
+
+
+@pytest.fixture
+def docker(tmp_path, triton, monkeypatch):
+    daemon = Docker(tmp_path / "bin", triton.parent.parent, gpus=[Device.uuid])
+    monkeypatch.setenv("PATH", f"{daemon.bin}:{os.environ['PATH']}")
+    yield daemon
+    left = list(daemon.containers)
+    daemon.close()
+    assert left == []
+
+
+@pytest.fixture(params=["local", "docker"])
+def server(request, triton):
+    if request.param == "local":
+        return {"binary": str(triton), "trtexec": str(triton.with_name("trtexec"))}
+    request.getfixturevalue("docker")
+    return {"launch": "docker"}
+
+
+def test_auto_says_which_and_why(docker, triton, tmp_path, monkeypatch):
+    monkeypatch.setattr(choice, "INSTALLATION", tmp_path)
+    monkeypatch.setenv("PATH", str(docker.bin))
+    assert choose_launch(ServerSpec(), "onnxruntime") == ("docker", f"Docker has {IMAGE}")
+    assert choose_launch(ServerSpec(), "python")[0] == "embedded"
+    assert choose_launch(ServerSpec(url="http://h:1"), "python") == ("attach", "server.url is set")
+    docker.images.clear()
+    assert choose_launch(ServerSpec(), "onnxruntime") == (
+        "embedded",
+        "there is no tritonserver on PATH, and Docker has no nvidia/tritonserver image",
+    )
+    monkeypatch.setenv("PATH", str(triton.parent))
+    assert choose_launch(ServerSpec(), "python") == ("local", f"{triton} is installed")
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_a_backend_that_the_server_has_is_used_natively(tmp_path, server, protocol):
+    classifier(tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
+    classifier_data(tmp_path / "eval.npz", rows=50)
+    job = job_for(tmp_path, "m.onnx", quality=QUALITY, server=server | {"protocol": protocol})
+    lab, baseline = open_lab(job, tmp_path / "cache"), job.space.baseline
+    assert {(v.backend, v.runtime) for v in job.space.variants} == {
+        ("onnxruntime", "native"),
+        ("openvino", "runner"),
+    }
+    artifact = lab.deployer.artifact(baseline.but(threads_per_instance=3))
+    assert sorted(artifact.files) == ["1/model.onnx/model.onnx", "1/model.onnx/w.bin"]
+    config = pbtxt.parse(artifact.config_pbtxt)
+    assert config.backend == "onnxruntime" and artifact.requirements == ()
+    assert config.parameters["intra_op_thread_count"].string_value == "3"
+    with nothing_left(), lab.deployed(baseline.unbatched) as rig:
+        assert lab.scorer.alone(rig).score > 0.95
+        assert rig.deployment.memory_mb() > 10 and rig.deployment.cold_start_s > 0
+    assert job.server.software["triton"] == "2.51.0"
+
+
+def test_any_other_backend_is_tuned_within_its_batch_limit(tmp_path, triton, cli):
+    config = known_model(tmp_path / "m", max_batch_size=4, base_ms=10) / "config.pbtxt"
+    config.write_text(config.read_text().replace('"python"', '"custom"'))
+    (tmp_path / "m" / "1" / "model.py").rename(tmp_path / "m" / "1" / "weights")
+    space = {"max_batch_size": [4, 64], "precision": ["fp16"], "max_queue_size": [0, 500]}
+    keys = {"target": {"p90_ms": 100}, "objectives": "throughput", "budget": {"minutes": 5}}
+    study_in(tmp_path, search_space=space, server={"binary": str(triton)}, **keys)
+    done = cli("run", "s.yaml", "--json")
+    assert "server: local, since server.binary is set" in done.stderr
+    assert "keeps to batches of 4" in done.stderr
+    assert "serving knobs alone" in json.loads(done.stdout)["left_out"][0]["reason"]
+    configs = [trial["config"] for trial in cli.json("trials", "s")["trials"]]
+    assert [(c["max_batch_size"], c["max_queue_size"]) for c in configs] == [
+        (4, None),
+        (4, 0),
+        (4, 500),
+    ]
+    assert (
+        "no 'custom' backend"
+        in cli("check", "s.yaml", "--set", "server.launch=embedded", code=2).stderr
+    )
+
+
+def test_a_container_is_on_loopback_and_passes_over_a_taken_port(tmp_path, docker, monkeypatch):
+    known_model(tmp_path / "m")
+    (tmp_path / "a,b:c").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "a,b:c"))
+    lab, baseline = lab_for(tmp_path, server={"image": IMAGE, "backend_config": "python,a=b"})
+    with launched.socket.create_server(("127.0.0.1", 0)) as taken:
+        ports = [launched.free_port(), taken.getsockname()[1]]
+        monkeypatch.setattr(launched, "free_port", ports.pop)
+        with lab.deployed(baseline) as rig:
+            run = docker.runs[-1]
+            assert run.publish == [f"127.0.0.1:{rig.deployment.address[1]}:8000"]
+            assert (run.gpus, run.pull, run.shm_size) == (None, "never", "1g")
+            assert "--backend-config=python,a=b" in run.command
+            assert not any(path.is_symlink() for path in (tmp_path / "a,b:c").rglob("*"))
+
+
+def test_a_container_is_removed_when_the_command_is_killed(tmp_path, docker, cli):
+    known_model(tmp_path / "m", hang_at_instances=1)
+    study_in(tmp_path, server={"launch": "docker"})
+    with subprocess.Popen(cli.command("check", "s.yaml"), cwd=tmp_path) as command:
+        eventually(lambda: docker.containers and docker.runs[-1].publish)
+        command.kill()
+    eventually(lambda: not docker.containers)
+
+
+def test_what_docker_refuses_is_told(tmp_path, docker, monkeypatch):
+    known_model(tmp_path / "m", extra="instance_group { kind: KIND_GPU }")
+    with pytest.raises(BadInput, match=r"server.image: .*No such image: other:1\n.*docker pull"):
+        job_for(tmp_path, server={"image": "other:1"})
+    Nvml(monkeypatch, tmp_path / "gpu", [Device(uuid="GPU-ff")])
+    lab, baseline = lab_for(tmp_path, server={"launch": "docker"})
+    with pytest.raises(AutotuneError, match=r"could not select device driver(.|\n)*Toolkit"):
+        lab.quality(baseline)
+    assert docker.runs[-1].gpus == "device=GPU-ff"
+
+
+def test_engines_are_built_by_the_servers_own_trtexec(tmp_path, server, monkeypatch):
+    Nvml(monkeypatch, tmp_path / "gpu", [Device()])
+    classifier(tmp_path / "m" / "3" / "model.onnx")
+    (tmp_path / "m" / "labels.txt").write_text("a\n")
+    space = {"backend": "tensorrt", "max_batch_size": [2, 8, 16], "cuda_graphs": True}
+    job = job_for(tmp_path, server=server, search_space=space)
+    assert job.space.baseline.label == "onnxruntime cuda tf32"
+    assert job.server.software["tensorrt"] == "11.1.0"
+    [variant] = job.space.variants
+    built = build(job, variant, tmp_path / "cache", 600)
+    assert list(files_under(built.folder)) == ["3/model.plan", "labels.txt"]
+    engine = json.loads((built.folder / "3" / "model.plan").read_text())
+    assert engine["gpu"] == Device.uuid
+    shapes = [engine["flags"][f"{bound}Shapes"] for bound in ("min", "opt", "max")]
+    assert shapes == ["x:1x32", "x:8x32", "x:16x32"]
+    assert not list((tmp_path / "cache").glob(".*"))
+
+
+def test_a_server_reads_the_tensors_that_a_config_leaves_out(tmp_path):
+    folder = known_model(tmp_path / "m")
+    (folder / "config.pbtxt").write_text('parameters { key: "a" value { string_value: "1" } }')
+    with pytest.raises(BadInput, match="not declared, and the server cannot find them out"):
+        job_for(tmp_path)
+    with (folder / "1" / "model.py").open("a") as code:
+        code.write(
+            "\n    @staticmethod\n    def auto_complete_config(config):\n"
+            "        config.add_input(dict(name='INPUT', data_type='TYPE_FP32', dims=[4]))\n"
+            "        config.add_output(dict(name='OUTPUT', data_type='TYPE_FP32', dims=[4]))\n"
+            "        config.set_max_batch_size(6)\n        return config\n"
+        )
+    lab, baseline = lab_for(tmp_path, quality=QUALITY)
+    assert (baseline.max_batch_size, lab.quality(baseline).score) == (6, 1)
