@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from autotune.errors import installed
+from autotune.errors import BadInput, installed
 from autotune.study.reader import read_study
 from autotune.workflows.prepare import prepare
 from tests.models import classifier, classifier_data, torch_classifier, write_study
@@ -31,9 +31,14 @@ def main() -> int:
                 server={"launch": "auto"},
                 budget={"minutes": 1},
             )
-            if not prepare(
-                read_study(study, ["search_space.precision=fp32"])
-            ).space.baseline.on_gpu:
+            try:
+                baseline = prepare(
+                    read_study(study, ["search_space.precision=fp32"])
+                ).space.baseline
+            except BadInput as error:
+                print(f"skipped {model.name}: {error.cause}")
+                continue
+            if not baseline.on_gpu:
                 print(f"skipped {model.name}: its backend here has no CUDA support")
                 continue
             command = [sys.executable, "-m", "autotune", "run", str(study)]

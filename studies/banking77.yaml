@@ -12,5 +12,7 @@ quality:
 calibration:
   data: banking77/calibration.npz
 search_space: cpu
+server:
+  launch: embedded
 budget:
   minutes: 8

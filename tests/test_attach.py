@@ -154,6 +154,7 @@ def test_it_finds_the_backends_and_new_weights_replace_the_old(tmp_path, triton)
     keys = {"variants": {"narrow": "other.onnx"}, "quality": QUALITY}
     job = job_for(tmp_path, "m.onnx", server={"url": triton.url}, **keys)
     assert job.server.site.backends == {"python"}
+    assert any("shows no GPU" in note and "server.metrics_url" in note for note in job.notes)
     triton.http.call("/v2/health/ready")
 
     lab, narrow = open_lab(job, tmp_path / "cache"), job.space.variants[-1]

@@ -271,6 +271,8 @@ def test_any_field_is_set_by_its_path(path, value, written):
         ("optimization.cuda.graphs", "true busy_wait_events: true", "as in config.pbtxt"),
         ("instance_group.0.count", "2", "instance_count"),
         ("instance_group.5.name", "a", "from 0 to 0"),
+        ("parameters.runner_precision", "bf16", "search_space.backend or precision"),
+        (f"dynamic_batching.priority_queue_policy.{'9' * 25}.max_queue_size", "1", "KEY.FIELD"),
         ("response_cache.enable", "true", "off while measuring"),
     ],
 )
@@ -281,7 +283,7 @@ def test_fields_that_cannot_be_set(path, value, words):
 
 
 PARTS = ["optimization", "cuda", "graph_spec", "input", "0", "", "parameters", "model_warmup"]
-PARTS += ["inputs", "dims", "dynamic_batching", "priority_queue_policy", "metric_tags", "9" * 12]
+PARTS += ["inputs", "dims", "dynamic_batching", "priority_queue_policy", "metric_tags", "9" * 25]
 
 
 @given_values(st.lists(st.sampled_from(PARTS), min_size=1, max_size=5), st.text(max_size=6))
@@ -301,6 +303,10 @@ def test_a_path_is_set_or_refused_and_never_breaks(parts, value):
         ({"url": "h:8000"}, "write http://HOST:PORT"),
         ({"url": "http://h:1", "headers": {"X-Api-Key": "hunter2"}}, "environment variable"),
         ({"url": "http://h:1", "headers": ["hunter2"]}, "not a header with a value"),
+        ({"url": "http://h:1", "headers": {"X-Credential": "hunter2"}}, "environment variable"),
+        ({"url": "http://h:1", "headers": {"Authorization:hunter2": None}}, "not a header"),
+        ({"url": "http://h:1", "headers": {"Authorization: hunter2": "x"}}, "malformed"),
+        ({"backend_config": "onnxruntime,enable-global-threadpool=1"}, "void"),
         ({"launch": "attach"}, "no URL to attach to"),
         ({"url": "http://h:1", "image": "i"}, "choose with server.launch"),
         ({"image": "--privileged"}, "not an image's name"),

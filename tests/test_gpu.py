@@ -3,7 +3,7 @@ these. Each skips with the name of what is missing."""
 
 import pytest
 
-from autotune.errors import distribution
+from autotune.errors import distribution, installed
 from autotune.hardware.nvml import choose_card
 from autotune.serving.docker import DockerFailed, newest_image
 from autotune.serving.local import INSTALLATION, find_binary
@@ -32,18 +32,29 @@ def cuda_torch():
 
 
 @pytest.fixture
-def native():
-    if find_binary("tritonserver", INSTALLATION / "bin"):
-        return {"launch": "local"}
+def embedded():
+    if not installed("pytriton"):
+        pytest.skip("this machine lacks nvidia-pytriton")
+
+
+@pytest.fixture
+def image():
     try:
         return {"image": newest_image()}
     except DockerFailed as error:
-        pytest.skip(f"this machine lacks tritonserver, and {error}")
+        pytest.skip(f"this machine lacks a Triton image: {error}")
+
+
+@pytest.fixture
+def native(request):
+    if find_binary("tritonserver", INSTALLATION / "bin"):
+        return {"launch": "local"}
+    return request.getfixturevalue("image")
 
 
 def serves_each(folder, model, server, **space):
     """Every variant answers rightly, alone and batched, and holds memory on the GPU."""
-    space |= {"device": "gpu", "max_batch_size": 8}
+    space = {"device": "gpu", "max_batch_size": 8} | space
     job = job_for(folder, model, quality=QUALITY, server=server, search_space=space)
     lab = open_lab(job, folder / "cache")
     assert lab.quality(job.space.baseline).score > 0.95
@@ -52,7 +63,7 @@ def serves_each(folder, model, server, **space):
         with lab.deployed(config) as rig:
             assert lab.scorer.batched(rig).score > 0.9, config
             probe, _ = rig.probe(200, 200, 0, "measure")
-        assert probe.errors == 0 and probe.gpu.peak_memory_mb > 0, config
+        assert probe.errors == 0 and (not config.on_gpu or probe.gpu.peak_memory_mb > 0), config
     return [variant.precision for variant in job.space.variants]
 
 
@@ -61,7 +72,7 @@ def test_nvml_reads_the_card(card):
     assert 0 <= card.read().used_mb <= card.gpu.memory_mb
 
 
-def test_python_that_ignores_its_gpu_fails(tmp_path):
+def test_python_that_ignores_its_gpu_fails(tmp_path, embedded):
     known_model(tmp_path / "m", extra="instance_group { kind: KIND_GPU }")
     lab, baseline = lab_for(tmp_path)
     with pytest.raises(FellBack):
@@ -69,19 +80,19 @@ def test_python_that_ignores_its_gpu_fails(tmp_path):
 
 
 @pytest.mark.parametrize("file", ["model.pt", "model.pt2"])
-def test_pytorch_in_the_runner(tmp_path, cuda_torch, file):
+def test_pytorch_in_the_runner(tmp_path, embedded, cuda_torch, file):
     torch_classifier(tmp_path / "m", file)
     assert "fp16" in serves_each(tmp_path, "m", {}, precision=["fp32", "fp16", "bf16"])
 
 
-def test_onnx_runtime_in_the_runner(tmp_path):
-    if not distribution("onnxruntime")[0].endswith("-gpu"):
+def test_onnx_runtime_in_the_runner(tmp_path, embedded):
+    if not (distribution("onnxruntime") or [""])[0].endswith("-gpu"):
         pytest.skip("this machine lacks onnxruntime-gpu")
     classifier(tmp_path / "m.onnx")
     assert serves_each(tmp_path, "m.onnx", {}, precision=["fp32", "fp16"]) == ["fp32", "fp16"]
 
 
-def test_attached_and_read_through_its_metrics(tmp_path, card, cuda_torch):
+def test_attached_and_read_through_its_metrics(tmp_path, embedded, card, cuda_torch):
     torch_classifier(tmp_path / "m", "model.pt")
     with running_triton(
         tmp_path / "none", "--model-control-mode=explicit", gpu=card.gpu.uuid
@@ -103,6 +114,17 @@ def test_onnx_runtimes_own_backend(tmp_path, native):
     classifier(tmp_path / "m.onnx")
     space = {"provider": ["cuda", "tensorrt"], "precision": "fp16"}
     assert serves_each(tmp_path, "m.onnx", native, **space) == ["fp16", "fp16"]
+
+
+def test_a_container_builds_and_serves(tmp_path, image):
+    classifier(tmp_path / "m.onnx")
+    assert serves_each(tmp_path, "m.onnx", image, backend="tensorrt", precision="fp16") == ["fp16"]
+
+
+def test_openvinos_own_backend(tmp_path, native):
+    classifier(tmp_path / "m.onnx")
+    space = {"backend": "openvino", "precision": "int8", "device": "cpu"}
+    assert serves_each(tmp_path, "m.onnx", native, **space) == ["int8"]
 
 
 def test_pytorchs_own_backend(tmp_path, native, cuda_torch):

@@ -56,16 +56,16 @@ def server(request, triton):
 def test_auto_says_which_and_why(docker, triton, tmp_path, monkeypatch):
     monkeypatch.setattr(choice, "INSTALLATION", tmp_path)
     monkeypatch.setenv("PATH", str(docker.bin))
-    assert choose_launch(ServerSpec(), "onnxruntime") == ("docker", f"Docker has {IMAGE}")
-    assert choose_launch(ServerSpec(), "python")[0] == "embedded"
-    assert choose_launch(ServerSpec(url="http://h:1"), "python") == ("attach", "server.url is set")
+    assert choose_launch(ServerSpec(), False) == ("docker", f"Docker has {IMAGE}")
+    assert choose_launch(ServerSpec(), True)[0] == "embedded"
+    assert choose_launch(ServerSpec(url="http://h:1"), True) == ("attach", "server.url is set")
     docker.images.clear()
-    assert choose_launch(ServerSpec(), "onnxruntime") == (
+    assert choose_launch(ServerSpec(), False) == (
         "embedded",
         "there is no tritonserver on PATH, and Docker has no nvidia/tritonserver image",
     )
     monkeypatch.setenv("PATH", str(triton.parent))
-    assert choose_launch(ServerSpec(), "python") == ("local", f"{triton} is installed")
+    assert choose_launch(ServerSpec(), True) == ("local", f"{triton} is installed")
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
@@ -180,3 +180,21 @@ def test_a_server_reads_the_tensors_that_a_config_leaves_out(tmp_path):
         )
     lab, baseline = lab_for(tmp_path, quality=QUALITY)
     assert (baseline.max_batch_size, lab.quality(baseline).score) == (6, 1)
+
+
+def test_a_rate_limiter_is_obeyed(tmp_path):
+    known_model(tmp_path / "m", max_batch_size=0, base_ms=100)
+    lab, baseline = lab_for(tmp_path)
+    limiter = {"instance_group.rate_limiter": '{ resources { name: "r" count: 1 } }'}
+    with lab.deployed(baseline.but(instance_count=4, fields=limiter)) as rig:
+        assert rig.closed([4] * 4).ended.max() >= 0.4
+
+
+def test_knobs_that_would_do_nothing_are_named(tmp_path):
+    classifier(tmp_path / "m.onnx")
+    space = {"provider": "tensorrt", "max_batch_size": 8, "preferred_batch_size": [[64]]}
+    space |= {"backends": {"openvino": {"instance_count": 2}}, "cuda_graphs": True}
+    space["config"] = {"optimization.graph.level": [1]}
+    notes = " ".join(job_for(tmp_path, "m.onnx", search_space=space).notes)
+    for words in ("provider", "above 8", "backends.openvino", "cuda_graphs", "graph.level"):
+        assert words in notes

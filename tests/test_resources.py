@@ -8,6 +8,7 @@ from autotune.errors import AutotuneError, BadInput
 from autotune.hardware.meter import Meter, Reading
 from autotune.hardware.nvml import choose_card
 from autotune.hardware.prometheus import RemoteCard
+from autotune.measure import calibration
 from autotune.measure.burst import first_sound, recovery
 from autotune.study.words import Trial
 from autotune.workflows.caveats import caveats
@@ -216,3 +217,13 @@ def test_the_real_server_refuses_a_gpu_that_it_cannot_see(tmp_path, nvml, monkey
     monkeypatch.setattr("autotune.serving.embedded.distribution", lambda name: (f"{name}-gpu", "1"))
     with pytest.raises(AutotuneError, match="KIND_GPU but no GPUs are available"):
         tuned(tmp_path, "m.onnx")
+
+
+@pytest.mark.slow
+def test_warming_up_on_a_gpu_meets_batch_sizes_between_the_ramps(tmp_path, nvml):
+    nvml(Device())
+    gpu_model(tmp_path, gpu_mb=700, base_ms=60)
+    lab, baseline = lab_for(tmp_path)
+    with lab.deployed(baseline.but(dynamic_batching=True)) as rig:
+        calibration.ramp(rig)
+        assert len(rig.deployment.totals().batches) >= 6

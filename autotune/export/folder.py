@@ -34,7 +34,7 @@ def write_folder(folder: Path, run: Run, trial: Trial, cache: Path, convert: boo
     (folder / "config.pbtxt").write_text(artifact.config_pbtxt, encoding="utf-8")
     requirements = () if convert else artifact.requirements
     if convert:
-        make_native(folder, trial.config, run.baseline.config.precision if run.baseline else None)
+        make_native(folder, trial.config)
     pins = (
         "autotune-requirements.txt" if "requirements.txt" in artifact.files else "requirements.txt"
     )

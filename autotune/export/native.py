@@ -4,25 +4,26 @@ from pathlib import Path
 
 from autotune.errors import BadInput
 from autotune.model import pbtxt
-from autotune.model.backends import without_runner
+from autotune.model.backends import UNCAST, without_runner
 from autotune.model.knobs import set_threads
-from autotune.model.source import torch_kind
+from autotune.model.pytorch import read_archive
 from autotune.study.words import Config
 from autotune.variants.onnxruntime_backend import gather_weights
 
 FILES = ("model.onnx", "model.xml", "model.pt", "model.pt2")
 
 
-def make_native(folder: Path, config: Config, given_precision: str | None) -> None:
+def make_native(folder: Path, config: Config) -> None:
     [home] = (path for path in folder.iterdir() if path.name.isdecimal())
     file = next(name for name in FILES if (home / name).exists())
-    if obstacle := _obstacle(config, home / file, given_precision):
+    path = folder / "config.pbtxt"
+    measured = pbtxt.parse(path.read_text(encoding="utf-8"))
+    if obstacle := _obstacle(config, home / file, measured):
         raise BadInput("--native", obstacle, "export without it, or choose another --trial")
     (home / "model.py").unlink()
     if config.backend == "onnxruntime":
         gather_weights(home)
-    path = folder / "config.pbtxt"
-    native = without_runner(pbtxt.parse(path.read_text(encoding="utf-8")), config, file)
+    native = without_runner(measured, config, file)
     set_threads(native, config.but(runtime="native"))
     path.write_text(pbtxt.text(native), encoding="utf-8")
 
@@ -34,13 +35,13 @@ def native_warnings(config: Config) -> list[str]:
     return found
 
 
-def _obstacle(config: Config, file: Path, given_precision: str | None) -> str | None:
+def _obstacle(config: Config, file: Path, measured: pbtxt.ModelConfig) -> str | None:
     if config.backend == "openvino" and config.precision == "fp16":
         return "Triton's OpenVINO backend cannot be asked for fp16"
     if config.backend != "pytorch":
         return None
-    if torch_kind(file) == "exported":
+    if read_archive(file)[0] == "exported":
         return "Triton's PyTorch backend takes a .pt2 only once AOTInductor has compiled it"
-    if config.precision != given_precision and not config.name:
+    if measured.parameters["runner_precision"].string_value != UNCAST:
         return f"the runner casts this model to {config.precision}, and the PyTorch backend cannot"
     return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
-from autotune.measure.rig import Rig
+from autotune.measure.rig import SAFE_CONCURRENCY, Rig
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.curve import ENOUGH_EXECUTIONS, pooled
 from autotune.study.arrays import Array
@@ -46,6 +46,8 @@ def idle(rig: Rig) -> Idle:
 def ramp(rig: Rig) -> float:
     """Runs batches of growing size on all instances. Returns the best rate that was reached."""
     instances, top = rig.config.instance_count, rig.saturating_concurrency
+    if rig.config.on_gpu and rig.config.backend != "tensorrt" and not rig.warm:
+        _meet_each_size(rig)
     slowest, best = max(rig.load.target.bounds_ms.values()), 0.0
     for level in sorted({min(instances * 2**power, top) for power in range(top.bit_length() + 1)}):
         times = rig.closed([level] * ROUNDS * level)
@@ -54,6 +56,16 @@ def ramp(rig: Rig) -> float:
             break
     rig.warm = True
     return best
+
+
+def _meet_each_size(rig: Rig) -> None:
+    """cuDNN searches for its kernels at each new shape, which must not fall within a probe. Idle
+    instances may each take one request at once, and the rest then merge."""
+    instances = rig.config.instance_count
+    for size in range(2, min(rig.config.largest_batch, SAFE_CONCURRENCY) + 1):
+        for _ in range(instances):
+            rig.closed([size + instances] * (size + instances))
+    rig.batches()
 
 
 def loaded(rig: Rig, lone: Timing) -> tuple[Timing, float]:

@@ -27,6 +27,7 @@ BY_SUFFIX = {
     ".savedmodel": "tensorflow",
     ".py": "python",
 }
+UNCAST = "as_saved"
 RUNNER_PARAMETERS = ("runner_backend", "runner_precision", "runner_threads")
 
 
@@ -45,7 +46,8 @@ def served_as(
     if variant.runtime == "runner":
         _name(config, "python")
         config.parameters["runner_backend"].string_value = variant.backend
-        config.parameters["runner_precision"].string_value = variant.precision
+        uncast = as_given and variant.backend == "pytorch"
+        config.parameters["runner_precision"].string_value = UNCAST if uncast else variant.precision
     elif variant.backend != given.backend:
         _name_native(config, variant, "model.onnx")
     return config

@@ -17,6 +17,8 @@ RESERVED = {
     r"name|backend|platform|runtime|default_model_filename|cc_model_filenames.*|version_policy.*"
     r"|(input|output)(\.\d+)?(\.(name|data_type|dims|reshape.*))?": "list it under 'variants'",
     r"(sequence_batching|ensemble_scheduling|model_transaction_policy).*": "leave it out",
+    r"parameters\.runner_(backend|precision).*": "use search_space.backend or precision",
+    r"parameters\.(runner_threads|intra_op_thread_count).*": "use threads_per_instance",
     r"response_cache.*": "leave it out: the cache is off while measuring",
 }
 
@@ -63,7 +65,7 @@ def _set_entry(entries: Any, kind: Any, path: list[str], value: str) -> None:
     textual = key_field.type == key_field.TYPE_STRING
     if value_field.message_type is None and textual:
         entries[".".join(path)] = value
-    elif len(path) > 1 and (textual or path[0].isdecimal()):
+    elif len(path) > 1 and (textual or re.fullmatch(r"[0-9]{1,18}", path[0])):
         _set(entries[path[0] if textual else int(path[0])], path[1:], value)
     else:
         raise Invalid(f"'{'.'.join(path)}' is not a key and a field", "write it as KEY.FIELD")

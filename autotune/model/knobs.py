@@ -39,6 +39,10 @@ def for_measuring(config_pbtxt: str, gpu: int | None = None) -> ModelConfig:
     return config
 
 
+def is_rate_limited(config: ModelConfig) -> bool:
+    return any(group.HasField("rate_limiter") for group in config.instance_group)
+
+
 def set_threads(tuned: ModelConfig, config: Config) -> None:
     threads = config.threads_per_instance
     if config.runtime == "runner":

@@ -37,6 +37,7 @@ def as_given(model: Model, site: Site, place: str = "model", prefer_cpu: bool = 
     if runtime == "runner" and not (model.convertible and "python" in site.backends):
         cause = f"the server has no '{'python' if model.needs_runner else backend}' backend"
         fix = "use a Triton that has it, through server.image, server.binary or server.url"
+        fix += f"; this one has {', '.join(sorted(site.backends)) or 'none'}"
         raise BadInput(place, cause, fix)
     without_cuda = runtime == "runner" and backend in site.cpu_only
     if needs_gpu(model) and (site.gpu is None or without_cuda):

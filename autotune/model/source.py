@@ -1,7 +1,6 @@
 """The model as the user gave it: a file, hf://..., or a Triton model folder."""
 
 import re
-import zipfile
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +11,7 @@ from autotune.model.backends import BY_PLATFORM, BY_SUFFIX
 from autotune.model.files import files_under, hashes
 from autotune.model.graph import Graph, read_graph
 from autotune.model.knobs import THREADS
+from autotune.model.pytorch import read_archive
 from autotune.model.signature import Tensor, tensors
 from autotune.study.words import digest
 
@@ -30,6 +30,7 @@ class Model:
     graph: Graph | None = None  # of an ONNX model
     torch: str | None = None  # the kind of a PyTorch model: script, exported or compiled
     notes: tuple[str, ...] = ()
+    torch_precision: str | None = None
 
     @property
     def name(self) -> str:
@@ -59,11 +60,7 @@ class Model:
 
     @property
     def precision(self) -> str | None:
-        """A PyTorch file is not opened here, so it goes by its tensors."""
-        if self.torch:
-            types = {tensor.datatype for tensor in self.inputs + self.outputs}
-            return "fp16" if "FP16" in types else "bf16" if "BF16" in types else "fp32"
-        return self.graph.precision if self.graph else None
+        return self.graph.precision if self.graph else self.torch_precision
 
     @cached_property
     def hash(self) -> str:
@@ -204,30 +201,12 @@ def _main_file(config: pbtxt.ModelConfig, home: Path, *usual: str) -> Path:
     raise BadInput(home / names[0], "this file is missing", "put the model there")
 
 
-def torch_kind(path: Path) -> str:
-    """It shows in the names in its archive. Nothing is unpickled."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = "\n".join(archive.namelist())
-    except zipfile.BadZipFile:
-        names = ""
-    signs = {
-        "compiled": r"aotinductor/",
-        "exported": r"(?m)archive_format$|serialized_exported_program",
-        "script": r"(?m)/constants\.pkl$",
-    }
-    kind = next((kind for kind, sign in signs.items() if re.search(sign, names)), None)
-    if kind is None:
-        fix = "save it with torch.jit.save or torch.export.save: torch.save keeps no graph"
-        raise BadInput(path, "this is neither TorchScript nor a .pt2 archive", fix)
-    return kind
-
-
 def _with_torch(model: Model, path: Path) -> Model:
-    if (kind := torch_kind(path)) == "compiled":
+    kind, precision = read_archive(path)
+    if kind == "compiled":
         model.config.platform = "torch_aoti"
     name = f"{model.version}/model.{'pt' if kind == 'script' else 'pt2'}"
-    return replace(model, files=model.files | {name: path}, torch=kind)
+    return replace(model, files=model.files | {name: path}, torch=kind, torch_precision=precision)
 
 
 def _auto_complete(config: pbtxt.ModelConfig, graph: Graph) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+from urllib.parse import quote
 
 from autotune.errors import AutotuneError, BadInput
 from autotune.hardware.meter import Meter, Reading
@@ -140,6 +141,7 @@ class AttachedServer:
             }
         except (ConfigFailed, KeyError, TypeError) as error:
             words = str(error) if isinstance(error, ConfigFailed) else "it is not a Triton"
+            words = "it does not speak HTTP" if "BadStatusLine" in words else words
             fix = "check that Triton's HTTP port is there, and server.headers and server.ca_file"
             raise fault(self._place, f"cannot use {self._spec.url}: {words}", fix) from None
 
@@ -200,9 +202,34 @@ class AttachedServer:
             raise BadInput(self._file.place("server.gpus"), cause, "give that, counting from 0")
         return int(first)
 
+    @property
+    def notes(self) -> Iterator[str]:
+        if self._spec.allow_shared:
+            yield "the server may have other traffic, which is then in these figures"
+        if not (self._card and self._card.before) and self._spec.gpus != ():
+            yield (
+                "the server's metrics show no GPU, so its use is not recorded: set "
+                "server.metrics_url"
+                if self.site.gpu
+                else "the server shows no GPU, so it is tuned for the CPU. If it has one, set "
+                "server.metrics_url or 'server.gpus: 0'; if not, 'server.gpus: none'"
+            )
+
+    def _serves_on_a_gpu(self) -> bool:
+        http = self._remote.http
+        with contextlib.suppress(ConfigFailed):
+            return any(
+                group.get("kind") == "KIND_GPU"
+                for model in http.json("/v2/models/stats")["model_stats"]
+                for group in http.json(f"/v2/models/{quote(model['name'])}/config")[
+                    "instance_group"
+                ]
+            )
+        return False
+
     def _gpu(self) -> Gpu | None:
         seen = self._card.before if self._card else {}
-        if self._spec.gpus == () or not (seen or self._spec.gpus):
+        if self._spec.gpus == () or not (seen or self._spec.gpus or self._serves_on_a_gpu()):
             return None
         if self._gpu_number >= len(seen) > 0:
             cause = f"the server has {len(seen)} GPU(s)"

@@ -24,7 +24,7 @@ class Choice:
         return f"{self.launch}, since {self.reason}"
 
 
-def choose_launch(spec: ServerSpec, backend: str) -> tuple[str, str]:
+def choose_launch(spec: ServerSpec, in_python: bool) -> tuple[str, str]:
     """The mode and the reason. A server with native backends comes before the embedded one."""
     if spec.launch != "auto":
         return spec.launch, "server.launch says so"
@@ -32,22 +32,21 @@ def choose_launch(spec: ServerSpec, backend: str) -> tuple[str, str]:
         return launch, f"server.{key} is set"
     if binary := find_binary("tritonserver", INSTALLATION / "bin"):
         return "local", f"{binary} is installed"
-    if backend == "python" and installed("pytriton"):
-        return "embedded", "a Python model needs this environment's packages"
+    if in_python and installed("pytriton"):
+        return "embedded", "the model runs in Python, and needs this environment's packages"
     try:
         return "docker", f"Docker has {newest_image()}"
     except DockerFailed as error:
         return "embedded", f"there is no tritonserver on PATH, and {error}"
 
 
-def choose_server(file: StudyFile, backend: str, wanted: frozenset[str]) -> Choice:
-    """`backend` is the model's own, and `wanted` are all that the study could use."""
+def choose_server(file: StudyFile, in_python: bool, wanted: frozenset[str]) -> Choice:
+    """`wanted` are the backends that the study could use."""
     spec = file.study.server
-    launch, reason = choose_launch(spec, backend)
+    launch, reason = choose_launch(spec, in_python)
     if launch == "attach":
-        shared = "the server may have other traffic, which is then in these figures"
-        notes = (shared,) if spec.allow_shared else ()
-        return Choice(AttachedServer(file, wanted), launch, reason, notes)
+        attached = AttachedServer(file, wanted)
+        return Choice(attached, launch, reason, tuple(attached.notes))
     card, note = choose_card(spec.gpus, file.place("server.gpus"))
     server = {"local": LocalServer, "docker": DockerServer}.get(launch)
     chosen = server(file, card) if server else EmbeddedServer(spec, card)

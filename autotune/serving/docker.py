@@ -3,7 +3,6 @@ ever pulled."""
 
 import csv
 import io
-import os
 import re
 import shutil
 import subprocess
@@ -114,23 +113,11 @@ class DockerServer(LaunchedServer):
         return self._run(start.scratch, options, command, start.gpu, start.identity)
 
     def _run_trtexec(self, flags: Sequence[str], folder: Path) -> Guarded:
-        options = [
-            _mount(folder, "/work"),
-            "--workdir=/work",
-            "--entrypoint=sh",
-            *self._own_user,
-        ]
-        gpu = self.card.gpu.uuid if self.card else None
-        return self._run(folder, options, ["-c", TRTEXEC, "trtexec", *flags], gpu)
-
-    @cached_property
-    def _own_user(self) -> list[str]:
-        """So that what a container writes is ours. Without root, Docker maps root to us."""
-        try:
-            rootless = "rootless" in _ask("info", "--format", "{{.SecurityOptions}}")
-        except DockerFailed:
-            rootless = False
-        return [] if rootless else [f"--user={os.getuid()}:{os.getgid()}"]
+        """Through the image's entrypoint, which fits its CUDA to an older driver. What it writes
+        belongs to root, in a folder that is ours to move it from."""
+        options, gpu = [_mount(folder, "/work"), "--workdir=/work"], self.card and self.card.gpu
+        command = ["bash", "-c", TRTEXEC, "trtexec", *flags]
+        return self._run(folder, options, command, gpu.uuid if gpu else None)
 
     def _run(
         self,

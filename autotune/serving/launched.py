@@ -11,7 +11,7 @@ import socket
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -26,7 +26,7 @@ from autotune.hardware.meter import Meter
 from autotune.hardware.nvml import Card
 from autotune.load.kserve import GRPC, WIRES
 from autotune.model import pbtxt
-from autotune.model.knobs import for_measuring
+from autotune.model.knobs import for_measuring, is_rate_limited
 from autotune.serving.process import Guarded, ending, scratch_folder
 from autotune.serving.server import ConfigFailed, Files
 from autotune.serving.triton import Control, Endpoint, check_on_gpu
@@ -172,27 +172,31 @@ class LaunchedServer(ABC):
         slowest = self._slowest_load_s.get(variant, 0)
         # Once a variant has loaded, a config of it that takes twenty times as long has hung.
         patience = round(max(LEAST_LOAD_TIMEOUT_S, 20 * slowest)) if slowest else math.inf
-        with self._started(name, files, on_gpu) as deployment:
-            deployment.load(
-                for_measuring(config_pbtxt), request, min(patience, self._load_timeout_s)
-            )
+        config = for_measuring(config_pbtxt)
+        # Triton ignores a config's rate limiter without this.
+        flags = [
+            "--disable-auto-complete-config",
+            *["--rate-limit=execution_count"] * is_rate_limited(config),
+        ]
+        with self._started(name, files, on_gpu, flags) as deployment:
+            deployment.load(config, request, min(patience, self._load_timeout_s))
             self._slowest_load_s[variant] = max(slowest, deployment.cold_start_s or 0)
             yield deployment
 
     def complete(self, config: pbtxt.ModelConfig, files: Files) -> pbtxt.ModelConfig:
-        with self._started(config.name, files, self.card is not None, completing=True) as started:
+        with self._started(config.name, files, self.card is not None) as started:
             started.load(for_measuring(pbtxt.text(config)), None, self._load_timeout_s)
             return started.control.effective()
 
     @contextmanager
     def _started(
-        self, name: str, files: Files, on_gpu: bool, completing: bool = False
+        self, name: str, files: Files, on_gpu: bool, flags: Sequence[str] = ()
     ) -> Iterator[LaunchedDeployment]:
         if on_gpu and self.card is None:
             raise ConfigFailed("load", "it was to run on a GPU, and the server has none")
         card = self.card if on_gpu else None
         for _ in range(PORT_TRIES):
-            before, start = card and card.read(), self._new_start(card, completing)
+            before, start = card and card.read(), self._new_start(card, flags)
             with self._start(start) as process:
                 endpoint = Endpoint((LOOPBACK, start.ports[0]))
                 if not _came_up(process, endpoint, start.identity):
@@ -209,7 +213,7 @@ class LaunchedServer(ABC):
         cause = f"the {self.launch} Triton did not start: {words}"
         raise AutotuneError(self.place, cause, self.remedy)
 
-    def _new_start(self, card: Card | None, completing: bool) -> Start:
+    def _new_start(self, card: Card | None, more: Sequence[str]) -> Start:
         scratch, identity, port = scratch_folder(), f"autotune_{uuid.uuid4().hex}", free_port()
         (scratch / "models").mkdir()
         flags = (
@@ -218,7 +222,7 @@ class LaunchedServer(ABC):
             *(f"--backend-config={setting}" for setting in self._backend_config),
             "--model-control-mode=explicit",
             "--strict-readiness=false",
-            *(() if completing else ("--disable-auto-complete-config",)),
+            *more,
             f"--allow-grpc={self.wire is GRPC}".lower(),
             "--allow-metrics=false",
             "--log-info=false",

@@ -39,7 +39,8 @@ def reach(spec: ServerSpec, place: str = "server") -> Remote:
 
     def other(url: str | None, kind: str, path: str = "") -> Endpoint | None:
         if url is None and main.port == USUAL_PORTS["http"]:
-            url = f"{main.scheme}://{main.netloc.rpartition(':')[0]}:{USUAL_PORTS[kind]}"
+            scheme = "http" if kind == "metrics" else main.scheme  # Triton's metrics have no TLS
+            url = f"{scheme}://{main.netloc.rpartition(':')[0]}:{USUAL_PORTS[kind]}"
         return None if url is None else endpoint(url if urlsplit(url).path else url + path)
 
     metrics = other(spec.metrics_url, "metrics", "/metrics")

@@ -42,6 +42,7 @@ def read_study(path: Path, overrides: Sequence[str] = ()) -> StudyFile:
         # A misspelt key also leaves the right one missing, and the misspelling is the cause.
         first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         key = ".".join(part for part in first["loc"] if isinstance(part, str))
+        key = "server.headers" if key.startswith("server.headers") else key  # it may hold a secret
         raise BadInput(place_of(key, places, path), *_explain(first, key)) from None
     return StudyFile(study=study, path=path.absolute(), places=places)
 
@@ -115,15 +116,23 @@ def _explain(fault: ErrorDetails, key: str) -> tuple[str, str]:
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, Invalid):
         return cause.cause, cause.fix
+    if key == "server.headers":
+        return "this is not a header with a value", "write lines like 'Authorization: ${TOKEN}'"
     match fault["type"]:
+        case "dict_type":
+            return f"{fault['input']!r} is not a mapping", "write a line 'NAME: VALUE' for each"
+        case "bool_parsing" | "bool_type":
+            return f"{fault['input']!r} is not valid here", "write true or false"
         case "extra_forbidden":
             return "unknown key", suggest(str(fault["loc"][-1]), _keys_under(fault["loc"][:-1]))
         case "missing":
-            return "this key is required", f"add a line such as '{EXAMPLES.get(key, key)}'"
+            example = EXAMPLES.get(key) or EXAMPLES.get(key.split(".")[-1], key)
+            return (
+                "this key is required",
+                f"add a line such as '{example}'",
+            )
         case "model_type":
             keys = ", ".join(_keys_under(fault["loc"]))
             return f"{fault['input']!r} is not a mapping", f"indent its keys under it: {keys}"
-    if key.startswith("server.headers"):  # its value may be a secret
-        return "this is not a header with a value", "write lines like 'Authorization: ${TOKEN}'"
     wanted = fault["msg"].replace("Input should be", "make it").replace("Input is not", "make it")
     return f"{fault['input']!r} is not valid here", wanted

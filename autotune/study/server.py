@@ -10,7 +10,9 @@ from autotune.study.values import File, Invalid, Positive, Section, listed, one_
 
 LAUNCHES = ("embedded", "local", "docker", "attach")
 VARIABLE = re.compile(r"\$\{(\w+)\}")
-SECRET_HEADER = re.compile(r"(?i)auth|cookie|key|password|secret|token")
+SECRET_HEADER = re.compile(
+    r"(?i)auth|cookie|credential|jwt|key|pass|secret|session|signature|token"
+)
 OWN_HEADERS = ("connection", "content-length", "content-type", "host", "te", "transfer-encoding")
 KEYS_OF = {
     "attach": (
@@ -38,8 +40,10 @@ def _url(url: str) -> str:
 
 def _headers(headers: dict[str, str]) -> dict[str, str]:
     for name, value in headers.items():
-        if not re.fullmatch(r"[A-Za-z0-9_.-]+", name) or name.lower() in OWN_HEADERS:
-            raise Invalid(f"'{name}' cannot be set as a header", "remove it, or correct its name")
+        if not re.fullmatch(r"[A-Za-z0-9_.-]+", name):  # a slip may have put a secret in it
+            raise Invalid("a header's name is malformed", "write each as NAME: VALUE")
+        if name.lower() in OWN_HEADERS:
+            raise Invalid(f"{name} is set by autotune itself", "remove it")
         if SECRET_HEADER.search(name) and not VARIABLE.search(value):
             raise Invalid(
                 f"the value of {name} would be stored with each run",
@@ -62,6 +66,8 @@ def _backend_setting(setting: str) -> str:
     if not re.fullmatch(r"[\w-]+,[\w-]+=.+", setting) or "shm-region-prefix" in setting:
         fix = "write it in quotes, like 'tensorrt,version-compatible=true'"
         raise Invalid(f"'{setting}' is not a BACKEND,KEY=VALUE that can be set", fix)
+    if "enable-global-threadpool" in setting:
+        raise Invalid("it would void each config's threads_per_instance", "remove it")
     return setting
 
 
@@ -93,7 +99,9 @@ class ServerSpec(Section):
     ca_file: File | None = None
     cert_file: File | None = None
     key_file: File | None = None
-    backends: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    backends: Annotated[
+        tuple[Annotated[str, AfterValidator(str.lower)], ...], BeforeValidator(listed)
+    ] = ()
     allow_shared: bool = False
 
     @property

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from autotune.study.values import (
     Invalid,
@@ -73,7 +73,9 @@ class Knobs(Section):
     queue_delay_us: Annotated[tuple[int, ...] | None, knob(0, 60_000_000, microseconds)] = None
     instance_count: Annotated[tuple[int, ...] | None, knob(1, 256)] = None
     threads_per_instance: Annotated[tuple[int, ...] | None, knob(1, 1024)] = None
-    cuda_graphs: Annotated[tuple[bool, ...] | None, BeforeValidator(listed)] = None
+    cuda_graphs: Annotated[
+        tuple[bool, ...] | None, BeforeValidator(listed), AfterValidator(distinct)
+    ] = None
     preferred_batch_size: Annotated[
         tuple[tuple[int, ...], ...] | None, BeforeValidator(_size_lists)
     ] = None

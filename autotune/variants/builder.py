@@ -91,7 +91,8 @@ class Builder:
             return self.run([*worker, f"{scratch}/job.json"], seconds, scratch)
 
         files = self._cached(key, in_a_worker, deadline)
-        config = served_as(model.config, variant, as_given, profile)
+        uncast = bool(model.torch) and variant.precision == model.precision
+        config = served_as(model.config, variant, as_given or uncast, profile)
         pins = self._pins(needs, variant) if config.backend == "python" else ()
         built = Built(key, variant_folder(self.cache, key), files, pins, config)
         if variant.backend == "tensorrt" and model.graph:

@@ -125,13 +125,13 @@ def _position(name: str, otherwise: int) -> int:
     return int(number) if mark and number.isdecimal() else otherwise
 
 
-def pytorch_module(folder: Path, device: Any, dtype: Any) -> tuple[Any, list[str]]:
+def pytorch_module(folder: Path, device: Any) -> tuple[Any, list[str]]:
     """The model, and the names of its arguments where it tells them."""
     import torch
 
     if (folder / "model.pt").exists():
         script = torch.jit.load(str(folder / "model.pt"), map_location=device)
-        return script.eval().to(dtype), [a.name for a in script.forward.schema.arguments[1:]]
+        return script.eval(), [a.name for a in script.forward.schema.arguments[1:]]
     path = str(folder / "model.pt2")
     with zipfile.ZipFile(path) as archive:
         compiled = any("aotinductor/" in name for name in archive.namelist())
@@ -144,7 +144,7 @@ def pytorch_module(folder: Path, device: Any, dtype: Any) -> tuple[Any, list[str
     from torch.export.passes import move_to_device_pass
 
     program = move_to_device_pass(torch.export.load(path), device)
-    return program.module().to(dtype), list(program.graph_signature.user_inputs)
+    return program.module(), list(program.graph_signature.user_inputs)
 
 
 def load_pytorch(instance: Instance) -> Engine:
@@ -154,11 +154,13 @@ def load_pytorch(instance: Instance) -> Engine:
         raise RuntimeError("PyTorch cannot use the GPU, and would fall back to the CPU")
     if instance.threads:
         torch.set_num_threads(instance.threads)
-    tf32 = instance.precision == "tf32"
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    if instance.precision == "tf32":  # convolutions have it by default
+        torch.backends.cuda.matmul.allow_tf32 = True
     device = torch.device("cpu" if instance.gpu is None else f"cuda:{instance.gpu}")
-    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(instance.precision, torch.float32)
-    module, arguments = pytorch_module(instance.folder, device, dtype)
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(instance.precision)
+    module, arguments = pytorch_module(instance.folder, device)
+    if dtype:
+        module.to(dtype)
     inputs = instance.names("input")
     if arguments[: len(inputs)] and set(arguments[: len(inputs)]) == set(inputs):
         order = arguments[: len(inputs)]
@@ -170,7 +172,9 @@ def load_pytorch(instance: Instance) -> Engine:
     def infer(feed: Arrays) -> list[Array]:
         tensors = (torch.tensor(feed[name], device=device) for name in order)
         with torch.inference_mode():
-            results = module(*(t.to(dtype) if t.is_floating_point() else t for t in tensors))
+            results = module(
+                *(t.to(dtype) if dtype and t.is_floating_point() else t for t in tensors)
+            )
         if isinstance(results, torch.Tensor):
             results = [results]
         by_name = isinstance(results, dict)

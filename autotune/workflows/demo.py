@@ -30,6 +30,8 @@ quality:
 calibration:
   data: train.npz
 search_space: cpu
+server:
+  launch: embedded
 budget:
   minutes: 1.75
 """

@@ -8,6 +8,8 @@ from autotune.errors import AutotuneError, BadInput, NothingMeetsStudy
 from autotune.export.folder import write_folder
 from autotune.export.native import native_warnings
 from autotune.export.repository import install, refuse_source
+from autotune.model import pbtxt
+from autotune.model.knobs import is_rate_limited
 from autotune.study.words import Run, Trial
 from autotune.workflows.home import Home
 
@@ -75,6 +77,14 @@ def _warnings(run: Run, trial: Trial) -> tuple[str, ...]:
         warnings.append(f"its quality is {trial.quality.verdict}")
     if trial.config.backend == "tensorrt":
         warnings.append("a plan loads only on the kind of GPU, and the TensorRT, that built it")
+    served = pbtxt.parse(trial.artifact.config_pbtxt if trial.artifact else "")
+    built = trial.config.backend == "tensorrt" and trial.config.precision and not trial.config.name
+    if built and any(-1 in tensor.dims for tensor in served.input):
+        warnings.append("the plan takes only the range of shapes that the study's data had")
+    if is_rate_limited(served):
+        warnings.append("its rate limiter needs a server with --rate-limit=execution_count")
+    for setting in run.spec.get("server", {}).get("backend_config", ()):
+        warnings.append(f"it was measured with --backend-config={setting}")
     size = trial.config.max_batch_size
     given = run.baseline.config.max_batch_size if run.baseline else size
     if size and (size < given or not given):

@@ -58,8 +58,8 @@ def prepare(file: StudyFile) -> Prepared:
         model, main.given.variant, asked, site, calibrated.calibration is not None
     )
     if not variants and not own:
-        reasons = "; ".join(f"{out.variant.label}: {out.reason}" for out in left_out)
-        fix = "add a backend or a precision that can run here"
+        reasons = "; ".join(dict.fromkeys(out.reason for out in left_out))
+        fix = "; ".join(["add a device, a backend or a precision that can run here", *choice.notes])
         raise BadInput(file.place("search_space"), f"no variant is left ({reasons})", fix)
     if any(v.quantization == "static" and is_converted(v, model) for v in variants):
         data = calibrated

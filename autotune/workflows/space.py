@@ -1,6 +1,6 @@
 """Fits a study's search space to its models and its server."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from autotune.data.rows import Rows
 from autotune.errors import BadInput, suggest
@@ -35,9 +35,28 @@ def fit_space(
         given = subject.given.but(**dict(variant))
         menus[variant], more = make_menu(given, asked.of(variant.backend), limits)
         notes += more
-    if asked.cuda_graphs and not any("cuda_graphs" in menu.settings for menu in menus.values()):
-        notes.append("cuda_graphs is not tuned, since only the tensorrt backend has them")
+    notes += _without_effect(asked, menus) if file.study.search_space else ()
     return Space(main.given, menus, site.cores), list(dict.fromkeys(notes))
+
+
+def _without_effect(asked: SearchSpace, menus: dict[Variant, Menu]) -> Iterator[str]:
+    if asked.cuda_graphs and not any("cuda_graphs" in menu.settings for menu in menus.values()):
+        yield "cuda_graphs is not tuned, since only the tensorrt backend has them"
+    if asked.provider and not any(variant.provider for variant in menus):
+        yield "provider is not tuned, since it is for ONNX Runtime on a GPU"
+    named = {*(asked.backend or ()), *(variant.backend for variant in menus)}
+    for name in (name for name in asked.backends if name not in named):
+        yield f"backends.{name} does nothing: add {name} to search_space.backend"
+    for variant, menu in menus.items():
+        largest = max(menu.batch_sizes)
+        if any(
+            n > largest for sizes in menu.settings.get("preferred_batch_size", ()) for n in sizes
+        ):
+            yield f"preferred batch sizes above {largest} do nothing: raise max_batch_size"
+        for path in menu.settings if variant.runtime == "runner" else ():
+            providers = variant.on_gpu and "execution_accelerators" in path
+            if path.startswith(("optimization.", "parameters.")) and not providers:
+                yield f"the runner does not read {path}: use a server with the native backend"
 
 
 def _limits(model: Model, variant: Variant, site: Site, workload: Rows) -> Limits:

@@ -40,7 +40,7 @@ def open_subjects(file: StudyFile) -> tuple[Model, dict[str, Model], Choice]:
     readers = (name for name, backend in BACKENDS.items() if backend.reads == model.backend)
     others = {name for name in readers if asked is None or name in asked}
     wanted = frozenset({*others, *(each.backend for each in (model, *own.values()))})
-    choice = choose_server(file, model.backend, wanted)
+    choice = choose_server(file, model.backend == "python" or model.needs_runner, wanted)
     model = _completed(model, choice.server, file.place("model"))
     for name, variant in own.items():
         own[name] = _completed(variant, choice.server, file.place(f"variants.{name}"))

@@ -83,8 +83,6 @@ class Docker(socketserver.ThreadingUnixStreamServer):
                 answer = "\n".join(["postgres:17", *self.images])
             case ["image", "inspect", "--format", "{{.Id}}", image]:
                 answer = self._image(image)
-            case ["info", "--format", "{{.SecurityOptions}}"]:
-                answer = "[name=seccomp,profile=builtin]"
             case ["inspect", "--format", "{{.State.Pid}}", name] if name in self.containers:
                 answer = self.containers[name].pid
             case ["rm", "--force", name]:
@@ -127,6 +125,7 @@ class Docker(socketserver.ThreadingUnixStreamServer):
         command = [*filter(None, [run.entrypoint]), *map(outside, run.command)]
         if not run.entrypoint:
             os.write(out, b"\n=============================\n== Triton Inference Server ==\n")
+        if command[0] == "tritonserver":
             command += self._ports(run)
             command.append(f"--backend-directory={self.installation / 'backends'}")
         environment = {"PATH": f"{self.installation / 'bin'}:/usr/bin:/bin"}
