@@ -127,10 +127,7 @@ def _explain(fault: ErrorDetails, key: str) -> tuple[str, str]:
             return "unknown key", suggest(str(fault["loc"][-1]), _keys_under(fault["loc"][:-1]))
         case "missing":
             example = EXAMPLES.get(key) or EXAMPLES.get(key.split(".")[-1], key)
-            return (
-                "this key is required",
-                f"add a line such as '{example}'",
-            )
+            return "this key is required", f"add a line such as '{example}'"
         case "model_type":
             keys = ", ".join(_keys_under(fault["loc"]))
             return f"{fault['input']!r} is not a mapping", f"indent its keys under it: {keys}"
