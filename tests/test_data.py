@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from autotune.data.rows import generate_rows, read_rows
+from autotune.data.generated import generate_rows
+from autotune.data.reading import read_rows
 from autotune.data.sets import read_sets
 from autotune.errors import BadInput
 from autotune.model.signature import Tensor
@@ -14,7 +15,9 @@ ROWS = np.arange(3000).reshape(1000, 3)
 
 def read(tmp_path, tensor=IDS, labels=None, **arrays):
     np.savez(tmp_path / "d.npz", **arrays)
-    return read_rows(tmp_path / "d.npz", [tensor], "quality.data", labels, "quality.labels")
+    return read_rows(
+        tmp_path / "d.npz", [tensor], "quality.data", labels and (labels, "quality.labels")
+    )
 
 
 @pytest.mark.parametrize("array", [ROWS, ROWS[:, None], ROWS.astype(float), ROWS.astype(">i8")])
@@ -26,10 +29,10 @@ def test_rows_take_the_models_shape_and_type(tmp_path, array):
 @pytest.mark.parametrize(
     ("arrays", "words"),
     [
-        ({"input_ids": ROWS}, "no array for the model's input 'ids'.*\n.*input_ids"),
+        ({"input_ids": ROWS}, "nothing for the model's input 'ids'.*\n.*input_ids"),
         ({"ids": ROWS[:, :2]}, r"shape \[2\], and the model takes \[3\]\n.*\(rows, 3\)"),
-        ({"ids": ROWS + 0.5}, "row 0 holds 0.5"),
-        ({"ids": ROWS * 2**29}, "row 1 holds 2147483648"),
+        ({"ids": ROWS + 0.5}, "row 0, 'ids': it holds 0.5"),
+        ({"ids": ROWS * 2**29}, "row 1, 'ids': it holds 2147483648"),
         ({"ids": ROWS.astype(str)}, "holds text"),
         ({"ids": ROWS.astype(object)}, "Python objects"),
         ({"ids": ROWS[:0]}, "'ids' has 0"),
@@ -63,7 +66,7 @@ def sets(tmp_path, **keys):
 def test_rows_are_shuffled_by_the_seed_with_their_labels(tmp_path):
     first, again, other = (sets(tmp_path, seed=seed).evaluation for seed in (1, 1, 2))
     assert first.hash == again.hash != other.hash
-    assert (first.inputs["ids"][:, 0, 0] == first.labels).all()
+    assert [first.request(row)["ids"][0, 0] for row in range(1000)] == list(first.labels)
     assert first.place(0) == f"row {first.labels[0] // 3} of eval.npz"
 
 
@@ -81,5 +84,5 @@ def test_calibration_rows_never_score(tmp_path):
 
 def test_generated_rows_are_valid():
     rows = generate_rows([Tensor("ids", "INT64", (1, -1)), Tensor("mask", "INT64", (1, -1))], 0)
-    assert set(rows.inputs["ids"].flat) == {0, 1}
-    assert rows.inputs["mask"].all()
+    assert set(rows.request(0)["ids"].flat) == {0, 1}
+    assert rows.request(0)["mask"].all()

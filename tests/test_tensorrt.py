@@ -27,7 +27,7 @@ from tests.stand_ins import script, trtexec
 H100 = Gpu(uuid="GPU-1", name="H100", compute_capability=(9, 0))
 ROWS = np.random.default_rng(0).normal(size=(32, 1, 3, 8, 8)).astype(np.float32)
 FEED = {"x:0": ROWS[:8, 0], "mask": np.tile([1, 1, 1, 0], (8, 1))}
-CALIBRATION = Rows("rows", {"x:0": ROWS, "mask": np.tile([1, 1, 1, 0], (32, 1, 1))})
+CALIBRATION = Rows.of("rows", {"x:0": ROWS, "mask": np.tile([1, 1, 1, 0], (32, 1, 1))})
 
 
 def network(path):
@@ -133,20 +133,20 @@ def test_a_build_that_trtexec_refuses_is_left_out_in_its_words(model, tmp_path):
 
 def test_a_static_graph_is_given_no_shapes(tmp_path):
     model = open_model(str(classifier(tmp_path / "m.onnx", batch=1)), tmp_path, "model")
-    profile = shape_profile(model, [Rows("rows", {"x": np.ones((5, 1, 32))})], [0])
+    profile = shape_profile(model, [Rows.of("rows", {"x": np.ones((5, 1, 32))})], [0])
     assert not any("Shapes" in flag for flag in trtexec_flags("fp16", "11.1.0", profile))
 
 
 def test_a_profile_spans_the_workload_and_the_evaluation_set(tmp_path):
     x, y = (("x", TensorProto.FLOAT, ["n", "m"]), ("y", TensorProto.FLOAT, ["n", "m"]))
     path = save_graph(tmp_path / "m.onnx", [helper.make_node("Relu", ["x"], ["y"])], [x], [y])
-    sets = [Rows("rows", {"x": np.ones((5, 1, length))}) for length in (16, 128)]
+    sets = [Rows.of("rows", {"x": np.ones((5, 1, length))}) for length in (16, 128)]
     profile = shape_profile(open_model(str(path), tmp_path, "model"), sets, [4, 32])
     assert profile == {"min": {"x": (1, 16)}, "opt": {"x": (32, 16)}, "max": {"x": (32, 128)}}
 
 
 def test_the_stand_in_refuses_what_is_quantized_for_the_cpu(model, tmp_path):
-    for rows, words in ((CALIBRATION, "not UINT8|bias"), (None, "No importer")):
+    for rows, words in (([CALIBRATION.request(0)], "not UINT8|bias"), (None, "No importer")):
         quantize.for_cpu(model.path, tmp_path / "cpu.onnx", tmp_path, rows)
         with pytest.raises(trtexec.Refused, match=words):
             trtexec.check_qdq(onnx.load(tmp_path / "cpu.onnx"))

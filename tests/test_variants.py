@@ -68,7 +68,7 @@ def build(tmp_path):
             build.count += 1
             return run_command(*arguments)
 
-        model, calibration = open_model(str(path), tmp_path, "model"), Rows("rows", {"x": rows})
+        model, calibration = open_model(str(path), tmp_path, "model"), Rows.of("rows", {"x": rows})
         return Builder(tmp_path / "cache", Site(2), run).build(
             model, variant, 600, False, calibration
         )

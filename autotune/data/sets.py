@@ -1,10 +1,14 @@
 """Which rows carry the load, which score, and which calibrate."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from autotune.data.rows import Rows, generate_rows, read_rows
+from autotune.data.generated import generate_rows
+from autotune.data.preprocess import Preprocess
+from autotune.data.reading import read_rows
+from autotune.data.rows import Rows
 from autotune.errors import BadInput
 from autotune.model.signature import Tensor
 from autotune.study.spec import StudyFile
@@ -43,18 +47,23 @@ class DataSets:
 def read_sets(file: StudyFile, inputs: tuple[Tensor, ...]) -> DataSets:
     study, notes = file.study, []
     evaluation = calibration = None
+    read = partial(read_rows, preprocess=Preprocess(study.preprocess, file.path.parent, file.place))
     if spec := study.quality:
-        place, labels_at = file.place("quality.data"), file.place("quality.labels")
-        evaluation = read_rows(spec.data, inputs, place, spec.labels, labels_at)
+        place = file.place("quality.data")
+        labels, groups = (
+            (name, file.place(f"quality.{key}")) if (name := getattr(spec, key)) else None
+            for key in ("labels", "slice_by")
+        )
+        evaluation = read(spec.data, inputs, place, labels, groups)
         if len(evaluation) < 2:
             raise BadInput(place, "one row cannot show a change in quality", "give a few hundred")
         evaluation = evaluation.shuffled(study.seed)
 
     if study.workload.inputs:
-        workload = read_rows(study.workload.inputs, inputs, file.place("workload.inputs"))
+        workload = read(study.workload.inputs, inputs, file.place("workload.inputs"))
         workload = workload.shuffled(study.seed)
     elif evaluation is not None:
-        workload = replace(evaluation, labels=None)
+        workload = replace(evaluation, labels=None, groups=None)
     else:
         workload = generate_rows(inputs, study.seed)
         notes.append(
@@ -63,7 +72,7 @@ def read_sets(file: StudyFile, inputs: tuple[Tensor, ...]) -> DataSets:
 
     if study.calibration:
         place = file.place("calibration.data")
-        calibration = read_rows(study.calibration.data, inputs, place).shuffled(study.seed)
+        calibration = read(study.calibration.data, inputs, place).shuffled(study.seed)
         if evaluation is not None:
             calibration = _apart(calibration, evaluation)
         if len(calibration) == 0:
@@ -74,6 +83,4 @@ def read_sets(file: StudyFile, inputs: tuple[Tensor, ...]) -> DataSets:
 
 
 def _apart(rows: Rows, scored: Rows) -> Rows:
-    taken = set(scored.keys())
-    keys = rows.keys()
-    return rows.take(np.array([key not in taken for key in keys], bool))
+    return rows.take(~np.isin(rows.keys(), scored.keys()))

@@ -11,14 +11,14 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
-from charset_normalizer import from_bytes
 
+from autotune.data.text import open_text
 from autotune.errors import BadInput, suggest
 from autotune.study.arrays import Array
 
 FEWEST_ARRIVALS = 100
 MOST_BYTES = 2**30
-SAMPLE_BYTES = 2**16
+SAMPLE_CHARACTERS = 2**16
 # A longer trace is cut down to so many stretches, which together a confirmation can replay.
 STRETCHES, STRETCH = 100, 500
 TIME_NAME = re.compile(r"time|arriv|^ts$|^t$", re.IGNORECASE)
@@ -59,13 +59,11 @@ def _rows(path: Path, place: str) -> Generator[Row]:
     """Those that are not empty, each with its line."""
     if path.stat().st_size > MOST_BYTES:
         raise BadInput(place, f"{path.name} is over 1 GB", "keep a typical part of it")
-    with path.open("rb") as binary:
-        guess = from_bytes(binary.read(SAMPLE_BYTES)).best()
-    with path.open(
-        encoding=guess.encoding if guess else "utf-8", errors="replace", newline=""
-    ) as file:
+    with open_text(path) as file:
+        sample = file.read(SAMPLE_CHARACTERS)
+        file.seek(0)
         # Where there are semicolons or tabs, a comma may be a decimal mark.
-        delimiter = next((d for d in ";\t" if str(guess).count(d) > FEWEST_ARRIVALS / 4), ",")
+        delimiter = next((d for d in ";\t" if sample.count(d) > FEWEST_ARRIVALS / 4), ",")
         reader = csv.reader(file, delimiter=delimiter)
         try:
             for cells in reader:

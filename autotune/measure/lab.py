@@ -17,7 +17,7 @@ from autotune.measure.scoring import Scorer
 from autotune.measure.sizing import FEWEST_USEFUL, search_requests, search_rule
 from autotune.serving.server import ConfigFailed
 from autotune.study.spec import Study
-from autotune.study.words import Config, ExpectedLoad, Probe, Quality, Trial
+from autotune.study.words import BatchedCheck, Config, ExpectedLoad, Probe, Quality, Trial
 
 # No search probe takes more than this share of the budget.
 PROBE_SHARE = 1 / 30
@@ -59,7 +59,7 @@ class Lab:
         try:
             trial = trial.but(quality=self.quality(trial.config))
             if trial.quality.verdict == "fail":
-                return trial.failed("quality", _over_the_bar(trial.quality, trial.quality.delta))
+                return trial.failed("quality", _over_the_bar(trial.quality, trial.quality))
             with self.deployed(trial.config) as rig:
                 trial, reached_rps = self._warm_up(rig, trial)
                 if trial.feasible and check_batching:
@@ -128,7 +128,7 @@ class Lab:
         trial = trial.but(quality=trial.quality.but(batched=check))
         if check.verdict != "fail":
             return trial
-        words = _over_the_bar(trial.quality, check.delta)
+        words = _over_the_bar(trial.quality, check)
         return trial.failed("batching", f"in batches of up to {check.largest_batch}, {words}")
 
     def _find_limit(self, rig: Rig, trial: Trial, reached_rps: float, bar_rps: float) -> Trial:
@@ -249,5 +249,14 @@ def _never_met(trial: Trial) -> Trial:
     return trial.failed("target", words).but(limit_rps=0.0, limit_interval_rps=None)
 
 
-def _over_the_bar(quality: Quality, delta: float | None) -> str:
-    return f"{quality.metric} changes by {delta:+.3g}, and the bar is {quality.max_drop:.3g}"
+def _over_the_bar(quality: Quality, found: Quality | BatchedCheck) -> str:
+    if found.deciding_slice is None:
+        return (
+            f"{quality.metric} changes by {found.delta:+.3g}, and the bar is {quality.max_drop:.3g}"
+        )
+    name = found.deciding_slice
+    words = f"in the slice '{name}', {quality.metric}"
+    if isinstance(found, BatchedCheck):
+        return f"{words} is beyond the bar"
+    part = found.slices[name]
+    return f"{words} changes by {part.delta:+.3g}, and the bar is {part.max_drop:.3g}"

@@ -89,6 +89,7 @@ class Scorer:
             score=found.score,
             delta=found.delta,
             verdict=found.verdict,
+            deciding_slice=found.deciding_slice,
         )
 
     def _failed_early(self, outputs: Outputs) -> Quality | None:

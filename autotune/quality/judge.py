@@ -1,5 +1,6 @@
 """A study's quality bar, ready to judge outputs."""
 
+import contextlib
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +13,10 @@ from autotune.quality.outputs import Outputs
 from autotune.quality.verdict import MetricFailed, compare, score
 from autotune.study.arrays import Array
 from autotune.study.spec import MaxDrop, StudyFile
-from autotune.study.words import Quality, Score
+from autotune.study.words import Quality, Score, Slice
+
+VERDICTS = ("fail", "inconclusive", "pass", "unchecked")  # the worst first
+MOST_SLICES = 500
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Judge:
     labels: Array | None
     bar: MaxDrop
     place: str
+    groups: Array | None = None
+    holds_slices: bool = False
 
     def assess(self, outputs: Outputs, reference: Outputs) -> Quality:
         """`outputs` may be of the first rows only. Raises MetricFailed."""
@@ -38,7 +44,28 @@ class Judge:
         for metric in self.report:
             value, baseline = (score(metric, side, truth(metric)) for side in (ours, theirs))
             shown[metric.name] = Score(score=value, delta=value - baseline)
-        return compare(self.metric, ours, theirs, truth(self.metric), self.bar).but(report=shown)
+        whole = compare(self.metric, ours, theirs, truth(self.metric), self.bar).but(report=shown)
+        if self.groups is None:
+            return whole
+        groups, sides = self.groups[: len(ours)], (ours, theirs, truth(self.metric))
+        slices = {
+            str(name): self._slice(*(side[groups == name] for side in sides))
+            for name in np.unique(groups)
+        }
+        whole, sign = whole.but(slices=slices), 1 if self.metric.higher_is_better else -1
+        worst = min(
+            slices, key=lambda n: (VERDICTS.index(slices[n].verdict), sign * (slices[n].delta or 0))
+        )
+        verdict = slices[worst].verdict
+        if self.holds_slices and VERDICTS.index(verdict) < VERDICTS.index(whole.verdict):
+            return whole.but(verdict=verdict, deciding_slice=worst, rows_to_decide=None)
+        return whole
+
+    def _slice(self, ours: Array, theirs: Array, truth: Array) -> Slice:
+        with contextlib.suppress(MetricFailed):
+            if len(ours) > 1:
+                return Slice(**dict(compare(self.metric, ours, theirs, truth, self.bar)))
+        return Slice(rows=len(ours))
 
     def assess_baseline(self, reference: Outputs) -> Quality:
         """Here a metric that fails is the study's fault, not a config's."""
@@ -82,7 +109,14 @@ def make_judge(file: StudyFile, outputs: tuple[Tensor, ...], rows: Rows | None) 
             raise BadInput(file.place("quality.higher_is_better"), cause, "remove this key")
         metric = replace(metric, higher_is_better=False)
     report = tuple(find(name, "quality.report") for name in spec.report)
-    return Judge(metric, report, output.name, labels, spec.max_drop, file.place("quality.metric"))
+    groups = rows.groups
+    if groups is not None and (groups.ndim > 1 or len(np.unique(groups)) > MOST_SLICES):
+        cause = f"it must give each row one of at most {MOST_SLICES} groups"
+        raise BadInput(file.place("quality.slice_by"), cause, "name a column such as a language")
+    place = file.place("quality.metric")
+    return Judge(
+        metric, report, output.name, labels, spec.max_drop, place, groups, spec.hold_slices
+    )
 
 
 def _default_metric(output: Tensor, labels: Array | None) -> str:

@@ -3,9 +3,7 @@
 The truth is the labels, or the baseline's outputs. A metric raises ValueError when they do not fit.
 """
 
-import importlib.util
 import re
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +13,7 @@ import numpy as np
 
 from autotune.errors import BadInput, suggest
 from autotune.study.arrays import Array
+from autotune.study.functions import load_function
 
 
 @dataclass(frozen=True)
@@ -175,7 +174,8 @@ BUILT_IN = {
 
 def find_metric(name: str, folder: Path, place: str, has_labels: bool) -> Metric:
     if ".py" in name:
-        return _users_own(name, folder, place, has_labels)
+        function, path = load_function(name, folder, place, "(outputs, labels), returning a number")
+        return Metric(name, function, against_baseline=not has_labels, file=path)
     word = re.sub(r"[- ]", "_", name.strip().lower())
     if match := re.fullmatch(r"top_?([1-9]\d*)(_accuracy)?", word):
         metric = Metric(f"top_{match[1]}", partial(top_k, k=int(match[1])))
@@ -188,23 +188,3 @@ def find_metric(name: str, folder: Path, place: str, has_labels: bool) -> Metric
         fix = "set quality.labels, or use agreement or cosine, which compare with the baseline"
         raise BadInput(place, f"{metric.name} needs the right answers", fix)
     return metric
-
-
-def _users_own(name: str, folder: Path, place: str, has_labels: bool) -> Metric:
-    file, _, attribute = name.rpartition(":")
-    path = folder / file
-    spec = importlib.util.spec_from_file_location(f"autotune_metric_{path.stem}", path)
-    if not path.is_file() or spec is None:
-        fix = "write FILE.py:FUNCTION, with the file's path from the study's folder"
-        raise BadInput(place, f"'{name}' names no function in a file that exists", fix)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        # Not through the loader, which would write bytecode among the user's files.
-        exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
-    except (Exception, SystemExit) as error:
-        raise BadInput(place, f"{file} fails on import: {error!r}", "correct it") from None
-    function = getattr(module, attribute, None)
-    if not callable(function):
-        fix = f"define {attribute}(outputs, labels), returning a number"
-        raise BadInput(place, f"{file} has no function '{attribute}'", fix)
-    return Metric(name, function, against_baseline=not has_labels, file=path)

@@ -37,6 +37,13 @@ def quality_words(quality: Quality) -> str:
     )
     for name, other in quality.report.items():
         words += f"; {name} {other.score:.4f} ({change(other.delta or 0)})"
+    if judged := {name: part for name, part in quality.slices.items() if part.delta is not None}:
+        sign = 1 if quality.higher_is_better else -1
+        name, part = min(judged.items(), key=lambda item: sign * (item[1].delta or 0))
+        words += (
+            f"; of {len(quality.slices)} slices the worst is '{name}', at {part.score:.4f} "
+            f"({change(part.delta or 0)}) on {part.rows:,} rows"
+        )
     return words
 
 

@@ -14,7 +14,8 @@ def nearest_miss(trials: Sequence[Trial], study: Study) -> NearestMiss:
     lossy = [t for t in trials if t.failure == "quality" and t.quality.delta is not None]
     if lossy and trial.failure != "quality":
         best = max(lossy, key=lambda trial: trial.quality.gain)
-        drop = -best.quality.gain * 1.1
+        part = best.quality.slices.get(best.quality.deciding_slice or "")
+        drop = 1.1 * (abs(part.delta or 0) if part else -best.quality.gain)
         relax += f"; or raise quality.max_drop to {drop:.2g}, to let {best.config.label} be tried"
     return NearestMiss(
         trial=trial.trial, config=trial.config, reason=trial.reason or "", relax=relax

@@ -117,6 +117,35 @@ class QualitySpec(Section):
     higher_is_better: bool | None = None
     report: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     max_drop: MaxDrop = MaxDrop.model_validate("1%")
+    classes: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    slice_by: str | None = None
+    hold_slices: bool = False
+
+    @model_validator(mode="after")
+    def _has_slices(self) -> Self:
+        if self.hold_slices and not self.slice_by:
+            raise Invalid("there are no slices to hold to the bar", "name a column in slice_by")
+        return self
+
+
+Finite = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(plain_number)]
+
+
+class PreprocessSpec(Section):
+    function: str | None = None
+    tokenizer: str | None = None
+    text: Annotated[tuple[str, ...], Field(max_length=2), BeforeValidator(listed)] = ()
+    max_tokens: Count | None = None
+    image_mean: Annotated[tuple[Finite, ...], BeforeValidator(listed)] = (0.0,)
+    image_std: Annotated[tuple[Positive, ...], BeforeValidator(listed)] = (1.0,)
+
+    @model_validator(mode="after")
+    def _is_one_way(self) -> Self:
+        if self.function and self.tokenizer:
+            raise Invalid("a function makes all the inputs itself", "tokenize there, or remove it")
+        if not self.tokenizer and (self.text or self.max_tokens):
+            raise Invalid("text and max_tokens are for a tokenizer", "add 'tokenizer: ORG/REPO'")
+        return self
 
 
 class Calibration(Section):
@@ -159,6 +188,7 @@ class Study(Section):
     workload: Workload = Workload()
     quality: QualitySpec | None = None
     calibration: Calibration | None = None
+    preprocess: PreprocessSpec = PreprocessSpec()
     variants: dict[Annotated[str, AfterValidator(_printable)], OwnVariant] = Field(
         default_factory=dict
     )

@@ -196,6 +196,18 @@ class BatchedCheck(Record):
     score: float | None = None
     delta: float | None = None
     verdict: Verdict = "unchecked"
+    deciding_slice: str | None = None
+
+
+class Slice(Record):
+    """One group of quality.slice_by. With too few rows for the metric, it is unchecked."""
+
+    rows: int
+    score: float | None = None
+    delta: float | None = None
+    interval: tuple[float, float] | None = None
+    max_drop: float | None = None
+    verdict: Verdict = "unchecked"
 
 
 class Quality(Record):
@@ -210,6 +222,8 @@ class Quality(Record):
     rows_to_decide: int | None = None
     report: dict[str, Score] = {}
     batched: BatchedCheck | None = None
+    slices: dict[str, Slice] = {}
+    deciding_slice: str | None = None  # the one whose verdict is worse than the whole set's
 
     @property
     def gain(self) -> float:

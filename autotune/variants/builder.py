@@ -21,7 +21,7 @@ from autotune.study.words import Record, Variant, digest
 from autotune.variants.backend import Trtexec, Unbuildable
 from autotune.variants.cache import Built, intact_files, keep, new_scratch, variant_folder
 from autotune.variants.catalogue import BACKENDS, is_converted
-from autotune.variants.profile import graph_inputs
+from autotune.variants.profile import graph_shape
 from autotune.variants.tensorrt_backend import trtexec_flags
 
 # Runs a command within a time limit in seconds, then removes a folder, however the caller ends.
@@ -151,6 +151,11 @@ class Builder:
 
 
 def _save(rows: Rows, model: Model, path: Path) -> Path:
-    arrays: dict[str, Any] = graph_inputs(model, rows)
+    """Each tensor apart, as ROW/NAME, since rows may differ in shape."""
+    arrays: dict[str, Any] = {}
+    for row in range(len(rows)):
+        for name, tensor in rows.request(row).items():
+            plain = tensor.astype(bytes) if tensor.dtype.kind == "O" else tensor
+            arrays[f"{row}/{name}"] = plain.reshape(graph_shape(model, name, tensor.shape))
     np.savez(path, **arrays)
     return path

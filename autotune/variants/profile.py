@@ -3,30 +3,34 @@
 import statistics
 from collections.abc import Sequence
 
+import numpy as np
+
 from autotune.data.rows import Rows
 from autotune.model.backends import Profile
 from autotune.model.source import Model
-from autotune.study.arrays import Array
 
 
-def graph_inputs(model: Model, rows: Rows) -> dict[str, Array]:
-    """In the shapes that the graph sees, which are the requests' after any `reshape`."""
-    arrays = dict(rows.inputs)
+def graph_shape(model: Model, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """What the graph sees of a request's tensor, after any `reshape`."""
     for entry in model.config.input:
-        if entry.HasField("reshape") and entry.name in arrays:
-            batch = [1] * (model.config.max_batch_size > 0)
-            arrays[entry.name] = arrays[entry.name].reshape(len(rows), *batch, *entry.reshape.shape)
-    return arrays
+        if entry.name == name and entry.HasField("reshape"):
+            batch = shape[: model.config.max_batch_size > 0]
+            return np.empty(shape, "V0").reshape(*batch, *entry.reshape.shape).shape
+    return shape
 
 
 def shape_profile(model: Model, sets: Sequence[Rows], batch_sizes: Sequence[int]) -> Profile:
-    """Optimised for the first set, at the middle batch size. Its least batch is always 1."""
+    """Optimised for the first set's commonest shape, at the middle batch size."""
     assert model.graph is not None
-    seen = [graph_inputs(model, rows) for rows in sets]
     sizes = sorted({max(1, size) for size in batch_sizes})
     profile: dict[str, dict[str, tuple[int, ...]]] = {"min": {}, "opt": {}, "max": {}}
     for tensor in (tensor for tensor in model.graph.inputs if -1 in tensor.shape):
-        shapes = [arrays[tensor.name].shape[1:] for arrays in seen if tensor.name in arrays]
+        shapes = [
+            graph_shape(model, tensor.name, shape)
+            for rows in sets
+            if tensor.name in rows.columns
+            for shape in rows.shapes(tensor.name)
+        ]
         axes = list(zip(*shapes, strict=True))
         bounds = {
             "min": (1, tuple(map(min, axes))),

@@ -5,7 +5,7 @@ leaves a transformer's output uncorrelated with the original. These recipes touc
 with a weight, and scale each output channel apart.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,11 @@ import onnx
 import onnxruntime
 from onnxruntime import quantization
 
-from autotune.data.rows import Rows
 from autotune.study.arrays import Array
 from autotune.variants.backend import Unbuildable
 from autotune.variants.graphs import at_least_opset, is_large, save
 
+Feeds = Sequence[dict[str, Array]]
 PER_CHANNEL_OPSET, FP8_OPSET = 13, 19
 SURVEYED_ROWS = 32
 # A layer stays fp32 when rounding its input to 8 bits adds over this share of noise.
@@ -28,7 +28,7 @@ LARGEST_INT8, LARGEST_FP8 = 127, 448
 KINDS = ["MatMul", "Gemm", "Conv"]
 
 
-def for_cpu(source: Path, target: Path, scratch: Path, calibration: Rows | None) -> None:
+def for_cpu(source: Path, target: Path, scratch: Path, calibration: Feeds | None) -> None:
     """Static with calibration rows, dynamic without. Weights keep to 7 bits, since the 8-bit sums
     saturate on CPUs without VNNI."""
     model = onnx.load(source)
@@ -54,7 +54,7 @@ def for_cpu(source: Path, target: Path, scratch: Path, calibration: Rows | None)
     )
 
 
-def for_tensorrt(source: Path, target: Path, scratch: Path, rows: Rows, precision: str) -> None:
+def for_tensorrt(source: Path, target: Path, scratch: Path, rows: Feeds, precision: str) -> None:
     """By TensorRT's rules: signed, symmetric, with float weights behind Q/DQ, and float biases."""
     model = at_least_opset(onnx.load(source), FP8_OPSET)
     named, layers, common = _prepared(model, scratch, KINDS)
@@ -118,7 +118,7 @@ def _prepared(
     return scratch / "named.onnx", layers, common
 
 
-def _without_outliers(path: Path, layers: dict[str, str], rows: Rows) -> list[str]:
+def _without_outliers(path: Path, layers: dict[str, str], rows: Feeds) -> list[str]:
     noise = _rounding_noise(path, set(layers.values()), rows)
     chosen = [name for name, tensor in layers.items() if noise[tensor] <= MOST_ROUNDING_NOISE]
     if not chosen:
@@ -126,19 +126,15 @@ def _without_outliers(path: Path, layers: dict[str, str], rows: Rows) -> list[st
     return chosen
 
 
-def _feeds(rows: Rows) -> Iterator[dict[str, Array]]:
-    return (rows.request(row) for row in range(len(rows)))
-
-
 class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
-    def __init__(self, rows: Rows) -> None:
-        self._left = _feeds(rows)
+    def __init__(self, rows: Feeds) -> None:
+        self._left = iter(rows)
 
     def get_next(self) -> Any:
         return next(self._left, None)
 
 
-def _rounding_noise(path: Path, tensors: set[str], rows: Rows) -> dict[str, float]:
+def _rounding_noise(path: Path, tensors: set[str], rows: Feeds) -> dict[str, float]:
     """For each tensor, the RMS error of 256 even steps over its range, as a share of its RMS."""
     model = onnx.load(path, load_external_data=False)
     names = sorted(tensors)
@@ -150,7 +146,7 @@ def _rounding_noise(path: Path, tensors: set[str], rows: Rows) -> dict[str, floa
     seen = np.array(
         [
             [(v.min(), v.max(), np.square(v, dtype=float).mean()) for v in session.run(names, feed)]
-            for feed in _feeds(rows.take(slice(SURVEYED_ROWS)))
+            for feed in rows[:SURVEYED_ROWS]
         ]
     )
     span = seen[:, :, 1].max(axis=0, initial=0) - seen[:, :, 0].min(axis=0, initial=0)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from autotune.data.rows import Rows
+from autotune.study.arrays import Array
 from autotune.variants import runner
 from autotune.variants.backend import Unbuildable
 from autotune.variants.builder import BuildJob
@@ -38,11 +38,19 @@ def build(job: BuildJob, scratch: Path) -> None:
     keep(scratch, variant, job.destination)
 
 
+def _feeds(path: Path) -> list[dict[str, Array]]:
+    feeds: dict[str, dict[str, Array]] = {}
+    for key, tensor in np.load(path).items():
+        row, _, name = key.partition("/")
+        feeds.setdefault(row, {})[name] = tensor
+    return list(feeds.values())
+
+
 def _convert(folder: Path, scratch: Path, job: BuildJob) -> None:
     from autotune.variants import half, quantize
 
     variant, precision = job.variant, str(job.variant.precision)
-    rows = Rows("calibration", dict(np.load(job.calibration))) if job.calibration else None
+    rows = _feeds(job.calibration) if job.calibration else None
     source, target = folder.rename(scratch / "fp32") / "model.onnx", folder / "model.onnx"
     folder.mkdir()
     if not variant.quantization:

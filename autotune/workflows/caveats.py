@@ -96,7 +96,10 @@ def _of_trial(trial: Trial, study: Study, cycle: int) -> Iterator[str]:
     if trial.limited_by == "client":
         yield "the load generator lagged, so its throughput is a lower bound: give it a free core"
     quality = trial.quality
-    if quality.verdict == "inconclusive":
+    if name := quality.deciding_slice:
+        rows = quality.slices[name].rows
+        yield f"its quality is inconclusive on the {rows:,} rows of '{name}': more would decide"
+    elif quality.verdict == "inconclusive":
         more = f"about {quality.rows_to_decide:,}" if quality.rows_to_decide else "far more"
         yield f"its quality is inconclusive on {quality.rows:,} rows: {more} would decide"
     elif quality.batched and quality.batched.verdict == "inconclusive":

@@ -49,7 +49,7 @@ def conditions(job: Prepared, duration: str, headroom: float | None = None) -> C
             "inputs": workload.source,
             "hash": workload.hash,
             "rows": len(workload),
-            "shapes": {name: list(array.shape[1:]) for name, array in workload.inputs.items()},
+            "shapes": {name: _axes(workload.shapes(name)) for name in workload.columns},
             "arrivals": str(arrivals),
             "trace_hash": arrivals.trace and sha256(arrivals.trace),
             "target": study.target.model_dump(exclude_none=True, exclude={"headroom"}),
@@ -76,3 +76,8 @@ def conditions(job: Prepared, duration: str, headroom: float | None = None) -> C
             "calibration_hash": None if calibration is None else calibration.hash,
         },
     )
+
+
+def _axes(shapes: list[tuple[int, ...]]) -> list[int | list[int]]:
+    """An axis that varies is its least size and its greatest."""
+    return [min(a) if min(a) == max(a) else [min(a), max(a)] for a in zip(*shapes, strict=True)]

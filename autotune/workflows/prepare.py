@@ -1,13 +1,14 @@
 """Checks a study against its model, its data and its server, before any load is sent."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autotune.data.sets import DataSets, read_sets
 from autotune.data.trace import read_gaps
 from autotune.errors import BadInput
 from autotune.load.schedule import Pattern
 from autotune.model.source import Model
+from autotune.quality.classes import numbered
 from autotune.quality.judge import Judge, make_judge
 from autotune.search.defaults import default_search_space
 from autotune.search.space import Space
@@ -47,6 +48,8 @@ def prepare(file: StudyFile) -> Prepared:
         raise BadInput(file.place("objectives"), "cost needs a price", "set server.price_per_hour")
     model, others, choice = open_subjects(file)
     server, site, data = choice.server, choice.server.site, read_sets(file, model.inputs)
+    if data.evaluation is not None:
+        data = replace(data, evaluation=numbered(file, model, data.evaluation))
     main = placed(file, model, server, data.workload, file.place("model"))
     own = [as_variant(file, n, m, model, server, data.workload) for n, m in others.items()]
 
@@ -72,6 +75,12 @@ def prepare(file: StudyFile) -> Prepared:
         *choice.notes,
         *(note for subject in (main, *own) for note in subject.notes),
         *data.notes,
+        *(
+            note
+            for rows in (data.workload, data.evaluation, data.calibration)
+            if rows
+            for note in rows.notes
+        ),
         *knob_notes,
         *_unchecked(study, model, space),
     )

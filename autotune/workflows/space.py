@@ -84,7 +84,7 @@ def _can_batch(model: Model, workload: Rows) -> bool:
         model.graph is not None
         and model.graph.batchable
         and all(entry.dims[0] == -1 and not entry.HasField("reshape") for entry in declared)
-        and all(array.shape[1] == 1 for array in workload.inputs.values())
+        and all(shape[0] == 1 for name in workload.columns for shape in workload.shapes(name))
     )
 
 

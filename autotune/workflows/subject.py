@@ -118,15 +118,15 @@ def as_variant(
     takes = {tensor.name: tensor for tensor in own.inputs}
     gives = {tensor.name: tensor.datatype for tensor in own.outputs}
     odd = [
-        *(t.name for t in own.inputs if t.name not in rows.inputs and not t.optional),
+        *(t.name for t in own.inputs if t.name not in rows.columns and not t.optional),
         *(
             t.name
             for t in of.inputs
-            if t.name in rows.inputs
+            if t.name in rows.columns
             and not (
                 t.name in takes
                 and takes[t.name].datatype == t.datatype
-                and takes[t.name].fits(rows.inputs[t.name].shape[1:])
+                and all(map(takes[t.name].fits, rows.shapes(t.name)))
             )
         ),
         *(t.name for t in of.outputs if gives.get(t.name) != t.datatype),

@@ -1,0 +1,98 @@
+"""Fits a file's values to a tensor's shape and type, and changes none of them in doing so."""
+
+import json
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from autotune.model.signature import Tensor
+from autotune.study.arrays import Array
+
+WORDS = {"true": 1, "false": 0}
+NUMBER = re.compile(r"(?i)[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)")
+
+
+class Misfit(Exception):
+    """`row` is among those that were given at once."""
+
+    def __init__(self, cause: str, fix: str, row: int = 0) -> None:
+        self.cause, self.fix, self.row = cause, fix, row
+
+
+def number(text: str, decimal_comma: bool) -> int | float:
+    word = text.strip().replace("\N{MINUS SIGN}", "-")
+    if decimal_comma and "." not in word:
+        word = word.replace(",", ".")
+    if word.lower() in WORDS:
+        return WORDS[word.lower()]
+    if not NUMBER.fullmatch(word):
+        shown = f"'{text[:40]}'" if word else "an empty cell"
+        raise Misfit(f"{shown} is not a number", "write a plain one, with no unit or grouping")
+    return int(word) if word.lstrip("+-").isdecimal() else float(word)
+
+
+def numbers(text: str, decimal_comma: bool) -> Any:
+    """One, a list as in JSON, or several with spaces between them, as NumPy prints them."""
+    if text.lstrip().startswith("["):
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            return [number(word, False) for word in text.strip("[] \n").split() or [""]]
+    words = text.split(" ") if " " in text.strip() else ()
+    return [number(w, decimal_comma) for w in words if w] if words else number(text, decimal_comma)
+
+
+def as_array(cell: Any, tensor: Tensor, decimal_comma: bool = False) -> Array:
+    if tensor.datatype == "BYTES":
+        return np.array(cell, object)
+    try:
+        return np.asarray(numbers(cell, decimal_comma) if isinstance(cell, str) else cell)
+    except ValueError:
+        raise Misfit("its lists are of unequal lengths", "make it rectangular") from None
+
+
+def fitted(rows: Array, tensor: Tensor) -> Array:
+    return _cast(_shaped(rows, tensor), tensor)
+
+
+def _shaped(rows: Array, tensor: Tensor) -> Array:
+    row = rows.shape[1:]
+    shapes = [row, (1, *row), *([(1, 1)] if not row else [])]
+    # Flat values fill a shape that has at most one free axis beside the batch's.
+    whole = (abs(tensor.shape[0]), *tensor.shape[1:])
+    if len(row) == 1 and whole.count(-1) <= 1:
+        free = row[0] // abs(math.prod(whole))
+        shapes.append(tuple(free if size < 0 else size for size in whole))
+    for shape in shapes:
+        if tensor.fits(shape) and 0 not in shape and math.prod(shape) == math.prod(row):
+            return rows.reshape(len(rows), *shape)
+    wanted = tensor.shape[1:] if tensor.shape[0] in (1, -1) else tensor.shape
+    sizes = ", ".join(["rows", *("any" if size < 0 else str(size) for size in wanted)])
+    cause = f"it has the shape {list(row)}, and the model takes {list(wanted)}"
+    raise Misfit(cause, f"save the data with the shape ({sizes})")
+
+
+def _cast(rows: Array, tensor: Tensor) -> Array:
+    fix = "give the values that the model takes, or see 'preprocess'"
+    if tensor.datatype == "BYTES":
+        encoded = np.empty(rows.size, object)
+        for at, item in enumerate(rows.flat):
+            if not isinstance(item, str | bytes):
+                cause = f"it holds {type(item).__name__}; the model takes BYTES"
+                raise Misfit(cause, fix, at // rows[0].size)
+            encoded[at] = item.encode(errors="replace") if isinstance(item, str) else bytes(item)
+        return encoded.reshape(rows.shape)
+    if rows.dtype.kind not in "biuf" and rows.dtype != tensor.dtype:
+        held = {"S": "text", "U": "text", "O": "what is not a number"}.get(rows.dtype.kind)
+        raise Misfit(f"it holds {held or rows.dtype}; the model takes {tensor.datatype}", fix)
+    with np.errstate(all="ignore"):
+        cast = rows.astype(tensor.dtype, copy=False)
+    exact = tensor.dtype.kind in "biu"
+    changed = cast != rows if exact else np.isfinite(rows) & ~np.isfinite(cast)
+    if changed.any():
+        where = tuple(np.argwhere(changed)[0])
+        cause = f"it holds {rows[where]}, which does not fit the model's {tensor.datatype}"
+        raise Misfit(cause, "correct the value", int(where[0]))
+    return cast

@@ -1,0 +1,30 @@
+"""A folder with a file for each request: the column `file`. Its subfolder is the column `label`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from autotune.data.formats.chunk import Chunk, Wanted
+from autotune.errors import BadInput
+from autotune.model.files import files_under
+
+FILES_AT_ONCE = 32
+CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
+
+
+def read(path: Path, wanted: Wanted) -> Iterator[Chunk]:
+    everything = files_under(path)
+    names = [
+        name
+        for name in everything
+        if not any(part[0] == "." or part.lower() in CLUTTER for part in name.split("/"))
+    ]
+    classed = [name for name in names if "/" in name]
+    if classed and len(classed) < len(names):
+        stray = next(name for name in names if "/" not in name)
+        raise BadInput(path / stray, "this file is in no class's folder", "move it, or remove it")
+    if hidden := len(everything) - len(names):
+        wanted.notes.append(f"{path.name}: {hidden} hidden or system file(s) are not rows")
+    for start in range(0, len(names), FILES_AT_ONCE):
+        part = names[start : start + FILES_AT_ONCE]
+        labels = {"label": [name.split("/")[0] for name in part]} if classed else {}
+        yield Chunk({"file": [everything[name] for name in part]} | labels, len(part), names=part)

@@ -1,0 +1,86 @@
+"""JSON Lines; and a JSON file, which is a list of rows or Perf Analyzer's input data."""
+
+import base64
+import json
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tritonclient.utils import deserialize_bytes_tensor
+
+from autotune.data.formats.chunk import Chunk, Wanted, chunked
+from autotune.data.text import open_text
+from autotune.errors import BadInput
+from autotune.model.signature import Tensor
+
+MOST_DOCUMENT_BYTES = 2**30
+ROW_FIX = 'write each row as an object, like {"text": "hello", "label": 3}'
+
+
+def _parse(text: str, place: str) -> Any:
+    def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            raise BadInput(place, "an object here has a key twice", "keep one")
+        return found
+
+    try:
+        return json.loads(text, object_pairs_hook=once)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(place, f"this is not JSON: {error}", ROW_FIX) from None
+
+
+def _row(value: Any, place: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise BadInput(place, "this row is not an object", ROW_FIX)
+    return value
+
+
+def read_lines(path: Path, wanted: Wanted) -> Iterator[Chunk]:
+    with open_text(path) as file:
+        yield from chunked(
+            (number, _row(_parse(line, f"{path}:{number}"), f"{path}:{number}"), len(line))
+            for number, line in enumerate(file, 1)
+            if line.strip()
+        )
+
+
+def read_document(path: Path, wanted: Wanted) -> Iterator[Chunk]:
+    if path.stat().st_size > MOST_DOCUMENT_BYTES:
+        raise BadInput(path, "a JSON file is read whole, and this is over 1 GB", "use JSON Lines")
+    with open_text(path) as file:
+        document = _parse(file.read(), str(path))
+    rows = document.get("data") if isinstance(document, dict) else document
+    if not isinstance(rows, list):
+        fix = 'give a list of rows, or {"data": [...]} as for Perf Analyzer'
+        raise BadInput(path, "there is no list of rows in it", fix)
+    if any(isinstance(row, list) for row in rows):
+        raise BadInput(path, "it holds sequences, which this version cannot send", ROW_FIX)
+    tensors = {tensor.name: tensor for tensor in wanted.inputs}
+
+    def cells(number: int, row: Any) -> dict[str, Any]:
+        place = f"{path}: row {number}"
+        try:
+            return {
+                name: _tensor(cell, tensors[name]) if name in tensors else cell
+                for name, cell in _row(row, place).items()
+            }
+        except (KeyError, TypeError, ValueError, struct.error) as error:
+            fix = 'give values, {"content": VALUES, "shape": [...]} or {"b64": TEXT}'
+            raise BadInput(place, f"a tensor does not fit its shape: {error}", fix) from None
+
+    yield from chunked((None, cells(number, row), 0) for number, row in enumerate(rows))
+
+
+def _tensor(cell: Any, tensor: Tensor) -> Any:
+    if not isinstance(cell, dict):
+        return cell
+    content = cell.get("content", cell)
+    if not isinstance(content, dict):
+        values = np.array(content, object if tensor.datatype == "BYTES" else None)
+    elif tensor.datatype == "BYTES":
+        values = deserialize_bytes_tensor(base64.b64decode(content["b64"], validate=True))
+    else:
+        values = np.frombuffer(base64.b64decode(content["b64"], validate=True), tensor.dtype)
+    return values.reshape(cell.get("shape", -1))

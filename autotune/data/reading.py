@@ -1,0 +1,243 @@
+"""A data file in; its rows out, fitted to a model's inputs."""
+
+import math
+import re
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from autotune.data.cells import Misfit, as_array, fitted, number, numbers
+from autotune.data.column import Column
+from autotune.data.formats import READERS, reader_of
+from autotune.data.formats.chunk import Chunk, Wanted, plain_name
+from autotune.data.preprocess import Preprocess
+from autotune.data.rows import Rows
+from autotune.errors import BadInput, suggest
+from autotune.model.signature import Tensor
+from autotune.study.arrays import Array
+from autotune.study.spec import PreprocessSpec
+
+MOST_BYTES = 2**40
+Named = tuple[str, str]  # a column that the study names, and the place where it does
+
+
+def read_rows(
+    path: Path,
+    inputs: Sequence[Tensor],
+    place: str,
+    labels: Named | None = None,
+    groups: Named | None = None,
+    preprocess: Preprocess | None = None,
+) -> Rows:
+    if not (path.is_file() or path.is_dir()):
+        raise BadInput(place, f"there is no file {path}", "give its path from the study's folder")
+    if (reader := reader_of(path)) is None:
+        fix = f"save the data as {', '.join(READERS)}, or a folder of files"
+        raise BadInput(place, f"{path.name} is in a format that this version cannot read", fix)
+    if path.stat().st_size > MOST_BYTES:
+        raise BadInput(place, f"{path.name} is over 1 TB", "keep a sample of its rows")
+    preprocess = preprocess or Preprocess(PreprocessSpec(), path.parent, str)
+    named = [pair for pair in (labels, groups) if pair]
+    wanted = Wanted(inputs, [*(name for name, _ in named), *preprocess.spec.text])
+    reading = _Reading(path, inputs, place, named, preprocess)
+    try:
+        for chunk in reader(path, wanted):
+            reading.add(chunk)
+    except OSError as error:
+        fix = "make it readable, and leave room for a copy of its tensors in TMPDIR"
+        raise BadInput(place, f"cannot read {path}: {error}", fix) from None
+    if not reading.rows:
+        raise BadInput(place, f"{path.name} has no rows", "give at least one, below any header")
+    return Rows(
+        path.name,
+        {name: column for name, column in reading.columns.items() if column.shapes},
+        np.arange(reading.rows),
+        reading.labels(labels) if labels else None,
+        np.concatenate(reading.kept[groups]).astype(str) if groups else None,
+        np.array(reading.lines) if reading.lines else None,
+        tuple(dict.fromkeys(wanted.notes + reading.notes)),
+    )
+
+
+class _Reading:
+    def __init__(
+        self,
+        path: Path,
+        inputs: Sequence[Tensor],
+        place: str,
+        named: list[Named],
+        preprocess: Preprocess,
+    ) -> None:
+        self._path, self._inputs, self._place, self._preprocess = path, inputs, place, preprocess
+        self.columns = {tensor.name: Column(tensor.dtype) for tensor in inputs}
+        self.kept: dict[Named, list[Array]] = {pair: [] for pair in named}
+        self.rows, self.lines, self.notes = 0, array("q"), list[str]()
+        self._chunk = Chunk({}, 0)
+
+    def add(self, chunk: Chunk) -> None:
+        self._chunk = chunk
+        given = self._made_inputs()
+        for tensor in self._inputs:
+            cells = given.get(tensor.name)
+            if cells is None and not tensor.optional:
+                cause = f"{self._path.name} has nothing for the model's input '{tensor.name}'"
+                has = ", ".join(list(chunk.columns)[:20]) or "none"
+                fix = f"name a column after each input, or see 'preprocess'; the file has: {has}"
+                raise BadInput(self._place, cause, fix)
+            self._store(tensor, [None] * chunk.rows if cells is None else cells)
+        for (name, place), kept in self.kept.items():
+            if (key := self._find(name)) is None:
+                cause = f"{self._path.name} has no column '{name}'"
+                raise BadInput(place, cause, suggest(name, chunk.columns))
+            kept.append(self._kept(key))
+        self.rows += chunk.rows
+        self.lines.extend(chunk.lines or ())
+
+    def labels(self, named: Named) -> Array:
+        """Numbers where all of them are, and otherwise names."""
+        try:
+            found = np.concatenate(self.kept[named])
+        except ValueError:
+            cause = f"the labels in {self._path.name} differ in shape"
+            raise BadInput(named[1], cause, "give each row as many as the others") from None
+        if found.dtype.kind != "U" or found.ndim > 1:
+            return found
+        words, which = np.unique(found, return_inverse=True)
+        try:
+            values: Array = np.array([numbers(str(w), self._chunk.decimal_comma) for w in words])
+        except (Misfit, ValueError):
+            return found
+        return values[which] if values.dtype.kind in "biuf" else found
+
+    def _find(self, name: str) -> str | None:
+        if name in self._chunk.columns:
+            return name
+        alike = [key for key in self._chunk.columns if plain_name(key) == plain_name(name)]
+        if len(alike) > 1:
+            cause = f"'{alike[0]}' and '{alike[1]}' in {self._path.name} could each be '{name}'"
+            raise BadInput(self._place, cause, "rename one")
+        return alike[0] if alike else None
+
+    def _made_inputs(self) -> dict[str, Any]:
+        columns, steps = self._chunk.columns, self._preprocess
+        if steps.spec.function:
+            return self._each(list(columns), lambda row: steps.by_function(row, self._inputs))
+        given = {t.name: columns[key] for t in self._inputs if (key := self._find(t.name))}
+        missing = [t for t in self._inputs if t.name not in given and not t.optional]
+        taken = {self._find(name) for name in (*given, *(name for name, _ in self.kept))}
+        spare = [key for key in columns if key not in taken]
+        if not missing:
+            return given
+        if steps.spec.tokenizer:
+            keys = self._text_columns(spare)
+            made = self._each(keys, lambda row: steps.by_tokenizer(list(row.values()), missing))
+            return given | made
+        for tensor in missing:
+            if (cells := self._from_others(tensor, spare, alone=len(missing) == 1)) is not None:
+                given[tensor.name] = cells
+        return given
+
+    def _text_columns(self, spare: list[str]) -> list[str]:
+        usual = next(filter(None, map(self._find, ("text", "file"))), None)
+        asked = self._preprocess.spec.text or (
+            [usual] if usual else spare if len(spare) == 1 else ["text"]
+        )
+        for name in asked:
+            if self._find(name) is None:
+                fix = f"name it in preprocess.text: {suggest(name, self._chunk.columns)}"
+                raise BadInput(self._place, f"{self._path.name} has no column '{name}'", fix)
+        return [str(self._find(name)) for name in asked]
+
+    def _from_others(self, tensor: Tensor, spare: list[str], alone: bool) -> Any:
+        """A folder's files; or a column for each of its values, numbered or all that are left."""
+        columns = self._chunk.columns
+        if self._chunk.names:
+            return columns["file"] if alone else None
+        pattern = re.compile(re.escape(plain_name(tensor.name)) + r"[_.\[]?(\d+)\]?")
+        numbered = {int(m[1]): key for key in spare if (m := pattern.fullmatch(plain_name(key)))}
+        keys = [numbered[index] for index in sorted(numbered)]
+        if not keys and alone and len(spare) == math.prod(tensor.shape[1:]) > 1:
+            keys = spare
+            self.notes.append(f"{self._path.name}: '{tensor.name}' is its columns, in their order")
+        if not keys or tensor.datatype == "BYTES":
+            return None
+        comma = self._chunk.decimal_comma
+
+        def joined(row: dict[str, Any]) -> dict[str, Any]:
+            return {"": [number(c, comma) if isinstance(c, str) else c for c in row.values()]}
+
+        return self._each(keys, joined)[""]
+
+    def _each(self, keys: list[str], make: Any) -> dict[str, list[Any]]:
+        made = []
+        for row in range(self._chunk.rows):
+            with self._at(row):
+                made.append(make({key: self._chunk.columns[key][row] for key in keys}))
+        return {
+            name: [row.get(name) for row in made] for name in {n: 0 for row in made for n in row}
+        }
+
+    def _store(self, tensor: Tensor, cells: Any) -> None:
+        column = self.columns[tensor.name]
+        if isinstance(cells, np.ndarray):
+            with self._at(0, tensor.name):
+                column.extend(fitted(cells, tensor))
+            return
+        arrays = [self._array(tensor, row, cell) for row, cell in enumerate(cells)]
+        start = 0
+        for kind, alike in groupby(arrays, lambda a: None if a is None else (a.shape, a.dtype)):
+            run: list[Any] = list(alike)
+            with self._at(start, tensor.name):
+                column.skip(len(run)) if kind is None else column.extend(
+                    fitted(np.stack(run), tensor)
+                )
+            start += len(run)
+
+    def _array(self, tensor: Tensor, row: int, cell: Any) -> Array | None:
+        if isinstance(cell, dict) and "bytes" in cell:  # an image, as Hugging Face stores one
+            cell = cell["bytes"]
+        if tensor.optional and (cell is None or (isinstance(cell, str) and not cell.strip())):
+            return None
+        with self._at(row, tensor.name):
+            if cell is None:
+                raise Misfit("it has no value", "give it one, or remove the row")
+            if isinstance(cell, Path | bytes):
+                cell = self._preprocess.from_file(cell, tensor)
+            return as_array(cell, tensor, self._chunk.decimal_comma)
+
+    def _kept(self, key: str) -> Array:
+        cells = self._chunk.columns[key]
+        if isinstance(cells, np.ndarray):
+            return cells.copy()
+        cells = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
+        for row, cell in enumerate(cells):
+            with self._at(row, key):
+                if cell is None or cell == "" or isinstance(cell, dict):
+                    raise Misfit("it has no value", "give it one, or remove the row")
+        with self._at(0, key):
+            try:
+                kept = np.array(cells)
+            except ValueError:
+                raise Misfit("from here on they differ in shape", "make them alike") from None
+        return kept.astype(str) if kept.dtype.kind == "O" else kept
+
+    @contextmanager
+    def _at(self, row: int, name: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Misfit as error:
+            chunk, at = self._chunk, row + error.row
+            where = (
+                f"{self._path.name}/{chunk.names[at]}"
+                if chunk.names
+                else f"{self._path.name}:{chunk.lines[at]}"
+                if chunk.lines
+                else f"{self._path.name}, row {self.rows + at}"
+            )
+            place = f"{self._place}: {where}" + (f", '{name}'" if name else "")
+            raise BadInput(place, error.cause, error.fix) from None

@@ -1,0 +1,28 @@
+"""Opens a text file in the encoding that it is in."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from charset_normalizer import from_bytes
+
+from autotune.errors import BadInput
+
+SAMPLE_BYTES = 2**16
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    with path.open("rb") as binary:
+        sample = binary.read(SAMPLE_BYTES)
+    if len(sample) == SAMPLE_BYTES and b"\0" not in sample:
+        sample = sample.rstrip(bytes(range(128, 256)))  # or it may end within a character
+    guess = from_bytes(sample, cp_isolation=ENCODINGS).best()
+    encoding = guess.encoding if guess and guess.encoding != "utf_8" else "utf-8-sig"
+    try:
+        with path.open(encoding=encoding, newline="") as file:
+            yield file
+    except UnicodeError:
+        raise BadInput(path, "this is not text in one encoding", "save it as UTF-8") from None
