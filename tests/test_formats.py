@@ -90,6 +90,7 @@ def test_binary_formats(tmp_path):
         ("d.csv", CLEAN + "1,2,\n", r"d\.csv:5, 'label': it has no value"),
         ("d.csv", CLEAN + '"1,234",2,0\n', r"d\.csv:5: '1,234' is not a number"),
         ("d.csv", CLEAN + '"1,2,0\n', r"d\.csv:5: this is not CSV"),
+        ("d.csv", "a;b;label\n1,5;2;0\n1.234;2;0\n", r"d\.csv:3: 'a' has both 1,5 and 1\.234"),
         ("d.csv", "x,x,label\n1,2,0\n", "two columns are 'x'"),
         ("d.csv", "x_0,x_1,label\n", "has no rows"),
         ("d.jsonl", json.dumps(ROWS[0]) + '\n\n{"x": [1, 2', r"d\.jsonl:3: this is not JSON"),

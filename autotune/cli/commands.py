@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from autotune import __version__
-from autotune.errors import NothingMeetsStudy
+from autotune.errors import BadInput, NothingMeetsStudy
 
 if TYPE_CHECKING:
     from autotune.study.words import Run
@@ -72,6 +72,46 @@ def demo(
     study = write_quickstart(folder)
     print_line(f"The quickstart study is {study}", stderr=True)
     run(study, overrides, fresh=False, store=store, as_json=as_json)
+
+
+@app.command()
+def init(
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="A file, a folder or hf://...")
+    ] = None,
+    analyzer: Annotated[
+        Path | None,
+        typer.Option("--from-model-analyzer", metavar="FILE", help="Convert that tool's YAML."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="By default named after the model."),
+    ] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a commented study, fitted to a model and this machine."""
+    from autotune.cli.output import print_json, print_line, print_warnings
+    from autotune.report import documents
+    from autotune.workflows.home import find_home
+    from autotune.workflows.init import from_model_analyzer, init
+
+    if model and not analyzer:
+        written = [init(model, output, overrides or (), find_home())]
+    elif analyzer and not model:
+        written = from_model_analyzer(analyzer, output, overrides or ())
+    else:
+        raise BadInput("init", "it needs one source", "give MODEL or --from-model-analyzer FILE")
+    warnings = [warning for study in written for warning in study.warnings]
+    print_warnings(warnings)
+    if as_json:
+        studies = [{"path": str(s.path), "not_carried_over": s.not_carried_over} for s in written]
+        print_json(documents.document(studies=studies, warnings=warnings))
+        return
+    for study in written:
+        print_line(
+            f"Wrote {study.path}. To tune: {shlex.join([_own_name(), 'run', str(study.path)])}"
+        )
 
 
 @app.command()

@@ -15,6 +15,10 @@ LOWER_PRECISIONS = {
 GPU_INSTANCES = 4
 
 
+def longest_delay_us(target: Target) -> int:
+    return min(int(min(target.bounds_ms.values()) * 250), 10**6)
+
+
 def default_search_space(
     baseline: Config, target: Target, cores: int, has_evaluation: bool
 ) -> SearchSpace:
@@ -33,10 +37,7 @@ def default_search_space(
     return SearchSpace.model_validate(
         {
             "max_batch_size": [n for n in sizes if n <= given or not declared],
-            "queue_delay_us": {
-                "min": 0,
-                "max": min(int(min(target.bounds_ms.values()) * 250), 10**6),
-            },
+            "queue_delay_us": {"min": 0, "max": longest_delay_us(target)},
             "instance_count": [*powers, most],
             "backends": {"tensorrt": {"cuda_graphs": [False, True]}},
         }

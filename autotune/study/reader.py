@@ -28,7 +28,12 @@ def read_study(path: Path, overrides: Sequence[str] = ()) -> StudyFile:
     for override in overrides:
         if override.startswith("search_space."):
             _inline_search_space(values, places, path)
-        _apply(override, values, places)
+        apply_override(override, values, places)
+    return make_study(values, places, path)
+
+
+def make_study(values: dict[str, Any], places: dict[str, str], path: Path) -> StudyFile:
+    """`path` is where its file is, or will be."""
     _inline_search_space(values, places, path)
     values = {"name": path.stem} | _without_blanks(values)
     objectives = values.get("objectives")
@@ -71,7 +76,7 @@ def _inline_search_space(values: dict[str, Any], places: dict[str, str], study: 
     places |= inner
 
 
-def _apply(override: str, values: dict[str, Any], places: dict[str, str]) -> None:
+def apply_override(override: str, values: dict[str, Any], places: dict[str, str]) -> None:
     key, equals, text = override.partition("=")
     source = f"--set {key if key.startswith('server') else override}"  # it may hold a secret
     if not equals or not all(key.split(".")):

@@ -1,6 +1,7 @@
 """CSV and TSV, as programs and spreadsheets write them."""
 
 import csv
+import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -11,7 +12,9 @@ from autotune.data.text import open_text
 from autotune.errors import BadInput
 
 LOOKED_AT = 50
+MARKED = re.compile(r" *[-+]?\d+([.,])(\d+) *")
 MOST_CELL_CHARACTERS = 2**26
+Record = tuple[int, dict[str, Any], int]
 
 
 def read(path: Path, wanted: Wanted) -> Iterator[Chunk]:
@@ -36,14 +39,34 @@ def read(path: Path, wanted: Wanted) -> Iterator[Chunk]:
             skipinitialspace=quoted and delimiter == ",",
             strict=True,
         )
-        yield from chunked(_records(reader, path, skipped), decimal_comma=delimiter != ",")
+        records = _records(reader, path, skipped)
+        if delimiter == ",":
+            yield from chunked(records)
+        else:
+            yield from chunked(_with_one_mark(records, path), decimal_comma=True)
+
+
+def _with_one_mark(records: Iterator[Record], path: Path) -> Iterator[Record]:
+    """Where a column has both marks, one before three digits may be for thousands."""
+    seen: dict[str, dict[str, re.Match[str]]] = {}
+    for record in records:
+        for name, cell in record[1].items():
+            if match := MARKED.fullmatch(cell):
+                marks = seen.setdefault(name, {})
+                if match[1] not in marks or len(match[2]) == 3:
+                    marks[match[1]] = match
+                if len(marks) == 2 and any(len(each[2]) == 3 for each in marks.values()):
+                    both = " and ".join(each[0].strip() for each in marks.values())
+                    cause = f"'{name}' has both {both}, so one of the marks may be for thousands"
+                    raise BadInput(f"{path}:{record[0]}", cause, "write numbers with no grouping")
+        yield record
 
 
 def _headers(
     lines: list[str], delimiters: str, names: set[str]
 ) -> Iterator[tuple[tuple[int, int], tuple[str, int]]]:
     """Each line under each delimiter, with its merit as the header: the columns that we look for,
-    and then its width. Rows of numbers end the search."""
+    and then its width."""
     for number, line in enumerate(lines):
         split = {
             d: next(csv.reader([line.strip()], delimiter=d, skipinitialspace=True), [])
@@ -78,7 +101,7 @@ def _is_quoted(lines: list[str], delimiter: str) -> bool:
         return False
 
 
-def _records(reader: Any, path: Path, skipped: int) -> Iterator[tuple[int, dict[str, Any], int]]:
+def _records(reader: Any, path: Path, skipped: int) -> Iterator[Record]:
     header: list[str] = []
     line = skipped + 1
     try:

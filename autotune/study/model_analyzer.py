@@ -1,0 +1,157 @@
+"""Model Analyzer's YAML in; for each of its models, a study's values and the keys that are lost."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import BadInput
+from autotune.study.document import read_document
+from autotune.study.values import listed
+
+Values = dict[str, Any]
+LAUNCHES = {"local": "local", "docker": "docker", "remote": "attach"}
+OBJECTIVES = {
+    "perf_throughput": "throughput",
+    "gpu_used_memory": "memory",
+    "cpu_used_ram": "memory",
+    **{f"perf_latency_{kind}": "latency" for kind in ("avg", "p90", "p95", "p99")},
+}
+TUNED = "model_config_parameters."
+RENAMED = {
+    "latency_budget": "target.p99_ms",
+    **{f"constraints.perf_latency_p{p}.max": f"target.p{p}_ms" for p in (90, 95, 99)},
+    "constraints.gpu_used_memory.max": "constraints.gpu_memory_mb",
+    "constraints.cpu_used_ram.max": "constraints.host_memory_mb",
+    "client_protocol": "server.protocol",
+    "gpus": "server.gpus",
+    "optuna_max_trials": "budget.trials",
+    f"{TUNED}max_batch_size": "search_space.max_batch_size",
+    f"{TUNED}instance_group.count": "search_space.instance_count",
+    f"{TUNED}dynamic_batching.max_queue_delay_microseconds": "search_space.queue_delay_us",
+    f"{TUNED}dynamic_batching.preferred_batch_size": "search_space.preferred_batch_size",
+}
+BY_LAUNCH = {
+    "local": {"triton_server_path": "binary"},
+    "docker": {"triton_docker_image": "image"},
+    "attach": {
+        "triton_http_endpoint": "url",
+        "triton_grpc_endpoint": "grpc_url",
+        "triton_metrics_url": "metrics_url",
+    },
+}
+
+
+def convert(path: Path, folder: Path) -> dict[str, tuple[Values, list[str]]]:
+    """Its paths are from the working folder, and a study's are from `folder`."""
+    document, _ = read_document(path, "--from-model-analyzer")
+    if not isinstance(document, dict) or not all(
+        document.get(key) for key in ("model_repository", "profile_models")
+    ):
+        cause = "it lacks model_repository or profile_models"
+        raise BadInput(path, cause, "add those that you give Model Analyzer on its command line")
+    models, repository = document.pop("profile_models"), Path(str(document.pop("model_repository")))
+    return {
+        # A model's own section takes the place of the general one.
+        name: _study(dict(_flat(document | own)), _from(folder, repository / name), folder)
+        for name, own in _models(models)
+    }
+
+
+def _from(folder: Path, path: Path) -> str:
+    return str(path) if path.is_absolute() else os.path.relpath(path, folder)
+
+
+def _models(models: Any) -> Iterator[tuple[str, Values]]:
+    for entry in models.split(",") if isinstance(models, str) else listed(models):
+        for name, own in entry.items() if isinstance(entry, dict) else [(entry, None)]:
+            yield str(name).strip(), own if isinstance(own, dict) else {}
+
+
+def _flat(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """A list of one mapping is that mapping."""
+    while isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
+        value = value[0]
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _flat(inner, f"{path}.{key}" if path else key)
+    elif value is not None:
+        yield path, value
+
+
+def _study(keys: Values, model: str, folder: Path) -> tuple[Values, list[str]]:
+    """Each key that is carried over is taken out of `keys`."""
+    space = _ranges(keys)
+    study: Values = {"model": model, "search_space": space, "server": _server(keys)}
+    for theirs, ours in RENAMED.items():
+        if theirs in keys:
+            section, key = ours.split(".")
+            study.setdefault(section, {})[key] = keys.pop(theirs)
+    kinds = listed(keys.get(f"{TUNED}instance_group.kind", []))
+    if kinds and all(kind in ("KIND_CPU", "KIND_GPU") for kind in kinds):
+        space["device"] = [
+            kind[5:].lower() for kind in listed(keys.pop(f"{TUNED}instance_group.kind"))
+        ]
+    if str(keys.pop("cpu_only", "")).lower() == "true":
+        space["device"] = "cpu"
+    for key in [key for key in keys if key.startswith(TUNED)]:
+        if not key.startswith(f"{TUNED}instance_group") and dict not in map(
+            type, listed(keys[key])
+        ):
+            space.setdefault("config", {})[key.removeprefix(TUNED)] = keys.pop(key)
+    inputs = listed(keys.get("perf_analyzer_flags.input-data", []))
+    if len(inputs) == 1 and str(inputs[0]).endswith(".json"):
+        del keys["perf_analyzer_flags.input-data"]
+        study["workload"] = {"inputs": _from(folder, Path(inputs[0]))}
+    if objectives := _objectives(keys):
+        study |= {
+            "objectives": list(dict.fromkeys([*objectives, "throughput", "quality"])),
+            "pick": objectives[0],
+        }
+    return {key: value for key, value in study.items() if value}, list(keys)
+
+
+def _ranges(keys: Values) -> Values:
+    """Its automatic search: batch sizes by doubling up to 128, and up to 5 instances."""
+
+    def bounds(name: str, most: int) -> list[int]:
+        ends = {f"run_config_search_min_{name}": 1, f"run_config_search_max_{name}": most}
+        return [
+            int(keys.pop(k)) if str(keys.get(k)).isdecimal() else usual for k, usual in ends.items()
+        ]
+
+    if str(keys.pop("run_config_search_disable", "")).lower() == "true":
+        return {}
+    (least, most), (low, high) = bounds("model_batch_size", 128), bounds("instance_count", 5)
+    sizes = [max(1, least) << power for power in range(13) if max(1, least) << power <= most]
+    return {"max_batch_size": sizes, "instance_count": {"min": low, "max": high}}
+
+
+def _server(keys: Values) -> Values:
+    launch = LAUNCHES.get(str(keys.get("triton_launch_mode")))
+    if launch is None:
+        return {}
+    del keys["triton_launch_mode"]
+    server = {"launch": launch} | ({"url": "localhost:8000"} if launch == "attach" else {})
+    if keys.get("triton_server_path") == "tritonserver":  # its default, which means PATH
+        del keys["triton_server_path"]
+    server |= {
+        ours: str(keys.pop(theirs)) for theirs, ours in BY_LAUNCH[launch].items() if theirs in keys
+    }
+    return {
+        k: f"http://{v}" if k.endswith("url") and "://" not in v else v for k, v in server.items()
+    }
+
+
+def _objectives(keys: Values) -> list[str]:
+    """The weightiest first."""
+    for name in listed(keys.pop("objectives", [])):
+        keys[f"objectives.{name}"] = "1"
+    weights = {
+        name: float(weight)
+        if (weight := str(keys.pop(f"objectives.{name}"))).replace(".", "", 1).isdecimal()
+        else 1
+        for name in OBJECTIVES
+        if f"objectives.{name}" in keys
+    }
+    return [OBJECTIVES[name] for name in sorted(weights, key=lambda name: -weights[name])]

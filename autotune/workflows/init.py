@@ -1,0 +1,149 @@
+"""autotune init: a first study, fitted to a model or carried over from Model Analyzer."""
+
+import copy
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import BadInput
+from autotune.measure.calibration import idle
+from autotune.search.defaults import longest_delay_us
+from autotune.study.model_analyzer import convert
+from autotune.study.reader import apply_override, make_study
+from autotune.study.spec import Target
+from autotune.study.writer import study_text
+from autotune.workflows.baseline import baseline_must_work, open_lab
+from autotune.workflows.home import Home
+from autotune.workflows.prepare import Prepared, prepare
+
+ROOM_TO_QUEUE = 8  # times a lone request's latency
+TARGETS_MS = [step * 10**power for power in range(1, 6) for step in (2, 5, 10)]
+GUESSED_MS = 100
+LONE_REQUEST_MS = 60_000
+
+
+@dataclass(frozen=True)
+class Written:
+    path: Path
+    warnings: tuple[str, ...] = ()
+    not_carried_over: tuple[str, ...] = ()
+
+
+def init(model: str, output: Path | None, overrides: Sequence[str], home: Home) -> Written:
+    """It loads the model, so that what it writes is known to run."""
+    folder = output.parent if output else Path()
+    if "://" in model:
+        name, source = model.removeprefix("hf://").split("/")[:2][-1].partition("@")[0], model
+    else:
+        given = Path(model).expanduser()
+        name = given.resolve().name if given.is_dir() else given.stem
+        source = str(given) if given.is_absolute() else os.path.relpath(given, folder)
+    path = output or _named(name)
+    _refuse_existing([path])
+    values: dict[str, Any] = {"model": source}
+    places = {"model": "MODEL"}
+    for override in overrides:
+        apply_override(override, values, places)
+    patient = {"target": {"p99_ms": LONE_REQUEST_MS}}
+    job = prepare(make_study(patient | copy.deepcopy(values), places, path))
+    with home.measuring(job.study.name):
+        lab = open_lab(job, home.variants)
+        with baseline_must_work(job, lab), lab.deployed(job.space.baseline) as rig:
+            lone_ms = idle(rig).latency_ms
+    heading = [
+        f"Check it with 'autotune check {path.name}', and tune with 'autotune run {path.name}'."
+    ]
+    if "target" not in values:
+        target = next((ms for ms in TARGETS_MS if ms >= ROOM_TO_QUEUE * lone_ms), TARGETS_MS[-1])
+        values["target"] = {"p99_ms": target}
+        heading.append(
+            f"Set your own target: this one is from a lone request's {lone_ms:.2g} ms here."
+        )
+    values.setdefault("search_space", _space(job, values["target"]))
+    values.setdefault("budget", {"minutes": 10, "trials": 40})
+    _write(path, study_text(values, heading, _examples(job, values)))
+    return Written(path, tuple(note for note in job.notes if "batching is not tuned" in note))
+
+
+def from_model_analyzer(
+    config: Path, output: Path | None, overrides: Sequence[str]
+) -> list[Written]:
+    """A study for each of its models. Nothing is loaded, since they may be on another machine."""
+    studies = convert(config, output.parent if output else Path())
+    if output and len(studies) > 1:
+        cause = f"{config} has {len(studies)} models, and each gets a study"
+        raise BadInput("--output", cause, "leave it out, to have them named after the models")
+    paths = [output or _named(name) for name in studies]
+    _refuse_existing(paths)
+    texts, written = [], []
+    for path, (values, lost) in zip(paths, studies.values(), strict=True):
+        places = dict.fromkeys(values, str(config))
+        for override in overrides:
+            apply_override(override, values, places)
+        warnings = [f"not carried over: {', '.join(lost)}"] if lost else []
+        if "target" not in values:
+            values["target"] = {"p99_ms": GUESSED_MS}
+            warnings.append(f"it gives no latency bound, so p99_ms is {GUESSED_MS}: set your own")
+        make_study(copy.deepcopy(values), places, path)
+        heading = [
+            f"From Model Analyzer's {config.name}.",
+            *(f"Not carried over: {k}" for k in lost),
+        ]
+        texts.append(study_text(values, heading, {"quality": _quality_example(["each input"])}))
+        written.append(Written(path, tuple(f"{path}: {w}" for w in warnings), tuple(lost)))
+    for path, text in zip(paths, texts, strict=True):
+        _write(path, text)
+    return written
+
+
+def _named(name: str) -> Path:
+    return Path(re.sub(r"[^\w.-]+", "_", name).lstrip(".-") + ".yaml")
+
+
+def _refuse_existing(paths: Sequence[Path]) -> None:
+    for path in paths:
+        if os.path.lexists(path) or paths.count(path) > 1:
+            raise BadInput(path, "this file exists", "move it, or name another with --output")
+        if not path.parent.is_dir():
+            raise BadInput(path, "its folder does not exist", "make it first")
+
+
+def _write(path: Path, text: str) -> None:
+    with path.open("x", encoding="utf-8") as file:
+        file.write(text)
+
+
+def _space(job: Prepared, target: dict[str, Any]) -> dict[str, Any]:
+    """The default space, spelt out, less what cannot run here."""
+    variants, space = job.space.variants, dict[str, Any]()
+    for knob in ("backend", "precision"):
+        if len(found := list(dict.fromkeys(getattr(v, knob) for v in variants if not v.name))) > 1:
+            space[knob] = found
+    menu = job.space.menus[variants[0]]
+    if max(menu.batch_sizes) > 1:
+        delay = longest_delay_us(Target.model_validate(target))
+        space |= {"max_batch_size": menu.batch_sizes, "queue_delay_us": {"min": 0, "max": delay}}
+    space["instance_count"] = menu.knobs["instance_count"]
+    if any("cuda_graphs" in each.settings for each in job.space.menus.values()):
+        space["cuda_graphs"] = [False, True]
+    return space
+
+
+def _quality_example(columns: Sequence[str]) -> str:
+    data = f"data: eval.npz    # or a table or a folder, with: {', '.join(columns)}"
+    return f"quality:\n  {data}\n  labels: label\n  max_drop: 1%"
+
+
+def _examples(job: Prepared, values: dict[str, Any]) -> dict[str, str]:
+    columns = [f"{tensor.name} {list(tensor.shape)}" for tensor in job.model.inputs]
+    examples = {
+        "workload": "workload:\n  inputs: requests.npz",
+        "quality": _quality_example(columns),
+    }
+    examples = {key: text for key, text in examples.items() if key not in values}
+    if job.model.precision == "fp32" and "precision" not in values["search_space"]:
+        examples["search_space"] = "  precision: [fp32, fp16, int8]    # once quality is checked"
+    return examples

@@ -1,0 +1,90 @@
+"""Writes docs/study.schema.json, for editors, from the study's types."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from autotune.study.server import LAUNCHES
+from autotune.study.space import BACKENDS, PRECISIONS, QUANTIZATIONS
+from autotune.study.spec import OBJECTIVES, Study
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+WORDS = {
+    "backend": BACKENDS,
+    "precision": PRECISIONS,
+    "quantization": QUANTIZATIONS,
+    "device": ("cpu", "gpu"),
+    "provider": ("cuda", "tensorrt"),
+    "objectives": OBJECTIVES,
+    "pick": OBJECTIVES,
+    "launch": ("auto", *LAUNCHES),
+    "protocol": ("http", "grpc"),
+}
+TEXT = {"type": "string"}
+AMOUNT, RANGE = ({"$ref": f"#/$defs/{name}"} for name in ("Amount", "Range"))
+AN_AMOUNT = {
+    "type": ["number", "string"],
+    "pattern": r"^\s*[-+]?[\d._]+([eE][-+]?\d+)?\s*[a-zA-Z%]*$",
+}
+A_RANGE = {
+    "type": "object",
+    "properties": {"min": AMOUNT, "max": AMOUNT},
+    "required": ["min", "max"],
+    "additionalProperties": False,
+}
+# What a section may be written as, beside a mapping.
+SHORT_FORMS = {
+    "SearchSpace": TEXT,
+    "OwnVariant": TEXT,
+    "Arrivals": {"enum": ["poisson", "constant"]},
+}
+
+
+def loosened(node: Any, key: str) -> Any:
+    """As the reader takes it: with units, in any letter case, and one value for a list."""
+    if "anyOf" in node:
+        return loosened(node["anyOf"][0], key)  # the other is null
+    if "$ref" in node:
+        name = node["$ref"].rpartition("/")[2]
+        if name == "MaxDrop":
+            return AMOUNT
+        return {"anyOf": [{"$ref": node["$ref"]}, *filter(None, [SHORT_FORMS.get(name)])]}
+    match node["type"]:
+        case "array":
+            one = loosened(node["items"], key)
+            ranged = [RANGE] if node["items"].get("type") == "integer" else []
+            return {"anyOf": [one, {"type": "array", "items": one}, *ranged]}
+        case "object":
+            inner = {} if key == "config" else loosened(node["additionalProperties"], "")
+            return {"type": "object", "additionalProperties": inner}
+        case "number" | "integer":
+            return AMOUNT
+        case "string" if key in WORDS:
+            pattern = "|".join("".join(f"[{c}{c.upper()}]" for c in word) for word in WORDS[key])
+            return {"anyOf": [{"enum": list(WORDS[key])}, TEXT | {"pattern": f"^({pattern})$"}]}
+        case "string":
+            return {"type": ["string", "number"]}
+    return {"type": node["type"]}
+
+
+def schema() -> dict[str, Any]:
+    strict = Study.model_json_schema()
+    sections = strict["$defs"]
+
+    def section(node: dict[str, Any]) -> dict[str, Any]:
+        properties = {key: loosened(inner, key) for key, inner in node["properties"].items()}
+        required = [key for key in node.get("required", ()) if key != "name"]
+        shape = {"type": "object", "properties": properties, "additionalProperties": False}
+        return shape | ({"required": required} if required else {})
+
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "An autotune study",
+        **section(strict),
+        "$defs": {name: section(node) for name, node in sections.items() if name != "MaxDrop"}
+        | {"Amount": AN_AMOUNT, "Range": A_RANGE},
+    }
+
+
+if __name__ == "__main__":
+    (DOCS / "study.schema.json").write_text(json.dumps(schema(), indent=1) + "\n")
