@@ -5,7 +5,7 @@ from sklearn import metrics as sk
 from autotune.errors import BadInput
 from autotune.model.signature import Tensor
 from autotune.quality.metrics import find_metric
-from autotune.quality.outputs import BadOutputs, gather
+from autotune.quality.outputs import BadOutputs, gather, joined
 from autotune.quality.verdict import MetricFailed, compare, score
 from autotune.study.spec import MaxDrop
 
@@ -148,3 +148,9 @@ def test_malformed_outputs(answer, words):
 def test_one_hot_labels_are_classes(name):
     function, one_hot = metric(name).function, np.eye(SCORES.shape[1])[LABELS]
     assert function(SCORES, one_hot) == function(SCORES, LABELS)
+
+
+def test_stretches_of_answers_join_whether_or_not_their_shapes_agree():
+    short, long = {"y": np.ones((2, 3))}, {"y": np.ones((1, 5))}
+    assert joined([short, short])["y"].shape == (4, 3)
+    assert [row.shape for row in joined([short, long])["y"]] == [(3,), (3,), (5,)]

@@ -36,6 +36,8 @@ def native_warnings(config: Config) -> list[str]:
 
 
 def _obstacle(config: Config, file: Path, measured: pbtxt.ModelConfig) -> str | None:
+    if config.pad_batches:
+        return "only the runner pads requests into a batch"
     if config.backend == "openvino" and config.precision == "fp16":
         return "Triton's OpenVINO backend cannot be asked for fp16"
     if config.backend != "pytorch":

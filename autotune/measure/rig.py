@@ -15,7 +15,7 @@ from autotune.load.schedule import Pattern
 from autotune.load.summary import Purpose, summarize
 from autotune.load.transport import Ledger, Payloads, Wire
 from autotune.serving.server import ConfigFailed, Deployment, RequestRefused, Totals
-from autotune.simulation.curve import BatchTimes
+from autotune.simulation.curve import BatchTimes, pooled
 from autotune.study.arrays import Array
 from autotune.study.spec import Target
 from autotune.study.words import Config, Failure, LatencySplit, Probe
@@ -54,13 +54,15 @@ class Rig:
         return min((instances + 1) * batch, max(SAFE_CONCURRENCY, batch + instances))
 
     def batches(self) -> BatchTimes:
-        """The batches that ran since the last call."""
+        """The batches that ran since the last call, by their size in requests."""
         before, self._totals = self._totals, self.deployment.totals().batches
-        ran = {}
+        ran: BatchTimes = {}
         for size, (total_ms, total) in self._totals.items():
             earlier_ms, earlier = before.get(size, (0.0, 0))
             if total > earlier:
-                ran[size] = ((total_ms - earlier_ms) / (total - earlier), total - earlier)
+                times = (total_ms - earlier_ms) / (total - earlier), total - earlier
+                requests = max(1, round(size / self.config.rows_per_request))
+                ran = pooled(ran, {requests: times})
         return ran
 
     def closed(self, concurrency: Sequence[int]) -> Timestamps:

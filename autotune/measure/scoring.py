@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from autotune.load.payloads import OnDemand
 from autotune.measure.rig import Rig
 from autotune.model.source import Model
 from autotune.quality.judge import Judge
-from autotune.quality.outputs import BadOutputs, Outputs, gather
+from autotune.quality.outputs import BadOutputs, Outputs, gather, joined
 from autotune.quality.verdict import MetricFailed, surely_fails
 from autotune.serving.server import ConfigFailed, RequestRefused
 from autotune.study.arrays import Array
@@ -18,7 +19,7 @@ from autotune.study.words import BatchedCheck, Failure, Quality
 
 UNJUDGED_ROWS = 32
 LOOKS = (128, 512, 2048, 8192, 32768)  # the rows after which a variant may be failed early
-BATCHED_ROWS = 5000
+BATCHED_ROWS, ROWS_AT_ONCE = 5000, 8192
 # With no metric, batching is wrong when this share of rows moves by this share of its length.
 GROSS_SHARE = 0.1
 GROSS_ERROR = 0.25
@@ -46,13 +47,15 @@ class Scorer:
         """No requests merge, so that anyone can repeat this score."""
         count = len(self.rows)
         concurrency = [rig.saturating_concurrency if rig.config.largest_batch == 1 else 1]
-        answers: list[bytes] = []
-        for look in (n for n in LOOKS if self._judge and self._reference and n <= count / 2):
-            answers += self._ask(rig, range(len(answers), look), concurrency)
-            if failed := self._failed_early(self._gather(rig, answers, "quality")):
+        looks = {n for n in LOOKS if self._judge and self._reference and n <= count / 2}
+        parts: list[Outputs] = []
+        # A stretch at a time, since an answer takes many times the room of the numbers in it.
+        for start, end in pairwise(sorted({*range(0, count, ROWS_AT_ONCE), *looks, count})):
+            rows = range(start, end)
+            parts.append(self._gather(rig, self._ask(rig, rows, concurrency), "quality", rows))
+            if end in looks and (failed := self._failed_early(joined(parts))):
                 return failed
-        answers += self._ask(rig, range(len(answers), count), concurrency)
-        outputs = self._gather(rig, answers, "quality")
+        outputs = joined(parts)
         first, self._reference = self._reference is None, self._reference or outputs
         if self._judge is None:
             self._alone[rig.config.answers] = outputs
@@ -119,7 +122,10 @@ class Scorer:
     ) -> Outputs:
         try:
             decoded = [rig.load.wire.decode(answer) for answer in answers]
-            return gather(decoded, self._outputs, self._reference)
+            reference = self._reference
+            if reference and isinstance(rows, range):
+                reference = {name: known[rows.start :] for name, known in reference.items()}
+            return gather(decoded, self._outputs, reference)
         except (BadOutputs, ValueError) as error:
             if isinstance(error, BadOutputs) and error.row is not None and not self._reference:
                 refusal = RequestRefused(failure, str(error))

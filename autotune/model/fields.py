@@ -19,6 +19,7 @@ RESERVED = {
     r"(sequence_batching|ensemble_scheduling|model_transaction_policy).*": "leave it out",
     r"parameters\.runner_(backend|precision).*": "use search_space.backend or precision",
     r"parameters\.(runner_threads|intra_op_thread_count).*": "use threads_per_instance",
+    r"parameters\.runner_pads.*": "use search_space.pad_batches",
     r"response_cache.*": "leave it out: the cache is off while measuring",
 }
 

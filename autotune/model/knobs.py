@@ -18,6 +18,10 @@ def render(given: ModelConfig, config: Config) -> str:
     _set_batching(tuned, config)
     _set_instances(tuned, config)
     set_threads(tuned, config)
+    if config.pad_batches:
+        tuned.parameters["runner_pads"].string_value = "true"
+        for tensor in (tensor for tensor in tuned.input if -1 in tensor.dims):
+            tensor.allow_ragged_batch = True
     if config.cuda_graphs is not None:
         tuned.optimization.cuda.graphs = config.cuda_graphs
     specs = tuned.optimization.cuda.graph_spec

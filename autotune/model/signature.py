@@ -14,6 +14,7 @@ class Tensor:
     datatype: str  # as in requests: FP32, INT64, BYTES
     shape: tuple[int, ...]  # in one request, with any batch axis; -1 is any size
     optional: bool = False
+    batched: bool = False  # its first axis is the batch's, of which a request may carry more
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -21,8 +22,9 @@ class Tensor:
         return dtype
 
     def fits(self, shape: tuple[int, ...]) -> bool:
-        return len(shape) == len(self.shape) and all(
-            wanted in (-1, size) for wanted, size in zip(self.shape, shape, strict=True)
+        own = (-1, *self.shape[1:]) if self.batched else self.shape
+        return len(shape) == len(own) and all(
+            wanted in (-1, size) for wanted, size in zip(own, shape, strict=True)
         )
 
 
@@ -34,6 +36,7 @@ def tensors(entries: Any, batched: bool) -> tuple[Tensor, ...]:
             model_config_pb2.DataType.Name(entry.data_type)[5:].replace("STRING", "BYTES"),
             (1,) * batched + tuple(entry.dims),
             getattr(entry, "optional", False),
+            batched,
         )
         for entry in entries
     )

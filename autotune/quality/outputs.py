@@ -34,6 +34,16 @@ def gather(
     return outputs
 
 
+def joined(parts: Sequence[Outputs]) -> Outputs:
+    def rows_of(name: str) -> Array:
+        own = [part[name] for part in parts]
+        if len({rows.shape[1:] for rows in own}) == 1:
+            return np.concatenate(own)
+        return _ragged([row for rows in own for row in rows])
+
+    return {name: rows_of(name) for name in parts[0]}
+
+
 def _check_numbers(name: str, rows: list[Array], expected: Array | None) -> None:
     """An infinity may be meant, as in masked logits: it is wrong where the baseline has none."""
     if rows[0].dtype.kind != "f":
@@ -50,8 +60,10 @@ def _check_numbers(name: str, rows: list[Array], expected: Array | None) -> None
 def _stack(rows: list[Array], tensor: Tensor) -> Array:
     if tensor.shape[0] in (1, -1) and all(row.ndim > 1 and len(row) == 1 for row in rows):
         rows = [row[0] for row in rows]  # drop the batch axis
-    if len({row.shape for row in rows}) == 1:
-        return np.stack(rows)
+    return np.stack(rows) if len({row.shape for row in rows}) == 1 else _ragged(rows)
+
+
+def _ragged(rows: Sequence[Array]) -> Array:
     ragged = np.empty(len(rows), object)
     for index, row in enumerate(rows):
         ragged[index] = row

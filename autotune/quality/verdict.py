@@ -19,6 +19,9 @@ class MetricFailed(Exception):
 
 def score(metric: Metric, outputs: Array, truth: Array) -> float:
     try:
+        if metric.against_baseline and not metric.file and _ragged(outputs, truth):
+            # Each token then counts as a row.
+            outputs, truth = np.concatenate(list(outputs)), np.concatenate(list(truth))
         # Copies, since the user's function may write to them.
         value = float(metric.function(outputs.copy(), truth.copy()))
     except Exception as error:
@@ -27,6 +30,10 @@ def score(metric: Metric, outputs: Array, truth: Array) -> float:
     if not math.isfinite(value):
         raise MetricFailed(f"{metric.name} came out as {value}")
     return value
+
+
+def _ragged(*sides: Array) -> bool:
+    return any(side.ndim == 1 and isinstance(side[0], np.ndarray) for side in sides)
 
 
 def compare(
@@ -61,6 +68,10 @@ def surely_fails(quality: Quality) -> bool:
 
 def _same(outputs: Array, reference: Array) -> bool:
     """Equal but for fp32 rounding: the same function, so no other rows could tell them apart."""
+    if _ragged(outputs, reference):
+        outputs, reference = (np.concatenate([r.ravel() for r in s]) for s in (outputs, reference))
+    if outputs.shape != reference.shape:
+        return False
     if outputs.dtype.kind != "f":
         return all(map(np.array_equal, outputs, reference))
     typical = float(np.abs(reference[np.isfinite(reference)]).mean(dtype=float))

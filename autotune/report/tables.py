@@ -48,7 +48,7 @@ def _knobs(config: Config) -> list[str]:
     threads = f"x{config.threads_per_instance}" if config.threads_per_instance else ""
     delay = f"{config.queue_delay_us / 1e3:.3g}"
     label = "\n".join([config.label.replace("onnxruntime", "ort"), *config.setting_words])
-    return [label, str(config.largest_batch), delay, f"{config.instance_count}{threads}"]
+    return [label, str(config.batch_rows), delay, f"{config.instance_count}{threads}"]
 
 
 def _delta(trial: Trial) -> str:

@@ -39,6 +39,7 @@ def default_search_space(
             "max_batch_size": [n for n in sizes if n <= given or not declared],
             "queue_delay_us": {"min": 0, "max": longest_delay_us(target)},
             "instance_count": [*powers, most],
+            "pad_batches": [True, False],
             "backends": {"tensorrt": {"cuda_graphs": [False, True]}},
         }
         | ({"backend": ["onnxruntime", other]} if onnx else {})

@@ -20,6 +20,8 @@ class Limits:
     threaded: bool = False  # whether we can set its threads
     cores: int = 0  # for its instances to share; 0 leaves that to the backend
     own_threads: int | None = None
+    least_batch: int = 1  # that one request carries
+    pads: bool = False  # whether requests differ in length, and it can merge them by padding
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,11 @@ def make_menu(given: Config, asked: Knobs, limits: Limits) -> tuple[Menu, list[s
     elif (most := limits.most_batch) and max(asked.max_batch_size or [0]) > most:
         knobs["max_batch_size"] = tuple(sorted({min(n, most) for n in asked.max_batch_size or ()}))
         notes.append(f"{given.label} keeps to batches of {most}, the limit that it was built for")
+    if knobs["max_batch_size"] != (None,):
+        sizes = {max(limits.least_batch, size or 0) for size in knobs["max_batch_size"]}
+        knobs["max_batch_size"] = tuple(sorted(sizes))
+    if not limits.pads:
+        settings.pop("pad_batches", None)
     if not limits.threaded:
         knobs["threads_per_instance"] = (None,)
         if asked.threads_per_instance and not given.on_gpu:

@@ -14,7 +14,8 @@ def is_open(config: Config, trials: Sequence[Trial]) -> bool:
         if trial.feasible or tried.answers != config.answers:
             continue
         as_large = config.largest_batch >= tried.largest_batch
-        if trial.failure == "quality" or (trial.failure == "batching" and as_large):
+        padded = config.pad_batches or not tried.pad_batches
+        if trial.failure == "quality" or (trial.failure == "batching" and as_large and padded):
             return False
         alike = tried.settings.items() <= config.settings.items()
         broke = alike and trial.failure in ("load", "crash", "hang")
@@ -48,6 +49,7 @@ def needs_batching_check(config: Config, trials: Sequence[Trial]) -> bool:
     """Until confirmation, a pass at a larger batch size stands for the smaller ones."""
     return not any(
         trial.config.answers == config.answers
+        and bool(trial.config.pad_batches) >= bool(config.pad_batches)
         and trial.quality.batched is not None
         and trial.quality.batched.verdict != "fail"
         and trial.config.largest_batch >= config.largest_batch

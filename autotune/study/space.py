@@ -64,6 +64,9 @@ def _by_backend(value: Any) -> Iterator[tuple[str, Any]]:
     return ((str(name).lower(), knobs) for name, knobs in value.items())
 
 
+Switch = Annotated[tuple[bool, ...] | None, BeforeValidator(listed), AfterValidator(distinct)]
+
+
 class Knobs(Section):
     precision: Annotated[tuple[str, ...] | None, several(*PRECISIONS)] = None
     quantization: Annotated[tuple[str, ...], several(*QUANTIZATIONS)] = QUANTIZATIONS
@@ -73,9 +76,8 @@ class Knobs(Section):
     queue_delay_us: Annotated[tuple[int, ...] | None, knob(0, 60_000_000, microseconds)] = None
     instance_count: Annotated[tuple[int, ...] | None, knob(1, 256)] = None
     threads_per_instance: Annotated[tuple[int, ...] | None, knob(1, 1024)] = None
-    cuda_graphs: Annotated[
-        tuple[bool, ...] | None, BeforeValidator(listed), AfterValidator(distinct)
-    ] = None
+    cuda_graphs: Switch = None
+    pad_batches: Switch = None
     preferred_batch_size: Annotated[
         tuple[tuple[int, ...], ...] | None, BeforeValidator(_size_lists)
     ] = None

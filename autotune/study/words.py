@@ -17,7 +17,13 @@ Pairs = Annotated[
     BeforeValidator(lambda pairs: sorted(dict(pairs).items())),
     PlainSerializer(dict, return_type=dict[str, str]),
 ]
-SETTINGS = ("cuda_graphs", "preferred_batch_size", "max_queue_size", "queue_timeout_us")
+SETTINGS = (
+    "cuda_graphs",
+    "preferred_batch_size",
+    "max_queue_size",
+    "queue_timeout_us",
+    "pad_batches",
+)
 
 
 def digest(value: object) -> str:
@@ -62,11 +68,13 @@ class Config(Variant):
     queue_delay_us: int
     instance_count: int
     threads_per_instance: int | None = None  # None on a GPU, and for a model that sets its own
+    rows_per_request: int = 1  # not a knob: the mean batch that the workload's requests carry
     # The settings, which the simulation does not model. None leaves one as the model has it.
     cuda_graphs: bool | None = None
     preferred_batch_size: tuple[int, ...] | None = None
     max_queue_size: int | None = None
     queue_timeout_us: int | None = None
+    pad_batches: bool | None = None
     fields: Pairs = ()  # others of config.pbtxt, by path
 
     @property
@@ -82,7 +90,7 @@ class Config(Variant):
     @property
     def execution(self) -> object:
         """The settings that may change how long a batch takes."""
-        return bool(self.cuda_graphs), self.unbatched.fields
+        return bool(self.cuda_graphs), bool(self.pad_batches), self.unbatched.fields
 
     @property
     def unbatched(self) -> "Config":
@@ -97,6 +105,11 @@ class Config(Variant):
     @property
     def largest_batch(self) -> int:
         """How many requests the server may merge."""
+        return max(1, self.batch_rows // self.rows_per_request)
+
+    @property
+    def batch_rows(self) -> int:
+        """How many rows it may merge."""
         return max(1, self.max_batch_size) if self.dynamic_batching else 1
 
     @property
@@ -105,7 +118,7 @@ class Config(Variant):
         return digest(self.model_dump(exclude_defaults=True))[:12]
 
     def __str__(self) -> str:
-        parts = [self.label, f"batch {self.largest_batch}"]
+        parts = [self.label, f"batch {self.batch_rows}"]
         if self.queue_delay_us:
             parts.append(f"delay {self.queue_delay_us} us")
         parts.append(f"{self.instance_count} instance{'s' * (self.instance_count != 1)}")

@@ -38,5 +38,6 @@ def shape_profile(model: Model, sets: Sequence[Rows], batch_sizes: Sequence[int]
             "max": (sizes[-1], tuple(map(max, axes))),
         }
         for bound, (batch, shape) in bounds.items():
-            profile[bound][tensor.name] = (shape[0] * batch, *shape[1:])
+            rows = batch if model.config.max_batch_size else shape[0] * batch
+            profile[bound][tensor.name] = (rows, *shape[1:])
     return profile

@@ -1,8 +1,9 @@
 """Serves an ONNX, OpenVINO or PyTorch model in Triton's Python backend.
 
-This file is exported as model.py, so it imports nothing from autotune. It reads three parameters
-of config.pbtxt: runner_backend, runner_precision and runner_threads. A KIND_GPU instance runs on
-its GPU or fails to load, and there it takes ONNX Runtime's providers from the `optimization` block.
+This file is exported as model.py, so it imports nothing from autotune. It reads these parameters
+of config.pbtxt: runner_backend, runner_precision, runner_threads and runner_pads. A KIND_GPU
+instance runs on its GPU or fails to load, and there it takes ONNX Runtime's providers from the
+`optimization` block.
 """
 
 import json
@@ -189,6 +190,16 @@ def load_pytorch(instance: Instance) -> Engine:
 ENGINES = {"onnxruntime": load_onnxruntime, "openvino": load_openvino, "pytorch": load_pytorch}
 
 
+def _padded(parts: list[Array]) -> Array:
+    """With zeros at the end of each sequence, which in a mask hide what they stand beside."""
+    shape = (sum(map(len, parts)), max(part.shape[1] for part in parts), *parts[0].shape[2:])
+    batch, start = np.zeros(shape, parts[0].dtype), 0
+    for part in parts:
+        batch[start : start + len(part), : part.shape[1]] = part
+        start += len(part)
+    return batch
+
+
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         import triton_python_backend_utils
@@ -200,6 +211,9 @@ class TritonPythonModel:
         if USE_DLPACK and any(tensor["data_type"] == "TYPE_STRING" for tensor in tensors):
             raise RuntimeError("string tensors need numpy 1 in this Triton")
         self.merges = config["max_batch_size"] > 0
+        pads = setting.get("runner_pads") == "true"
+        self.padded = [t["name"] for t in config["input"] if pads and t.get("allow_ragged_batch")]
+        self.following: dict[str, list[tuple[int, int]]] = {}
         instance = Instance(
             Path(args["model_repository"]) / args["model_version"],
             setting["runner_precision"],
@@ -231,7 +245,12 @@ class TritonPythonModel:
             return self.triton.InferenceResponse(error=self.triton.TritonError(str(error)))
 
     def _merged(self, feeds: list[Arrays]) -> list[list[Array]]:
-        outputs = self.engine({name: np.concatenate([f[name] for f in feeds]) for name in feeds[0]})
+        def joined(name: str) -> Array:
+            parts = [feed[name] for feed in feeds]
+            return _padded(parts) if name in self.padded else np.concatenate(parts)
+
+        batch = {name: joined(name) for name in feeds[0]}
+        outputs = self.engine(batch)
         answers, start = [], 0
         for feed in feeds:
             end = start + len(next(iter(feed.values())))
@@ -240,7 +259,27 @@ class TritonPythonModel:
         for name, output in zip(self.outputs, outputs, strict=True):
             if len(output) != start:
                 raise RuntimeError(f"'{name}' has {len(output)} rows for a batch of {start}")
+        for name in self.padded:
+            for index, axis in self._following(name, feeds, outputs):
+                for feed, answer in zip(feeds, answers, strict=True):
+                    answer[index] = answer[index].take(range(feed[name].shape[1]), axis)
         return answers
+
+    def _following(
+        self, name: str, feeds: list[Arrays], outputs: list[Array]
+    ) -> list[tuple[int, int]]:
+        """Each output and axis that is as long as this input. An equal size may be chance, so this
+        is learnt once, from the shortest request alone."""
+        lengths = [feed[name].shape[1] for feed in feeds]
+        if name not in self.following and min(lengths) < max(lengths):
+            alone = self.engine(feeds[lengths.index(min(lengths))])
+            self.following[name] = [
+                (index, axis)
+                for index, (own, merged) in enumerate(zip(alone, outputs, strict=True))
+                for axis in range(1, merged.ndim)
+                if (own.shape[axis], merged.shape[axis]) == (min(lengths), max(lengths))
+            ]
+        return self.following.get(name, [])
 
     def _array(self, tensor: Any) -> Array:
         array: Array = np.from_dlpack(tensor) if USE_DLPACK else tensor.as_numpy()

@@ -16,6 +16,7 @@ from autotune.serving.server import Server
 from autotune.study.spec import Study, StudyFile
 from autotune.study.words import LeftOut, Variant
 from autotune.variants.catalogue import choose_variants, is_converted
+from autotune.workflows.shapes import most_carried, with_room
 from autotune.workflows.space import fit_space
 from autotune.workflows.subject import as_variant, open_subjects, placed
 
@@ -50,6 +51,9 @@ def prepare(file: StudyFile) -> Prepared:
     server, site, data = choice.server, choice.server.site, read_sets(file, model.inputs)
     if data.evaluation is not None:
         data = replace(data, evaluation=numbered(file, model, data.evaluation))
+    carried = most_carried(model, data)
+    model = with_room(model, carried, file.place("model"))
+    others = {n: with_room(m, carried, file.place(f"variants.{n}")) for n, m in others.items()}
     main = placed(file, model, server, data.workload, file.place("model"))
     own = [as_variant(file, n, m, model, server, data.workload) for n, m in others.items()]
 
@@ -66,7 +70,7 @@ def prepare(file: StudyFile) -> Prepared:
         raise BadInput(file.place("search_space"), f"no variant is left ({reasons})", fix)
     if any(v.quantization == "static" and is_converted(v, model) for v in variants):
         data = calibrated
-    space, knob_notes = fit_space(file, asked, main, variants, own, site, data.workload)
+    space, knob_notes = fit_space(file, asked, main, variants, own, site, data)
     if "energy" in study.objectives and not all(variant.on_gpu for variant in space.variants):
         fix = "remove it, or keep search_space.device to gpu"
         raise BadInput(file.place("objectives"), "energy is measured on a GPU alone", fix)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from autotune.data.rows import Rows
+from autotune.data.sets import DataSets
 from autotune.errors import BadInput, suggest
 from autotune.model import pbtxt
 from autotune.model.fields import set_field
@@ -15,6 +16,7 @@ from autotune.study.space import BACKENDS, SearchSpace
 from autotune.study.spec import StudyFile
 from autotune.study.values import Invalid
 from autotune.study.words import Variant
+from autotune.workflows.shapes import can_pad, lengths_vary, most_carried
 from autotune.workflows.subject import Subject
 
 
@@ -25,13 +27,13 @@ def fit_space(
     variants: Sequence[Variant],
     own: Sequence[Subject],
     site: Site,
-    workload: Rows,
+    data: DataSets,
 ) -> tuple[Space, list[str]]:
     _check_fields(file, asked, [main, *own])
     menus: dict[Variant, Menu] = {}
     notes: list[str] = []
     for subject, variant in [*((main, v) for v in variants), *((s, s.given.variant) for s in own)]:
-        limits = _limits(subject.model, variant, site, workload)
+        limits = _limits(subject.model, variant, site, data)
         given = subject.given.but(**dict(variant))
         menus[variant], more = make_menu(given, asked.of(variant.backend), limits)
         notes += more
@@ -42,6 +44,10 @@ def fit_space(
 def _without_effect(asked: SearchSpace, menus: dict[Variant, Menu]) -> Iterator[str]:
     if asked.cuda_graphs and not any("cuda_graphs" in menu.settings for menu in menus.values()):
         yield "cuda_graphs is not tuned, since only the tensorrt backend has them"
+    if not asked.pad_batches and any(menu.limits.pads for menu in menus.values()):
+        yield "requests differ in length, and only equal ones merge: try 'pad_batches: true'"
+    if asked.pad_batches and not any(menu.limits.pads for menu in menus.values()):
+        yield "pad_batches is not tuned, since it takes the runner, a mask, and lengths that differ"
     if asked.provider and not any(variant.provider for variant in menus):
         yield "provider is not tuned, since it is for ONNX Runtime on a GPU"
     named = {*(asked.backend or ()), *(variant.backend for variant in menus)}
@@ -59,19 +65,21 @@ def _without_effect(asked: SearchSpace, menus: dict[Variant, Menu]) -> Iterator[
                 yield f"the runner does not read {path}: use a server with the native backend"
 
 
-def _limits(model: Model, variant: Variant, site: Site, workload: Rows) -> Limits:
+def _limits(model: Model, variant: Variant, site: Site, data: DataSets) -> Limits:
     how = "export it with a dynamic first axis on every input and output"
     fixed = model.torch == "compiled" or not (model.convertible or model.backend == "python")
     # Triton's PyTorch backend sets its threads once in a server's life.
     once = variant.backend == "pytorch" and variant.runtime == "native" and not site.cores
     return Limits(
         cannot_batch=None
-        if _can_batch(model, workload)
+        if _can_batch(model, data.workload)
         else (how if model.graph else "its max_batch_size is 0"),
         most_batch=model.config.max_batch_size if fixed else None,
         threaded=model.convertible and not variant.on_gpu and not once,
         cores=site.cores,
         own_threads=own_threads(model),
+        least_batch=most_carried(model, data),
+        pads=variant.runtime == "runner" and can_pad(model) and lengths_vary(data.workload),
     )
 
 

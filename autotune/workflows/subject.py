@@ -17,6 +17,7 @@ from autotune.serving.server import ConfigFailed, FellBack, Server
 from autotune.study.spec import StudyFile
 from autotune.study.words import Config
 from autotune.variants.catalogue import BACKENDS
+from autotune.workflows.shapes import mean_carried
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def placed(file: StudyFile, model: Model, server: Server, rows: Rows, place: str
             notes.append("the runner ignores the 'optimization' block of config.pbtxt on the CPU")
         if model.graph and given.precision == "fp16":
             notes.append("the model's weights are fp16, which ONNX Runtime widens to fp32 on a CPU")
-    return Subject(model, given, tuple(notes))
+    return Subject(model, given.but(rows_per_request=mean_carried(model, rows)), tuple(notes))
 
 
 def _falls_back(model: Model, given: Config, server: Server, rows: Rows) -> bool:

@@ -1,0 +1,52 @@
+"""What the shapes of a study's requests mean for batching."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from autotune.data.rows import Rows
+from autotune.data.sets import DataSets
+from autotune.errors import BadInput
+from autotune.model import pbtxt
+from autotune.model.source import Model
+
+
+def most_carried(model: Model, data: DataSets) -> int:
+    """The largest batch that one request carries itself."""
+    sets = (rows for rows in (data.workload, data.evaluation) if rows is not None)
+    carried = (shape[0] for rows in sets for name in rows.columns for shape in rows.shapes(name))
+    return max(carried) if model.config.max_batch_size else 1
+
+
+def mean_carried(model: Model, workload: Rows) -> int:
+    if not model.config.max_batch_size:
+        return 1
+    sample = map(workload.request, range(min(len(workload), 256)))
+    return round(np.mean([len(next(iter(request.values()), [0])) for request in sample]))
+
+
+def with_room(model: Model, carried: int, place: str) -> Model:
+    """A limit that the user has set is kept. One that we chose gives way."""
+    if carried <= max(1, model.config.max_batch_size):
+        return model
+    if model.graph is None or (model.path / "config.pbtxt").exists():
+        cause = (
+            f"a request carries {carried} rows, and max_batch_size is {model.config.max_batch_size}"
+        )
+        raise BadInput(place, cause, "raise that in config.pbtxt, or send smaller requests")
+    config = pbtxt.copy(model.config)
+    config.max_batch_size = carried
+    return replace(model, config=config)
+
+
+def lengths_vary(workload: Rows) -> bool:
+    return any(len({shape[1:] for shape in workload.shapes(name)}) > 1 for name in workload.columns)
+
+
+def can_pad(model: Model) -> bool:
+    """Zeros at the end of each sequence are harmless where a mask, padded too, hides them."""
+    free = [tensor for tensor in model.inputs if -1 in tensor.shape[1:]]
+    sequences = all(-1 not in t.shape[2:] and t.datatype != "BYTES" for t in free)
+    masks = (t for t in free if len(t.shape) == 2 and "mask" in t.name.lower())
+    # A padding mask is 1 where it hides, so zeros would show what they add.
+    return sequences and any("pad" not in tensor.name.lower() for tensor in masks)
