@@ -57,6 +57,7 @@ def b64(row):
         ("d.csv", CLEAN.replace("x_0,x_1", "width,height")),
         ("d.csv", ',x,label\n0,"[1.5, -2]",0\n1,[0.25 1000],1\n2,3 4,0\n'),
         ("d.tsv", CLEAN.replace(",", "\t")),
+        ("d.csv", "id,a,b,label\n7,1.5,-2,0\n8,0.25,1e3,1\n9,3,4,0\n"),
         ("d.jsonl", "\ufeff" + "\r\n\n".join(map(json.dumps, ROWS))),
         ("d.json", json.dumps(ROWS)),
         (
@@ -90,7 +91,10 @@ def test_binary_formats(tmp_path):
         ("d.csv", CLEAN + "1,2,\n", r"d\.csv:5, 'label': it has no value"),
         ("d.csv", CLEAN + '"1,234",2,0\n', r"d\.csv:5: '1,234' is not a number"),
         ("d.csv", CLEAN + '"1,2,0\n', r"d\.csv:5: this is not CSV"),
-        ("d.csv", "a;b;label\n1,5;2;0\n1.234;2;0\n", r"d\.csv:3: 'a' has both 1,5 and 1\.234"),
+        ("d.csv", "a;b;label\n1,5;2;0\n1.234;2;0\n", r"d\.csv:3: the mark in 1\.234"),
+        ("d.tsv", "a\tb\tlabel\n1,234\t2\t0\n", r"d\.tsv:2: the mark in 1,234"),
+        ("d.csv", "1,2,3\n4,5,6\n", r"d\.csv:1: this file has no header"),
+        ("d.csv", "x_0,x_2,label\n1,2,0\n", "have a gap"),
         ("d.csv", "x,x,label\n1,2,0\n", "two columns are 'x'"),
         ("d.csv", "x_0,x_1,label\n", "has no rows"),
         ("d.jsonl", json.dumps(ROWS[0]) + '\n\n{"x": [1, 2', r"d\.jsonl:3: this is not JSON"),
@@ -150,6 +154,26 @@ def test_tsv_text_may_begin_with_a_quotation_mark(tmp_path):
     assert values(rows, "text") == [[b'"No" he said'], [b"fine"]]
 
 
+def test_no_row_is_taken_for_the_header_or_swallowed(tmp_path):
+    rows = read(tmp_path / "d.csv", "0,1\n4,5\n7,nan\n8,9\n", labels=None)
+    assert len(rows) == 3 and "'0,1' is taken as its header" in rows.notes[0]
+    rows = read(tmp_path / "d.tsv", 'text\n"open, quote\n5 ft, 11"\n"say ""hi"""\n', [TEXT], None)
+    assert values(rows, "text") == [[b'"open, quote'], [b'5 ft, 11"'], [b'say "hi"']]
+
+
+def test_features_keep_their_order_when_later_objects_do_not(tmp_path):
+    lines = '{"a": 1, "b": 2}\n' * 1024 + '{"b": 2, "a": 1}'
+    assert values(read(tmp_path / "d.jsonl", lines, labels=None))[-1] == [1, 2]
+
+
+def test_class_names_that_look_like_numbers(tmp_path):
+    known_model(tmp_path / "m")
+    (tmp_path / "d.csv").write_text("INPUT,label\n1 0 0 0,03\n0 0 0 1,00\n")
+    quality = {"data": "d.csv", "labels": "label", "classes": ["03", "02", "01", "00"]}
+    rows = job_for(tmp_path, quality=quality).data.evaluation
+    assert [rows.request(row)["INPUT"].argmax() for row in range(2)] == list(rows.labels)
+
+
 def test_lengths_keep_their_mix_and_an_optional_input_may_be_absent(tmp_path):
     inputs = [Tensor("ids", "INT64", (1, -1)), Tensor("scale", "FP32", (1, 1), optional=True)]
     lines = '{"ids": [1, 2]}\n{"ids": [9007199254740993], "scale": 2}\n{"ids": [4, 5]}'
@@ -200,6 +224,9 @@ def test_a_folder_of_images_by_class(tmp_path):
         [(1, 20, 30, 3)],
         [0, 0, 255],
     )
+    Image.new("I;16", (4, 4), 300).save(tmp_path / "d" / "red" / "2.png")
+    with pytest.raises(BadInput, match="more than 8 bits"):
+        read(tmp_path / "d", inputs=[Tensor("x", "FP32", (1, 1, 4, 4))])
     (tmp_path / "d" / "red" / "2.png").write_bytes(b"odd\0\0")
     assert values(read(tmp_path / "d", inputs=[TEXT]), "text")[2] == [b"odd\0\0"]
     with pytest.raises(BadInput, match=r"d/red/2\.png, 'x': it is not a readable image"):

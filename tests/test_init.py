@@ -30,10 +30,11 @@ profile_models:
   plain:
   tuned:
     objectives: {perf_throughput: 1, gpu_used_memory: 5, gpu_utilization: 1}
-    constraints: {perf_latency_p95: {max: 15}, perf_throughput: {min: 100}}
+    constraints: {perf_latency_p95: {max: 15}, perf_latency_p99: {max: 50},
+       perf_throughput: {min: 100}}
     parameters: {concurrency: [8, 16]}
     model_config_parameters:
-      max_batch_size: [8, 16]
+      max_batch_size: [0, 8, 16]
       dynamic_batching: {max_queue_delay_microseconds: [100, 200]}
       instance_group: [{kind: KIND_GPU, count: [1, 2]}]
       optimization: {cuda: {graphs: [true]}}
@@ -78,6 +79,8 @@ def test_model_analyzers_yaml(tmp_path, monkeypatch):
     assert tuned.workload.inputs == tmp_path / "data.json"
     assert set(second.not_carried_over) == {
         "export_path",
+        "constraints.perf_latency_p99.max",
+        "model_config_parameters.max_batch_size: 0",
         "objectives.gpu_utilization",
         "constraints.perf_throughput.min",
         "parameters.concurrency",

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def number(text: str, decimal_comma: bool) -> int | float:
         return WORDS[word.lower()]
     if not NUMBER.fullmatch(word):
         shown = f"'{text[:40]}'" if word else "an empty cell"
-        raise Misfit(f"{shown} is not a number", "write a plain one, with no unit or grouping")
+        raise Misfit(f"{shown} is not a number", "write a plain one, or see 'preprocess'")
     return int(word) if word.lstrip("+-").isdecimal() else float(word)
 
 
@@ -47,6 +48,8 @@ def numbers(text: str, decimal_comma: bool) -> Any:
 def as_array(cell: Any, tensor: Tensor, decimal_comma: bool = False) -> Array:
     if tensor.datatype == "BYTES":
         return np.array(cell, object)
+    if isinstance(cell, Decimal):
+        return np.asarray(float(cell))
     try:
         return np.asarray(numbers(cell, decimal_comma) if isinstance(cell, str) else cell)
     except ValueError:

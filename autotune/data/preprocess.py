@@ -48,7 +48,8 @@ class Preprocess:
         made = {}
         for name in (tensor.name for tensor in inputs):
             if "mask" in name.lower():
-                made[name] = encoded.attention_mask
+                hides = "pad" in name.lower()  # a padding mask is 1 where there is no token
+                made[name] = [1 - shown if hides else shown for shown in encoded.attention_mask]
             elif "type" in name.lower() or "segment" in name.lower():
                 made[name] = encoded.type_ids
             elif "position" in name.lower():
@@ -82,6 +83,9 @@ class Preprocess:
         (height, width), channels = (shape[1:], shape[0]) if first else (shape[:2], shape[2])
         try:
             with Image.open(io.BytesIO(data)) as opened:
+                if opened.mode[0] in "IF":
+                    cause = "it has more than 8 bits for each pixel"
+                    raise Misfit(cause, "scale it in a preprocess.function")
                 image = ImageOps.exif_transpose(opened).convert("RGB" if channels == 3 else "L")
         except (OSError, ValueError, Image.DecompressionBombError):
             raise Misfit("it is not a readable image", "remove it, or see 'preprocess'") from None
@@ -136,4 +140,4 @@ def _text(cell: Any) -> str:
         return cell.decode(errors="replace")
     if not isinstance(cell, str):
         raise Misfit("it has no text to tokenize", "give it one, or check preprocess.text")
-    return str(cell)
+    return cell.encode(errors="replace").decode()  # JSON may hold half of a character

@@ -23,6 +23,7 @@ from autotune.study.arrays import Array
 from autotune.study.spec import PreprocessSpec
 
 MOST_BYTES = 2**40
+INDEX = re.compile(r"__index_level_\d+__|unnamed:_0|index|id|row_?id")
 Named = tuple[str, str]  # a column that the study names, and the place where it does
 
 
@@ -53,14 +54,22 @@ def read_rows(
         raise BadInput(place, f"cannot read {path}: {error}", fix) from None
     if not reading.rows:
         raise BadInput(place, f"{path.name} has no rows", "give at least one, below any header")
+    for name in (name for name, column in reading.columns.items() if not column.shapes):
+        reading.notes.append(f"{path.name} has nothing for the optional input '{name}'")
     return Rows(
         path.name,
         {name: column for name, column in reading.columns.items() if column.shapes},
         np.arange(reading.rows),
         reading.labels(labels) if labels else None,
-        np.concatenate(reading.kept[groups]).astype(str) if groups else None,
+        _as_text(np.concatenate(reading.kept[groups])) if groups else None,
         np.array(reading.lines) if reading.lines else None,
         tuple(dict.fromkeys(wanted.notes + reading.notes)),
+    )
+
+
+def _as_text(values: Array) -> Array:
+    return (
+        np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values.astype(str)
     )
 
 
@@ -77,13 +86,16 @@ class _Reading:
         self.columns = {tensor.name: Column(tensor.dtype) for tensor in inputs}
         self.kept: dict[Named, list[Array]] = {pair: [] for pair in named}
         self.rows, self.lines, self.notes = 0, array("q"), list[str]()
-        self._chunk = Chunk({}, 0)
+        self._chunk, self._features = Chunk({}, 0), list[str]()
 
     def add(self, chunk: Chunk) -> None:
         self._chunk = chunk
         given = self._made_inputs()
         for tensor in self._inputs:
             cells = given.get(tensor.name)
+            if cells is None and not tensor.optional and (made := self._preprocess.spec.function):
+                cause = f"{made} returns nothing for the model's input '{tensor.name}'"
+                raise BadInput(self._place, cause, f"return that, beside: {', '.join(given)}")
             if cells is None and not tensor.optional:
                 cause = f"{self._path.name} has nothing for the model's input '{tensor.name}'"
                 has = ", ".join(list(chunk.columns)[:20]) or "none"
@@ -115,9 +127,10 @@ class _Reading:
         return values[which] if values.dtype.kind in "biuf" else found
 
     def _find(self, name: str) -> str | None:
-        if name in self._chunk.columns:
-            return name
-        alike = [key for key in self._chunk.columns if plain_name(key) == plain_name(name)]
+        others = self.columns.keys() - {name}
+        alike = [
+            k for k in self._chunk.columns if plain_name(k) == plain_name(name) and k not in others
+        ]
         if len(alike) > 1:
             cause = f"'{alike[0]}' and '{alike[1]}' in {self._path.name} could each be '{name}'"
             raise BadInput(self._place, cause, "rename one")
@@ -128,9 +141,17 @@ class _Reading:
         if steps.spec.function:
             return self._each(list(columns), lambda row: steps.by_function(row, self._inputs))
         given = {t.name: columns[key] for t in self._inputs if (key := self._find(t.name))}
+        if (
+            steps.spec.tokenizer
+            and self.columns.get("text") is not None
+            and self.columns["text"].dtype.kind != "O"
+        ):
+            given.pop("text", None)  # the ids of the column that has their name
         missing = [t for t in self._inputs if t.name not in given and not t.optional]
         taken = {self._find(name) for name in (*given, *(name for name, _ in self.kept))}
         spare = [key for key in columns if key not in taken]
+        for tensor in (t for t in self._inputs if t.optional and t.name not in given):
+            given[tensor.name] = self._from_others(tensor, spare, alone=False)
         if not missing:
             return given
         if steps.spec.tokenizer:
@@ -161,9 +182,20 @@ class _Reading:
         pattern = re.compile(re.escape(plain_name(tensor.name)) + r"[_.\[]?(\d+)\]?")
         numbered = {int(m[1]): key for key in spare if (m := pattern.fullmatch(plain_name(key)))}
         keys = [numbered[index] for index in sorted(numbered)]
-        if not keys and alone and len(spare) == math.prod(tensor.shape[1:]) > 1:
-            keys = spare
-            self.notes.append(f"{self._path.name}: '{tensor.name}' is its columns, in their order")
+        if keys and max(numbered) - min(numbered) >= len(keys):
+            cause = f"the columns from '{keys[0]}' to '{keys[-1]}' of {self._path.name} have a gap"
+            raise BadInput(self._place, cause, "number them in a row")
+        if not keys and alone:
+            # In the first rows' order, which those of JSON need not keep.
+            self._features = self._features or [
+                k for k in spare if not INDEX.fullmatch(plain_name(k))
+            ]
+            if len(self._features) == math.prod(tensor.shape[1:]) > 1 and set(
+                self._features
+            ) <= set(spare):
+                keys = self._features
+                listed = ", ".join(keys if len(keys) <= 8 else [*keys[:4], "...", keys[-1]])
+                self.notes.append(f"{self._path.name}: '{tensor.name}' is the columns {listed}")
         if not keys or tensor.datatype == "BYTES":
             return None
         comma = self._chunk.decimal_comma

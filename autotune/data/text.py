@@ -9,7 +9,7 @@ from charset_normalizer import from_bytes
 
 from autotune.errors import BadInput
 
-SAMPLE_BYTES = 2**16
+SAMPLE_BYTES = 2**20
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
@@ -25,4 +25,6 @@ def open_text(path: Path) -> Iterator[TextIO]:
         with path.open(encoding=encoding, newline="") as file:
             yield file
     except UnicodeError:
-        raise BadInput(path, "this is not text in one encoding", "save it as UTF-8") from None
+        raise BadInput(
+            path, "this is not text in the encoding that it begins in", "save it as UTF-8"
+        ) from None

@@ -34,8 +34,16 @@ def numbered(file: StudyFile, model: Model, rows: Rows) -> Rows:
         except OSError as error:
             fix = "list the names, or give a file with one on each line"
             raise BadInput(place, f"cannot read {path}: {error.strerror}", fix) from None
-    if not named and not set(words) <= set(classes):
-        return rows  # they are class numbers already
+    if not named:
+        try:  # names such as 03 have been read as numbers
+            words, classes = ([f"{float(name):.17g}" for name in side] for side in (words, classes))
+        except ValueError:
+            return rows  # the labels are class numbers already
+    if classes and output.dtype.kind == "f" and output.shape[-1] not in (-1, 1, len(classes)):
+        cause = (
+            f"there are {len(classes)} classes, and '{output.name}' has {output.shape[-1]} scores"
+        )
+        raise BadInput(place, cause, "list one name for each score")
     if not classes:
         if len(words) != max(2, output.shape[-1]):
             cause = f"the labels are {len(words)} names, and nothing says which class each is"

@@ -51,11 +51,13 @@ def convert(path: Path, folder: Path) -> dict[str, tuple[Values, list[str]]]:
         cause = "it lacks model_repository or profile_models"
         raise BadInput(path, cause, "add those that you give Model Analyzer on its command line")
     models, repository = document.pop("profile_models"), Path(str(document.pop("model_repository")))
-    return {
-        # A model's own section takes the place of the general one.
-        name: _study(dict(_flat(document | own)), _from(folder, repository / name), folder)
-        for name, own in _models(models)
-    }
+    studies = {}
+    for name, own in _models(models):
+        keys = dict(_flat(document | own))  # a model's own section takes the general one's place
+        replaced = [key for key, _ in _flat(document) if key not in keys]
+        values, lost = _study(keys, _from(folder, repository / name), folder)
+        studies[name] = values, [*lost, *replaced]
+    return studies
 
 
 def _from(folder: Path, path: Path) -> str:
@@ -83,9 +85,13 @@ def _study(keys: Values, model: str, folder: Path) -> tuple[Values, list[str]]:
     """Each key that is carried over is taken out of `keys`."""
     space = _ranges(keys)
     study: Values = {"model": model, "search_space": space, "server": _server(keys)}
+    sizes = f"{TUNED}max_batch_size"
+    if "0" in listed(keys.get(sizes)):
+        keys[f"{sizes}: 0"] = [{}]  # it cannot be swept, and so stays among the lost
+        keys[sizes] = [size for size in listed(keys[sizes]) if size != "0"] or ["1"]
     for theirs, ours in RENAMED.items():
-        if theirs in keys:
-            section, key = ours.split(".")
+        section, key = ours.split(".")
+        if theirs in keys and not (section == "target" and key in study.get(section, ())):
             study.setdefault(section, {})[key] = keys.pop(theirs)
     kinds = listed(keys.get(f"{TUNED}instance_group.kind", []))
     if kinds and all(kind in ("KIND_CPU", "KIND_GPU") for kind in kinds):
@@ -151,7 +157,7 @@ def _objectives(keys: Values) -> list[str]:
         name: float(weight)
         if (weight := str(keys.pop(f"objectives.{name}"))).replace(".", "", 1).isdecimal()
         else 1
-        for name in OBJECTIVES
-        if f"objectives.{name}" in keys
+        for name in [key.removeprefix("objectives.") for key in keys]
+        if name in OBJECTIVES and f"objectives.{name}" in keys
     }
     return [OBJECTIVES[name] for name in sorted(weights, key=lambda name: -weights[name])]

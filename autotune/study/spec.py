@@ -135,7 +135,7 @@ class PreprocessSpec(Section):
     function: str | None = None
     tokenizer: str | None = None
     text: Annotated[tuple[str, ...], Field(max_length=2), BeforeValidator(listed)] = ()
-    max_tokens: Count | None = None
+    max_tokens: Annotated[Count, Field(ge=4)] | None = None
     image_mean: Annotated[tuple[Finite, ...], BeforeValidator(listed)] = (0.0,)
     image_std: Annotated[tuple[Positive, ...], BeforeValidator(listed)] = (1.0,)
 

@@ -10,6 +10,8 @@ from autotune.search.forecast import forecasts_miss
 from autotune.study.spec import Study
 from autotune.study.words import Run, Trial
 
+SUSPECT_ACCURACY = 0.1
+
 
 def confirmed_durations(trials: Sequence[Trial]) -> str:
     probes = [probe for trial in trials if (probe := confirming_probe(trial))]
@@ -30,6 +32,9 @@ def caveats(
     for trial in shown.values():
         name = f"trial {trial.trial}" if trial.trial else "the baseline"
         yield from (f"{name}: {words}" for words in _of_trial(trial, study, cycle))
+    given = trials[0].quality
+    if given.metric == "accuracy" and (given.score or 0) < SUSPECT_ACCURACY:
+        yield f"the baseline's accuracy is only {given.score:.1%}: check the labels and their order"
     broken = ("load", "crash", "hang", "batching")
     for trial in {t.failure: t for t in trials[:0:-1] if t.failure in broken}.values():
         yield f"trial {trial.trial} ({trial.config}) failed: {trial.reason}. Do not deploy its like"

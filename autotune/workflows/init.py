@@ -18,6 +18,7 @@ from autotune.study.writer import study_text
 from autotune.workflows.baseline import baseline_must_work, open_lab
 from autotune.workflows.home import Home
 from autotune.workflows.prepare import Prepared, prepare
+from autotune.workflows.shapes import can_pad
 
 ROOM_TO_QUEUE = 8  # times a lone request's latency
 TARGETS_MS = [step * 10**power for power in range(1, 6) for step in (2, 5, 10)]
@@ -127,6 +128,8 @@ def _space(job: Prepared, target: dict[str, Any]) -> dict[str, Any]:
         delay = longest_delay_us(Target.model_validate(target))
         space |= {"max_batch_size": menu.batch_sizes, "queue_delay_us": {"min": 0, "max": delay}}
     space["instance_count"] = menu.knobs["instance_count"]
+    if can_pad(job.model) and job.space.baseline.runtime == "runner":
+        space["pad_batches"] = [True, False]
     if any("cuda_graphs" in each.settings for each in job.space.menus.values()):
         space["cuda_graphs"] = [False, True]
     return space

@@ -2,7 +2,8 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -12,117 +13,125 @@ from autotune.data.text import open_text
 from autotune.errors import BadInput
 
 LOOKED_AT = 50
-MARKED = re.compile(r" *[-+]?\d+([.,])(\d+) *")
 MOST_CELL_CHARACTERS = 2**26
+NUMBER = re.compile(r"(?i) *([-+]?[\d.,]+(e[-+]?\d+)?|nan) *")
+MARKED = re.compile(r" *[-+]?\d+([.,])\d+ *")
+GROUPED = re.compile(r" *[-+]?[1-9]\d{0,2}[.,]\d{3} *")
+QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 Record = tuple[int, dict[str, Any], int]
 
 
 def read(path: Path, wanted: Wanted) -> Iterator[Chunk]:
     csv.field_size_limit(MOST_CELL_CHARACTERS)
-    names = {plain_name(name) for name in (*(t.name for t in wanted.inputs), *wanted.others)}
+    names = {plain_name(n) for n in (*(t.name for t in wanted.inputs), *wanted.others, "text")}
+    tsv = path.suffix.lower() == ".tsv"
     with open_text(path) as file:
         first = list(islice(file, LOOKED_AT))
-        tabbed = path.suffix.lower() == ".tsv"
-        delimiter, skipped = max(
-            _headers(first, "\t,;" if tabbed else ",;\t", names),
-            key=lambda found: found[0],
-            default=((), (",", 0)),
-        )[1]
+        found = _by_name(first, "\t,;" if tsv else ",;\t", names)
+        delimiter, skipped = found or _by_width(first, "\t" if tsv else ",;\t")
         if titles := sum(bool(line.strip(",;\t \r\n")) for line in first[:skipped]):
             wanted.notes.append(f"{path.name}: {titles} line(s) above its header are not rows")
-        # Plain TSV has no quoting, and its text may begin with a quotation mark.
-        quoted = not tabbed or _is_quoted(first[skipped:], delimiter)
-        reader = csv.reader(
-            chain(first[skipped:], file),
-            delimiter=delimiter,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-            skipinitialspace=quoted and delimiter == ",",
-            strict=True,
-        )
-        records = _records(reader, path, skipped)
+        if first and not found:
+            _check_header(_cells(first[skipped], delimiter), f"{path}:{skipped + 1}")
+            shown = first[skipped].strip()[:40]
+            wanted.notes.append(f"{path.name}: the line '{shown}' is taken as its header")
+        lines = chain(first[skipped:], file)
+        rows = _by_line(lines) if tsv and delimiter == "\t" else _by_quotes(lines, delimiter)
+        records = _records(rows, path, skipped)
         if delimiter == ",":
             yield from chunked(records)
         else:
-            yield from chunked(_with_one_mark(records, path), decimal_comma=True)
+            yield from chunked(_with_plain_marks(records, path, delimiter), decimal_comma=True)
 
 
-def _with_one_mark(records: Iterator[Record], path: Path) -> Iterator[Record]:
-    """Where a column has both marks, one before three digits may be for thousands."""
-    seen: dict[str, dict[str, re.Match[str]]] = {}
-    for record in records:
-        for name, cell in record[1].items():
-            if match := MARKED.fullmatch(cell):
-                marks = seen.setdefault(name, {})
-                if match[1] not in marks or len(match[2]) == 3:
-                    marks[match[1]] = match
-                if len(marks) == 2 and any(len(each[2]) == 3 for each in marks.values()):
-                    both = " and ".join(each[0].strip() for each in marks.values())
-                    cause = f"'{name}' has both {both}, so one of the marks may be for thousands"
-                    raise BadInput(f"{path}:{record[0]}", cause, "write numbers with no grouping")
-        yield record
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line.strip("\r\n")], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _headers(
-    lines: list[str], delimiters: str, names: set[str]
-) -> Iterator[tuple[tuple[int, int], tuple[str, int]]]:
-    """Each line under each delimiter, with its merit as the header: the columns that we look for,
-    and then its width."""
-    for number, line in enumerate(lines):
-        split = {
-            d: next(csv.reader([line.strip()], delimiter=d, skipinitialspace=True), [])
-            for d in delimiters
-        }
-        for delimiter, cells in split.items():
-            filled = {plain_name(cell) for cell in cells} - {""}
-            if filled and not line.startswith("sep="):
-                yield (
-                    (len(filled & names), len(filled) * _agrees(lines[number:], delimiter)),
-                    (delimiter, number),
-                )
+def _by_name(lines: list[str], delimiters: str, names: set[str]) -> tuple[str, int] | None:
+    """The delimiter, and the first line with the most of the columns that we look for."""
+    merits = {
+        (delimiter, number): len(names & set(map(plain_name, _cells(line, delimiter))))
+        for number, line in enumerate(lines)
+        for delimiter in delimiters
+    }
+    return max(merits, key=merits.__getitem__) if any(merits.values()) else None
 
 
-def _agrees(lines: list[str], delimiter: str) -> bool:
-    """Whether a line has no number in it, and the next row is as wide."""
-    try:
-        rows = (cells for cells in csv.reader(lines, delimiter=delimiter) if "".join(cells).strip())
-        header, *following = islice(rows, 2)
-    except (csv.Error, ValueError):
-        return False
-    words = not all(cell.strip().strip("-+.,0123456789e") == "" for cell in header)
-    return words and all(len(cells) == len(header) for cells in following)
+def _by_width(lines: list[str], delimiters: str) -> tuple[str, int]:
+    """The delimiter that gives most lines one width, and the first line that fills that."""
+    filled = {n: line for n, line in enumerate(lines) if line.strip(",;\t \r\n")}
+    best, merit = (delimiters[0], next(iter(filled), 0)), len(filled) / 2
+    for delimiter in delimiters:
+        rows = {number: _cells(line, delimiter) for number, line in filled.items()}
+        for width, count in Counter(map(len, rows.values())).most_common(1):
+            least = max(2, width - 1)  # an index column has no name
+            full = (
+                n for n, row in rows.items() if len(row) == width and sum(map(bool, row)) >= least
+            )
+            if count > merit and (number := next(full, None)) is not None:
+                best, merit = (delimiter, number), count
+    return best
 
 
-def _is_quoted(lines: list[str], delimiter: str) -> bool:
-    try:
-        return any('"' in line for line in lines) and bool(
-            list(csv.reader(lines, delimiter=delimiter, strict=True))
-        )
-    except csv.Error:
-        return False
+def _check_header(cells: list[str], place: str) -> None:
+    named = [cell.strip() for cell in cells if cell.strip()]
+    counted = len(named) > 1 and named == list(map(str, range(len(named))))  # as pandas does
+    if named and all(map(NUMBER.fullmatch, named)) and not counted:
+        raise BadInput(place, "this file has no header", "add a line that names its columns")
 
 
-def _records(reader: Any, path: Path, skipped: int) -> Iterator[Record]:
+def _by_line(lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+    """In TSV a line is a row, whatever quotation marks its text has."""
+    for number, line in enumerate(lines, 1):
+        cells = line.rstrip("\r\n").split("\t")
+        yield number, [m[1].replace('""', '"') if (m := QUOTED.fullmatch(c)) else c for c in cells]
+
+
+def _by_quotes(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter == ",", strict=True)
+    for cells in reader:
+        yield reader.line_num, cells
+
+
+def _records(rows: Iterator[tuple[int, list[str]]], path: Path, skipped: int) -> Iterator[Record]:
+    """`rows` are each with their last line."""
     header: list[str] = []
     line = skipped + 1
     try:
-        for cells in reader:
+        for last, cells in rows:
             if not header:
                 header = [cell.strip() for cell in cells]
                 if twice := [name for name in header if name and header.count(name) > 1]:
                     raise BadInput(f"{path}:{line}", f"two columns are '{twice[0]}'", "rename one")
             elif "".join(cells).strip():
-                beyond = "".join(cells[len(header) :]).strip()
-                if beyond or any(header[len(cells) :]):
+                if "".join(cells[len(header) :]).strip() or any(header[len(cells) :]):
                     cause = f"this row has {len(cells)} cells, and the header {len(header)}"
-                    fix = "give each column a cell, and put quotes around one that holds a comma"
+                    fix = "give each column a cell; text with separators needs quotes, in a .csv"
                     raise BadInput(f"{path}:{line}", cause, fix)
-                row = {
-                    name: cell.replace("\r\n", "\n")
-                    for name, cell in zip(header, cells, strict=False)
-                    if name
-                }
+                pairs = zip(header, cells, strict=False)
+                row = {name: cell.replace("\r\n", "\n") for name, cell in pairs if name}
                 yield line, row, sum(map(len, cells))
-            line = skipped + reader.line_num + 1
+            line = skipped + last + 1
     except csv.Error as error:
         fix = "close each quote, and double one that is inside a cell"
         raise BadInput(f"{path}:{line}", f"this is not CSV: {error}", fix) from None
+
+
+def _with_plain_marks(records: Iterator[Record], path: Path, delimiter: str) -> Iterator[Record]:
+    """A mark before three digits may be for thousands: a point where commas are the decimal mark,
+    and a comma where nothing shows that they are."""
+    sure: set[str] = set()
+    doubtful: dict[str, tuple[int, str]] = {}
+    for record in records:
+        for match in filter(None, map(MARKED.fullmatch, record[1].values())):
+            if GROUPED.fullmatch(match[0]):
+                doubtful.setdefault(match[1], (record[0], match[0].strip()))
+            else:
+                sure.add(match[1])
+        yield record
+    for mark, (line, cell) in doubtful.items():
+        rival = (sure | doubtful.keys()) - {mark}
+        if mark not in sure and (rival or (mark == "," and delimiter == "\t")):
+            cause = f"the mark in {cell} could be for thousands or for decimals"
+            raise BadInput(f"{path}:{line}", cause, "write decimal points, and no grouping")

@@ -8,6 +8,7 @@ from autotune.errors import BadInput
 from autotune.model.files import files_under
 
 FILES_AT_ONCE = 32
+TABLES = (".parquet", ".jsonl", ".npz")
 CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 
 
@@ -22,6 +23,11 @@ def read(path: Path, wanted: Wanted) -> Iterator[Chunk]:
     if classed and len(classed) < len(names):
         stray = next(name for name in names if "/" not in name)
         raise BadInput(path / stray, "this file is in no class's folder", "move it, or remove it")
+    if table := next((name for name in names if Path(name).suffix in TABLES), None):
+        cause = "each file of a folder is one request, and this one holds many"
+        raise BadInput(path / table, cause, "name that file itself")
+    if deep := next((name for name in names if name.count("/") > 1), None):
+        wanted.notes.append(f"{path.name}: the label of {deep} is '{deep.split('/')[0]}'")
     if hidden := len(everything) - len(names):
         wanted.notes.append(f"{path.name}: {hidden} hidden or system file(s) are not rows")
     for start in range(0, len(names), FILES_AT_ONCE):

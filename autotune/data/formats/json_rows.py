@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tritonclient.utils import deserialize_bytes_tensor
 
-from autotune.data.formats.chunk import Chunk, Wanted, chunked
+from autotune.data.formats.chunk import Chunk, Wanted, chunked, plain_name
 from autotune.data.text import open_text
 from autotune.errors import BadInput
 from autotune.model.signature import Tensor
@@ -28,7 +28,8 @@ def _parse(text: str, place: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=once)
     except (ValueError, RecursionError) as error:
-        raise BadInput(place, f"this is not JSON: {error}", ROW_FIX) from None
+        fix = "a file with an object on each line is .jsonl" if "Extra" in str(error) else ROW_FIX
+        raise BadInput(place, f"this is not JSON: {error}", fix) from None
 
 
 def _row(value: Any, place: str) -> dict[str, Any]:
@@ -57,13 +58,13 @@ def read_document(path: Path, wanted: Wanted) -> Iterator[Chunk]:
         raise BadInput(path, "there is no list of rows in it", fix)
     if any(isinstance(row, list) for row in rows):
         raise BadInput(path, "it holds sequences, which this version cannot send", ROW_FIX)
-    tensors = {tensor.name: tensor for tensor in wanted.inputs}
+    tensors = {plain_name(tensor.name): tensor for tensor in wanted.inputs}
 
     def cells(number: int, row: Any) -> dict[str, Any]:
         place = f"{path}: row {number}"
         try:
             return {
-                name: _tensor(cell, tensors[name]) if name in tensors else cell
+                name: _tensor(cell, own) if (own := tensors.get(plain_name(name))) else cell
                 for name, cell in _row(row, place).items()
             }
         except (KeyError, TypeError, ValueError, struct.error) as error:
