@@ -225,9 +225,10 @@ class _Reading:
         for kind, alike in groupby(arrays, lambda a: None if a is None else (a.shape, a.dtype)):
             run: list[Any] = list(alike)
             with self._at(start, tensor.name):
-                column.skip(len(run)) if kind is None else column.extend(
-                    fitted(np.stack(run), tensor)
-                )
+                if kind is None:
+                    column.skip(len(run))
+                else:
+                    column.extend(fitted(np.stack(run), tensor))
             start += len(run)
 
     def _array(self, tensor: Tensor, row: int, cell: Any) -> Array | None:
@@ -247,11 +248,10 @@ class _Reading:
         if isinstance(cells, np.ndarray):
             return cells.copy()
         cells = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
-        for row, cell in enumerate(cells):
-            with self._at(row, key):
-                if cell is None or cell == "" or isinstance(cell, dict):
-                    raise Misfit("it has no value", "give it one, or remove the row")
         with self._at(0, key):
+            for row, cell in enumerate(cells):
+                if cell is None or cell == "" or isinstance(cell, dict):
+                    raise Misfit("it has no value", "give it one, or remove the row", row)
             try:
                 kept = np.array(cells)
             except ValueError:

@@ -195,7 +195,8 @@ class Rig:
 
 def _split(before: Totals | None, after: Totals | None, times: Timestamps) -> LatencySplit | None:
     """Triton's statistics are running totals, so they give means and no percentiles."""
-    answered = times.latency_ms[np.isfinite(times.latency_ms)]
+    latency = times.latency_ms
+    answered = latency[np.isfinite(latency)]
     if not (before and after and after.requests > before.requests and len(answered)):
         return None
     count = after.requests - before.requests

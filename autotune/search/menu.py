@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.study.space import Knobs
-from autotune.study.words import SETTINGS, Config
+from autotune.study.words import SETTINGS, Config, is_the_batchers
 
 KNOBS = ("max_batch_size", "queue_delay_us", "instance_count", "threads_per_instance")
 Choices = tuple[int | None, ...]  # None leaves a knob as the model has it
@@ -43,7 +43,7 @@ class Menu:
         size = max_batch_size or given.max_batch_size
         delay = given.queue_delay_us if queue_delay_us is None else queue_delay_us
         swept = max_batch_size is not None or queue_delay_us is not None
-        swept |= given.always_batches or any(map(_is_the_batchers, self.settings))
+        swept |= given.always_batches or any(map(is_the_batchers, self.settings))
         batching = given.dynamic_batching or (swept and size > 1)
         if size == 1 and given.max_batch_size == 0:
             size = 0
@@ -78,12 +78,8 @@ class Menu:
         }
 
 
-def _is_the_batchers(name: str) -> bool:
-    return name in SETTINGS[1:] or name.startswith("dynamic_batching.")
-
-
 def _fitted(name: str, value: Any, size: int, batching: bool) -> Any:
-    if _is_the_batchers(name) and not batching:
+    if is_the_batchers(name) and not batching:
         return None
     return tuple(n for n in value if n <= size) if name == "preferred_batch_size" else value
 
@@ -95,7 +91,7 @@ def make_menu(given: Config, asked: Knobs, limits: Limits) -> tuple[Menu, list[s
         name: values for name in SETTINGS if (values := getattr(asked, name))
     } | asked.config
     notes = []
-    batchers = list(filter(_is_the_batchers, settings))
+    batchers = list(filter(is_the_batchers, settings))
     if limits.cannot_batch and (asked.max_batch_size or asked.queue_delay_us or batchers):
         knobs["max_batch_size"] = knobs["queue_delay_us"] = (None,)
         settings = {name: values for name, values in settings.items() if name not in batchers}

@@ -26,6 +26,11 @@ SETTINGS = (
 )
 
 
+def is_the_batchers(setting: str) -> bool:
+    """Whether a setting, by its name or its path, means nothing without dynamic batching."""
+    return setting in SETTINGS[1:] or setting.startswith("dynamic_batching.")
+
+
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
@@ -85,18 +90,21 @@ class Config(Variant):
     @property
     def answers(self) -> object:
         """Equal for configs that should give a lone request the same answer."""
-        return self.label, self.unbatched.fields
+        return self.label, self._unbatched_fields
 
     @property
     def execution(self) -> object:
         """The settings that may change how long a batch takes."""
-        return bool(self.cuda_graphs), bool(self.pad_batches), self.unbatched.fields
+        return bool(self.cuda_graphs), bool(self.pad_batches), self._unbatched_fields
 
     @property
     def unbatched(self) -> "Config":
-        fields = tuple(pair for pair in self.fields if not pair[0].startswith("dynamic_batching."))
-        changes = {"dynamic_batching": False, "queue_delay_us": 0, "fields": fields}
-        return self.model_copy(update=dict.fromkeys(SETTINGS[1:]) | changes)
+        changes = {"dynamic_batching": False, "queue_delay_us": 0, "fields": self._unbatched_fields}
+        return self.model_copy(update=dict.fromkeys(filter(is_the_batchers, SETTINGS)) | changes)
+
+    @property
+    def _unbatched_fields(self) -> tuple[tuple[str, str], ...]:
+        return tuple(pair for pair in self.fields if not is_the_batchers(pair[0]))
 
     @property
     def variant(self) -> Variant:

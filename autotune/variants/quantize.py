@@ -87,7 +87,7 @@ def _to_fp8(model: onnx.ModelProto) -> None:
     """The same ranges, over fp8's values. Weights are still floats, so only scales change."""
     pairs = [n for n in model.graph.node if n.op_type in ("QuantizeLinear", "DequantizeLinear")]
     scales, zeros = ({node.input[index] for node in pairs} for index in (1, 2))
-    for tensor in (t for t in model.graph.initializer if t.name in scales | zeros):
+    for tensor in (t for t in model.graph.initializer if t.name in scales or t.name in zeros):
         values = onnx.numpy_helper.to_array(tensor)
         if tensor.name in scales:
             values = np.asarray(values * (LARGEST_INT8 / LARGEST_FP8), values.dtype)

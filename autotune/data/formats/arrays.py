@@ -91,7 +91,7 @@ def read_npy(path: Path, wanted: Wanted) -> Iterator[Chunk]:
 
 
 def _chunks(streams: dict[str, _Stream], path: Path, wanted: Wanted) -> Iterator[Chunk]:
-    names = {plain_name(name) for name in (*(t.name for t in wanted.inputs), *wanted.others)}
+    names = wanted.names
     counts = {name: stream.rows for name, stream in streams.items() if plain_name(name) in names}
     rows = max(counts.values(), default=max((s.rows for s in streams.values()), default=0))
     if set(counts.values()) - {rows} or not rows:

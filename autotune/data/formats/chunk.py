@@ -15,6 +15,10 @@ class Wanted:
     others: Sequence[str] = ()  # columns that the study names
     notes: list[str] = field(default_factory=list)  # for the reader to add to
 
+    @property
+    def names(self) -> set[str]:
+        return {plain_name(name) for name in (*(t.name for t in self.inputs), *self.others)}
+
 
 @dataclass(frozen=True)
 class Chunk:

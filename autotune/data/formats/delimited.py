@@ -23,7 +23,7 @@ Record = tuple[int, dict[str, Any], int]
 
 def read(path: Path, wanted: Wanted) -> Iterator[Chunk]:
     csv.field_size_limit(MOST_CELL_CHARACTERS)
-    names = {plain_name(n) for n in (*(t.name for t in wanted.inputs), *wanted.others, "text")}
+    names = wanted.names | {"text"}
     tsv = path.suffix.lower() == ".tsv"
     with open_text(path) as file:
         first = list(islice(file, LOOKED_AT))
