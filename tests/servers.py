@@ -48,6 +48,11 @@ def tuned(folder, model="m", **keys):
     return tune(study_in(folder, model, **keys), Home(folder / ".autotune"), silent)
 
 
+def trials_of(folder, run):
+    with Home(folder / ".autotune").store() as store:
+        return store.trials(run)
+
+
 def install_triton(folder, tensorrt=None, capability=90, **python_backends):
     """Returns its tritonserver. With `tensorrt`, a version, it has that backend's folder and the
     stand-in for trtexec. Other backends are given by the Python file that they are."""

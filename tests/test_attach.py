@@ -10,6 +10,7 @@ import pytest
 import trustme
 
 from autotune.errors import BadInput
+from autotune.load.mix import Traffic
 from autotune.serving import attached, guest
 from autotune.study.words import Trial
 from autotune.workflows.baseline import build, open_lab
@@ -105,7 +106,7 @@ def test_a_refused_token_is_not_quoted(tmp_path, gateway, monkeypatch):
     lab, baseline = lab_for(tmp_path, server=server)
     with lab.deployed(baseline) as rig:
         gateway.token = "revoked"
-        sent = rig.send(np.zeros(1), None, checked=False)
+        sent = rig.send(Traffic(np.zeros(1), rig.load.mix.payloads), None, checked=False)
         gateway.token = TOKEN
     assert sent.ledger.errors[0] == "HTTP 401: Bearer *** is not known here"
     monkeypatch.setenv("TRITON_TOKEN", "wrong-token")

@@ -8,11 +8,10 @@ from onnx import TensorProto, helper
 
 from autotune.errors import BadInput
 from autotune.export.native import make_native
-from autotune.store.store import Store
 from autotune.variants import runner
 from autotune.workflows.baseline import open_lab
 from tests.models import classifier, classifier_data, known_model, save_graph
-from tests.servers import QUALITY, job_for, tuned
+from tests.servers import QUALITY, job_for, trials_of, tuned
 
 pytestmark = pytest.mark.slow
 BRIEF = {"target": {"p90_ms": 200}, "budget": {"minutes": 0.05, "trials": 2}}
@@ -37,11 +36,6 @@ class TritonPythonModel:
 def json_lines(path, rows):
     path.write_text("\n".join(map(json.dumps, rows)))
     return path.name
-
-
-def trials_of(folder, run):
-    with Store(str(folder / ".autotune" / "autotune.db"), False) as store:
-        return store.trials(run)
 
 
 def test_a_fixed_batch_axis_with_no_config_several_versions_and_external_weights(tmp_path):

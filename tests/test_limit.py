@@ -4,7 +4,7 @@ from autotune.measure.confirm import confirm
 from autotune.measure.drift import drift, widened
 from autotune.measure.limit import estimate_limit, next_rate
 from autotune.measure.sizing import confirm_looks, confirm_rule
-from autotune.study.spec import Target
+from autotune.study.target import Target
 from tests.records import probe
 
 TARGET = Target(p99_ms=50)

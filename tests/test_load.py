@@ -11,7 +11,7 @@ from autotune.load.http import HttpTransport
 from autotune.load.schedule import Pattern
 from autotune.load.summary import summarize
 from autotune.load.transport import Ledger
-from autotune.study.spec import Target
+from autotune.study.target import Target
 
 TARGET = Target(p99_ms=50)
 

@@ -13,7 +13,6 @@ from autotune.serving.server import ConfigFailed
 from autotune.serving.triton import check_effective
 from autotune.study.site import Site
 from tests import records
-from tests.conftest import SHARED_DATA
 from tests.models import classifier, known_model, save_graph
 
 USERS_CONFIG = """
@@ -80,18 +79,6 @@ def test_turning_batching_on_takes_the_batch_axis_out_of_dims():
     assert tuned.output[0].HasField("reshape")
 
 
-@pytest.mark.skipif(not SHARED_DATA.exists(), reason="the public configs are not beside the clone")
-def test_public_configs_are_read_and_the_template_is_refused():
-    paths = sorted((SHARED_DATA / "triton-configs").glob("*.pbtxt"))
-    assert paths
-    for path in paths:
-        if path.name.startswith("39"):
-            with pytest.raises(BadInput, match=r"pbtxt:17: this is a template"):
-                pbtxt.read(path)
-        else:
-            assert pbtxt.read(path).ListFields()
-
-
 def test_a_config_that_the_server_changed_fails():
     asked = pbtxt.parse(render(pbtxt.parse(USERS_CONFIG), records.config(dynamic_batching=False)))
     effective = pbtxt.parse(str(asked))
@@ -105,7 +92,6 @@ def test_a_config_that_the_server_changed_fails():
     ("extra", "words"),
     [
         ("max_batch: 4", r"config\.pbtxt:6: .*max_batch"),
-        ("sequence_batching {}", "a sequence model"),
         ("instance_group { kind: KIND_GPU }", "asks for a GPU"),
         ("version_policy { specific { versions: 2 } }", "no version folder"),
     ],

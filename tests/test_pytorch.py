@@ -34,7 +34,7 @@ def test_each_precision_is_served_and_scored(tmp_path, file):
     lab.deployer.built[half.variant] = build(job, half.variant, tmp_path / "cache", 600)
     with lab.deployed(half) as rig:
         assert lab.scorer.batched(rig).score > 0.95
-        scores = rig.load.wire.decode(rig.answers(rig.load.payloads[:1], [1])[0])["scores"]
+        scores = rig.load.wire.decode(rig.answers(rig.load.mix.payloads[:1], [1])[0])["scores"]
     assert scores.dtype == "float32" and (scores.view("uint32") & 0x1FFF == 0).all()
 
 

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from sklearn import metrics as sk
@@ -6,6 +8,7 @@ from autotune.errors import BadInput
 from autotune.model.signature import Tensor
 from autotune.quality.metrics import find_metric
 from autotune.quality.outputs import BadOutputs, gather, joined
+from autotune.quality.spool import Spool
 from autotune.quality.verdict import MetricFailed, compare, score
 from autotune.study.spec import MaxDrop
 
@@ -154,3 +157,27 @@ def test_stretches_of_answers_join_whether_or_not_their_shapes_agree():
     short, long = {"y": np.ones((2, 3))}, {"y": np.ones((1, 5))}
     assert joined([short, short])["y"].shape == (4, 3)
     assert [row.shape for row in joined([short, long])["y"]] == [(3,), (3,), (5,)]
+
+
+def test_outputs_far_larger_than_a_block_are_scored_in_the_memory_of_a_few(tmp_path, monkeypatch):
+    monkeypatch.setattr("autotune.quality.spool.BLOCK_BYTES", 2**19)
+    random, spools = np.random.default_rng(0), (Spool(), Spool())
+    metric, labels = find_metric("accuracy", tmp_path, "", True), np.zeros(20_000, int)
+    tracemalloc.start()
+    for _ in range(100):
+        scores = random.random((200, 500), np.float32)
+        for spool, right in zip(spools, (180, 200), strict=True):
+            scores[:, 0] = np.where(np.arange(200) < right, 2, -1)
+            spool.add({"y": scores})
+    ours, theirs = (spool.outputs["y"] for spool in spools)
+    found = compare(metric, ours, theirs, labels, MaxDrop.model_validate(0.01))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (found.score, found.verdict) == (0.9, "fail") and peak < ours.nbytes / 8
+
+
+def test_outputs_that_come_to_differ_in_shape_are_all_kept():
+    spool = Spool()
+    for shape in ((2, 3), (1, 3), (1, 5), (1, 3)):
+        spool.add({"y": np.ones(shape)})
+    assert list(map(len, spool.outputs["y"])) == [3, 3, 3, 5, 3]

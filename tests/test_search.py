@@ -78,8 +78,8 @@ def test_a_model_that_cannot_batch_is_not_made_to():
 
 
 def test_by_default_precision_is_lowered_only_with_evaluation_data():
-    assert default_search_space(BASELINE, STUDY.target, 2, has_evaluation=False).precision is None
-    assert "int8" in default_search_space(BASELINE, STUDY.target, 2, has_evaluation=True).precision
+    assert default_search_space(BASELINE, STUDY, 2, has_evaluation=False).precision is None
+    assert "int8" in default_search_space(BASELINE, STUDY, 2, has_evaluation=True).precision
 
 
 @pytest.mark.parametrize("time_ms", [lambda n: 6 + n / 2, lambda n: 4 + n / 4 + 12 * (n > 4)])

@@ -12,7 +12,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from autotune.load.http import HttpTransport
-from autotune.load.kserve import WIRES
+from autotune.load.kserve import GRPC, HTTP
 from autotune.measure import calibration
 from autotune.measure.rig import Rig
 from autotune.serving import launched
@@ -24,7 +24,7 @@ from tests.servers import QUALITY, eventually, lab_for, nothing_left, orphaned_m
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(params=WIRES.values(), ids=WIRES)
+@pytest.fixture(params=[HTTP, GRPC], ids=["http", "grpc"])
 def wire(request):
     return request.param
 
@@ -37,7 +37,9 @@ def test_it_listens_on_loopback_and_forms_real_batches(tmp_path, wire):
         assert {c.laddr.ip.removeprefix("::ffff:") for c in sockets if c.status == "LISTEN"} == {
             "127.0.0.1"
         }
-        rig.answers(rig.load.payloads, [rig.saturating_concurrency] * len(rig.load.payloads))
+        rig.answers(
+            rig.load.mix.payloads, [rig.saturating_concurrency] * len(rig.load.mix.payloads)
+        )
         batches = rig.batches()
     assert max(batches) == 8
     assert batches[8][0] >= 20
@@ -103,7 +105,7 @@ def test_a_generator_that_cannot_keep_up_gets_more_processes(tmp_path):
                 pass
             super().send(index, payload)
 
-    load = replace(lab.deployer.load, wire=replace(WIRES["http"], connect=Laborious))
+    load = replace(lab.deployer.load, wire=replace(HTTP, connect=Laborious))
     with nothing_left(), lab.deployed(baseline) as rig, pytest.MonkeyPatch.context() as patch:
         patch.setattr("autotune.measure.rig.BUSY", 0.01)
         growing = Rig(rig.deployment, baseline, replace(load, processes=(1, 4)))

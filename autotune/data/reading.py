@@ -14,7 +14,7 @@ import numpy as np
 from autotune.data.cells import Misfit, as_array, fitted, number, numbers
 from autotune.data.column import Column
 from autotune.data.formats import READERS, reader_of
-from autotune.data.formats.chunk import Chunk, Wanted, plain_name
+from autotune.data.formats.chunk import SEQUENCE, Chunk, Wanted, plain_name
 from autotune.data.preprocess import Preprocess
 from autotune.data.rows import Rows
 from autotune.errors import BadInput, suggest
@@ -34,6 +34,7 @@ def read_rows(
     labels: Named | None = None,
     groups: Named | None = None,
     preprocess: Preprocess | None = None,
+    sequences: Named | None = None,
 ) -> Rows:
     if not (path.is_file() or path.is_dir()):
         raise BadInput(place, f"there is no file {path}", "give its path from the study's folder")
@@ -43,7 +44,7 @@ def read_rows(
     if path.stat().st_size > MOST_BYTES:
         raise BadInput(place, f"{path.name} is over 1 TB", "keep a sample of its rows")
     preprocess = preprocess or Preprocess(PreprocessSpec(), path.parent, str)
-    named = [pair for pair in (labels, groups) if pair]
+    named = [pair for pair in (labels, groups, sequences) if pair]
     wanted = Wanted(inputs, [*(name for name, _ in named), *preprocess.spec.text])
     reading = _Reading(path, inputs, place, named, preprocess)
     try:
@@ -64,7 +65,14 @@ def read_rows(
         _as_text(np.concatenate(reading.kept[groups])) if groups else None,
         np.array(reading.lines) if reading.lines else None,
         tuple(dict.fromkeys(wanted.notes + reading.notes)),
+        _numbered(np.concatenate(reading.kept[sequences]), sequences) if sequences else None,
     )
+
+
+def _numbered(names: Array, named: Named) -> Array:
+    if names.size != len(names):
+        raise BadInput(named[1], f"'{named[0]}' has several values in a row", "give each row one")
+    return np.asarray(np.unique(names.ravel(), return_inverse=True)[1])
 
 
 def _as_text(values: Array) -> Array:
@@ -105,7 +113,10 @@ class _Reading:
         for (name, place), kept in self.kept.items():
             if (key := self._find(name)) is None:
                 cause = f"{self._path.name} has no column '{name}'"
-                raise BadInput(place, cause, suggest(name, chunk.columns))
+                fix = suggest(name, chunk.columns)
+                if name == SEQUENCE:
+                    fix = "name the column that tells sequences apart, or set sequence_length"
+                raise BadInput(place, cause, fix)
             kept.append(self._kept(key))
         self.rows += chunk.rows
         self.lines.extend(chunk.lines or ())

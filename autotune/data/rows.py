@@ -20,6 +20,7 @@ class Rows:
     groups: Array | None = None  # of quality.slice_by
     lines: Array | None = None  # by position, where the file has lines
     notes: tuple[str, ...] = ()
+    sequences: Array | None = None  # each row's number; the steps of one follow each other
 
     @classmethod
     def of(cls, source: str, arrays: Mapping[str, Array]) -> Self:
@@ -42,8 +43,9 @@ class Rows:
         return [column.shapes[kind] for kind in np.argsort(-counts, kind="stable") if counts[kind]]
 
     def take(self, rows: Array | slice) -> Self:
-        labels, groups = (None if a is None else a[rows] for a in (self.labels, self.groups))
-        return replace(self, positions=self.positions[rows], labels=labels, groups=groups)
+        names = ("positions", "labels", "groups", "sequences")
+        kept = {name: a[rows] for name in names if (a := getattr(self, name)) is not None}
+        return replace(self, **kept)
 
     def place(self, row: int) -> str:
         at = self.positions[row]
@@ -51,7 +53,18 @@ class Rows:
         return f"{where} of {self.source}"
 
     def shuffled(self, seed: int) -> Self:
-        return self.take(np.random.default_rng(seed).permutation(len(self)))
+        """A sequence stays whole."""
+        random = np.random.default_rng(seed)
+        if self.sequences is None:
+            return self.take(random.permutation(len(self)))
+        places = random.permutation(self.sequences.max() + 1)[self.sequences]
+        return self.take(np.argsort(places, kind="stable"))
+
+    def starts(self) -> Array:
+        """The first row of each sequence. Without sequences, every row."""
+        if self.sequences is None:
+            return np.arange(len(self))
+        return np.flatnonzero(np.diff(self.sequences, prepend=-1))
 
     def not_finite(self) -> list[int]:
         """Some of the rows that hold NaN or an infinity."""
@@ -70,6 +83,7 @@ class Rows:
     @property
     def hash(self) -> str:
         state = hashlib.sha256(b"".join(column.hash for column in self.columns.values()))
-        for array in (a for a in (self.positions, self.labels, self.groups) if a is not None):
+        arrays = self.positions, self.labels, self.groups, self.sequences
+        for array in (a for a in arrays if a is not None):
             state.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
         return state.hexdigest()

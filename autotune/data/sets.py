@@ -1,19 +1,21 @@
 """Which rows carry the load, which score, and which calibrate."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from pathlib import Path
 
 import numpy as np
 
+from autotune.data.formats.chunk import SEQUENCE
 from autotune.data.generated import generate_rows
 from autotune.data.preprocess import Preprocess
-from autotune.data.reading import read_rows
+from autotune.data.reading import Named, read_rows
 from autotune.data.rows import Rows
 from autotune.errors import BadInput
 from autotune.model.signature import Tensor
 from autotune.study.spec import StudyFile
 
 MOST_CALIBRATION_ROWS = 128
+GENERATED_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class DataSets:
 
     def with_calibration(self) -> "DataSets":
         """Finds calibration rows where the study names none, if there are real ones to spare."""
-        if self.calibration is not None or self.workload.source == "generated":
+        unfit = self.workload.source == "generated" or self.workload.sequences is not None
+        if self.calibration is not None or unfit:
             return self
         if self.evaluation is None:
             rows = self.workload.take(slice(MOST_CALIBRATION_ROWS))
@@ -44,35 +47,46 @@ class DataSets:
         return DataSets(self.workload, evaluation, calibration, (*self.notes, note))
 
 
-def read_sets(file: StudyFile, inputs: tuple[Tensor, ...]) -> DataSets:
+def read_sets(file: StudyFile, inputs: tuple[Tensor, ...], stateful: bool = False) -> DataSets:
     study, notes = file.study, []
     evaluation = calibration = None
-    read = partial(read_rows, preprocess=Preprocess(study.preprocess, file.path.parent, file.place))
+    length, column = study.workload.sequence_length, study.workload.sequence_by
+    named = (column or SEQUENCE, file.place("workload.sequence_by"))
+    preprocess = Preprocess(study.preprocess, file.path.parent, file.place)
+
+    def read(
+        path: Path, place: str, labels: Named | None = None, groups: Named | None = None
+    ) -> Rows:
+        sequences = named if stateful and (column or not length) else None
+        rows = read_rows(path, inputs, place, labels, groups, preprocess, sequences)
+        return _cut(rows, length) if length and rows.sequences is None else rows
+
     if spec := study.quality:
         place = file.place("quality.data")
         labels, groups = (
             (name, file.place(f"quality.{key}")) if (name := getattr(spec, key)) else None
             for key in ("labels", "slice_by")
         )
-        evaluation = read(spec.data, inputs, place, labels, groups)
+        evaluation = read(spec.data, place, labels, groups)
         if len(evaluation) < 2:
             raise BadInput(place, "one row cannot show a change in quality", "give a few hundred")
         evaluation = evaluation.shuffled(study.seed)
 
     if study.workload.inputs:
-        workload = read(study.workload.inputs, inputs, file.place("workload.inputs"))
+        workload = read(study.workload.inputs, file.place("workload.inputs"))
         workload = workload.shuffled(study.seed)
     elif evaluation is not None:
         workload = replace(evaluation, labels=None, groups=None)
     else:
         workload = generate_rows(inputs, study.seed)
+        workload = _cut(workload, length or GENERATED_STEPS) if stateful else workload
         notes.append(
             "the requests are generated, and real ones may take another time: set workload.inputs"
         )
 
     if study.calibration:
         place = file.place("calibration.data")
-        calibration = read(study.calibration.data, inputs, place).shuffled(study.seed)
+        calibration = read(study.calibration.data, place).shuffled(study.seed)
         if evaluation is not None:
             calibration = _apart(calibration, evaluation)
         if len(calibration) == 0:
@@ -80,6 +94,10 @@ def read_sets(file: StudyFile, inputs: tuple[Tensor, ...]) -> DataSets:
             raise BadInput(place, cause, "give other rows, or remove the key to hold some out")
         calibration = calibration.take(slice(MOST_CALIBRATION_ROWS))
     return DataSets(workload, evaluation, calibration, tuple(notes))
+
+
+def _cut(rows: Rows, length: int) -> Rows:
+    return replace(rows, sequences=np.arange(len(rows)) // length)
 
 
 def _apart(rows: Rows, scored: Rows) -> Rows:

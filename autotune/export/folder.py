@@ -16,10 +16,16 @@ MANIFEST = "autotune-manifest.json"
 MANIFEST_VERSION = 1
 
 
-def write_folder(folder: Path, run: Run, trial: Trial, cache: Path, convert: bool = False) -> None:
+def write_folder(
+    folder: Path, run: Run, trial: Trial, cache: Path, convert: bool = False, member: str = ""
+) -> None:
     """With `convert`, for the native backend in the place of the runner."""
-    artifact = trial.artifact
-    assert artifact is not None
+    assert trial.artifact is not None
+    artifact, config = (
+        trial.artifact.members.get(member, trial.artifact),
+        trial.config.parts[member],
+    )
+    convert &= config.runtime == "runner"
     source = variant_folder(cache, artifact.variant_key)
     for name in artifact.files:
         if (source / name).is_file():
@@ -34,7 +40,7 @@ def write_folder(folder: Path, run: Run, trial: Trial, cache: Path, convert: boo
     (folder / "config.pbtxt").write_text(artifact.config_pbtxt, encoding="utf-8")
     requirements = () if convert else artifact.requirements
     if convert:
-        make_native(folder, trial.config)
+        make_native(folder, config)
     pins = (
         "autotune-requirements.txt" if "requirements.txt" in artifact.files else "requirements.txt"
     )
@@ -48,12 +54,13 @@ def write_folder(folder: Path, run: Run, trial: Trial, cache: Path, convert: boo
         "exported_at": datetime.now(UTC).isoformat(timespec="seconds"),
         "study": run.study,
         "run": run.run,
-        "runtime": "native" if convert else trial.config.runtime,
+        "member": member or None,
+        "runtime": "native" if convert else config.runtime,
         "as_measured": not convert,
         "measured": trial.model_dump(mode="json", exclude=internal),
         "baseline": run.baseline and run.baseline.model_dump(mode="json", exclude=internal),
         "conditions": run.conditions.model_dump(mode="json"),
-        "warnings": [*run.warnings, *(native_warnings(trial.config) if convert else ())],
+        "warnings": [*run.warnings, *(native_warnings(config) if convert else ())],
         "requirements": requirements,
         "files": hashes(files_under(folder)),
     }

@@ -22,10 +22,14 @@ def fewest_requests(quantile: float) -> int:
 
 
 class Rule(Protocol):
-    """Ends a probe early. A request is late when it fails, or takes longer than `late_s`."""
+    """Ends a probe early. A request is late when it fails, or takes longer than `late_s`: to
+    its end, or with `to_first` to the first part of its stream."""
 
     @property
     def late_s(self) -> float: ...
+
+    @property
+    def to_first(self) -> bool: ...
 
     def decide(self, judged: int, late: int) -> Decision | None: ...
 
@@ -37,6 +41,7 @@ class Sequential:
     late_s: float
     most_late: int
     looks: list[tuple[int, int]]  # requests, and the misses allowed among them
+    to_first: bool = False
 
     def decide(self, judged: int, late: int) -> Decision | None:
         if late > self.most_late:

@@ -25,6 +25,7 @@ class Timestamps:
     sent: Array
     ended: Array
     ledger: Ledger
+    start: float = 0.0  # on the ledger's clock
     decision: Decision | None = None  # why it ended early
     held_back: bool = False  # some requests waited for room among those in flight
     cpu_s: float = 0.0
@@ -98,7 +99,9 @@ def open_loop(
             if rule is None or decision:
                 continue
             while judged < count and due[judged] + rule.late_s < now:
-                missed = not 0 < ended[judged] <= due[judged] + rule.late_s or judged in errors
+                stream = rule.to_first and ledger.streams.get(judged)
+                heard = stream.times[0] if stream and stream.times else ended[judged]
+                missed = not 0 < heard <= due[judged] + rule.late_s or judged in errors
                 late += missed and judged >= warmup
                 judged += 1
             if following < count and (decision := rule.decide(max(0, judged - warmup), late)):
@@ -115,7 +118,7 @@ def open_loop(
     ledger.late = set(np.flatnonzero(end - schedule[:count] > timeout_s).tolist()) - errors.keys()
     errors.update(dict.fromkeys(ledger.late, overdue))
     left = np.array(sent[:count]) - start
-    return Timestamps(schedule[:count], left, end, ledger, decision, held_back, cpu_s)
+    return Timestamps(schedule[:count], left, end, ledger, start, decision, held_back, cpu_s)
 
 
 def closed_loop(
@@ -146,4 +149,5 @@ def closed_loop(
                 decision = "hopeless"
                 break
     times = np.array(sent) - start
-    return Timestamps(times, times, np.array(ledger.ended[: len(sent)]) - start, ledger, decision)
+    ended = np.array(ledger.ended[: len(sent)]) - start
+    return Timestamps(times, times, ended, ledger, start, decision)

@@ -32,7 +32,7 @@ HEAD = struct.Struct(">IBI")  # a frame's length and type, its flags, its stream
 CALL: dict[bytes | str, bytes | str] = {
     ":method": "POST",
     ":scheme": "http",
-    ":path": "/inference.GRPCInferenceService/ModelInfer",
+    ":path": "",
     ":authority": "localhost",
     "content-type": "application/grpc",
     "te": "trailers",
@@ -43,16 +43,19 @@ def _frame(kind: int, flags: int, stream: int, body: bytes = b"") -> bytes:
     return HEAD.pack(len(body) << 8 | kind, flags, stream) + body
 
 
-class _Call:
-    __slots__ = ("index", "parts", "stream", "unsent", "window")
+class Call:
+    __slots__ = ("index", "parts", "stream", "unread", "unsent", "window")
 
     def __init__(self, index: int, stream: int, payload: bytes) -> None:
         self.index, self.stream, self.unsent = index, stream, memoryview(payload)
         self.window = 0  # over the connection's initial window, which may change
         self.parts: list[bytes] = []
+        self.unread = b""
 
 
 class GrpcTransport:
+    method = "ModelInfer"
+
     def __init__(
         self, address: Address, ledger: Ledger, expected: int, access: Access = OPEN
     ) -> None:
@@ -61,9 +64,9 @@ class GrpcTransport:
         self.capacity = MOST_STREAMS
         self._address, self._access = address, access
         self._socket: socket.socket | None = None
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, Call] = {}
         self._streams: dict[int, int] = {}
-        self._uploading: deque[_Call] = deque()
+        self._uploading: deque[Call] = deque()
         self._connect()
 
     def _connect(self) -> str | None:
@@ -74,6 +77,7 @@ class GrpcTransport:
         access = self._access
         call: dict[bytes | str, bytes | str] = dict(CALL)
         call |= {":scheme": "https" if access.tls else "http", ":authority": access.authority}
+        call[":path"] = f"/inference.GRPCInferenceService/{self.method}"
         call |= {name.lower(): value for name, value in access.headers}
         # The first call puts its headers in the server's table, and later ones refer to them.
         encoder, self._decoder = hpack.Encoder(), hpack.Decoder(max_header_list_size=2**24)
@@ -93,7 +97,7 @@ class GrpcTransport:
             return
         stream = self._streams[index] = self._next_stream
         self._next_stream += 2
-        call = self._calls[stream] = _Call(index, stream, payload)
+        call = self._calls[stream] = Call(index, stream, payload)
         self.in_flight += 1
         self._out += _frame(HEADERS, END_HEADERS, stream, self._headers)
         self._headers = self._later_headers
@@ -174,8 +178,8 @@ class GrpcTransport:
             if self._unacknowledged > LARGEST_WINDOW // 2:
                 self._out += _frame(WINDOW_UPDATE, 0, 0, self._unacknowledged.to_bytes(4))
                 self._unacknowledged = 0
-            if call and self.ledger.answers is not None:
-                call.parts.append(_unpadded(body, flags))
+            if call:
+                self._on_data(call, _unpadded(body, flags))
         elif kind in (HEADERS, CONTINUATION):
             if kind == HEADERS:
                 self._block_ends_call = bool(flags & END_STREAM)
@@ -201,7 +205,11 @@ class GrpcTransport:
         elif kind == GOAWAY:
             raise ConnectionError(f"the server is going away: {body[8:].decode(errors='replace')}")
 
-    def _on_headers(self, call: _Call | None) -> None:
+    def _on_data(self, call: Call, body: bytes) -> None:
+        if self.ledger.answers is not None:
+            call.parts.append(body)
+
+    def _on_headers(self, call: Call | None) -> None:
         # Each block is decoded, wanted or not, since it may add to the table that later ones use.
         block, self._block = self._block, b""
         headers = self._decoder.decode(block, raw=True)
@@ -210,7 +218,7 @@ class GrpcTransport:
         trailers = dict(headers)
         status = trailers.get(b"grpc-status", b"2").decode(errors="replace")
         if status == "0":
-            if self.ledger.answers is not None:
+            if self.ledger.answers is not None and call.index not in self.ledger.errors:
                 self.ledger.answers[call.index] = b"".join(call.parts)
             self._end(call, None, reset=bool(call.unsent))
             return
@@ -220,7 +228,7 @@ class GrpcTransport:
         words = self._access.scrubbed(unquote(trailers.get(b"grpc-message", b"")))[:2000]
         self._end(call, f"gRPC {status}: {words}", reset=bool(call.unsent))
 
-    def _end(self, call: _Call, error: str | None, reset: bool = False) -> None:
+    def _end(self, call: Call, error: str | None, reset: bool = False) -> None:
         self.ledger.ended[call.index] = perf_counter()
         if error:
             self.ledger.errors[call.index] = error

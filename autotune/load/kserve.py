@@ -1,8 +1,11 @@
 """Triton's inference messages over HTTP and gRPC, as the bytes on the wire."""
 
+import json
 import re
+from collections.abc import Mapping
 from functools import partial
 
+import numpy as np
 from google.protobuf.message import DecodeError
 from tritonclient import grpc, http
 from tritonclient.grpc import service_pb2
@@ -10,11 +13,10 @@ from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
 from autotune.load.access import OPEN, Access
 from autotune.load.grpc import GrpcTransport
+from autotune.load.grpc_stream import PREFIX_BYTES, GrpcStreamTransport, messages
 from autotune.load.http import HttpTransport
 from autotune.load.transport import Wire
 from autotune.study.arrays import Array
-
-GRPC_PREFIX_BYTES = 5
 
 
 def _encode_http(access: Access, model: str, tensors: dict[str, Array]) -> bytes:
@@ -33,6 +35,18 @@ def _encode_http(access: Access, model: str, tensors: dict[str, Array]) -> bytes
     return head.encode() + body
 
 
+def _stamp_http(payload: bytes, parameters: Mapping[str, int]) -> bytes:
+    head, _, body = payload.partition(b"\r\n\r\n")
+    start, header, _ = head.rsplit(b"\r\n", 2)
+    length = int(header.partition(b":")[2])
+    request = json.loads(body[:length])
+    request["parameters"] |= parameters
+    text = json.dumps(request).encode()
+    sizes = b"Inference-Header-Content-Length: %d\r\nContent-Length: %d"
+    sizes %= len(text), len(text) + len(body) - length
+    return b"".join((start, b"\r\n", sizes, b"\r\n\r\n", text, body[length:]))
+
+
 def _decode_http(answer: bytes) -> dict[str, Array]:
     head, _, body = answer.partition(b"\r\n\r\n")
     length = re.search(rb"(?i)\r\nInference-Header-Content-Length: *(\d+)", head)
@@ -48,27 +62,55 @@ def _encode_grpc(model: str, tensors: dict[str, Array]) -> bytes:
         request.inputs.add(name=name, datatype=datatype, shape=array.shape)
         raw = serialize_byte_tensor(array).item() if datatype == "BYTES" else array.tobytes()
         request.raw_input_contents.append(raw)
-    message: bytes = request.SerializeToString()
-    return len(message).to_bytes(GRPC_PREFIX_BYTES) + message  # its first byte: not compressed
+    return _framed(request.SerializeToString())
 
 
-def _decode_grpc(answer: bytes) -> dict[str, Array]:
-    try:
-        response = service_pb2.ModelInferResponse.FromString(answer[GRPC_PREFIX_BYTES:])
-    except DecodeError as error:
-        raise ValueError(f"the answer is not a ModelInferResponse: {error}") from None
+def _framed(message: bytes) -> bytes:
+    return len(message).to_bytes(PREFIX_BYTES) + message  # its first byte: not compressed
+
+
+def _stamp_grpc(payload: bytes, parameters: Mapping[str, int]) -> bytes:
+    more = service_pb2.ModelInferRequest()
+    for name, value in parameters.items():
+        kind = "bool_param" if isinstance(value, bool) else "int64_param"
+        setattr(more.parameters[name], kind, value)
+    return _framed(payload[PREFIX_BYTES:] + more.SerializeToString())  # protobuf merges the two
+
+
+def _tensors(response: service_pb2.ModelInferResponse) -> dict[str, Array]:
     result = grpc.InferResult(response)
     return {output.name: result.as_numpy(output.name) for output in response.outputs}
 
 
+def _decode_grpc(answer: bytes) -> dict[str, Array]:
+    try:
+        return _tensors(service_pb2.ModelInferResponse.FromString(answer[PREFIX_BYTES:]))
+    except DecodeError as error:
+        raise ValueError(f"the answer is not a ModelInferResponse: {error}") from None
+
+
+def _decode_stream(answer: bytes) -> dict[str, Array]:
+    """Text is joined, and numbers follow each other along their last axis."""
+    parts: dict[str, list[Array]] = {}
+    for message in messages(answer):
+        response = service_pb2.ModelStreamInferResponse.FromString(message).infer_response
+        for name, tensor in _tensors(response).items():
+            parts.setdefault(name, []).append(tensor)
+    return {
+        name: np.sum(each, axis=0) if each[0].dtype.kind == "O" else np.concatenate(each, axis=-1)
+        for name, each in parts.items()
+    }
+
+
 def http_wire(access: Access) -> Wire:
     connect = partial(HttpTransport, access=access)
-    return Wire("http", partial(_encode_http, access), _decode_http, connect)
+    return Wire("http", partial(_encode_http, access), _decode_http, connect, _stamp_http)
 
 
-def grpc_wire(access: Access) -> Wire:
-    return Wire("grpc", _encode_grpc, _decode_grpc, partial(GrpcTransport, access=access))
+def grpc_wire(access: Access, streaming: bool = False) -> Wire:
+    connect = partial(GrpcStreamTransport if streaming else GrpcTransport, access=access)
+    decode = _decode_stream if streaming else _decode_grpc
+    return Wire("grpc", _encode_grpc, decode, connect, _stamp_grpc)
 
 
 HTTP, GRPC = http_wire(OPEN), grpc_wire(OPEN)
-WIRES = {wire.name: wire for wire in (HTTP, GRPC)}

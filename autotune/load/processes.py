@@ -35,6 +35,10 @@ class _Shared:
     def late_s(self) -> float:
         return self.rule.late_s
 
+    @property
+    def to_first(self) -> bool:
+        return self.rule.to_first
+
     def decide(self, judged: int, late: int) -> Decision | None:
         tallies = self.tallies
         tallies[self.own, :2] = judged, late
@@ -112,8 +116,11 @@ def _merged(parts: list[Timestamps], schedule: Array) -> Timestamps:
         kept = len(indices)
         sent[own::step], ended[own::step] = part.sent[:kept], part.ended[:kept]
         ledger.errors |= {indices[i]: words for i, words in part.ledger.errors.items() if i < kept}
+        ledger.streams |= {indices[i]: own for i, own in part.ledger.streams.items() if i < kept}
         for kind in ("refused", "shed", "late", "unsent"):
             getattr(ledger, kind).update(indices[i] for i in getattr(part.ledger, kind) if i < kept)
     decision = max((part.decision for part in parts), key=DECISIONS.index)
     held_back, cpu_s = any(part.held_back for part in parts), sum(part.cpu_s for part in parts)
-    return Timestamps(schedule[:count], sent, ended, ledger, decision, held_back, cpu_s, step)
+    return Timestamps(
+        schedule[:count], sent, ended, ledger, parts[0].start, decision, held_back, cpu_s, step
+    )

@@ -1,15 +1,15 @@
 """Timestamps in, a probe's figures out."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from autotune.load.evidence import allowed_misses
 from autotune.load.generator import Timestamps
 from autotune.study.arrays import Array
-from autotune.study.spec import Target
-from autotune.study.words import Percentiles, Probe
+from autotune.study.target import MEASURES, PERCENTILES, Bound, Measure, Target
+from autotune.study.words import Percentiles, Probe, Trial
 
 # The generator is the limit when its own lag uses up this share of the target.
 CLIENT_SHARE = 0.25
@@ -22,20 +22,71 @@ def quantile(values: Array, share: float) -> float:
 
 
 def percentiles(values: Array) -> Percentiles:
-    found = {f"p{p}": quantile(values, p / 100) for p in (50, 90, 95, 99)}
+    found = {f"p{p}": quantile(values, p / 100) if len(values) else math.inf for p in PERCENTILES}
     return Percentiles(**{k: round(v, 3) if math.isfinite(v) else None for k, v in found.items()})
 
 
+def timings(times: Timestamps, measure: Measure, requests: Array) -> Array:
+    """Milliseconds: one for each request, or for `itl` each gap. A failure is infinite, as is the
+    `ttft` of an answer with nothing in it. An answer of one token has no `tpot` or `itl`."""
+    if measure == "latency":
+        return np.asarray(times.latency_ms[requests])
+    found: list[float] = []
+    for index in requests.tolist():
+        stream = times.ledger.streams.get(index)
+        if index in times.ledger.errors or not (stream and stream.times):
+            found.append(math.inf)
+        elif measure == "ttft":
+            found.append(stream.times[0] - times.start - times.scheduled[index])
+        elif measure == "itl":
+            found += np.diff(stream.times).tolist()
+        elif (tokens := len(stream.times)) > 1:
+            found.append((stream.times[-1] - stream.times[0]) / (tokens - 1))
+    return np.asarray(np.multiply(found, 1e3))
+
+
+def observed_ms(seen: Probe | Trial, bound: Bound) -> float | None:
+    own = getattr(seen, f"{bound.measure}_ms")
+    found = seen.others_latency_ms.get(bound.model) if bound.model else own
+    return getattr(found, bound.percentile, None)
+
+
+def _meets(values: Array, bound: Bound) -> bool:
+    return not len(values) or quantile(values, bound.quantile) <= bound.ms
+
+
+def _proves(values: Array, bound: Bound) -> bool:
+    if not len(values):
+        return bound.measure in ("tpot", "itl")
+    return bool((values > bound.ms).sum() <= allowed_misses(len(values), bound.quantile))
+
+
 def summarize(
-    times: Timestamps, warmup: int, target: Target, rate: float, seed: int, purpose: Purpose
+    times: Timestamps,
+    warmup: int,
+    target: Target,
+    rate: float,
+    seed: int,
+    purpose: Purpose,
+    models: Array | None = None,
 ) -> Probe:
-    latency = times.latency_ms[warmup:]
+    """`models` has each request's, where several share the device."""
+    latency, judged = times.latency_ms[warmup:], np.arange(warmup, len(times.ended))
+    requests = {
+        name: judged if models is None else judged[models[judged] == name]
+        for name in dict.fromkeys(bound.model for bound in target.bounds)
+    }
+    values = {b: timings(times, b.measure, requests[b.model]) for b in target.bounds}
+    streamed = MEASURES[1:] if times.ledger.streams or target.of_streams else ()
+    of_streams: dict[str, Any] = {
+        f"{measure}_ms": percentiles(timings(times, measure, judged)) for measure in streamed
+    }
     lag = (times.sent - times.scheduled)[warmup:] * 1e3
     count, answered = len(latency), np.isfinite(latency)
     began = times.scheduled[warmup - 1] if warmup else 0.0
     seconds = float(max(times.scheduled[-1], times.ended[warmup:][answered].max(initial=0)) - began)
     errors = [words for index, words in sorted(times.ledger.errors.items()) if index >= warmup]
-    bounds = target.bounds_ms.items()
+    bounds = [(b.quantile, b.ms) for b in target.bounds if b.measure in ("latency", "ttft")]
     lagged = any(quantile(lag, q) > CLIENT_SHARE * ms for q, ms in bounds)
     # Requests that waited for room behind a slow server were held back by the server.
     swamped = times.held_back and any(quantile(latency - lag, q) > ms for q, ms in bounds)
@@ -51,13 +102,19 @@ def summarize(
         first_error=errors[0] if errors else None,
         late_answers=sum(index >= warmup for index in times.ledger.late),
         unsent=sum(index >= warmup for index in times.ledger.unsent),
-        latency_ms=percentiles(latency),
+        latency_ms=percentiles(timings(times, "latency", requests[""])),
+        others_latency_ms={
+            name: percentiles(timings(times, "latency", own))
+            for name, own in requests.items()
+            if name
+        },
         send_lag_ms=percentiles(lag),
-        met_target=all(quantile(latency, q) <= ms for q, ms in bounds),
+        met_target=all(_meets(found, bound) for bound, found in values.items()),
         proven=not times.cut_short
-        and all((latency > ms).sum() <= allowed_misses(count, q) for q, ms in bounds),
+        and all(_proves(found, bound) for bound, found in values.items()),
         cut_short=times.cut_short,
         client_limited=lagged and not swamped,
         client_processes=times.processes,
         client_cpu_us=round(times.cpu_s * 1e6 / len(times.sent), 1),
+        **of_streams,
     )

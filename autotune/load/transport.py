@@ -1,6 +1,6 @@
 """The seam between the generator and a protocol."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -9,6 +9,13 @@ from autotune.study.arrays import Array
 Address = tuple[str, int]
 Payloads = Sequence[bytes]
 CONNECT_TIMEOUT_S = 2.0
+
+
+@dataclass
+class Stream:
+    """An answer that comes in parts."""
+
+    times: list[float] = field(default_factory=list)  # perf_counter() at each that has content
 
 
 @dataclass
@@ -22,6 +29,7 @@ class Ledger:
     late: set[int] = field(default_factory=set)  # errors that are answers, after the timeout
     unsent: set[int] = field(default_factory=set)  # errors for which there was no room in flight
     answers: dict[int, bytes] | None = None  # give a dict to keep them
+    streams: dict[int, Stream] = field(default_factory=dict)
 
 
 class Transport(Protocol):
@@ -29,8 +37,10 @@ class Transport(Protocol):
     because of the server: each request ends in the ledger, exactly once."""
 
     ledger: Ledger
-    in_flight: int
     capacity: int  # the most that may be in flight
+
+    @property
+    def in_flight(self) -> int: ...
 
     def send(self, index: int, payload: bytes) -> None: ...
 
@@ -46,9 +56,10 @@ class Transport(Protocol):
 class Wire:
     """A protocol. `connect` takes an address, a ledger, and the number of
     requests to expect in flight. `decode` raises ValueError when a tensor's bytes do not fill its
-    shape."""
+    shape. `stamp` adds parameters to an encoded request."""
 
     name: str
     encode: Callable[[str, dict[str, Array]], bytes]
     decode: Callable[[bytes], dict[str, Array]]
     connect: Callable[[Address, Ledger, int], Transport]
+    stamp: Callable[[bytes, Mapping[str, int]], bytes] = lambda payload, _: payload

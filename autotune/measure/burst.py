@@ -1,11 +1,12 @@
 """How long a config takes to meet the target again, after a burst at twice its throughput."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from autotune.load.evidence import Decision
+from autotune.load.summary import timings
 from autotune.measure.rig import Rig
 from autotune.measure.sizing import FEWEST_USEFUL
 from autotune.serving.server import ConfigFailed
@@ -25,6 +26,7 @@ class _Recovered:
     after: int
     window: int
     allowed: int
+    to_first: bool = False
     _since: tuple[int, int] = (0, 0)
 
     def decide(self, judged: int, late: int) -> Decision | None:
@@ -46,20 +48,24 @@ def first_sound(late: Array, after: int, window: int, allowed: int) -> int | Non
 
 def recovery(rig: Rig, rps: float, seed: int, most_s: float) -> Burst:
     """The workload's own arrivals, at the throughput before the burst and after it."""
-    quantile, bound_ms = max(rig.load.target.bounds_ms.items())
+    load, bound = rig.load, rig.load.target.watched
+    quantile, bound_ms = bound.quantile, bound.ms
     seconds = burst_seconds(rps, bound_ms)
     watched = max(2 * seconds, min(MOST_WATCHED * seconds, most_s, MOST_REQUESTS / rps))
     times = np.cumsum([0, seconds / 2, seconds, watched])
     counts = np.cumsum([0, *(np.diff(times) * [rps, 2 * rps, rps])])
-    schedule = np.interp(rig.load.pattern.schedule(1, int(counts[-1]), seed), counts, times)
+    steady = load.mix.traffic(load.pattern, rps, int(counts[-1]), seed)
+    schedule = np.interp(steady.schedule * rps, counts, times)
     after, window = int(np.searchsorted(schedule, times[2])), math.ceil(rps * seconds)
     allowed = int(window * (1 - quantile))
     burst = Burst(rps=round(2 * rps, 2), seconds=seconds, recovery_s=None, watched_s=0)
     try:
-        sent = rig.send(schedule, _Recovered(bound_ms / 1e3, after, window, allowed))
+        rule = _Recovered(bound_ms / 1e3, after, window, allowed, bound.measure == "ttft")
+        sent = rig.send(replace(steady, schedule=schedule), rule)
     except ConfigFailed as error:
         return burst.but(failure=str(error))
-    first = first_sound(sent.latency_ms > bound_ms, after, window, allowed)
+    late = timings(sent, bound.measure, np.arange(len(sent.ended))) > bound_ms
+    first = first_sound(late, after, window, allowed)
     burst = burst.but(watched_s=round(sent.scheduled[-1] - times[2], 1))
     if first is None:
         return burst

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
+from autotune.load.summary import quantile, timings
 from autotune.measure.rig import SAFE_CONCURRENCY, Rig
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.curve import ENOUGH_EXECUTIONS, pooled
 from autotune.study.arrays import Array
+from autotune.study.target import Bound
 from autotune.study.words import Timing
 
 IDLE_REQUESTS = (5, 40)
@@ -25,12 +27,14 @@ class Idle:
 
     latency_ms: float
     timing: Timing
+    missed: tuple[Bound, float] | None  # a bound that even they are over, and their median there
 
 
 def idle(rig: Rig) -> Idle:
-    first = rig.closed([1] * 2).latency_ms.min()
+    first = rig.closed([1] * 2, own=True).latency_ms.min()
     rig.batches()
-    latency = rig.closed([1] * int(np.clip(IDLE_S * 1e3 / first, *IDLE_REQUESTS))).latency_ms
+    times = rig.closed([1] * int(np.clip(IDLE_S * 1e3 / first, *IDLE_REQUESTS)), own=True)
+    latency = times.latency_ms
     waited = rig.config.queue_delay_us / 1e3 if rig.config.largest_batch > 1 else 0
     executing = max((ms for ms, _ in rig.batches().values()), default=1e-3)
     low, median, high = np.quantile(latency, [0.25, 0.5, 0.75], method="nearest")
@@ -40,19 +44,25 @@ def idle(rig: Rig) -> Idle:
         # Triton reports only means, so the spread is taken from outside, by the quartiles.
         jitter=round(min(MOST_JITTER, (high - low) / (2 * ndtri(0.75)) / executing), 3),
     )
-    return Idle(float(median), timing)
+    medians = {
+        bound: quantile(values, 0.5)
+        for bound in sorted(rig.load.target.bounds, key=lambda bound: bound.ms)
+        if not bound.model and len(values := timings(times, bound.measure, np.arange(len(latency))))
+    }
+    return Idle(float(median), timing, next(((b, m) for b, m in medians.items() if m > b.ms), None))
 
 
 def ramp(rig: Rig) -> float:
     """Runs batches of growing size on all instances. Returns the best rate that was reached."""
     instances, top = rig.config.instance_count, rig.saturating_concurrency
-    if rig.config.on_gpu and rig.config.backend != "tensorrt" and not rig.warm:
+    parts = rig.config.parts.values()
+    if any(part.on_gpu and part.backend != "tensorrt" for part in parts) and not rig.warm:
         _meet_each_size(rig)
-    slowest, best = max(rig.load.target.bounds_ms.values()), 0.0
+    watched, best = rig.load.target.watched, 0.0
     for level in sorted({min(instances * 2**power, top) for power in range(top.bit_length() + 1)}):
         times = rig.closed([level] * ROUNDS * level)
         best = max(best, len(times.ended) / float(times.ended.max()))
-        if np.median(times.latency_ms) > 3 * slowest:
+        if np.median(timings(times, watched.measure, np.arange(len(times.ended)))) > 3 * watched.ms:
             break
     rig.warm = True
     return best
@@ -62,7 +72,7 @@ def _meet_each_size(rig: Rig) -> None:
     """cuDNN searches for its kernels at each new shape, which must not fall within a probe. Idle
     instances may each take one request at once, and the rest then merge."""
     instances = rig.config.instance_count
-    for size in range(2, min(rig.config.largest_batch, SAFE_CONCURRENCY) + 1):
+    for size in range(2, min(rig.config.most_merged, SAFE_CONCURRENCY) + 1):
         for _ in range(instances):
             rig.closed([size + instances] * (size + instances))
     rig.batches()
@@ -76,7 +86,7 @@ def loaded(rig: Rig, lone: Timing) -> tuple[Timing, float]:
     # One request for each instance, too far apart to merge, and all within a lone one's time.
     gap_ms = lone_ms / (4 * instances)
     openers = np.arange(instances) * gap_ms
-    contention = _contention(rig, openers, lone_ms)
+    contention = rig.simulated and _contention(rig, openers, lone_ms)
     if not contention:
         return ramped, reached_rps
 
@@ -88,7 +98,7 @@ def loaded(rig: Rig, lone: Timing) -> tuple[Timing, float]:
         rig.timed(np.append(openers, [instances * gap_ms] * wanted))
         size, (ms, _) = max(rig.batches().items())
         alone = pooled(alone, {size: (max(lone_ms, ms - waited_ms), ENOUGH_EXECUTIONS)})
-        if ms - waited_ms > max(rig.load.target.bounds_ms.values()):
+        if ms - waited_ms > rig.load.target.longest_ms:
             break
     shared = lone.but(batch_ms=alone, contention=contention)
     explains_ramp = reached_rps <= 1.15 * Batcher(rig.config, shared).capacity_rps

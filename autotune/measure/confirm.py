@@ -9,7 +9,7 @@ from autotune.load.summary import Purpose
 from autotune.measure.limit import estimate_limit
 from autotune.measure.sizing import FEWEST_USEFUL, confirm_looks, confirm_rule, fewest_to_prove
 from autotune.simulation.limit import Bounds
-from autotune.study.spec import Target
+from autotune.study.target import Target
 from autotune.study.words import Probe, Trial
 
 STEPS_DOWN = (0.03, 0.05, 0.08, 0.15, 0.25, 0.4)

@@ -5,25 +5,30 @@ from contextlib import ExitStack, contextmanager
 
 from autotune.measure.rig import Load, Rig
 from autotune.model.knobs import render
-from autotune.serving.server import Server
+from autotune.serving.server import Files, Folder, Server
+from autotune.study.arrays import Array
 from autotune.study.words import Artifact, Config, Variant
 from autotune.variants.cache import Built
+
+SAMPLED = 32
+# The least that Triton's local cache takes for itself, and for each tensor beside its values.
+CACHE_HEADER_BYTES, CACHE_ENTRY_BYTES = 256, 48
 
 
 class Deployer:
     def __init__(self, server: Server, load: Load, built: dict[Variant, Built]) -> None:
         self._server, self.load, self.built = server, load, built
+        self.members: dict[str, dict[Variant, Built]] = {}  # each before any that calls it
         self._stack, self._keeping = ExitStack(), False
         self._rig: Rig | None = None
+        self._cache_bytes = 0
 
     def artifact(self, config: Config) -> Artifact:
-        built = self.built[config.variant]
-        return Artifact(
-            variant_key=built.key,
-            files=built.files,
-            requirements=built.requirements,
-            config_pbtxt=render(built.config, config),
-        )
+        members = {
+            name: _artifact(built[config.members[name].variant], config.members[name])
+            for name, built in self.members.items()
+        }
+        return _artifact(self.built[config.variant], config).but(members=members)
 
     @contextmanager
     def keeping(self) -> Iterator[None]:
@@ -51,16 +56,52 @@ class Deployer:
         rig = self._rig
         if rig and rig.config == config and not (cold and rig.deployment.cold_start_s is None):
             return rig
-        text, request = self.artifact(config).config_pbtxt, self.load.payloads[0]
+        artifact, request = self.artifact(config), self.load.mix.payloads[0]
+        text, cached = artifact.config_pbtxt, config.response_cache
         same_but_instances = rig and rig.config.but(instance_count=config.instance_count) == config
-        if rig and same_but_instances and not cold and rig.deployment.resize(text, request):
+        resizable = same_but_instances and not cold and not cached
+        if rig and resizable and rig.deployment.resize(text, request):
             return Rig(rig.deployment, config, self.load)
+        cache_bytes = self._sized_cache(config) if cached else 0
         self._take_down()
         built = self.built[config.variant]
-        files = {path: built.folder / path for path in built.files}
-        deploying = self._server.deploy(built.config.name, files, text, request, config.on_gpu)
+        members = [
+            Folder(name, _files(self.members[name][config.members[name].variant]), a.config_pbtxt)
+            for name, a in artifact.members.items()
+        ]
+        deploying = self._server.deploy(
+            built.config.name, _files(built), text, request, config.uses_gpu, members, cache_bytes
+        )
         return Rig(self._stack.enter_context(deploying), config, self.load)
+
+    def _sized_cache(self, config: Config) -> int:
+        """Too small for half the requests, so that only the stated repeats are ever hits."""
+        if not self._cache_bytes:
+            rig = self._rig = self._rig or self._bring_up(config.unbatched, cold=False)
+            payloads = self.load.mix.payloads
+            answers = map(self.load.wire.decode, rig.answers(payloads[:SAMPLED], [1] * SAMPLED))
+            sizes = (sum(map(_entry_bytes, answer.values())) for answer in answers)
+            self._cache_bytes = CACHE_HEADER_BYTES + sum(sizes) * len(payloads) // SAMPLED // 2
+        return self._cache_bytes
 
     def _take_down(self) -> None:
         self._rig = None
         self._stack.close()
+
+
+def _artifact(built: Built, config: Config) -> Artifact:
+    return Artifact(
+        variant_key=built.key,
+        files=built.files,
+        requirements=built.requirements,
+        config_pbtxt=render(built.config, config),
+    )
+
+
+def _files(built: Built) -> Files:
+    return {path: built.folder / path for path in built.files}
+
+
+def _entry_bytes(tensor: Array) -> int:
+    data = sum(map(len, tensor.flat)) if tensor.dtype.kind == "O" else tensor.nbytes
+    return data + CACHE_ENTRY_BYTES

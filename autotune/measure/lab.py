@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from autotune.load.summary import observed_ms
 from autotune.measure import burst, calibration
 from autotune.measure.confirm import LEAST_PATIENCE_S, confirm
 from autotune.measure.deployer import Deployer
@@ -15,9 +16,11 @@ from autotune.measure.prober import Prober
 from autotune.measure.rig import Rig
 from autotune.measure.scoring import Scorer
 from autotune.measure.sizing import FEWEST_USEFUL, search_requests, search_rule
+from autotune.measure.stages import bottleneck
 from autotune.serving.server import ConfigFailed
 from autotune.study.spec import Study
-from autotune.study.words import BatchedCheck, Config, ExpectedLoad, Probe, Quality, Trial
+from autotune.study.target import Target
+from autotune.study.words import BatchedCheck, Config, ExpectedLoad, Observed, Probe, Quality, Trial
 
 # No search probe takes more than this share of the budget.
 PROBE_SHARE = 1 / 30
@@ -25,6 +28,8 @@ PROBE_SHARE = 1 / 30
 LOSER_S, LOSING = 1.5, 0.7
 # A ramp is too short to reach the full rate.
 RAMP_SHORTFALL = 1.35
+# With no simulation, the first probe is at this share of what the ramp reached.
+UNSIMULATED_START = 0.8
 # Given a trial's quality, memory and idle latency: the limit that it must pass to join the front.
 Bar = Callable[[Trial], float]
 
@@ -34,6 +39,7 @@ class Lab:
     study: Study
     deployer: Deployer
     scorer: Scorer
+    neighbours: dict[str, Scorer] = field(default_factory=dict)  # of those that share the device
     announce: Callable[[str], None] = lambda activity: None
     seconds_left: Callable[[], float] = lambda: math.inf
     _scores: dict[object, Quality] = field(default_factory=dict)
@@ -47,9 +53,9 @@ class Lab:
     def quality(self, config: Config) -> Quality:
         """Of the config's variant, scored once. The baseline's must be asked for first."""
         if config.answers not in self._scores:
-            batching = config.dynamic_batching and config.always_batches
-            with self.deployed(config.unbatched.but(dynamic_batching=batching)) as rig:
+            with self.deployed(config.unbatched) as rig:
                 self.announce(f"scoring {len(self.scorer.rows)} rows")
+                self._ask_neighbours(Scorer.alone, rig)
                 self._scores[config.answers] = self.scorer.alone(rig)
         return self._scores[config.answers]
 
@@ -90,7 +96,7 @@ class Lab:
         """With its recovery from a burst, unless its rate is too low to see that in the time."""
         assert trial.throughput_rps
         rps, most_s = trial.throughput_rps, max(LEAST_PATIENCE_S, self.seconds_left())
-        if 3 * burst.burst_seconds(rps, max(self.study.target.bounds_ms.values())) > most_s:
+        if 3 * burst.burst_seconds(rps, self.study.goal.watched.ms) > most_s:
             return trial
         with suppress(ConfigFailed), self._warm(trial.config) as rig:
             self.announce("timing its recovery from a burst")
@@ -105,6 +111,13 @@ class Lab:
                 calibration.ramp(rig)
             yield rig
 
+    def _ask_neighbours(self, check: Callable[[Scorer, Rig], object], rig: Rig) -> None:
+        for name, scorer in self.neighbours.items():
+            try:
+                check(scorer, rig)
+            except ConfigFailed as error:
+                raise ConfigFailed(error.failure, f"{name}: {error}") from None
+
     def _warm_up(self, rig: Rig, trial: Trial) -> tuple[Trial, float]:
         self.announce("warming up")
         idle = calibration.idle(rig)
@@ -114,16 +127,20 @@ class Lab:
             idle_gpu_memory_mb=meter.held_mb() if (meter := rig.deployment.meter) else None,
             timing=idle.timing,
         )
-        if idle.latency_ms > min(self.study.target.bounds_ms.values()):
-            words = f"it meets the target at no rate: a lone request takes {idle.latency_ms:.3g} ms"
+        if idle.missed:
+            bound, ms = idle.missed
+            takes = " takes" if bound.measure == "latency" else f"'s {bound.measure} is"
+            words = f"it meets the target at no rate: a lone request{takes} {ms:.3g} ms"
+            trial = trial.but(missed_ms={bound.key: round(ms, 3)})
             return trial.failed("target", words).but(limit_rps=0.0, limited_by="target"), 0.0
         timing, reached_rps = calibration.loaded(rig, idle.timing)
         return trial.but(timing=timing), reached_rps
 
     def _check_batching(self, rig: Rig, trial: Trial) -> Trial:
-        if trial.config.largest_batch == 1:
+        if trial.config.most_merged == 1:
             return trial
         self.announce("scoring under concurrent load")
+        self._ask_neighbours(Scorer.batched, rig)
         check = self.scorer.batched(rig)
         trial = trial.but(quality=trial.quality.but(batched=check))
         if check.verdict != "fail":
@@ -133,10 +150,12 @@ class Lab:
 
     def _find_limit(self, rig: Rig, trial: Trial, reached_rps: float, bar_rps: float) -> Trial:
         assert trial.timing is not None
-        prober, target = Prober(rig, trial.timing), self.study.target
-        own = prober.predicted_limit()
+        prober, target = Prober(rig, trial.timing), self.study.goal
+        own = prober.predicted_limit() if rig.simulated else None
         most_s = max(2.0, self.study.budget.minutes * 60 * PROBE_SHARE)
-        rate: float | None = min(own, reached_rps * RAMP_SHORTFALL) * AIM or reached_rps / 4
+        rate: float | None = UNSIMULATED_START * reached_rps
+        if own is not None:
+            rate = min(own, reached_rps * RAMP_SHORTFALL) * AIM or reached_rps / 4
         probes: list[Probe] = []
         while rate:
             self.announce(f"probing {rate:.4g} requests/s")
@@ -151,7 +170,7 @@ class Lab:
                 break
         trial = trial.but(timing=prober.timing, calibrated_limit_rps=own)
         trial = _with_probes(trial, probes)
-        return trial if trial.limit_rps else _never_met(trial)
+        return trial if trial.limit_rps else _never_met(trial, target)
 
     def _confirm_throughput(
         self, rig: Rig, trial: Trial, others: Sequence[Trial], share_s: float
@@ -159,7 +178,7 @@ class Lab:
         assert trial.timing is not None
         self.announce("confirming on a fresh schedule")
         prober = Prober(rig, trial.timing, trial.probes[-1].offered_rps)
-        seed, target = self._seed(100 * (trial.trial + 1)), self.study.target
+        seed, target = self._seed(100 * (trial.trial + 1)), self.study.goal
 
         def headroom(probes: Sequence[Probe]) -> float:
             return widened(target.headroom, drift([probes, *(other.probes for other in others)]))
@@ -169,7 +188,7 @@ class Lab:
         )
         trial = _with_probes(trial, made)
         if passed is None:
-            return _never_met(trial)
+            return _never_met(trial, target)
         rate = passed.offered_rps
         low, high = trial.limit_interval_rps or (rate, rate)
         short, price = not passed.proven, self.study.server.price_per_hour
@@ -180,6 +199,7 @@ class Lab:
             latency_ms=passed.latency_ms,
             latency_split_ms=passed.latency_split_ms,
             gpu=passed.gpu,
+            **{name: getattr(passed, name) for name in Observed.model_fields},
             cost_per_million_requests=price and float(f"{price / 3600 / rate * 1e6:.4g}"),
             limit_rps=max(trial.limit_rps or 0, round(rate, 2)),
             limit_interval_rps=(max(low, round(rate, 2)), max(high, round(rate, 2))),
@@ -200,7 +220,7 @@ class Lab:
             return trial.but(
                 expected_load=ExpectedLoad(rps=rps, replicas=replicas, rps_per_replica=rate)
             )
-        requests = search_requests(rate, self.study.target, most_s)
+        requests = search_requests(rate, self.study.goal, most_s)
         probe, _ = rig.probe(rate, requests, self._seed(99), "expected")
         expected = ExpectedLoad(
             rps=rps, replicas=replicas, rps_per_replica=round(rate, 3), latency_ms=probe.latency_ms
@@ -237,16 +257,26 @@ def _with_probes(trial: Trial, more: list[Probe]) -> Trial:
         limit_rps=limit.rps,
         limit_interval_rps=limit.interval if limit.rps else None,
         limited_by=limit.limited_by,
+        bottleneck=bottleneck(
+            min(probes, key=lambda p: (p.met_target, abs(p.offered_rps - limit.rps))), trial.config
+        ),
         gpu=min(probes, key=lambda probe: abs(probe.offered_rps - limit.rps)).gpu,
     )
 
 
-def _never_met(trial: Trial) -> Trial:
+def _never_met(trial: Trial, target: Target) -> Trial:
     slowest = min(trial.probes, key=lambda probe: probe.offered_rps)
-    p99 = slowest.latency_ms.p99
-    seen = f"p99 was {p99:.3g} ms" if p99 else f"requests failed ({slowest.first_error})"
+    seen, missed = f"requests failed ({slowest.first_error})", {}
+    found = {bound: ms for bound in target.bounds if (ms := observed_ms(slowest, bound))}
+    if len(found) == len(target.bounds) or (found and not slowest.errors):
+        worst = max(found, key=lambda bound: found[bound] / bound.ms)
+        seen = f"{str(worst).partition(' <=')[0]} was {found[worst]:.3g} ms"
+        least = min(filter(None, (observed_ms(probe, worst) for probe in trial.probes)))
+        missed = {".".join(filter(None, (worst.model, worst.key))): least}
     words = f"it met the target at no rate: at {slowest.offered_rps:.3g} requests/s, {seen}"
-    return trial.failed("target", words).but(limit_rps=0.0, limit_interval_rps=None)
+    return trial.failed("target", words).but(
+        limit_rps=0.0, limit_interval_rps=None, missed_ms=missed
+    )
 
 
 def _over_the_bar(quality: Quality, found: Quality | BatchedCheck) -> str:

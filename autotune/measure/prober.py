@@ -30,6 +30,8 @@ class Prober:
         rig = self._rig
         rig.batches()
         probe, times = rig.probe(rate, requests, seed, purpose, rule)
+        if not rig.simulated:
+            return probe
         if not self.timing.contention:  # otherwise these times include waits for the device
             ran = rig.batches()
             (last_rps, before), self._last = self._last, (rate, ran)

@@ -6,19 +6,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from autotune.load.evidence import Rule
 from autotune.load.generator import Timestamps, closed_loop, open_loop
+from autotune.load.mix import Mix, Traffic
 from autotune.load.processes import open_loops
 from autotune.load.schedule import Pattern
 from autotune.load.summary import Purpose, summarize
 from autotune.load.transport import Ledger, Payloads, Wire
+from autotune.measure.stages import with_server_side
 from autotune.serving.server import ConfigFailed, Deployment, RequestRefused, Totals
 from autotune.simulation.curve import BatchTimes, pooled
 from autotune.study.arrays import Array
-from autotune.study.spec import Target
-from autotune.study.words import Config, Failure, LatencySplit, Probe
+from autotune.study.target import Target
+from autotune.study.words import Config, Failure, Probe
 
 WARMUP_SHARE = 0.05
 MOST_WARMUP_S = 0.25
@@ -33,47 +33,55 @@ SAFE_CONCURRENCY = 256
 @dataclass(frozen=True)
 class Load:
     wire: Wire
-    payloads: Payloads
+    mix: Mix
     pattern: Pattern
     target: Target
     timeout_s: float
     processes: tuple[int, int] = (1, 1)  # the generator's, at first and at most
+    simulated: bool = True  # whether the simulation models such a model and such traffic
 
 
 class Rig:
     def __init__(self, deployment: Deployment, config: Config, load: Load) -> None:
         self.deployment, self.config, self.load = deployment, config, load
         self.warm = False
-        self._totals = deployment.totals().batches
+        self.simulated = load.simulated and not config.response_cache
+        self._totals = deployment.totals()
         self._processes = load.processes[0]
 
     @property
     def saturating_concurrency(self) -> int:
         """Enough for each instance to run a full batch while another waits."""
-        instances, batch = self.config.instance_count, self.config.largest_batch
+        instances = max(part.instance_count for part in self.config.parts.values())
+        batch = self.config.most_merged
         return min((instances + 1) * batch, max(SAFE_CONCURRENCY, batch + instances))
 
     def batches(self) -> BatchTimes:
         """The batches that ran since the last call, by their size in requests."""
-        before, self._totals = self._totals, self.deployment.totals().batches
+        before, self._totals = self._totals, self.deployment.totals()
         ran: BatchTimes = {}
-        for size, (total_ms, total) in self._totals.items():
-            earlier_ms, earlier = before.get(size, (0.0, 0))
-            if total > earlier:
-                times = (total_ms - earlier_ms) / (total - earlier), total - earlier
-                requests = max(1, round(size / self.config.rows_per_request))
-                ran = pooled(ran, {requests: times})
+        for name, totals in (self._totals.models or {"": self._totals}).items():
+            for size, (total_ms, total) in totals.batches.items():
+                earlier_ms, earlier = before.models.get(name, before).batches.get(size, (0.0, 0))
+                if total > earlier:
+                    times = (total_ms - earlier_ms) / (total - earlier), total - earlier
+                    requests = max(1, round(size / self.config.rows_per_request))
+                    ran = pooled(ran, {requests: times})
         return ran
 
-    def closed(self, concurrency: Sequence[int]) -> Timestamps:
-        """Of the workload's requests: number i leaves once under `concurrency[i]` are in flight."""
-        return self._closed(self.load.payloads, concurrency)
+    def closed(self, concurrency: Sequence[int], own: bool = False) -> Timestamps:
+        """Of the workload's requests, or only those for the study's `own` model: number i leaves
+        once under `concurrency[i]` are in flight."""
+        mix, count = self.load.mix, len(concurrency)
+        return self._closed(mix.own(count) if own else mix.unscheduled(count), concurrency)
 
     def timed(self, schedule_ms: Array) -> Timestamps:
         """A few of the workload's requests, each at its time."""
         load, ledger = self.load, Ledger([0.0] * len(schedule_ms))
         transport = load.wire.connect(self.deployment.address, ledger, len(schedule_ms))
-        times = open_loop(transport, load.payloads, schedule_ms / 1e3, load.timeout_s)
+        times = open_loop(
+            transport, load.mix.own(len(schedule_ms)), schedule_ms / 1e3, load.timeout_s
+        )
         if ledger.errors:
             self._check_errors(ledger, len(schedule_ms))
             self.closed([1])  # finds a hang
@@ -90,15 +98,15 @@ class Rig:
         return probe, times
 
     def send(
-        self, schedule: Array, rule: Rule | None, warmup: int = 0, checked: bool = True
+        self, traffic: Traffic, rule: Rule | None, warmup: int = 0, checked: bool = True
     ) -> Timestamps:
-        load, bound_s = self.load, max(self.load.target.bounds_ms.values()) / 1e3
+        load, schedule, bound_s = self.load, traffic.schedule, self.load.target.longest_ms / 1e3
         in_flight = len(schedule) * bound_s / max(float(schedule[-1]), bound_s)
         expected = 8 + min(500, int(in_flight)) // self._processes
         times = open_loops(
             self._processes,
             lambda ledger: load.wire.connect(self.deployment.address, ledger, expected),
-            load.payloads,
+            traffic.payloads,
             schedule,
             load.timeout_s,
             copy.deepcopy(rule),
@@ -113,24 +121,21 @@ class Rig:
         self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule | None
     ) -> tuple[Probe, Timestamps]:
         """One that the generator cannot keep up with is made again, by twice the processes."""
-        load, bound_s = self.load, max(self.load.target.bounds_ms.values()) / 1e3
+        load, bound_s = self.load, self.load.target.longest_ms / 1e3
         warmup = math.ceil(min(requests * WARMUP_SHARE, rate * max(MOST_WARMUP_S, 3 * bound_s)))
-        schedule, meter = (
-            load.pattern.schedule(rate, warmup + requests, seed),
-            self.deployment.meter,
-        )
-        before = self._totals_if_alive()
+        traffic = load.mix.traffic(load.pattern, rate, warmup + requests, seed)
+        meter, before = self.deployment.meter, self._totals_if_alive()
         with contextlib.ExitStack() as stack:
             readings = stack.enter_context(meter.sampling()) if meter else []
-            times = self.send(schedule, rule, warmup, checked=purpose != "measure")
-        probe = summarize(times, warmup, load.target, rate, seed, purpose)
+            times = self.send(traffic, rule, warmup, checked=purpose != "measure")
+        probe = summarize(times, warmup, load.target, rate, seed, purpose, traffic.models)
         busy = times.cpu_s / times.processes > BUSY * times.sent.max()
         if probe.client_limited and busy and self._processes < load.processes[1]:
             self._processes = min(2 * self._processes, load.processes[1])
             return self._attempt(rate, requests, seed, purpose, rule)
         gpu = meter.use(readings, probe.achieved_rps) if meter else None
-        split = _split(before, self._totals_if_alive(), times)
-        return probe.but(latency_split_ms=split, gpu=gpu, disturbed=gpu and gpu.disturbance), times
+        probe = with_server_side(probe, self.config, before, self._totals_if_alive(), times)
+        return probe.but(gpu=gpu, disturbed=gpu and gpu.disturbance), times
 
     def _totals_if_alive(self) -> Totals | None:
         """The requests themselves tell better how a server has ended."""
@@ -191,16 +196,3 @@ class Rig:
 
     def _failure(self, failure: Failure, words: str) -> ConfigFailed:
         return ConfigFailed(failure, "; ".join(filter(None, (words, self.deployment.last_words()))))
-
-
-def _split(before: Totals | None, after: Totals | None, times: Timestamps) -> LatencySplit | None:
-    """Triton's statistics are running totals, so they give means and no percentiles."""
-    latency = times.latency_ms
-    answered = latency[np.isfinite(latency)]
-    if not (before and after and after.requests > before.requests and len(answered)):
-        return None
-    count = after.requests - before.requests
-    queue = (after.queue_ms - before.queue_ms) / count
-    compute = (after.compute_ms - before.compute_ms) / count
-    other = max(0.0, float(answered.mean()) - queue - compute)
-    return LatencySplit(queue=round(queue, 3), compute=round(compute, 3), other=round(other, 3))

@@ -8,10 +8,13 @@ import numpy as np
 
 from autotune.data.rows import Rows
 from autotune.load.payloads import OnDemand
+from autotune.load.sequences import steps
+from autotune.load.transport import Payloads
 from autotune.measure.rig import Rig
 from autotune.model.source import Model
 from autotune.quality.judge import Judge
-from autotune.quality.outputs import BadOutputs, Outputs, gather, joined
+from autotune.quality.outputs import BadOutputs, Outputs, gather
+from autotune.quality.spool import Spool
 from autotune.quality.verdict import MetricFailed, surely_fails
 from autotune.serving.server import ConfigFailed, RequestRefused
 from autotune.study.arrays import Array
@@ -19,7 +22,7 @@ from autotune.study.words import BatchedCheck, Failure, Quality
 
 UNJUDGED_ROWS = 32
 LOOKS = (128, 512, 2048, 8192, 32768)  # the rows after which a variant may be failed early
-BATCHED_ROWS, ROWS_AT_ONCE = 5000, 8192
+BATCHED_ROWS, ROWS_AT_ONCE = 5000, 2048
 # With no metric, batching is wrong when this share of rows moves by this share of its length.
 GROSS_SHARE = 0.1
 GROSS_ERROR = 0.25
@@ -46,16 +49,18 @@ class Scorer:
     def alone(self, rig: Rig) -> Quality:
         """No requests merge, so that anyone can repeat this score."""
         count = len(self.rows)
-        concurrency = [rig.saturating_concurrency if rig.config.largest_batch == 1 else 1]
+        concurrency = [rig.saturating_concurrency if rig.config.most_merged == 1 else 1]
         looks = {n for n in LOOKS if self._judge and self._reference and n <= count / 2}
-        parts: list[Outputs] = []
+        spool, starts = Spool(), np.append(self.rows.starts(), count)
+        looks = {int(starts[np.searchsorted(starts, n)]) for n in looks} - {count}
+        cuts = starts[np.searchsorted(starts, range(0, count, ROWS_AT_ONCE))].tolist()
         # A stretch at a time, since an answer takes many times the room of the numbers in it.
-        for start, end in pairwise(sorted({*range(0, count, ROWS_AT_ONCE), *looks, count})):
+        for start, end in pairwise(sorted({*cuts, *looks, count})):
             rows = range(start, end)
-            parts.append(self._gather(rig, self._ask(rig, rows, concurrency), "quality", rows))
-            if end in looks and (failed := self._failed_early(joined(parts))):
+            spool.add(self._gather(rig, self._ask(rig, rows, concurrency), "quality", rows))
+            if end in looks and (failed := self._failed_early(spool.outputs)):
                 return failed
-        outputs = joined(parts)
+        outputs = spool.outputs
         first, self._reference = self._reference is None, self._reference or outputs
         if self._judge is None:
             self._alone[rig.config.answers] = outputs
@@ -70,6 +75,7 @@ class Scorer:
     def batched(self, rig: Rig) -> BatchedCheck:
         """A quarter of the rows meet batches of growing size, and the rest the largest."""
         top, count = rig.saturating_concurrency, min(len(self.rows), BATCHED_ROWS)
+        top *= round(len(self.rows) / len(self.rows.starts()))  # a sequence's steps take turns
         rig.batches()
         rising = np.linspace(2, top, count // 4 if count >= 8 * top else 0).round().astype(int)
         rows = [row % count for row in range(count + top)]  # so that the last have batch-mates
@@ -109,7 +115,13 @@ class Scorer:
     def _ask(self, rig: Rig, rows: Sequence[int], concurrency: list[int]) -> list[bytes]:
         """The last concurrency goes on to the end."""
         encode = rig.load.wire.encode
-        payloads = OnDemand(len(rows), lambda at: encode(self._name, self.rows.request(rows[at])))
+        payloads: Payloads = OnDemand(
+            len(rows), lambda at: encode(self._name, self.rows.request(rows[at]))
+        )
+        if self.rows.sequences is not None:
+            numbers = self.rows.sequences[list(rows)]
+            anew = (np.diff(numbers, prepend=-1) != 0) | (np.diff(rows, prepend=0) != 1)
+            payloads = steps(payloads, np.cumsum(anew))
         levels = concurrency + concurrency[-1:] * (len(rows) - len(concurrency))
         try:
             return rig.answers(payloads, levels)

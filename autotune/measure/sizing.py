@@ -1,7 +1,9 @@
 """How many requests a probe has, and when it may end early."""
 
+import math
+
 from autotune.load.evidence import Sequential, allowed_misses, fewest_requests
-from autotune.study.spec import Target
+from autotune.study.target import Target
 
 FEWEST_USEFUL = 20
 FEWEST_BRIEF = 120
@@ -14,12 +16,17 @@ EXTENDED_S = 20
 
 
 def fewest_to_prove(target: Target) -> int:
-    return fewest_requests(max(target.bounds_ms))
+    """A model's share of a probe varies a little. A request has many gaps for `itl`."""
+    return max(
+        math.ceil(fewest_requests(b.quantile) / (b.share / 1.1 if b.share < 1 else 1))
+        for b in target.bounds
+        if b.measure != "itl"
+    )
 
 
 def _spanning(rate: float, target: Target, seconds: float, targets: int) -> float:
     # Misses come in bursts that last some multiple of the target, so a probe spans many of those.
-    return min(rate * max(seconds, targets * max(target.bounds_ms.values()) / 1e3), MOST_WANTED)
+    return min(rate * max(seconds, targets * target.longest_ms / 1e3), MOST_WANTED)
 
 
 def search_requests(rate: float, target: Target, most_s: float, brief: bool = False) -> int:
@@ -42,18 +49,21 @@ def confirm_looks(
     wanted = max(fewest, cycle, _spanning(rate, target, 5, 50))
     first = max(FEWEST_USEFUL, min(fewest, rate * most_s), min(wanted, rate * share_s))
     last = max(first, rate * min(share_s, EXTENDED_S))
-    return sorted({round(min(first * multiple, last)) for multiple in LOOKS})
+    # As it sends, the generator sees only one kind of bound, and cannot pass the others early.
+    multiples = LOOKS if target.is_plain or len(target.bounds) == 1 else LOOKS[1:2]
+    return sorted({round(min(first * multiple, last)) for multiple in multiples})
 
 
 def search_rule(requests: int, target: Target) -> Sequential:
-    quantile, bound_ms = max(target.bounds_ms.items())
-    most_late = max(10, round(requests * min(0.6, HOPELESS * (1 - quantile))))
-    return Sequential(bound_ms / 1e3, most_late, [])
+    bound = target.watched
+    most_late = max(10, round(requests * min(0.6, HOPELESS * (1 - bound.quantile))))
+    return Sequential(bound.ms / 1e3, most_late, [], bound.measure == "ttft")
 
 
 def confirm_rule(looks: list[int], target: Target) -> Sequential:
-    quantile, bound_ms = max(target.bounds_ms.items())
-    allowed = [(look, allowed_misses(look, quantile)) for look in looks]
+    bound = target.watched
+    allowed = [(look, allowed_misses(look, bound.quantile)) for look in looks]
     # With too few requests for a proof, meeting the target is all that can be asked.
-    most_late = allowed[-1][1] if allowed[-1][1] >= 0 else int(looks[-1] * (1 - quantile))
-    return Sequential(bound_ms / 1e3, most_late, allowed[:-1])
+    provable = looks[-1] >= fewest_to_prove(target)
+    most_late = allowed[-1][1] if provable else int(looks[-1] * (1 - bound.quantile))
+    return Sequential(bound.ms / 1e3, most_late, allowed[:-1], bound.measure == "ttft")

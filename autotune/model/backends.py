@@ -31,6 +31,10 @@ UNCAST = "as_saved"
 RUNNER_PARAMETERS = ("runner_backend", "runner_precision", "runner_threads")
 
 
+def named_backend(config: ModelConfig) -> str:
+    return str(config.backend or BY_PLATFORM.get(config.platform, ""))
+
+
 def accelerator(config: ModelConfig, name: str) -> dict[str, str] | None:
     """The parameters of one of ONNX Runtime's GPU providers, if the config asks for it."""
     asked = config.optimization.execution_accelerators.gpu_execution_accelerator
@@ -48,7 +52,7 @@ def served_as(
         config.parameters["runner_backend"].string_value = variant.backend
         uncast = as_given and variant.backend == "pytorch"
         config.parameters["runner_precision"].string_value = UNCAST if uncast else variant.precision
-    elif variant.backend != given.backend:
+    elif variant.backend not in (given.backend, "ensemble"):
         _name_native(config, variant, "model.onnx")
     return config
 

@@ -16,11 +16,14 @@ RESERVED = {
     r"instance_group(\.\d+)?(\.(count|kind|gpus))?": "use search_space.instance_count or device",
     r"name|backend|platform|runtime|default_model_filename|cc_model_filenames.*|version_policy.*"
     r"|(input|output)(\.\d+)?(\.(name|data_type|dims|reshape.*))?": "list it under 'variants'",
-    r"(sequence_batching|ensemble_scheduling|model_transaction_policy).*": "leave it out",
+    r"sequence_batching\.\w+\.max_queue_delay_microseconds": "use search_space.queue_delay_us",
+    r"(sequence_batching(?!\.(oldest|direct)\.)|ensemble_scheduling|model_transaction_policy).*": (
+        "leave it out"
+    ),
     r"parameters\.runner_(backend|precision).*": "use search_space.backend or precision",
     r"parameters\.(runner_threads|intra_op_thread_count).*": "use threads_per_instance",
     r"parameters\.runner_pads.*": "use search_space.pad_batches",
-    r"response_cache.*": "leave it out: the cache is off while measuring",
+    r"response_cache.*": "use search_space.response_cache, with workload.repeats",
 }
 
 
@@ -29,6 +32,11 @@ def set_field(config: ModelConfig, path: str, value: str) -> None:
     for pattern, fix in RESERVED.items():
         if re.fullmatch(pattern, path):
             raise Invalid(f"{path} cannot be swept by its path", fix)
+    scheduler = config.WhichOneof("scheduling_choice") or "dynamic_batching"
+    if scheduler == "sequence_batching":
+        scheduler += ".oldest" if config.sequence_batching.HasField("oldest") else ".direct"
+    if re.match(r"(dynamic|sequence)_batching\.", path) and not path.startswith(scheduler):
+        raise Invalid(f"the model's scheduler is {scheduler}", "name a field of that one")
     if path.startswith("parameters."):  # its keys may hold dots
         key = path.removeprefix("parameters.").removesuffix(".string_value")
         config.parameters[key].string_value = value

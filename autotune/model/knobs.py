@@ -15,8 +15,14 @@ THREADS = {
 def render(given: ModelConfig, config: Config) -> str:
     """`given` is the config.pbtxt of the config's variant."""
     tuned = pbtxt.copy(given)
+    if config.response_cache is not None:
+        tuned.response_cache.enable = config.response_cache
+    if pbtxt.is_ensemble(tuned):
+        tuned.max_batch_size = config.max_batch_size
+        return pbtxt.text(tuned)
     _set_batching(tuned, config)
     _set_instances(tuned, config)
+    _set_rate_limiter(tuned, config)
     set_threads(tuned, config)
     if config.pad_batches:
         tuned.parameters["runner_pads"].string_value = "true"
@@ -33,10 +39,11 @@ def render(given: ModelConfig, config: Config) -> str:
     return pbtxt.text(tuned)
 
 
-def for_measuring(config_pbtxt: str, gpu: int | None = None) -> ModelConfig:
-    """With no cache, and on one GPU: the only one that the server sees, or the one numbered."""
+def for_measuring(config_pbtxt: str, gpu: int | None = None, cached: bool = False) -> ModelConfig:
+    """On one GPU: the only one that the server sees, or the one numbered."""
     config = pbtxt.parse(config_pbtxt)
-    config.ClearField("response_cache")
+    if not cached:
+        config.ClearField("response_cache")
     for group in config.instance_group:
         if group.kind == Group.KIND_GPU:
             group.gpus[:] = [] if gpu is None else [gpu]
@@ -45,6 +52,15 @@ def for_measuring(config_pbtxt: str, gpu: int | None = None) -> ModelConfig:
 
 def is_rate_limited(config: ModelConfig) -> bool:
     return any(group.HasField("rate_limiter") for group in config.instance_group)
+
+
+def _set_rate_limiter(tuned: ModelConfig, config: Config) -> None:
+    """Triton has as much of a resource as any one instance asks for, so they take turns."""
+    for group in tuned.instance_group if config.rate_limiter is not None else ():
+        group.ClearField("rate_limiter")
+        if config.rate_limiter:
+            group.rate_limiter.resources.add(name="device", count=1)
+            group.rate_limiter.priority = config.priority or 1
 
 
 def set_threads(tuned: ModelConfig, config: Config) -> None:
@@ -65,6 +81,13 @@ def _set_batching(tuned: ModelConfig, config: Config) -> None:
     tuned.max_batch_size = size
     for warmup in tuned.model_warmup:
         warmup.batch_size = min(warmup.batch_size, max(size, 1))
+    if tuned.HasField("sequence_batching"):
+        batcher = pbtxt.delayed(tuned)
+        if batcher.max_queue_delay_microseconds != config.queue_delay_us:
+            batcher.max_queue_delay_microseconds = config.queue_delay_us
+        if any(n > size for n in getattr(batcher, "preferred_batch_size", ())):
+            batcher.preferred_batch_size[:] = [n for n in batcher.preferred_batch_size if n <= size]
+        return
     if not config.dynamic_batching:
         tuned.ClearField("dynamic_batching")
         return

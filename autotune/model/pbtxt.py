@@ -47,6 +47,18 @@ def copy(config: ModelConfig) -> ModelConfig:
     return other
 
 
+def is_ensemble(config: ModelConfig) -> bool:
+    return bool(config.HasField("ensemble_scheduling"))
+
+
+def delayed(config: ModelConfig) -> Any:
+    """The part of its scheduler that has the queue delay."""
+    if not config.HasField("sequence_batching"):
+        return config.dynamic_batching
+    batcher = config.sequence_batching
+    return batcher.oldest if batcher.HasField("oldest") else batcher.direct
+
+
 def asks_for_gpu(group: Any) -> bool:
     return bool(group.kind == Group.KIND_GPU or group.gpus)
 

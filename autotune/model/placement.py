@@ -33,6 +33,15 @@ def own_threads(model: Model) -> int | None:
 
 def as_given(model: Model, site: Site, place: str = "model", prefer_cpu: bool = False) -> Config:
     config, backend = model.config, model.backend
+    if backend == "ensemble":
+        return Config(
+            backend=backend,
+            runtime="native",
+            max_batch_size=config.max_batch_size,
+            dynamic_batching=False,
+            queue_delay_us=0,
+            instance_count=1,
+        )
     runtime = "runner" if model.needs_runner else site.runtime(backend)
     if runtime == "runner" and not (model.convertible and "python" in site.backends):
         cause = f"the server has no '{'python' if model.needs_runner else backend}' backend"
@@ -58,13 +67,15 @@ def as_given(model: Model, site: Site, place: str = "model", prefer_cpu: bool = 
     )
     if on_gpu and model.graph:
         variant = _with_provider(variant, model, site)
+    sequenced = config.HasField("sequence_batching")
     threaded = model.convertible and not on_gpu
     return Config(
         **dict(variant),
         max_batch_size=config.max_batch_size,
         dynamic_batching=config.HasField("dynamic_batching")
-        or (variant.always_batches and config.max_batch_size > 1),
-        queue_delay_us=config.dynamic_batching.max_queue_delay_microseconds,
+        or (variant.always_batches and config.max_batch_size > 1 and not sequenced),
+        sequence_batching=sequenced,
+        queue_delay_us=pbtxt.delayed(config).max_queue_delay_microseconds,
         instance_count=pbtxt.instance_count(config, on_gpu),
         threads_per_instance=(own_threads(model) or site.cores or None) if threaded else None,
     )

@@ -1,13 +1,13 @@
 """The model as the user gave it: a file, hf://..., or a Triton model folder."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from autotune.errors import BadInput, suggest
 from autotune.model import hub, pbtxt
-from autotune.model.backends import BY_PLATFORM, BY_SUFFIX
+from autotune.model.backends import BY_SUFFIX, named_backend
 from autotune.model.files import files_under, hashes
 from autotune.model.graph import Graph, read_graph
 from autotune.model.knobs import THREADS
@@ -31,6 +31,8 @@ class Model:
     torch: str | None = None  # the kind of a PyTorch model: script, exported or compiled
     notes: tuple[str, ...] = ()
     torch_precision: str | None = None
+    calls: tuple[str, ...] = ()  # the models of its steps, or that its code names
+    members: dict[str, "Model"] = field(default_factory=dict)  # nested ones too, callees first
 
     @property
     def name(self) -> str:
@@ -38,7 +40,27 @@ class Model:
 
     @property
     def backend(self) -> str:
-        return str(self.config.backend)
+        return "ensemble" if pbtxt.is_ensemble(self.config) else str(self.config.backend)
+
+    @property
+    def stateful(self) -> bool:
+        """Whether its clients send sequences. An iterative one is the server's own affair."""
+        return any(
+            config.HasField("sequence_batching") and not config.sequence_batching.iterative_sequence
+            for config in self._facing
+        )
+
+    @property
+    def decoupled(self) -> bool:
+        return any(
+            c.model_transaction_policy.decoupled or c.backend == "vllm" for c in self._facing
+        )
+
+    @property
+    def _facing(self) -> list[pbtxt.ModelConfig]:
+        """An ensemble passes its clients' sequences in, and its members' streams out."""
+        inner = self.calls if self.backend == "ensemble" else ()
+        return [self.config, *(c for name in inner for c in self.members[name]._facing)]
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -46,7 +68,13 @@ class Model:
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        return tensors(self.config.output, self.config.max_batch_size > 0)
+        """A decoupled model's are as its responses come to together."""
+        declared = tensors(self.config.output, self.config.max_batch_size > 0)
+        grows = self.decoupled
+        return tuple(
+            replace(t, shape=(*t.shape[:-1], -1)) if grows and t.datatype != "BYTES" else t
+            for t in declared
+        )
 
     @property
     def convertible(self) -> bool:
@@ -75,11 +103,14 @@ class Model:
             getattr(config, name).extend(getattr(served, name))
         if served.HasField("dynamic_batching"):
             config.dynamic_batching.SetInParent()
-        _refuse_unsupported(served, self.path)
+        if served.model_transaction_policy.decoupled:
+            config.model_transaction_policy.decoupled = True
         return replace(self, config=config)
 
 
-def open_model(source: str, folder: Path, place: str, like: Model | None = None) -> Model:
+def open_model(
+    source: str, folder: Path, place: str, like: Model | None = None, version: int | None = None
+) -> Model:
     """A PyTorch file does not tell its tensors, and takes those of the model that it is `like`."""
     if source.startswith("hf://"):
         path, name, revision = hub.fetch(source, place)
@@ -88,7 +119,7 @@ def open_model(source: str, folder: Path, place: str, like: Model | None = None)
     backend = BY_SUFFIX.get(path.suffix.lower())
     try:
         if path.is_dir():
-            model = _from_folder(source, path)
+            model = _from_folder(source, path, version)
         elif not path.exists():
             raise BadInput(place, f"{path} does not exist", f"{KINDS}, from the study's folder")
         elif backend == "onnxruntime":
@@ -144,26 +175,28 @@ def _declare_tensors(config: pbtxt.ModelConfig, graph: Graph) -> None:
             pbtxt.set_dims(entry, list(tensor.shape[config.max_batch_size > 0 :]))
 
 
-def _from_folder(source: str, folder: Path) -> Model:
+def _from_folder(source: str, folder: Path, pinned: int | None) -> Model:
     place = folder / "config.pbtxt"
     config = pbtxt.read(place) if place.exists() else pbtxt.empty()
     config.name = _safe(config.name or folder.resolve().name)
-    _refuse_unsupported(config, place)
-    version, notes = _served_version(config, folder)
+    version, notes = _served_version(config, folder, pinned)
     everything, home = files_under(folder), folder / str(version)
     shared = {
         name: path
         for name, path in everything.items()
         if name not in EXPORT_FILES and not name.split("/")[0].isdecimal()
     }
-    config.backend = config.backend or BY_PLATFORM.get(config.platform) or _backend(config, home)
+    if not pbtxt.is_ensemble(config):
+        config.backend = named_backend(config) or _backend(config, home)
     model = Model(source, folder, None, version, config, shared, notes=notes)
-    if config.backend == "onnxruntime":
+    # The runner has no control inputs or implicit state, so a sequence model stays as it is.
+    plain = not config.HasField("sequence_batching")
+    if config.backend == "onnxruntime" and plain:
         path = _main_file(config, home, "model.onnx")
         graph = read_graph(path)
         _auto_complete(config, graph)
         model = replace(model, files=shared | _onnx_files(path, graph, version), graph=graph)
-    elif config.backend == "pytorch" and not config.runtime.endswith(".py"):
+    elif config.backend == "pytorch" and plain and not config.runtime.endswith(".py"):
         model = _with_torch(model, _main_file(config, home, "model.pt", "model.pt2"))
         if not config.input or not config.output:
             raise BadInput(place, "inputs or outputs are not declared", "list them in this file")
@@ -234,24 +267,23 @@ def _check_tensors(config: pbtxt.ModelConfig, place: Path, graph: Graph | None) 
                 raise BadInput(place, cause, suggest(entry.name, names))
 
 
-def _refuse_unsupported(config: pbtxt.ModelConfig, place: Path) -> None:
-    kinds = {
-        "an ensemble": config.HasField("ensemble_scheduling"),
-        "a sequence model": config.HasField("sequence_batching"),
-        "a decoupled model": config.model_transaction_policy.decoupled or config.backend == "vllm",
-    }
-    for kind in (kind for kind, found in kinds.items() if found):
-        fix = "give a single, stateless model with one response per request"
-        raise BadInput(place, f"this is {kind}, which this version cannot tune", fix)
-
-
-def _served_version(config: pbtxt.ModelConfig, folder: Path) -> tuple[int, tuple[str, ...]]:
+def _served_version(
+    config: pbtxt.ModelConfig, folder: Path, pinned: int | None
+) -> tuple[int, tuple[str, ...]]:
     present = [int(p.name) for p in folder.iterdir() if p.is_dir() and p.name.isdecimal()]
     listed = config.version_policy.specific.versions
-    served = [version for version in present if not listed or version in listed]
+    served = [v for v in present if (not listed or v in listed) and pinned in (None, v)]
+    if not present and pbtxt.is_ensemble(config):  # git does not keep its empty folder
+        served = [pinned or max(listed, default=1)]
     if not served:
         fix = "name the model's own folder, which holds config.pbtxt and a folder such as 1/"
-        raise BadInput(folder, "there is no version folder to serve", fix)
+        cause = "there is no version folder to serve"
+        if pinned:
+            cause, fix = (
+                f"an ensemble asks for its version {pinned}",
+                "add that, or correct the step",
+            )
+        raise BadInput(folder, cause, fix)
     version = max(served)
     if listed:
         listed[:] = [version]

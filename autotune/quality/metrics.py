@@ -23,6 +23,23 @@ class Metric:
     higher_is_better: bool = True
     against_baseline: bool = False
     file: Path | None = None
+    # For one that needs only a few numbers of each row: those, and the score that they come to.
+    # Outputs of any size are then read a block at a time.
+    summary: Callable[[Array, Array], Array] | None = None
+    total: Callable[[Array], float] = np.mean
+
+
+def _by_rows(
+    name: str,
+    summary: Callable[[Array, Array], Array],
+    total: Callable[[Array], float] = np.mean,
+    higher_is_better: bool = True,
+    against_baseline: bool = False,
+) -> Metric:
+    def function(outputs: Array, truth: Array) -> float:
+        return float(total(summary(outputs, truth)))
+
+    return Metric(name, function, higher_is_better, against_baseline, None, summary, total)
 
 
 def _flat(rows: Array) -> Array:
@@ -84,16 +101,24 @@ def _check_class_ids(labels: Array, count: float) -> None:
         raise ValueError(f"the label {labels[wrong][0]} is not a class of the model, {known}")
 
 
-def accuracy(outputs: Array, labels: Array) -> float:
+def _row_means(values: Array, rows: int) -> Array:
+    return np.asarray(values.reshape(rows, -1).mean(axis=1))
+
+
+def _right(outputs: Array, labels: Array) -> Array:
     predicted, truth = _paired_classes(outputs, labels)
-    return float((predicted == truth).mean())
+    return _row_means(predicted == truth, len(outputs))
 
 
-def f1(outputs: Array, labels: Array) -> float:
+def _pairs(outputs: Array, labels: Array) -> Array:
+    return np.stack(_paired_classes(outputs, labels), axis=-1).reshape(len(outputs), -1, 2)
+
+
+def _f1(pairs: Array) -> float:
     """Of class 1 when the classes are 0 and 1; otherwise the mean over classes."""
     from sklearn import metrics  # slow to import
 
-    predicted, truth = _paired_classes(outputs, labels)
+    predicted, truth = pairs.reshape(-1, 2).T
     average = "binary" if set(predicted) | set(truth) <= {0, 1} else "macro"
     return float(metrics.f1_score(truth, predicted, average=average, zero_division=0))
 
@@ -106,11 +131,11 @@ def _scores(outputs: Array, labels: Array) -> tuple[Array, Array]:
     return scores, truth.astype(int)
 
 
-def top_k(outputs: Array, labels: Array, k: int) -> float:
+def _in_top(outputs: Array, labels: Array, k: int) -> Array:
     scores, truth = _scores(outputs, labels)
     if scores.shape[1] <= k:
         raise ValueError(f"with {scores.shape[1]} score(s) a row, every label is in the top {k}")
-    return float((np.argsort(-scores, axis=1, kind="stable")[:, :k] == truth).any(axis=1).mean())
+    return np.asarray((np.argsort(-scores, axis=1, kind="stable")[:, :k] == truth).any(axis=1))
 
 
 def roc_auc(outputs: Array, labels: Array) -> float:
@@ -138,36 +163,36 @@ def _errors(outputs: Array, labels: Array) -> Array:
     return errors
 
 
-def mae(outputs: Array, labels: Array) -> float:
-    return float(np.abs(_errors(outputs, labels)).mean())
+def _absolute(outputs: Array, labels: Array) -> Array:
+    return _row_means(np.abs(_errors(outputs, labels)), len(outputs))
 
 
-def rmse(outputs: Array, labels: Array) -> float:
-    return float(np.sqrt(np.square(_errors(outputs, labels)).mean()))
+def _squared(outputs: Array, labels: Array) -> Array:
+    return _row_means(np.square(_errors(outputs, labels)), len(outputs))
 
 
-def agreement(outputs: Array, reference: Array) -> float:
-    return float((classes(outputs) == classes(reference)).mean())
+def _agreeing(outputs: Array, reference: Array) -> Array:
+    return _row_means(classes(outputs) == classes(reference), len(outputs))
 
 
-def cosine(outputs: Array, reference: Array) -> float:
+def _cosines(outputs: Array, reference: Array) -> Array:
     ours, theirs = _flat(outputs).astype(float), _flat(reference).astype(float)
     lengths = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
     with np.errstate(invalid="ignore"):
         similarity = (ours * theirs).sum(axis=1) / np.maximum(lengths, 1e-300)
-    return float(np.where((ours == theirs).all(axis=1), 1, similarity).mean())
+    return np.where((ours == theirs).all(axis=1), 1, similarity)
 
 
 BUILT_IN = {
     metric.name: metric
     for metric in (
-        Metric("accuracy", accuracy),
-        Metric("f1", f1),
+        _by_rows("accuracy", _right),
+        _by_rows("f1", _pairs, _f1),
         Metric("roc_auc", roc_auc),
-        Metric("mae", mae, higher_is_better=False),
-        Metric("rmse", rmse, higher_is_better=False),
-        Metric("agreement", agreement, against_baseline=True),
-        Metric("cosine", cosine, against_baseline=True),
+        _by_rows("mae", _absolute, higher_is_better=False),
+        _by_rows("rmse", _squared, lambda rows: np.sqrt(rows.mean()), higher_is_better=False),
+        _by_rows("agreement", _agreeing, against_baseline=True),
+        _by_rows("cosine", _cosines, against_baseline=True),
     )
 }
 
@@ -178,7 +203,7 @@ def find_metric(name: str, folder: Path, place: str, has_labels: bool) -> Metric
         return Metric(name, function, against_baseline=not has_labels, file=path)
     word = re.sub(r"[- ]", "_", name.strip().lower())
     if match := re.fullmatch(r"top_?([1-9]\d*)(_accuracy)?", word):
-        metric = Metric(f"top_{match[1]}", partial(top_k, k=int(match[1])))
+        metric = _by_rows(f"top_{match[1]}", partial(_in_top, k=int(match[1])))
     elif word in BUILT_IN:
         metric = BUILT_IN[word]
     else:

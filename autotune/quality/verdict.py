@@ -1,11 +1,14 @@
 """A quality delta, its paired 95% interval, and the verdict against the bar."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from scipy.special import stdtrit
 
 from autotune.quality.metrics import Metric
+from autotune.quality.spool import blocks
 from autotune.study.arrays import Array
 from autotune.study.spec import MaxDrop
 from autotune.study.words import Quality, Verdict
@@ -17,19 +20,48 @@ class MetricFailed(Exception):
     pass
 
 
-def score(metric: Metric, outputs: Array, truth: Array) -> float:
+Rows = slice | Array  # all of them, or a mask
+
+
+@contextmanager
+def _computing(metric: Metric) -> Iterator[None]:
     try:
-        if metric.against_baseline and not metric.file and _ragged(outputs, truth):
-            # Each token then counts as a row.
-            outputs, truth = np.concatenate(list(outputs)), np.concatenate(list(truth))
-        # Copies, since the user's function may write to them.
-        value = float(metric.function(outputs.copy(), truth.copy()))
+        yield
     except Exception as error:
         words = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
         raise MetricFailed(f"{metric.name} cannot be computed: {words}") from None
-    if not math.isfinite(value):
-        raise MetricFailed(f"{metric.name} came out as {value}")
-    return value
+
+
+class Scored:
+    """One side's outputs, ready to be scored on any choice of their rows."""
+
+    def __init__(self, metric: Metric, outputs: Array, truth: Array) -> None:
+        self.metric, self.outputs, self._truth = metric, outputs, truth
+        self._summary: Array | None = None
+        if metric.summary and not _ragged(outputs, truth):
+            with _computing(metric):
+                parts = [metric.summary(outputs[at], truth[at]) for at in blocks(outputs)]
+                self._summary = np.concatenate(parts)
+
+    def on(self, rows: Rows = slice(None)) -> float:
+        metric = self.metric
+        with _computing(metric):
+            if self._summary is not None:
+                value = float(metric.total(self._summary[rows]))
+            else:
+                outputs, truth = self.outputs[rows], self._truth[rows]
+                if metric.against_baseline and not metric.file and _ragged(outputs, truth):
+                    # Each token then counts as a row.
+                    outputs, truth = np.concatenate(list(outputs)), np.concatenate(list(truth))
+                # Copies, since the user's function may write to them.
+                value = float(metric.function(np.array(outputs), np.array(truth)))
+        if not math.isfinite(value):
+            raise MetricFailed(f"{metric.name} came out as {value}")
+        return value
+
+
+def score(metric: Metric, outputs: Array, truth: Array) -> float:
+    return Scored(metric, outputs, truth).on()
 
 
 def _ragged(*sides: Array) -> bool:
@@ -39,11 +71,10 @@ def _ragged(*sides: Array) -> bool:
 def compare(
     metric: Metric, outputs: Array, reference: Array, truth: Array, bar: MaxDrop
 ) -> Quality:
-    ours, theirs = score(metric, outputs, truth), score(metric, reference, truth)
+    sides = Scored(metric, outputs, truth), Scored(metric, reference, truth)
+    ours, theirs = (side.on() for side in sides)
     delta, allowed, rows = ours - theirs, bar.allowed(theirs), len(truth)
-    margin = (
-        0.0 if _same(outputs, reference) else _margin(metric, outputs, reference, truth, theirs)
-    )
+    margin = 0.0 if _same(outputs, reference) else _margin(sides, theirs)
     room = allowed + (delta if metric.higher_is_better else -delta) + 1e-6 * abs(theirs) + 1e-12
     verdict: Verdict = "fail" if room < 0 else "pass" if room >= margin else "inconclusive"
     needed = rows * (margin / room) ** 2 if verdict == "inconclusive" and room > 0 else math.inf
@@ -74,21 +105,23 @@ def _same(outputs: Array, reference: Array) -> bool:
         return False
     if outputs.dtype.kind != "f":
         return all(map(np.array_equal, outputs, reference))
-    typical = float(np.abs(reference[np.isfinite(reference)]).mean(dtype=float))
-    return bool(np.allclose(outputs, reference, rtol=1e-4, atol=1e-4 * typical))
+    for ours, theirs in ((outputs[at], reference[at]) for at in blocks(reference)):
+        typical = float(np.abs(theirs[np.isfinite(theirs)]).mean(dtype=float))
+        if not np.allclose(ours, theirs, rtol=1e-4, atol=1e-4 * typical):
+            return False
+    return True
 
 
-def _margin(
-    metric: Metric, outputs: Array, reference: Array, truth: Array, baseline: float
-) -> float:
-    """A grouped jackknife of the paired difference: it serves any metric, the user's included."""
-    rows = len(truth)
+def _margin(sides: tuple[Scored, Scored], baseline: float) -> float:
+    """A grouped jackknife of the paired difference: it serves any metric, the user's included.
+    A group is a run of rows, so that the steps of a sequence mostly stay together."""
+    rows = len(sides[0].outputs)
     groups = min(GROUPS, rows)
     deltas = []
     for group in range(groups):
-        kept = np.arange(rows) % groups != group
+        kept = np.arange(rows) * groups // rows != group
         try:
-            pair = [score(metric, side[kept], truth[kept]) for side in (outputs, reference)]
+            pair = [side.on(kept) for side in sides]
         except MetricFailed:  # this group held the only rows of some class
             continue
         deltas.append(pair[0] - pair[1])

@@ -13,10 +13,12 @@ from autotune.report.text import (
     facts,
     figure,
     gpu_words,
+    observed_words,
     percentiles,
     plain,
     quality_words,
     split_words,
+    target_words,
 )
 from autotune.study.words import (
     Conditions,
@@ -45,6 +47,13 @@ def _table(*heads: str) -> Table:
 
 
 def _knobs(config: Config) -> list[str]:
+    if config.members:
+        parts = {name: part for name, part in config.parts.items() if part.backend != "ensemble"}
+        rows = [_knobs(part) for part in parts.values()]
+        for name, row in zip(parts, rows, strict=True):
+            row[0] = f"{name}: {row[0]}" if name else row[0]
+            row[1:] = [cell + "\n" * row[0].count("\n") for cell in row[1:]]
+        return ["\n".join(column) for column in zip(*rows, strict=True)]
     threads = f"x{config.threads_per_instance}" if config.threads_per_instance else ""
     delay = f"{config.queue_delay_us / 1e3:.3g}"
     label = "\n".join([config.label.replace("onnxruntime", "ort"), *config.setting_words])
@@ -78,7 +87,7 @@ def _legend(trials: Sequence[Trial]) -> Page:
 
 def _title(run: Run) -> RenderableType:
     target = run.conditions.workload["target"]
-    bounds = ", ".join(f"{key.removesuffix('_ms')} <= {ms:g} ms" for key, ms in target.items())
+    bounds = target_words(target)
     state = "" if run.status == "finished" else f" ({run.status})"
     return plain(f"{run.study}, run {run.run}{state}: throughput at {bounds}", "bold")
 
@@ -123,7 +132,9 @@ def _verdict(run: Run) -> dict[str, str]:
             f"its limit is about {figure(low)} to {figure(high)}"
         )
         rows["quality"] = quality_words(winner.quality)
-        rows |= _resources(winner.latency_split_ms, winner.gpu)
+        rows |= _resources(winner.latency_split_ms, winner.gpu) | observed_words(winner)
+        if winner.bottleneck:
+            rows["bottleneck"] = f"{winner.bottleneck}, where requests queue longest at the limit"
         if winner.cost_per_million_requests:
             price = run.conditions.hardware["price_per_hour"]
             cost = figure(winner.cost_per_million_requests)
@@ -203,6 +214,7 @@ def probe_page(probe: Probe, trial: Trial, conditions: Conditions) -> Page:
             "errors": errors,
             "latency ms": percentiles(probe.latency_ms),
             **_resources(probe.latency_split_ms, probe.gpu),
+            **observed_words(probe),
             "send lag ms": percentiles(probe.send_lag_ms),
             "target": f"{target}: {'met' if probe.met_target else 'missed'}",
         }
@@ -229,5 +241,5 @@ def plan_page(plan: Plan) -> Page:
 def _reasons(left_out: Sequence[LeftOut]) -> str:
     labels: dict[str, list[str]] = {}
     for out in left_out:
-        labels.setdefault(out.reason, []).append(out.variant.label)
+        labels.setdefault(out.reason, []).append(f"{out.member or ''} {out.variant.label}".strip())
     return "\n".join(f"{', '.join(names)}: {reason}" for reason, names in labels.items())

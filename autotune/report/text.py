@@ -5,7 +5,15 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from autotune.study.words import Burst, Conditions, GpuUse, LatencySplit, Percentiles, Quality
+from autotune.study.words import (
+    Burst,
+    Conditions,
+    GpuUse,
+    LatencySplit,
+    Observed,
+    Percentiles,
+    Quality,
+)
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -45,6 +53,38 @@ def quality_words(quality: Quality) -> str:
             f"({change(part.delta or 0)}) on {part.rows:,} rows"
         )
     return words
+
+
+def target_words(target: dict[str, float]) -> str:
+    return ", ".join(f"{key[:-3].replace('_', ' ')} <= {ms:g} ms" for key, ms in target.items())
+
+
+def observed_words(seen: Observed) -> dict[str, str]:
+    times = {
+        "ttft": seen.ttft_ms,
+        "tpot": seen.tpot_ms,
+        "itl": seen.itl_ms,
+    } | seen.others_latency_ms
+    rows = {f"{name} ms": percentiles(ms) for name, ms in times.items() if ms and ms.p50}
+    if seen.stages:
+        rows["stages"] = "\n".join(
+            f"{name}: queue {figure(stage.queue_ms)} ms, compute {figure(stage.compute_ms)} ms, "
+            f"{stage.busy:.0%} busy"
+            for name, stage in seen.stages.items()
+        )
+    if seen.cache_hit_share is not None:
+        rows["cache"] = f"{seen.cache_hit_share:.0%} of the requests were hits"
+    return rows
+
+
+def _traffic(load: dict[str, Any]) -> list[str]:
+    words = [f"{load['repeats']:.0%} repeated"] if load["repeats"] else []
+    if steps := load["sequences"]:
+        words.append("sequences of {mean_steps:g} steps, {step_gap_ms:g} ms apart".format(**steps))
+    return words + [
+        f"{other['share']:.0%} of the requests go to {name}, at {target_words(other['target'])}"
+        for name, other in load["shared_with"].items()
+    ]
 
 
 def split_words(split: LatencySplit) -> str:
@@ -109,7 +149,9 @@ def conditions_table(conditions: Conditions) -> Table:
             "server": method["launch"],
             "software": ", ".join(f"{name} {value}" for name, value in conditions.software.items()),
             "workload": f"{load['rows']} rows of {load['inputs']} in rotation, {load['arrivals']} "
-            "arrivals; " + ", ".join(f"{name} {shape}" for name, shape in load["shapes"].items()),
+            "arrivals; "
+            + ", ".join(f"{name} {shape}" for name, shape in load["shapes"].items())
+            + "".join(f"; {words}" for words in _traffic(load)),
             "measurement": f"{method['load']} over {method['protocol']}, generator "
             f"{method['generator']}; warm-up: {method['warmup']}; {method['duration']}",
             "evaluation": f"{scored['metric']} on {scored['rows']} rows of {scored['set']}, "

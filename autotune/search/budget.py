@@ -25,7 +25,7 @@ class Budget:
         build_s: float = 0.0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._limits, self._target, self._clock = study.budget, study.target, clock
+        self._limits, self._target, self._clock = study.budget, study.goal, clock
         self._origin = clock() - spent_s
         self.build_seconds = self._earlier_builds = build_s
 

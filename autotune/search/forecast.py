@@ -9,7 +9,7 @@ from autotune.measure.drift import drift
 from autotune.search.pareto import Point, joules_of, point
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.limit import simulated_limit
-from autotune.study.spec import Target
+from autotune.study.target import Target
 from autotune.study.words import Config, Timing, Trial
 
 SIMULATED_REQUESTS = 5000

@@ -22,6 +22,7 @@ class Limits:
     own_threads: int | None = None
     least_batch: int = 1  # that one request carries
     pads: bool = False  # whether requests differ in length, and it can merge them by padding
+    lacks: frozenset[str] = frozenset()  # settings that mean nothing to it
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Menu:
         delay = given.queue_delay_us if queue_delay_us is None else queue_delay_us
         swept = max_batch_size is not None or queue_delay_us is not None
         swept |= given.always_batches or any(map(is_the_batchers, self.settings))
-        batching = given.dynamic_batching or (swept and size > 1)
+        batching = given.dynamic_batching or (swept and size > 1 and not given.sequence_batching)
         if size == 1 and given.max_batch_size == 0:
             size = 0
         instances = instance_count or given.instance_count
@@ -60,7 +61,7 @@ class Menu:
         return given.but(
             max_batch_size=size,
             dynamic_batching=batching,
-            queue_delay_us=delay if batching else 0,
+            queue_delay_us=delay if batching or given.sequence_batching else 0,
             instance_count=instances,
             threads_per_instance=threads if limits.threaded and threads else None,
             **{name: fitted.pop(name, None) for name in SETTINGS},
@@ -90,6 +91,15 @@ def make_menu(given: Config, asked: Knobs, limits: Limits) -> tuple[Menu, list[s
     settings = {
         name: values for name in SETTINGS if (values := getattr(asked, name))
     } | asked.config
+    if given.backend == "ensemble":  # all but its cache is its members' affair
+        knobs = dict.fromkeys(KNOBS, (None,))
+        kept = {"response_cache", "rate_limiter"} - limits.lacks
+        return Menu(given, knobs, {k: v for k, v in settings.items() if k in kept}), []
+    settings = {
+        name: values
+        for name, values in settings.items()
+        if name not in limits.lacks and not (given.sequence_batching and is_the_batchers(name))
+    }
     notes = []
     batchers = list(filter(is_the_batchers, settings))
     if limits.cannot_batch and (asked.max_batch_size or asked.queue_delay_us or batchers):

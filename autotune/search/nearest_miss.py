@@ -27,16 +27,12 @@ def _gap(trial: Trial, study: Study) -> tuple[float, str]:
     for key, most_mb in study.constraints if trial.failure == "constraint" else ():
         if most_mb and (used := getattr(trial, key) or 0) > most_mb:
             return used / most_mb, f"raise constraints.{key} to {math.ceil(used * 1.05)}"
-    if trial.failure == "target" and trial.idle_latency_ms:
-        quantile, bound = min(study.target.bounds_ms.items(), key=lambda item: item[1])
-        key = f"p{quantile * 100:g}"
-        tails = [getattr(probe.latency_ms, key) for probe in trial.probes]
-        best = max(trial.idle_latency_ms, min(filter(None, tails), default=0))
-        enough = math.ceil(2 * max(best, bound))
-        return (
-            best / bound,
-            f"raise target.{key}_ms above {best:.3g}; about {enough} leaves room to queue",
-        )
+    for name, best in trial.missed_ms.items():
+        model, _, key = name.rpartition(".")
+        bound = next(b.ms for b in study.goal.bounds if (b.model, b.key) == (model, key))
+        place, enough = f"shared_with.{model}." * bool(model), math.ceil(2 * max(best, bound))
+        words = f"raise {place}target.{key} above {best:.3g}; about {enough} leaves room to queue"
+        return best / bound, words
     if trial.feasible:
         return 0, "raise budget.minutes, so that it can be confirmed"
     return math.inf, "mend that fault in the model, or narrow search_space to avoid it"

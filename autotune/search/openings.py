@@ -1,6 +1,6 @@
 """Which configs are still worth a trial, and which of a variant's to try first."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from autotune.study.words import Config, Trial
 
@@ -13,16 +13,30 @@ def is_open(config: Config, trials: Sequence[Trial]) -> bool:
             return False
         if trial.feasible or tried.answers != config.answers:
             continue
-        as_large = config.largest_batch >= tried.largest_batch
-        padded = config.pad_batches or not tried.pad_batches
-        if trial.failure == "quality" or (trial.failure == "batching" and as_large and padded):
+        if trial.failure == "quality" or (trial.failure == "batching" and _merges(config, tried)):
             return False
-        alike = tried.settings.items() <= config.settings.items()
-        broke = alike and trial.failure in ("load", "crash", "hang")
+        as_large = all(
+            theirs.settings.items() <= ours.settings.items()
+            and ours.largest_batch >= theirs.largest_batch
+            and ours.instance_count >= theirs.instance_count
+            for ours, theirs in _paired(config, tried)
+        )
         # The baseline's failure alone does not write off its variant.
-        if broke and trial.trial and as_large and config.instance_count >= tried.instance_count:
+        if trial.failure in ("load", "crash", "hang") and trial.trial and as_large:
             return False
     return True
+
+
+def _paired(first: Config, second: Config) -> Iterator[tuple[Config, Config]]:
+    return ((part, second.parts[name]) for name, part in first.parts.items())
+
+
+def _merges(config: Config, other: Config) -> bool:
+    """Whether it forms every batch that the other does."""
+    return all(
+        ours.largest_batch >= theirs.largest_batch and (ours.pad_batches or not theirs.pad_batches)
+        for ours, theirs in _paired(config, other)
+    )
 
 
 def opening(candidates: Sequence[Config], trials: Sequence[Trial], cores: int) -> Config | None:
@@ -49,9 +63,8 @@ def needs_batching_check(config: Config, trials: Sequence[Trial]) -> bool:
     """Until confirmation, a pass at a larger batch size stands for the smaller ones."""
     return not any(
         trial.config.answers == config.answers
-        and bool(trial.config.pad_batches) >= bool(config.pad_batches)
         and trial.quality.batched is not None
         and trial.quality.batched.verdict != "fail"
-        and trial.config.largest_batch >= config.largest_batch
+        and _merges(trial.config, config)
         for trial in trials
     )

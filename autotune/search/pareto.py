@@ -97,7 +97,11 @@ def _first(points: list[Point], pick: str) -> Point:
     for name in dict.fromkeys((pick, "throughput", *TIE_BREAKS)):
         best = max(points, key=lambda p: (p.values[name], p.config.id))
         points = [p for p in points if ties_or_beats(p, best, name)]
-    return min(points, key=lambda p: (p.config.instance_count, -p.values[pick], p.config.id))
+    return min(points, key=lambda p: (_instances(p.config), -p.values[pick], p.config.id))
+
+
+def _instances(config: Config) -> int:
+    return sum(part.instance_count for part in config.parts.values())
 
 
 def front_trials(

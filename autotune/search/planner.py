@@ -28,14 +28,13 @@ from autotune.search.forecast import (
 )
 from autotune.search.openings import is_open, opening
 from autotune.search.pareto import Point, bar_rps, front_trials, point_of
-from autotune.search.sampler import proposals
+from autotune.search.sampler import MOST_DRAWS, proposals
 from autotune.search.space import Space
 from autotune.study.spec import Study
 from autotune.study.words import Config, Trial
 
 GRID = (32, 3, 8, 3)  # the most values of each knob
 PROPOSALS = 8
-MOST_DRAWS = 60
 ALIKE = 1.02  # forecasts within this factor are equal
 TESTS = 2
 LINE = 6
@@ -49,11 +48,7 @@ class Planner:
         self._space, self._study = space, study
         self._forecaster = Forecaster(study.target, pattern)
         self._grid = list(dict.fromkeys(space.configs(GRID)))
-        self._last_front = [
-            space.at(config.variant, space.position(config), config)
-            for config in last_front
-            if config.variant in space.variants
-        ]
+        self._last_front = [space.nearest(c) for c in last_front if c.variant in space.variants]
 
     def next_trial(self, trials: Sequence[Trial]) -> Trial | None:
         """None when the search has converged."""
@@ -173,8 +168,9 @@ class Planner:
 
     def _drawn(self, trials: Sequence[Trial]) -> Iterable[Config]:
         study = self._study
-        drawn = proposals(self._space, trials, study.objectives, study.target.headroom, study.seed)
-        return (config for config in islice(drawn, MOST_DRAWS) if is_open(config, trials))
+        parts = {"": self._space}
+        drawn = proposals(parts, trials, study.objectives, study.target.headroom, study.seed)
+        return (each[""] for each in islice(drawn, MOST_DRAWS) if is_open(each[""], trials))
 
     def _openings(self, trials: Sequence[Trial]) -> list[Config]:
         """Lower precisions come first: a short budget should find the likeliest gain."""

@@ -4,7 +4,7 @@ The study is rebuilt from the journal for each choice. So it is right after a re
 confirmation has changed a trial's figures, and it never holds a prediction.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
@@ -15,38 +15,55 @@ from autotune.search.space import Space
 from autotune.study.words import Config, Trial
 
 STARTUP_TRIALS = 4
+MOST_DRAWS = 60
 
 
 def proposals(
-    space: Space, trials: Sequence[Trial], objectives: Sequence[str], headroom: float, seed: int
-) -> Iterator[Config]:
-    """TPE's suggestions, without end. They may repeat each other, and what has been measured."""
+    parts: Mapping[str, Space],
+    trials: Sequence[Trial],
+    objectives: Sequence[str],
+    headroom: float,
+    seed: int,
+    like: Config | None = None,
+) -> Iterator[dict[str, Config]]:
+    """TPE's suggestions for each model, without end, with the settings of `like`. They may repeat
+    each other, and what has been measured."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    labels = [variant.label for variant in space.variants]
-    # A knob is a position in its sorted values, so that TPE knows which are neighbours.
-    distributions: dict[str, BaseDistribution] = {
-        "variant": CategoricalDistribution(labels),
-        **{
-            name: IntDistribution(
-                0, max(len(menu.knobs[name]) for menu in space.menus.values()) - 1
-            )
-            for name in KNOBS
-        },
-    }
+    variants = {name: {v.label: v for v in space.variants} for name, space in parts.items()}
+    distributions: dict[str, BaseDistribution] = {}
+    for name, space in parts.items():
+        distributions[f"{name}variant"] = CategoricalDistribution(list(variants[name]))
+        # A knob is a position in its sorted values, so that TPE knows which are neighbours.
+        for knob in KNOBS:
+            most = max(len(menu.knobs[knob]) for menu in space.menus.values())
+            distributions[name + knob] = IntDistribution(0, most - 1)
     sampler = optuna.samplers.TPESampler(seed=seed + len(trials), n_startup_trials=STARTUP_TRIALS)
     study = optuna.create_study(directions=["maximize"] * len(objectives), sampler=sampler)
     for trial in trials:
-        if trial.config.label not in labels:
+        own = trial.config.parts
+        if any(part.label not in variants[name] for name, part in own.items()):
             continue
-        position = dict(zip(KNOBS, space.position(trial.config), strict=True))
-        study.enqueue_trial({"variant": trial.config.label} | position)
+        study.enqueue_trial(
+            {
+                name + key: value
+                for name, part in own.items()
+                for key, value in zip(
+                    ("variant", *KNOBS), (part.label, *parts[name].position(part)), strict=True
+                )
+            }
+        )
         told = study.ask(distributions)
         # TPE would ignore a failed trial, and propose its like again. An infeasible one it avoids.
         told.set_constraint("infeasible", float(not trial.feasible))
         measured = point_of(trial, headroom).values
         study.tell(told, [measured[name] for name in objectives])
-
     while True:
         asked = study.ask(distributions).params
-        variant = space.variants[labels.index(asked["variant"])]
-        yield space.at(variant, [asked[name] for name in KNOBS])
+        yield {
+            name: space.at(
+                variants[name][asked[f"{name}variant"]],
+                [asked[name + knob] for knob in KNOBS],
+                like and like.parts[name],
+            )
+            for name, space in parts.items()
+        }

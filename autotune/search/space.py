@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from autotune.search.menu import Menu
@@ -18,6 +18,9 @@ class Space:
     baseline: Config
     menus: dict[Variant, Menu]
     cores: int
+    name: str = ""  # the model's
+    members: dict[str, "Space"] = field(default_factory=dict)
+    steps: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by ensemble, inner first
 
     @property
     def variants(self) -> tuple[Variant, ...]:
@@ -53,6 +56,9 @@ class Space:
         knobs = [values[min(index, len(values) - 1)] for values, index in chosen]
         return menu.config(knobs, menu.settings_of(like) if like else {})
 
+    def nearest(self, config: Config) -> Config:
+        return self.at(config.variant, self.position(config), config)
+
     def neighbours(self, config: Config, lines: int = 0) -> Iterator[Config]:
         """One step away on one knob; or at so many values along each."""
         if config.variant not in self.menus:
@@ -60,7 +66,7 @@ class Space:
         position = self.position(config)
         for knob, values in enumerate(self._menu(config).knobs.values()):
             steps = [position[knob] - 1, position[knob] + 1]
-            for index in map(values.index, _spread(values, lines)) if lines else steps:
+            for index in map(values.index, spread(values, lines)) if lines else steps:
                 if 0 <= index < len(values):
                     moved = [*position[:knob], index, *position[knob + 1 :]]
                     yield self.at(config.variant, moved, config)
@@ -72,7 +78,7 @@ class Space:
             knobs, own = [values[index] for values, index in chosen], menu.settings_of(config)
             for name, values in menu.settings.items():
                 # Numbers are in order, so a few stand for the rest. Words are not.
-                for value in _spread(values, most) if isinstance(values[0], int) else values:
+                for value in spread(values, most) if isinstance(values[0], int) else values:
                     if value != own[name]:
                         yield menu.config(knobs, own | {name: value})
 
@@ -86,12 +92,12 @@ class Space:
                 continue
             values, settings = list(menu.knobs.values()), menu.settings_of(like) if like else {}
             if most:
-                values = [_spread(knob, count) for knob, count in zip(values, most, strict=True)]
+                values = [spread(knob, count) for knob, count in zip(values, most, strict=True)]
             for chosen in itertools.product(*values):
                 yield menu.config(chosen, settings)
 
 
-def _spread(choices: tuple[T, ...], most: int) -> tuple[T, ...]:
+def spread(choices: tuple[T, ...], most: int) -> tuple[T, ...]:
     """The ends, and values between them that are denser near the low one."""
     if len(choices) <= most:
         return choices

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,14 +14,14 @@ from urllib.parse import quote
 from autotune.errors import AutotuneError, BadInput
 from autotune.hardware.meter import Meter, Reading
 from autotune.hardware.prometheus import MB, RemoteCard
-from autotune.load.kserve import grpc_wire, http_wire
 from autotune.model import pbtxt
 from autotune.model.knobs import for_measuring
+from autotune.model.source import Model
 from autotune.serving.guest import SPEC_VARIABLE, Guest
 from autotune.serving.process import Guarded, scratch_folder
 from autotune.serving.remote import reach
-from autotune.serving.server import ConfigFailed, Files, Totals
-from autotune.serving.triton import Control, check_on_gpu
+from autotune.serving.server import ConfigFailed, Files, Folder, Totals
+from autotune.serving.triton import Control, check_on_gpu, wire_for
 from autotune.study.site import Gpu, Site
 from autotune.study.spec import StudyFile
 
@@ -58,21 +58,32 @@ class AttachedServer:
         self._file, self._spec, self._wanted = file, file.study.server, wanted
         self._place = file.place("server.url")
         remote = self._remote = reach(self._spec, file.place("server"))
-        by_grpc = self._spec.protocol == "grpc"
-        requests = remote.grpc if by_grpc else remote.http
-        if requests is None:
-            cause = "the server's gRPC address is not known"
-            raise BadInput(file.place("server.protocol"), cause, "give it in server.grpc_url")
-        name = f"autotune_{uuid.uuid4().hex[:12]}"
-        wire = (grpc_wire if by_grpc else http_wire)(requests.access)
-        self.wire = replace(wire, encode=lambda _, tensors: wire.encode(name, tensors))
-        self._guest = Guest(remote, name, self._spec.load_timeout_s)
-        self._control = Control(remote.http, name, self.wire, requests.address)
+        self._guest = Guest(remote, f"autotune_{uuid.uuid4().hex[:12]}", self._spec.load_timeout_s)
+        self.expect(None)
         self._traffic = self._others_requests(BadInput)
         self._check_explicit()
         if not self._spec.allow_shared:
             time.sleep(QUIET_S)
             self._check_alone()
+
+    def expect(self, model: Model | None) -> None:
+        study, remote, name = self._file.study, self._remote, self._guest.name
+        keys = {
+            "model": model and model.members,
+            "shared_with": study.shared_with,
+            "workload.repeats": study.workload.repeats,
+        }
+        for key in (key for key, used in keys.items() if used):
+            cause = "on an attached server only one model is tuned at a time, with no cache"
+            raise BadInput(self._file.place(key), cause, "use a server that autotune starts")
+        by_grpc = self._spec.protocol == "grpc" or (model and model.decoupled)
+        requests = remote.grpc if by_grpc else remote.http
+        if requests is None:
+            cause = "the server's gRPC address is not known"
+            raise BadInput(self._file.place("server.protocol"), cause, "give it in server.grpc_url")
+        wire = wire_for(self._spec.protocol, requests.access, model)
+        self.wire = replace(wire, encode=lambda _, tensors: wire.encode(name, tensors))
+        self._control = Control(remote.http, name, self.wire, requests.address)
 
     @cached_property
     def software(self) -> dict[str, str]:
@@ -88,7 +99,14 @@ class AttachedServer:
 
     @contextlib.contextmanager
     def deploy(
-        self, name: str, files: Files, config_pbtxt: str, request: bytes, on_gpu: bool = False
+        self,
+        name: str,
+        files: Files,
+        config_pbtxt: str,
+        request: bytes,
+        on_gpu: bool = False,
+        members: Sequence[Folder] = (),
+        cache_bytes: int = 0,
     ) -> Iterator[AttachedDeployment]:
         config, meter = for_measuring(config_pbtxt, self._gpu_number), None
         if on_gpu:

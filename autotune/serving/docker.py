@@ -16,7 +16,6 @@ import psutil
 
 from autotune.errors import AutotuneError, BadInput
 from autotune.hardware.nvml import Card
-from autotune.load.kserve import GRPC
 from autotune.serving.launched import LOOPBACK, START_TIMEOUT_S, LaunchedServer, Start
 from autotune.serving.process import NO_TELEMETRY, Guarded, scratch_folder
 from autotune.serving.trtexec import USUAL_PLACE, find_trtexec
@@ -102,7 +101,8 @@ class DockerServer(LaunchedServer):
         return {"backends": self._names, "own_python": False}
 
     def _start(self, start: Start) -> Guarded:
-        ports = zip(start.ports, (8000, 8001) if self.wire is GRPC else (8000,), strict=False)
+        inner = (8000, 8001) if self.wire.name == "grpc" else (8000,)
+        ports = zip(start.ports, inner, strict=False)
         options = [
             "--shm-size=1g",
             _mount(start.scratch / "models", "/models", "readonly"),

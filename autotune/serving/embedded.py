@@ -37,6 +37,7 @@ class EmbeddedServer(LaunchedServer):
         backends = start.scratch / "backends"
         wheel.link_backends(self._root, backends)
         binary = os.fspath(self._root / "bin" / "tritonserver")
-        command = [binary, f"--backend-directory={backends}", *start.on_this_host]
+        folders = f"--backend-directory={backends}", f"--cache-directory={self._root / 'caches'}"
+        command = [binary, *folders, *start.on_this_host]
         environment = wheel.environment() | server_environment(start.gpu)
         return Guarded(command, start.scratch, environment, start.identity)

@@ -13,8 +13,8 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +24,12 @@ from autotune.errors import AutotuneError
 from autotune.hardware.host import memory_mb, read_host
 from autotune.hardware.meter import Meter
 from autotune.hardware.nvml import Card
-from autotune.load.kserve import GRPC, WIRES
 from autotune.model import pbtxt
 from autotune.model.knobs import for_measuring, is_rate_limited
+from autotune.model.source import Model
 from autotune.serving.process import Guarded, ending, scratch_folder
-from autotune.serving.server import ConfigFailed, Files
-from autotune.serving.triton import Control, Endpoint, check_on_gpu
+from autotune.serving.server import ConfigFailed, Files, Folder, Totals
+from autotune.serving.triton import Control, Endpoint, check_effective, check_on_gpu, wire_for
 from autotune.study.server import ServerSpec
 from autotune.study.site import Site
 from autotune.variants.backend import Trtexec
@@ -71,17 +71,29 @@ class LaunchedDeployment:
         control: Control,
         repository: Path,
     ) -> None:
-        self.address, self.totals, self.control = control.inference, control.totals, control
+        self.address, self.control, self._members = control.inference, control, list[Control]()
         self.meter: Meter | None = None
         self.cold_start_s: float | None = None
         self.family, self.repository, self._process = family, repository, process
         self._instances, self._patience_s = 0, 0.0
 
-    def load(self, config: pbtxt.ModelConfig, request: bytes | None, patience_s: float) -> None:
-        path = self.repository / self.control.name / "config.pbtxt"
-        path.write_text(pbtxt.text(config), encoding="utf-8")
+    def load(
+        self,
+        config: pbtxt.ModelConfig,
+        request: bytes | None,
+        patience_s: float,
+        members: Sequence[pbtxt.ModelConfig] = (),
+    ) -> None:
+        self._members = [replace(self.control, name=member.name) for member in members]
+        models = [*zip(self._members, members, strict=True), (self.control, config)]
+        for control, own in models:
+            path = self.repository / control.name / "config.pbtxt"
+            path.write_text(pbtxt.text(own), encoding="utf-8")
         before_mb, began = self.meter.held_mb() if self.meter else None, time.monotonic()
         try:
+            for control, own in models[:-1]:
+                control.load(patience_s)
+                check_effective(own, control.effective())
             self.control.load(patience_s)
             if request is not None:
                 self.control.prove(config, request, patience_s)
@@ -91,14 +103,20 @@ class LaunchedDeployment:
             raise type(error)(error.failure, words.replace(f"{self.repository}/", "")) from None
         self.cold_start_s = None if self._instances else round(time.monotonic() - began, 3)
         self._instances, self._patience_s = pbtxt.instance_count(config), patience_s
-        if self.meter:
-            check_on_gpu(config, self.meter, before_mb)
+        placed = [own for _, own in models if any(map(pbtxt.asks_for_gpu, own.instance_group))]
+        if self.meter and len({own.backend for own in placed}) <= 1:
+            check_on_gpu([*placed, config][0], self.meter, before_mb)
+
+    def totals(self) -> Totals:
+        own = self.control.totals()
+        each = {member.name: member.totals() for member in self._members}
+        return replace(own, models={self.control.name: own} | each) if each else own
 
     def resize(self, config_pbtxt: str, request: bytes) -> bool:
         config = for_measuring(config_pbtxt)
         removed = self._instances - pbtxt.instance_count(config)
         # A GPU's allocator, and a native backend's, keep what they have once had.
-        if self.meter or config.backend != "python":
+        if self.meter or self._members or config.backend != "python":
             return False
         if removed * REMOVAL_S > (self.cold_start_s or 0):
             return False
@@ -125,7 +143,8 @@ class LaunchedServer(ABC):
     trtexec: Trtexec | None = None
 
     def __init__(self, spec: ServerSpec, card: Card | None = None) -> None:
-        self.wire, self.card, self._load_timeout_s = WIRES[spec.protocol], card, spec.load_timeout_s
+        self.wire, self.card = wire_for(spec.protocol), card
+        self._protocol, self._load_timeout_s = spec.protocol, spec.load_timeout_s
         self._backend_config = spec.backend_config
         self._slowest_load_s: dict[tuple[Path, ...], float] = {}
 
@@ -164,22 +183,36 @@ class LaunchedServer(ABC):
         engines = {"tensorrt": self.trtexec.version} if self.trtexec else {}
         return {"server": self.launch, "triton": triton} | engines
 
+    def expect(self, model: Model) -> None:
+        self.wire = wire_for(self._protocol, model=model)
+
     @contextmanager
     def deploy(
-        self, name: str, files: Files, config_pbtxt: str, request: bytes, on_gpu: bool = False
+        self,
+        name: str,
+        files: Files,
+        config_pbtxt: str,
+        request: bytes,
+        on_gpu: bool = False,
+        members: Sequence[Folder] = (),
+        cache_bytes: int = 0,
     ) -> Iterator[LaunchedDeployment]:
-        variant = tuple(files.values())
+        variant = (*files.values(), *(file for m in members for file in m.files.values()))
         slowest = self._slowest_load_s.get(variant, 0)
         # Once a variant has loaded, a config of it that takes twenty times as long has hung.
         patience = round(max(LEAST_LOAD_TIMEOUT_S, 20 * slowest)) if slowest else math.inf
-        config = for_measuring(config_pbtxt)
+        config = for_measuring(config_pbtxt, cached=cache_bytes > 0)
+        others = [for_measuring(member.config_pbtxt) for member in members]
         # Triton ignores a config's rate limiter without this.
         flags = [
             "--disable-auto-complete-config",
-            *["--rate-limit=execution_count"] * is_rate_limited(config),
+            *["--rate-limit=execution_count"] * any(map(is_rate_limited, (config, *others))),
+            *[f"--cache-config=local,size={cache_bytes}"] * (cache_bytes > 0),
         ]
         with self._started(name, files, on_gpu, flags) as deployment:
-            deployment.load(config, request, min(patience, self._load_timeout_s))
+            for member in members:
+                self._lay_out(deployment.repository / member.name, member.files)
+            deployment.load(config, request, min(patience, self._load_timeout_s), others)
             self._slowest_load_s[variant] = max(slowest, deployment.cold_start_s or 0)
             yield deployment
 
@@ -205,7 +238,9 @@ class LaunchedServer(ABC):
                         continue
                     break
                 control = Control(endpoint, name, self.wire, (LOOPBACK, start.ports[1]))
-                deployment = self._deployment(process, start, control, files)
+                repository, family = start.scratch / "models", partial(self._family, process, start)
+                deployment = LaunchedDeployment(process, family, control, repository)
+                self._lay_out(repository / name, files)
                 if card and before:
                     deployment.meter = Meter(card.read, before, _ids(deployment.family))
                 yield deployment
@@ -223,17 +258,14 @@ class LaunchedServer(ABC):
             "--model-control-mode=explicit",
             "--strict-readiness=false",
             *more,
-            f"--allow-grpc={self.wire is GRPC}".lower(),
+            f"--allow-grpc={self.wire.name == 'grpc'}".lower(),
             "--allow-metrics=false",
             "--log-info=false",
         )
-        ports = port, free_port() if self.wire is GRPC else port
+        ports = port, free_port() if self.wire.name == "grpc" else port
         return Start(scratch, identity, ports, card.gpu.uuid if card else None, flags)
 
-    def _deployment(
-        self, process: Guarded, start: Start, control: Control, files: Files
-    ) -> LaunchedDeployment:
-        folder = start.scratch / "models" / control.name
+    def _lay_out(self, folder: Path, files: Files) -> None:
         for path, file in files.items():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             if path != "config.pbtxt":
@@ -241,9 +273,6 @@ class LaunchedServer(ABC):
         # The stub would write bytecode here, and Triton would take that for a changed model.
         for place in {(folder / path).parent for path in files if path.endswith(".py")}:
             (place / "__pycache__").touch()
-        return LaunchedDeployment(
-            process, lambda: self._family(process, start), control, folder.parent
-        )
 
 
 def _ids(family: Callable[[], list[psutil.Process]]) -> Callable[[], set[int]]:

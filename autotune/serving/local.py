@@ -60,5 +60,7 @@ class LocalServer(LaunchedServer):
 
     def _start(self, start: Start) -> Guarded:
         command = [str(self._binary), f"--backend-directory={self._backends}", *start.on_this_host]
+        if (caches := self._backends.parent / "caches").is_dir():
+            command.append(f"--cache-directory={caches}")
         environment = os.environ | server_environment(start.gpu)
         return Guarded(command, start.scratch, environment, start.identity)

@@ -1,14 +1,15 @@
 """What every kind of server promises."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from autotune.hardware.meter import Meter
 from autotune.load.transport import Wire
 from autotune.model.pbtxt import ModelConfig
+from autotune.model.source import Model
 from autotune.study.site import Site
 from autotune.study.words import Failure
 from autotune.variants.backend import Trtexec
@@ -42,6 +43,17 @@ class Totals:
     requests: int
     queue_ms: float
     compute_ms: float
+    cache_hits: int = 0
+    models: dict[str, "Totals"] = field(default_factory=dict)  # each one's, where there are several
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A model to serve beside the one that is measured."""
+
+    name: str
+    files: Files
+    config_pbtxt: str
 
 
 class Deployment(Protocol):
@@ -80,10 +92,21 @@ class Server(Protocol):
     def hardware(self) -> dict[str, Any]:
         """The machine's, its GPU apart."""
 
+    def expect(self, model: Model) -> None:
+        """Fits the wire to its sequences and streams."""
+
     def deploy(
-        self, name: str, files: Files, config_pbtxt: str, request: bytes, on_gpu: bool = False
+        self,
+        name: str,
+        files: Files,
+        config_pbtxt: str,
+        request: bytes,
+        on_gpu: bool = False,
+        members: Sequence[Folder] = (),
+        cache_bytes: int = 0,
     ) -> AbstractContextManager[Deployment]:
-        """Serves those files, which it never changes, under that config.
+        """Serves those files, which it never changes, under that config, after the `members`
+        in their order. The response cache is off unless it is given a size.
 
         On entry the server's effective config has been checked against the one given, and
         `request` has been answered; otherwise it raises ConfigFailed. On exit, or when this

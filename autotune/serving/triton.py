@@ -12,8 +12,11 @@ from autotune.hardware.meter import Meter
 from autotune.load.access import OPEN, Access, tls_context
 from autotune.load.generator import closed_loop
 from autotune.load.http import error_message
+from autotune.load.kserve import grpc_wire, http_wire
+from autotune.load.sequences import in_sequences
 from autotune.load.transport import Address, Ledger, Wire
 from autotune.model import pbtxt
+from autotune.model.source import Model
 from autotune.serving.server import ConfigFailed, FellBack, RequestRefused, Totals
 from autotune.study.words import Failure
 
@@ -119,7 +122,15 @@ class Control:
             int(requests["success"]["count"]),
             int(requests["queue"]["ns"]) / 1e6,
             compute_ms(requests),
+            int(requests.get("cache_hit", {}).get("count", 0)),
         )
+
+
+def wire_for(protocol: str, access: Access = OPEN, model: Model | None = None) -> Wire:
+    """Triton has no streams over HTTP."""
+    streaming = model is not None and model.decoupled
+    wire = grpc_wire(access, streaming) if streaming or protocol == "grpc" else http_wire(access)
+    return in_sequences(wire) if model and model.stateful else wire
 
 
 def check_effective(asked: pbtxt.ModelConfig, effective: pbtxt.ModelConfig) -> None:
@@ -131,7 +142,9 @@ def check_effective(asked: pbtxt.ModelConfig, effective: pbtxt.ModelConfig) -> N
             "backend": config.backend,
             "max_batch_size": config.max_batch_size,
             "dynamic_batching": config.HasField("dynamic_batching") and config.max_batch_size > 1,
-            "queue_delay_us": batcher.max_queue_delay_microseconds,
+            "sequence_batching": config.HasField("sequence_batching"),
+            "queue_delay_us": pbtxt.delayed(config).max_queue_delay_microseconds,
+            "response_cache": config.response_cache.enable,
             "max_queue_size": batcher.default_queue_policy.max_queue_size,
             "queue_timeout_us": batcher.default_queue_policy.default_timeout_microseconds,
             "cuda_graphs": config.optimization.cuda.graphs,

@@ -15,6 +15,7 @@ from autotune.study.values import Invalid
 EXAMPLES = {
     "model": "model: model.onnx",
     "target": "target: {p99_ms: 50}",
+    "share": "share: 30%",
     "quality.data": "data: eval.npz",
     "calibration.data": "data: train.npz",
 }
@@ -112,7 +113,12 @@ def _inner(section: type[BaseModel] | None, key: str) -> type[BaseModel] | None:
 def _keys_under(path: Sequence[object]) -> list[str]:
     section: type[BaseModel] | None = Study
     for key, above in zip(path, ["", *path], strict=False):
-        if above not in ("backends", "variants"):  # the keys under these are names
+        if above not in (
+            "backends",
+            "members",
+            "shared_with",
+            "variants",
+        ):  # the keys under these are names
             section = _inner(section, str(key))
     return list(section.model_fields) if section else []
 

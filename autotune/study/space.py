@@ -1,7 +1,7 @@
 """The keys under `search_space`."""
 
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -78,6 +78,9 @@ class Knobs(Section):
     threads_per_instance: Annotated[tuple[int, ...] | None, knob(1, 1024)] = None
     cuda_graphs: Switch = None
     pad_batches: Switch = None
+    response_cache: Switch = None
+    rate_limiter: Switch = None
+    priority: Annotated[tuple[int, ...] | None, knob(1, 1000)] = None
     preferred_batch_size: Annotated[
         tuple[tuple[int, ...], ...] | None, BeforeValidator(_size_lists)
     ] = None
@@ -86,11 +89,17 @@ class Knobs(Section):
     config: Annotated[dict[str, tuple[str, ...]], _once(_paths)] = Field(default_factory=dict)
 
 
-class SearchSpace(Knobs):
+class ModelSpace(Knobs):
     backend: Annotated[tuple[str, ...] | None, several(*BACKENDS)] = None
     backends: Annotated[dict[str, Knobs], _once(_by_backend)] = Field(default_factory=dict)
 
     def of(self, backend: str) -> Knobs:
-        own = self.backends.get(backend, Knobs())
+        return self.under(self.backends.get(backend, Knobs()))
+
+    def under(self, own: Knobs) -> Self:
         changes = {name: getattr(own, name) for name in own.model_fields_set}
         return self.model_copy(update=changes | {"config": self.config | own.config})
+
+
+class SearchSpace(ModelSpace):
+    members: dict[str, ModelSpace] = Field(default_factory=dict)

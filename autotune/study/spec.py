@@ -1,6 +1,7 @@
 """A study's keys, types and defaults. docs/study.md explains each."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -8,14 +9,15 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from autotune.study.server import ServerSpec
 from autotune.study.space import PRECISIONS, SearchSpace
+from autotune.study.target import Bound, Goal, Target
 from autotune.study.values import (
     Count,
     File,
+    Fraction,
     Invalid,
     Milliseconds,
     Positive,
     Section,
-    Share,
     listed,
     one_of,
     plain_number,
@@ -23,29 +25,8 @@ from autotune.study.values import (
 )
 
 OBJECTIVES = ("throughput", "quality", "memory", "latency", "energy", "cost")
-
-
-class Target(Section):
-    p50_ms: Milliseconds | None = None
-    p90_ms: Milliseconds | None = None
-    p95_ms: Milliseconds | None = None
-    p99_ms: Milliseconds | None = None
-    headroom: Share = 0.08
-
-    @model_validator(mode="after")
-    def _has_a_bound(self) -> Self:
-        if not self.bounds_ms:
-            raise Invalid("no latency is given", "add a line such as 'p99_ms: 50'")
-        return self
-
-    @property
-    def bounds_ms(self) -> dict[float, float]:
-        """The latency allowed at each quantile."""
-        given = {0.5: self.p50_ms, 0.9: self.p90_ms, 0.95: self.p95_ms, 0.99: self.p99_ms}
-        return {quantile: ms for quantile, ms in given.items() if ms is not None}
-
-    def __str__(self) -> str:
-        return ", ".join(f"p{q * 100:g} <= {ms:g} ms" for q, ms in self.bounds_ms.items())
+MOST_RPS = 10_000_000
+STREAM_TIMEOUT_MS = 60_000
 
 
 class Arrivals(Section):
@@ -82,9 +63,22 @@ class Arrivals(Section):
 class Workload(Section):
     inputs: File | None = None
     arrivals: Arrivals = Arrivals()
-    expected_rps: Positive | None = None
+    expected_rps: Annotated[Positive, Field(le=MOST_RPS)] | None = None
     timeout_ms: Milliseconds | None = None
     client_processes: Annotated[Count, Field(le=256)] | None = None
+    repeats: Fraction | None = None
+    sequence_by: str | None = None
+    sequence_length: Annotated[Count, Field(le=10_000)] | None = None
+    step_gap_ms: Milliseconds = 50
+
+
+class Neighbour(Section):
+    """A model that shares the device."""
+
+    model: Annotated[str, Field(min_length=1)]
+    target: Target
+    share: Fraction
+    inputs: File | None = None
 
 
 class MaxDrop(Section):
@@ -192,6 +186,8 @@ class Study(Section):
     variants: dict[Annotated[str, AfterValidator(_printable)], OwnVariant] = Field(
         default_factory=dict
     )
+    members: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    shared_with: dict[str, Neighbour] = Field(default_factory=dict)
     search_space: SearchSpace | None = None
     objectives: Annotated[tuple[str, ...], several(*OBJECTIVES)] = OBJECTIVES[:3]
     pick: Annotated[str, one_of(*OBJECTIVES)] = "throughput"
@@ -207,9 +203,33 @@ class Study(Section):
             raise Invalid(f"'{pick}' is not among the objectives", "add it to 'objectives'")
         return pick
 
+    @field_validator("shared_with")
+    @classmethod
+    def _leaves_a_share(cls, others: dict[str, Neighbour]) -> dict[str, Neighbour]:
+        if (total := sum(other.share for other in others.values())) > 0.999:
+            cause = f"these shares come to {total:.0%}, and leave the study's own model none"
+            raise Invalid(cause, "give each its share of all requests, the model's included")
+        return others
+
     @property
     def timeout_ms(self) -> float:
-        return self.workload.timeout_ms or max(5000, 10 * max(self.target.bounds_ms.values()))
+        targets = (self.target, *(other.target for other in self.shared_with.values()))
+        least = 5000 if self.target.bounds_ms else STREAM_TIMEOUT_MS
+        return self.workload.timeout_ms or max(least, *(10 * t.longest_ms for t in targets))
+
+    @property
+    def own_share(self) -> float:
+        return 1 - sum(other.share for other in self.shared_with.values())
+
+    @property
+    def goal(self) -> Target:
+        bounds = [replace(bound, share=self.own_share) for bound in self.target.bounds]
+        for name, other in self.shared_with.items():
+            bounds += (replace(b, model=name, share=other.share) for b in other.target.bounds)
+        # Gaps between tokens say nothing of a queue, which only the timeout then bounds.
+        if not any(bound.measure in ("latency", "ttft") for bound in bounds):
+            bounds.append(Bound("latency", max(b.quantile for b in bounds), self.timeout_ms))
+        return Goal(headroom=self.target.headroom, together=tuple(bounds))
 
 
 class StudyFile(Section):

@@ -121,4 +121,5 @@ Milliseconds = Annotated[
     BeforeValidator(_number({"us": 1e-3, "ms": 1, "s": 1e3})),
 ]
 Share = Annotated[float, Field(ge=0, le=0.5), BeforeValidator(_number({"%": 0.01}))]
+Fraction = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_number({"%": 0.01}))]
 File = Annotated[Path, AfterValidator(_beside_study)]

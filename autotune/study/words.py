@@ -17,18 +17,13 @@ Pairs = Annotated[
     BeforeValidator(lambda pairs: sorted(dict(pairs).items())),
     PlainSerializer(dict, return_type=dict[str, str]),
 ]
-SETTINGS = (
-    "cuda_graphs",
-    "preferred_batch_size",
-    "max_queue_size",
-    "queue_timeout_us",
-    "pad_batches",
-)
+BATCHER_SETTINGS = ("preferred_batch_size", "max_queue_size", "queue_timeout_us", "pad_batches")
+SETTINGS = ("cuda_graphs", *BATCHER_SETTINGS, "response_cache", "rate_limiter", "priority")
 
 
 def is_the_batchers(setting: str) -> bool:
     """Whether a setting, by its name or its path, means nothing without dynamic batching."""
-    return setting in SETTINGS[1:] or setting.startswith("dynamic_batching.")
+    return setting in BATCHER_SETTINGS or setting.startswith("dynamic_batching.")
 
 
 def digest(value: object) -> str:
@@ -80,7 +75,30 @@ class Config(Variant):
     max_queue_size: int | None = None
     queue_timeout_us: int | None = None
     pad_batches: bool | None = None
+    response_cache: bool | None = None
+    rate_limiter: bool | None = None
+    priority: int | None = None
     fields: Pairs = ()  # others of config.pbtxt, by path
+    sequence_batching: bool = False  # not a knob: the model keeps state
+    members: dict[str, "Config"] = {}  # the models that it calls, or shares its device with
+
+    def __hash__(self) -> int:
+        own = (value for name, value in self.__dict__.items() if name != "members")
+        return hash((*own, frozenset(self.members.items())))
+
+    @property
+    def parts(self) -> dict[str, "Config"]:
+        """Each model's own knobs. The study's own model has the empty name."""
+        own = self.model_copy(update={"members": {}}) if self.members else self
+        return {"": own, **self.members}
+
+    @property
+    def uses_gpu(self) -> bool:
+        return any(part.on_gpu for part in self.parts.values())
+
+    @property
+    def most_merged(self) -> int:
+        return max(part.largest_batch for part in self.parts.values())
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -90,17 +108,26 @@ class Config(Variant):
     @property
     def answers(self) -> object:
         """Equal for configs that should give a lone request the same answer."""
-        return self.label, self._unbatched_fields
+        return tuple((part.label, part._unbatched_fields) for part in self.parts.values())
 
     @property
     def execution(self) -> object:
         """The settings that may change how long a batch takes."""
-        return bool(self.cuda_graphs), bool(self.pad_batches), self._unbatched_fields
+        switches = self.cuda_graphs, self.pad_batches, self.response_cache
+        return *map(bool, switches), self._unbatched_fields
 
     @property
     def unbatched(self) -> "Config":
-        changes = {"dynamic_batching": False, "queue_delay_us": 0, "fields": self._unbatched_fields}
-        return self.model_copy(update=dict.fromkeys(filter(is_the_batchers, SETTINGS)) | changes)
+        """As near as the backend comes to answering each request by itself."""
+        changes = {
+            "dynamic_batching": self.dynamic_batching and self.always_batches,
+            "queue_delay_us": 0,
+            "fields": self._unbatched_fields,
+            "members": {name: member.unbatched for name, member in self.members.items()},
+        }
+        return self.model_copy(
+            update=dict.fromkeys((*BATCHER_SETTINGS, "response_cache")) | changes
+        )
 
     @property
     def _unbatched_fields(self) -> tuple[tuple[str, str], ...]:
@@ -118,7 +145,7 @@ class Config(Variant):
     @property
     def batch_rows(self) -> int:
         """How many rows it may merge."""
-        return max(1, self.max_batch_size) if self.dynamic_batching else 1
+        return max(1, self.max_batch_size * (self.dynamic_batching or self.sequence_batching))
 
     @property
     def id(self) -> str:
@@ -126,6 +153,15 @@ class Config(Variant):
         return digest(self.model_dump(exclude_defaults=True))[:12]
 
     def __str__(self) -> str:
+        own = [
+            f"{name}: {part._words}" if name else part._words for name, part in self.parts.items()
+        ]
+        return "; ".join(own)
+
+    @property
+    def _words(self) -> str:
+        if self.backend == "ensemble":
+            return ", ".join([self.label, *self.setting_words])
         parts = [self.label, f"batch {self.batch_rows}"]
         if self.queue_delay_us:
             parts.append(f"delay {self.queue_delay_us} us")
@@ -176,7 +212,26 @@ class GpuUse(Record):
         return "beside another process on the GPU" if self.other_processes else None
 
 
-class Probe(Record):
+class Stage(Record):
+    """One model among several. Times are means for each request to the whole."""
+
+    queue_ms: float
+    compute_ms: float  # a BLS model's includes the models that it waits for
+    busy: float  # the share of its instances' time
+
+
+class Observed(Record):
+    """What a probe sees of some kinds of model, and a trial takes from its confirmation."""
+
+    ttft_ms: Percentiles | None = None
+    tpot_ms: Percentiles | None = None
+    itl_ms: Percentiles | None = None
+    others_latency_ms: dict[str, Percentiles] = {}  # of the models that share the device
+    stages: dict[str, Stage] = {}
+    cache_hit_share: float | None = None
+
+
+class Probe(Observed):
     purpose: Literal["search", "confirm", "expected", "measure"]
     seed: int
     offered_rps: float
@@ -269,6 +324,7 @@ class Artifact(Record):
     files: dict[str, str]  # path in the folder: SHA-256
     requirements: tuple[str, ...]
     config_pbtxt: str
+    members: dict[str, "Artifact"] = {}  # each before any that calls it
 
 
 class ExpectedLoad(Record):
@@ -288,7 +344,7 @@ class Burst(Record):
     failure: str | None = None
 
 
-class Trial(Record):
+class Trial(Observed):
     trial: int
     config: Config
     status: Literal["measured", "confirmed", "infeasible"] = "measured"
@@ -300,6 +356,8 @@ class Trial(Record):
     limited_by: LimitedBy | None = None
     latency_ms: Percentiles | None = None
     latency_split_ms: LatencySplit | None = None
+    missed_ms: dict[str, float] = {}  # where no rate meets the target: a bound, and the least seen
+    bottleneck: str | None = None  # the stage where requests queued longest, at its limit
     idle_latency_ms: float | None = None
     cold_start_s: float | None = None  # from the call to load it until its first answer
     cost_per_million_requests: float | None = None
@@ -329,11 +387,11 @@ class Trial(Record):
     @property
     def memory_mb(self) -> float | None:
         """On the device that it runs on."""
-        return self.gpu_memory_mb if self.config.on_gpu else self.host_memory_mb
+        return self.gpu_memory_mb if self.config.uses_gpu else self.host_memory_mb
 
     @property
     def idle_memory_mb(self) -> float | None:
-        return self.idle_gpu_memory_mb if self.config.on_gpu else self.idle_host_memory_mb
+        return self.idle_gpu_memory_mb if self.config.uses_gpu else self.idle_host_memory_mb
 
     @property
     def feasible(self) -> bool:
@@ -358,6 +416,7 @@ class Conditions(Record):
 class LeftOut(Record):
     variant: Variant
     reason: str
+    member: str | None = None
 
 
 class Plan(Record):

@@ -6,7 +6,7 @@ from autotune.errors import distribution, install_command
 from autotune.model.placement import CUDA_BUILDS
 from autotune.model.source import Model
 from autotune.study.site import Site
-from autotune.study.space import SearchSpace
+from autotune.study.space import ModelSpace
 from autotune.study.words import LeftOut, Variant
 from autotune.variants import (
     onnxruntime_backend,
@@ -30,7 +30,7 @@ def is_converted(variant: Variant, model: Model) -> bool:
 
 
 def choose_variants(
-    model: Model, given: Variant, asked: SearchSpace, site: Site, can_calibrate: bool
+    model: Model, given: Variant, asked: ModelSpace, site: Site, can_calibrate: bool
 ) -> tuple[tuple[Variant, ...], tuple[LeftOut, ...]]:
     backends = asked.backend or [given.backend]
     # A preset names backends for several kinds of model.
@@ -48,7 +48,7 @@ def choose_variants(
 
 
 def _asked_of(
-    backend: str, model: Model, given: Variant, space: SearchSpace, site: Site
+    backend: str, model: Model, given: Variant, space: ModelSpace, site: Site
 ) -> Iterator[Variant]:
     asked, own = space.of(backend), backend == given.backend
     possible = BACKENDS[backend].devices if backend in BACKENDS else (given.device,)

@@ -35,6 +35,8 @@ def build(job: BuildJob, scratch: Path) -> None:
         shutil.copyfile(runner.__file__, folder / "model.py")
     elif variant.backend == "onnxruntime":
         gather_weights(folder)
+    if not any(folder.iterdir()):  # an ensemble's, which Triton needs and a copy would lose
+        (folder / ".keep").touch()
     keep(scratch, variant, job.destination)
 
 

@@ -1,56 +1,80 @@
 """Sets up the lab around the model as given. Without a working baseline nothing can go on."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from autotune.errors import AutotuneError, BadInput
-from autotune.hardware.host import usable_cores
-from autotune.load.payloads import encode_rotation
 from autotune.measure.deployer import Deployer
 from autotune.measure.lab import Lab
-from autotune.measure.rig import Load
 from autotune.measure.scoring import Scorer
+from autotune.model import pbtxt
+from autotune.model.files import files_under, hashes
 from autotune.serving.process import run_command
 from autotune.serving.server import ConfigFailed, FellBack, RequestRefused
-from autotune.study.words import Variant
+from autotune.study.words import Artifact, Config, Trial, Variant
 from autotune.variants.backend import Unbuildable
 from autotune.variants.builder import Builder
-from autotune.variants.cache import Built
+from autotune.variants.cache import Built, variant_folder
 from autotune.variants.profile import shape_profile
+from autotune.workflows.members import Member
 from autotune.workflows.prepare import Prepared
+from autotune.workflows.traffic import make_load
 
 
-def make_load(job: Prepared) -> Load:
-    study, wire = job.study, job.server.wire
-    payloads = encode_rotation(wire, job.model.name, job.data.workload)
-    asked = study.workload.client_processes
-    # The generator shares the host, so unless told otherwise it leaves half to the server.
-    processes = (asked or 1, asked or max(1, usable_cores() // 2))
-    return Load(wire, payloads, job.pattern, study.target, study.timeout_ms / 1e3, processes)
-
-
-def build(job: Prepared, variant: Variant, cache: Path, timeout_s: float) -> Built:
-    builder, data = Builder(cache, job.server.site, run_command, job.server.trtexec), job.data
-    if variant == job.space.baseline.variant or variant in job.own_variants:
-        return builder.build(job.own_variants.get(variant, job.model), variant, timeout_s, True)
+def build(
+    job: Prepared, variant: Variant, cache: Path, timeout_s: float, member: str = ""
+) -> Built:
+    builder = Builder(cache, job.server.site, run_command, job.server.trtexec)
+    own: Prepared | Member = job.members[member] if member else job
+    model, data, space = own.model, own.data, own.space
+    if variant == space.baseline.variant or variant in job.own_variants:
+        return builder.build(job.own_variants.get(variant, model), variant, timeout_s, True)
     profile = None
     if "tensorrt" in (variant.backend, variant.provider):
         sets = [rows for rows in (data.workload, data.evaluation) if rows is not None]
-        profile = shape_profile(job.model, sets, job.space.menus[variant].batch_sizes)
-    return builder.build(job.model, variant, timeout_s, False, data.calibration, profile)
+        profile = shape_profile(model, sets, space.menus[variant].batch_sizes)
+    return builder.build(model, variant, timeout_s, False, data.calibration, profile)
 
 
 def open_lab(job: Prepared, cache: Path) -> Lab:
-    variant = job.space.baseline.variant
     try:
-        built = build(job, variant, cache, timeout_s=3600)
+        built = {
+            name: {part.variant: build(job, part.variant, cache, 3600, name)}
+            for name, part in job.space.baseline.parts.items()
+        }
     except Unbuildable as error:
         cause = f"cannot copy the model into the cache: {error}"
         raise AutotuneError(cache, cause, "free some space, or move AUTOTUNE_HOME") from None
+    deployer = Deployer(job.server, make_load(job), built.pop(""))
+    deployer.members = built
     rows = job.data.workload if job.data.evaluation is None else job.data.evaluation
-    scorer = Scorer(job.model, rows, job.judge)
-    return Lab(job.study, Deployer(job.server, make_load(job), {variant: built}), scorer)
+    neighbours = {
+        name: Scorer(member.model, member.data.workload, None)
+        for name, member in job.members.items()
+        if name in job.study.shared_with
+    }
+    return Lab(job.study, deployer, Scorer(job.model, rows, job.judge), neighbours)
+
+
+def stored_deployer(job: Prepared, trial: Trial, cache: Path) -> Deployer:
+    """For the very files and config that a trial measured."""
+
+    def built(artifact: Artifact, config: Config) -> dict[Variant, Built]:
+        folder = variant_folder(cache, artifact.variant_key)
+        if not folder.is_dir() or hashes(files_under(folder)) != artifact.files:
+            cause = "the files that were measured are no longer there"
+            raise AutotuneError(folder, cause, "run the study again")
+        served = pbtxt.parse(artifact.config_pbtxt)
+        found = Built(artifact.variant_key, folder, artifact.files, artifact.requirements, served)
+        return {config.variant: found}
+
+    assert trial.artifact is not None
+    deployer = Deployer(job.server, make_load(job), built(trial.artifact, trial.config))
+    for name, artifact in trial.artifact.members.items():
+        deployer.members[name] = built(artifact, trial.config.members[name])
+    return deployer
 
 
 @contextmanager
@@ -63,6 +87,11 @@ def baseline_must_work(job: Prepared, lab: Lab) -> Iterator[None]:
         scored = error.row is not None
         row = lab.scorer.rows.place(error.row or 0) if scored else job.data.workload.place(0)
         own_inputs = job.data.evaluation is None or (job.study.workload.inputs and not scored)
+        if re.search(r"(?i)model.* is not (ready|found)|unknown model|not available", str(error)):
+            cause = f"the model calls one that is not being served: {error}"
+            raise BadInput(
+                job.file.place("members"), cause, "list its folder's name here"
+            ) from None
         raise BadInput(
             job.file.place("workload.inputs" if own_inputs else "quality.data"),
             f"the model fails on {'a generated request' if made_up else row}: {error}",

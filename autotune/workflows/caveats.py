@@ -58,7 +58,7 @@ def caveats(
             f"trial(s) {', '.join(thin)} passed with less than {headroom:.0%} of headroom, and may "
             "not hold when the machine is slower: raise budget.minutes"
         )
-    if forecasts_miss(trials):
+    if any(trial.calibrated_limit_rps is not None for trial in trials) and forecasts_miss(trials):
         yield (
             "the simulation kept missing this model's limits, so the search relied on measurement "
             "alone: a quieter machine or a larger budget would help"
@@ -69,16 +69,16 @@ def _of_trial(trial: Trial, study: Study, cycle: int) -> Iterator[str]:
     if not trial.feasible:
         yield str(trial.reason)
         return
-    probe, fewest = confirming_probe(trial), fewest_to_prove(study.target)
+    probe, fewest = confirming_probe(trial), fewest_to_prove(study.goal)
     if probe and probe.cut_short:
         yield (
-            f"it met {study.target} on {probe.requests:,} requests, but stalls kept any rate from "
+            f"it met {study.goal} on {probe.requests:,} requests, but stalls kept any rate from "
             "proving it: try a quieter machine"
         )
     elif probe and not probe.proven:
         seconds = fewest / probe.offered_rps
         yield (
-            f"{probe.requests} requests cannot prove {study.target}. That takes {fewest}, which is "
+            f"{probe.requests} requests cannot prove {study.goal}. That takes {fewest}, which is "
             f"{seconds:.0f} s at this rate: add {math.ceil(2 * seconds / 60)} to budget.minutes"
         )
     elif trial.limited_by == "budget":
@@ -92,7 +92,7 @@ def _of_trial(trial: Trial, study: Study, cycle: int) -> Iterator[str]:
     if disturbed := next((p.disturbed for p in trial.probes[::-1] if p.disturbed), None):
         yield f"it was measured {disturbed}, also when repeated: free or cool the GPU"
     unknown = [key for key, most in study.constraints if most and getattr(trial, key) is None]
-    for key in (key for key in unknown if trial.config.on_gpu or key == "host_memory_mb"):
+    for key in (key for key in unknown if trial.config.uses_gpu or key == "host_memory_mb"):
         yield f"its {key} could not be read, so that constraint is unchecked: check it yourself"
     if "energy" in study.objectives and not (trial.gpu and trial.gpu.joules_per_request):
         yield "its energy could not be read, so it ranks last by that: use another objective"
@@ -100,6 +100,9 @@ def _of_trial(trial: Trial, study: Study, cycle: int) -> Iterator[str]:
         yield f"it failed under a burst ({trial.burst.failure}): bound its queue by max_queue_size"
     if trial.limited_by == "client":
         yield "the load generator lagged, so its throughput is a lower bound: give it a free core"
+    hits, stated = trial.cache_hit_share, study.workload.repeats
+    if hits is not None and stated and abs(hits - stated) > 0.05:
+        yield f"{hits:.0%} of its requests were cache hits, not {stated:.0%}: give more inputs"
     quality = trial.quality
     if name := quality.deciding_slice:
         rows = quality.slices[name].rows

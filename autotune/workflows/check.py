@@ -34,7 +34,9 @@ def check(file: StudyFile, home: Home) -> Plan:
 def _knobs(space: Space) -> dict[str, tuple[Any, ...]]:
     """Over all variants."""
     found: dict[str, dict[Any, None]] = {}
-    for menu in space.menus.values():
+    parts = {"": space} | {f"{name}.": member for name, member in space.members.items()}
+    for prefix, menu in ((p, menu) for p, part in parts.items() for menu in part.menus.values()):
         for name, values in (menu.knobs | menu.settings).items():
-            found.setdefault(name, {}).update(dict.fromkeys(v for v in values if v is not None))
+            chosen = dict.fromkeys(value for value in values if value is not None)
+            found.setdefault(prefix + name, {}).update(chosen)
     return {name: tuple(sorted(values)) for name, values in found.items()}

@@ -15,7 +15,9 @@ from autotune.workflows.prepare import Prepared
 def conditions(job: Prepared, duration: str, headroom: float | None = None) -> Conditions:
     study, model, judge = job.study, job.model, job.judge
     workload, evaluation = job.data.workload, job.data.evaluation
-    server, variants = job.server, (job.space.baseline, *job.space.variants)
+    server, spaces = job.server, (job.space, *job.space.members.values())
+    variants = [variant for space in spaces for variant in (space.baseline, *space.variants)]
+    variants = [variant for variant in variants if variant.backend != "ensemble"]
     used = {str(BACKENDS[v.backend].package) for v in variants if v.runtime == "runner"}
     packages = ["numpy", *sorted(used)] if server.site.own_python else []
     settings = study.server.backend_config
@@ -33,6 +35,10 @@ def conditions(job: Prepared, duration: str, headroom: float | None = None) -> C
             "variants": {
                 variant.name: digest([own.hash, pbtxt.text(own.config)])
                 for variant, own in job.own_variants.items()
+            },
+            "members": {
+                name: digest([member.model.hash, pbtxt.text(member.model.config)])
+                for name, member in job.members.items()
             },
         },
         hardware=server.hardware
@@ -54,10 +60,25 @@ def conditions(job: Prepared, duration: str, headroom: float | None = None) -> C
             "trace_hash": arrivals.trace and sha256(arrivals.trace),
             "target": study.target.model_dump(exclude_none=True, exclude={"headroom"}),
             "timeout_ms": study.timeout_ms,
+            "repeats": study.workload.repeats,
+            "sequences": {
+                "mean_steps": round(len(workload) / len(workload.starts()), 1),
+                "step_gap_ms": study.workload.step_gap_ms,
+            }
+            if model.stateful
+            else None,
+            "shared_with": {
+                name: {
+                    "share": other.share,
+                    "target": {bound.key: bound.ms for bound in other.target.bounds},
+                    "hash": job.members[name].data.workload.hash,
+                }
+                for name, other in study.shared_with.items()
+            },
         },
         measurement={
             "load": "open loop",
-            "protocol": study.server.protocol,
+            "protocol": server.wire.name,
             "generator": "on the server's host" if server.site.cores else f"on {platform.node()}",
             "launch": job.launch,
             "warmup": f"a ramp through the batch sizes, then up to {WARMUP_SHARE:.0%} more load",

@@ -59,6 +59,8 @@ def export(
     convert = native and trial.config.runtime == "runner"
     write = partial(write_folder, run=run, trial=trial, cache=home.variants, convert=convert)
     try:
+        for name in trial.artifact.members if trial.artifact else ():
+            install(repository / name, partial(write, member=name), home.replaced)
         replaced = install(target, write, home.replaced)
     except OSError as error:
         fix = "check the permissions and the free space there, then export again"

@@ -13,7 +13,7 @@ from autotune.measure.calibration import idle
 from autotune.search.defaults import longest_delay_us
 from autotune.study.model_analyzer import convert
 from autotune.study.reader import apply_override, make_study
-from autotune.study.spec import Target
+from autotune.study.target import Target
 from autotune.study.writer import study_text
 from autotune.workflows.baseline import baseline_must_work, open_lab
 from autotune.workflows.home import Home
@@ -63,7 +63,8 @@ def init(model: str, output: Path | None, overrides: Sequence[str], home: Home) 
         heading.append(
             f"Set your own target: this one is from a lone request's {lone_ms:.2g} ms here."
         )
-    values.setdefault("search_space", _space(job, values["target"]))
+    if not job.members:  # otherwise each has a default space of its own
+        values.setdefault("search_space", _space(job, values["target"]))
     values.setdefault("budget", {"minutes": 10, "trials": 40})
     _write(path, study_text(values, heading, _examples(job, values)))
     return Written(path, tuple(note for note in job.notes if "batching is not tuned" in note))
@@ -147,6 +148,8 @@ def _examples(job: Prepared, values: dict[str, Any]) -> dict[str, str]:
         "quality": _quality_example(columns),
     }
     examples = {key: text for key, text in examples.items() if key not in values}
-    if job.model.precision == "fp32" and "precision" not in values["search_space"]:
+    if job.model.precision == "fp32" and "precision" not in values.get(
+        "search_space", ["precision"]
+    ):
         examples["search_space"] = "  precision: [fp32, fp16, int8]    # once quality is checked"
     return examples

@@ -8,12 +8,10 @@ from autotune.errors import AutotuneError, BadInput
 from autotune.measure.calibration import ramp
 from autotune.measure.rig import Rig
 from autotune.measure.sizing import fewest_to_prove
-from autotune.model.files import files_under, hashes
 from autotune.serving.server import ConfigFailed
-from autotune.study.spec import StudyFile
+from autotune.study.spec import MOST_RPS, StudyFile
 from autotune.study.words import Conditions, Probe, Trial
-from autotune.variants.cache import variant_folder
-from autotune.workflows.baseline import baseline_must_work, make_load, open_lab
+from autotune.workflows.baseline import baseline_must_work, open_lab, stored_deployer
 from autotune.workflows.conditions import conditions
 from autotune.workflows.home import Home
 from autotune.workflows.prepare import Prepared, prepare
@@ -61,14 +59,9 @@ def measure(
                 found = probe(rig)
         else:
             trial = _stored_trial(job, home, run_number, trial_number)
-            assert trial.artifact is not None
-            folder, load = variant_folder(home.variants, trial.artifact.variant_key), make_load(job)
-            text = trial.artifact.config_pbtxt
             try:
-                with job.server.deploy(
-                    job.model.name, files_under(folder), text, load.payloads[0], trial.config.on_gpu
-                ) as deployment:
-                    found = probe(Rig(deployment, trial.config, load))
+                with stored_deployer(job, trial, home.variants).deployed(trial.config) as rig:
+                    found = probe(rig)
             except ConfigFailed as error:
                 raise AutotuneError(f"trial {trial_number}", str(error), "try another") from None
 
@@ -81,7 +74,7 @@ def measure(
         warnings.append(f"it was measured {found.disturbed}, twice: free or cool the GPU")
     if found.client_limited:
         warnings.append("the generator lagged, so part of this latency is not the server's")
-    if requests < (fewest := fewest_to_prove(job.study.target)):
+    if requests < (fewest := fewest_to_prove(job.study.goal)):
         enough = math.ceil(fewest / rate)
         warnings.append(f"{requests} requests cannot prove the target: use --seconds {enough}")
     duration = f"{found.requests} requests in {found.seconds:.1f} s"
@@ -89,8 +82,9 @@ def measure(
 
 
 def _requests(rate: float, seconds: float) -> int:
-    if not rate > 0:
-        raise BadInput("--rate", f"{rate:g} is not a rate", "give requests a second, above 0")
+    if not 0 < rate <= MOST_RPS:
+        fix = f"give requests a second, above 0 and up to {MOST_RPS:,}"
+        raise BadInput("--rate", f"{rate:g} is not a rate", fix)
     if not 0 < seconds <= MOST_SECONDS:
         raise BadInput("--seconds", f"{seconds:g} is out of range", f"give up to {MOST_SECONDS}")
     if not 1 <= rate * seconds <= MOST_REQUESTS:
@@ -106,9 +100,4 @@ def _stored_trial(job: Prepared, home: Home, run_number: int | None, number: int
     again = "run the study again"
     if run.conditions.model["hash"] != job.model.hash:
         raise BadInput(job.file.place("model"), f"it has changed since run {run.run}", again)
-    artifact = trial.artifact
-    assert artifact is not None
-    folder = variant_folder(home.variants, artifact.variant_key)
-    if not folder.is_dir() or hashes(files_under(folder)) != artifact.files:
-        raise AutotuneError(folder, "the files that were measured are no longer there", again)
     return trial

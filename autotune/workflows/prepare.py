@@ -7,15 +7,16 @@ from autotune.data.sets import DataSets, read_sets
 from autotune.data.trace import read_gaps
 from autotune.errors import BadInput
 from autotune.load.schedule import Pattern
-from autotune.model.source import Model
+from autotune.model.members import with_members
+from autotune.model.source import Model, open_model
 from autotune.quality.classes import numbered
 from autotune.quality.judge import Judge, make_judge
-from autotune.search.defaults import default_search_space
 from autotune.search.space import Space
 from autotune.serving.server import Server
 from autotune.study.spec import Study, StudyFile
 from autotune.study.words import LeftOut, Variant
 from autotune.variants.catalogue import choose_variants, is_converted
+from autotune.workflows.members import Member, asked_of, fit_member, open_members
 from autotune.workflows.shapes import most_carried, with_room
 from autotune.workflows.space import fit_space
 from autotune.workflows.subject import as_variant, open_subjects, placed
@@ -34,6 +35,11 @@ class Prepared:
     space: Space
     left_out: tuple[LeftOut, ...]
     notes: tuple[str, ...]
+    members: dict[str, Member]
+
+    @property
+    def simulated(self) -> bool:
+        return not (self.members or self.model.stateful or self.model.decoupled)
 
     @property
     def study(self) -> Study:
@@ -42,13 +48,17 @@ class Prepared:
 
 def prepare(file: StudyFile) -> Prepared:
     study, pattern = file.study, _pattern(file)
-    if study.timeout_ms < max(study.target.bounds_ms.values()):
+    if study.timeout_ms < study.goal.longest_ms:
         cause = "it is below the target, so a request in good time would be an error"
         raise BadInput(file.place("workload.timeout_ms"), cause, "raise it, or leave it out")
     if "cost" in study.objectives and not study.server.price_per_hour:
         raise BadInput(file.place("objectives"), "cost needs a price", "set server.price_per_hour")
-    model, others, choice = open_subjects(file)
-    server, site, data = choice.server, choice.server.site, read_sets(file, model.inputs)
+    model = open_model(study.model, file.path.parent, file.place("model"))
+    model = with_members(model, file.place("model"), study.members)
+    model, around, others, choice = open_subjects(file, model, open_members(file, model))
+    _check_kind(file, model)
+    server, site = choice.server, choice.server.site
+    data = read_sets(file, model.inputs, model.stateful)
     if data.evaluation is not None:
         data = replace(data, evaluation=numbered(file, model, data.evaluation))
     carried = most_carried(model, data)
@@ -57,9 +67,7 @@ def prepare(file: StudyFile) -> Prepared:
     main = placed(file, model, server, data.workload, file.place("model"))
     own = [as_variant(file, n, m, model, server, data.workload) for n, m in others.items()]
 
-    asked = study.search_space or default_search_space(
-        main.given, study.target, site.cores, data.evaluation is not None
-    )
+    asked = asked_of(file, main, site.cores, data.evaluation is not None)
     calibrated = data.with_calibration()
     variants, left_out = choose_variants(
         model, main.given.variant, asked, site, calibrated.calibration is not None
@@ -71,7 +79,13 @@ def prepare(file: StudyFile) -> Prepared:
     if any(v.quantization == "static" and is_converted(v, model) for v in variants):
         data = calibrated
     space, knob_notes = fit_space(file, asked, main, variants, own, site, data)
-    if "energy" in study.objectives and not all(variant.on_gpu for variant in space.variants):
+    members = {
+        name: fit_member(file, member, site, name in model.members, carried)
+        for name, member in around.items()
+    }
+    space = _joined(space, model, members)
+    parts = (space, *space.members.values())
+    if "energy" in study.objectives and not any(all(v.on_gpu for v in p.variants) for p in parts):
         fix = "remove it, or keep search_space.device to gpu"
         raise BadInput(file.place("objectives"), "energy is measured on a GPU alone", fix)
 
@@ -86,6 +100,7 @@ def prepare(file: StudyFile) -> Prepared:
             for note in rows.notes
         ),
         *knob_notes,
+        *(note for member in members.values() for note in member.notes),
         *_unchecked(study, model, space),
     )
     return Prepared(
@@ -98,20 +113,64 @@ def prepare(file: StudyFile) -> Prepared:
         server,
         str(choice),
         space,
-        left_out,
+        (
+            *(out for out in left_out if not model.calls),
+            *(out for member in members.values() for out in member.left_out),
+        ),
         tuple(dict.fromkeys(notes)),
+        members,
+    )
+
+
+def _check_kind(file: StudyFile, model: Model) -> None:
+    study, workload = file.study, file.study.workload
+    asks_http = "protocol" in study.server.model_fields_set and study.server.protocol == "http"
+    unfit = {
+        "target": (
+            study.target.of_streams and not model.decoupled,
+            "only a decoupled model answers in parts",
+            "bound the whole answer, as in 'p99_ms: 50'",
+        ),
+        "server.protocol": (asks_http and model.decoupled, "a stream needs gRPC", "leave it out"),
+        "workload.repeats": (
+            workload.repeats and (model.stateful or model.decoupled or study.shared_with),
+            "the cache is not measured for sequences, streams or a shared device",
+            "leave it out",
+        ),
+        "variants": (study.variants and model.calls, "a pipeline has none", "give it a study"),
+    } | {
+        f"workload.{key}": (not model.stateful, "the model has no sequences", "leave it out")
+        for key in workload.model_fields_set & {"sequence_by", "sequence_length", "step_gap_ms"}
+    }
+    for key, (found, cause, fix) in unfit.items():
+        if found:
+            raise BadInput(file.place(key), cause, fix)
+
+
+def _joined(space: Space, model: Model, members: dict[str, Member]) -> Space:
+    models = {name: member.model for name, member in members.items()} | {"": model}
+    return replace(
+        space,
+        baseline=space.baseline.but(members={n: m.space.baseline for n, m in members.items()}),
+        members={name: member.space for name, member in members.items()},
+        steps={name: each.calls for name, each in models.items() if each.backend == "ensemble"},
     )
 
 
 def _unchecked(study: Study, model: Model, space: Space) -> Iterator[str]:
     if study.quality is None:
-        lowered = any(v.precision != space.baseline.precision or v.name for v in space.variants)
+        parts = (space, *space.members.values())
+        lowered = any(
+            v.precision != p.baseline.precision or v.name for p in parts for v in p.variants
+        )
         risk = ", though the study changes precision or weights" if lowered else ""
         yield f"quality is unchecked{risk}: set quality.data to check it"
     elif len(model.outputs) > 1 and not study.quality.output:
         first = model.outputs[0].name
         yield f"quality is judged on the first output, '{first}': see quality.output"
-    if study.constraints.gpu_memory_mb and not any(v.on_gpu for v in space.variants):
+    if study.constraints.gpu_memory_mb and not (
+        space.baseline.uses_gpu or any(v.on_gpu for v in space.variants)
+    ):
         yield "constraints.gpu_memory_mb has no effect, since configs run on the CPU"
 
 

@@ -1,6 +1,7 @@
 """Fits a study's search space to its models and its server."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from autotune.data.rows import Rows
 from autotune.data.sets import DataSets
@@ -12,7 +13,7 @@ from autotune.model.source import Model
 from autotune.search.menu import Limits, Menu, make_menu
 from autotune.search.space import Space
 from autotune.study.site import Site
-from autotune.study.space import BACKENDS, SearchSpace
+from autotune.study.space import BACKENDS, ModelSpace
 from autotune.study.spec import StudyFile
 from autotune.study.values import Invalid
 from autotune.study.words import Variant
@@ -22,26 +23,47 @@ from autotune.workflows.subject import Subject
 
 def fit_space(
     file: StudyFile,
-    asked: SearchSpace,
+    asked: ModelSpace,
     main: Subject,
     variants: Sequence[Variant],
     own: Sequence[Subject],
     site: Site,
     data: DataSets,
+    is_stage: bool = False,
+    carried: int = 1,
 ) -> tuple[Space, list[str]]:
+    """A stage gets its requests from another model, in shapes that the data does not show."""
+    study, own_model = file.study, main.model.name not in file.study.shared_with and not is_stage
+    if own_model and study.workload.repeats and not asked.response_cache:
+        asked = asked.model_copy(update={"response_cache": (False, True)})
+    # A BLS model would hold the device while it waits for the models that it calls.
+    takes_turns = study.shared_with and not (main.model.backend == "python" and main.model.calls)
+    lacks = {
+        *["response_cache"] * (not (own_model and study.workload.repeats)),
+        *["rate_limiter", "priority"] * (not takes_turns),
+    }
     _check_fields(file, asked, [main, *own])
     menus: dict[Variant, Menu] = {}
     notes: list[str] = []
     for subject, variant in [*((main, v) for v in variants), *((s, s.given.variant) for s in own)]:
         limits = _limits(subject.model, variant, site, data)
+        limits = replace(limits, lacks=frozenset(lacks))
+        if is_stage:
+            limits = replace(limits, least_batch=carried)
+            if not subject.model.config.max_batch_size:
+                limits = replace(limits, cannot_batch="its max_batch_size is 0")
         given = subject.given.but(**dict(variant))
         menus[variant], more = make_menu(given, asked.of(variant.backend), limits)
         notes += more
-    notes += _without_effect(asked, menus) if file.study.search_space else ()
-    return Space(main.given, menus, site.cores), list(dict.fromkeys(notes))
+    notes += _without_effect(asked, menus) if study.search_space and not main.model.calls else ()
+    if own_model and asked.response_cache and not study.workload.repeats:
+        notes.append("response_cache is not tuned: state the share of workload.repeats")
+    if own_model and (asked.rate_limiter or asked.priority) and not takes_turns:
+        notes.append("rate_limiter and priority are not tuned: they need 'shared_with', and no BLS")
+    return Space(main.given, menus, site.cores, main.model.name), list(dict.fromkeys(notes))
 
 
-def _without_effect(asked: SearchSpace, menus: dict[Variant, Menu]) -> Iterator[str]:
+def _without_effect(asked: ModelSpace, menus: dict[Variant, Menu]) -> Iterator[str]:
     if asked.cuda_graphs and not any("cuda_graphs" in menu.settings for menu in menus.values()):
         yield "cuda_graphs is not tuned, since only the tensorrt backend has them"
     if not asked.pad_batches and any(menu.limits.pads for menu in menus.values()):
@@ -96,7 +118,7 @@ def _can_batch(model: Model, workload: Rows) -> bool:
     )
 
 
-def _check_fields(file: StudyFile, asked: SearchSpace, subjects: Sequence[Subject]) -> None:
+def _check_fields(file: StudyFile, asked: ModelSpace, subjects: Sequence[Subject]) -> None:
     known = dict.fromkeys([*BACKENDS, *(subject.model.backend for subject in subjects)])
     sections = {"search_space": asked.config}
     for name, knobs in asked.backends.items():
@@ -104,7 +126,7 @@ def _check_fields(file: StudyFile, asked: SearchSpace, subjects: Sequence[Subjec
         if name not in known:
             raise BadInput(file.place(key), "this is not a backend", suggest(name, known))
         sections[key] = knobs.config
-    for section, fields in sections.items():
+    for section, fields in sections.items() if subjects[0].model.backend != "ensemble" else ():
         for path, values in fields.items():
             try:
                 for value in values:

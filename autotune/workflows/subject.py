@@ -29,23 +29,33 @@ class Subject:
     notes: tuple[str, ...] = ()
 
 
-def open_subjects(file: StudyFile) -> tuple[Model, dict[str, Model], Choice]:
-    """The study's model, the user's own variants of it, and the server."""
+def open_subjects(
+    file: StudyFile, model: Model, members: dict[str, Model]
+) -> tuple[Model, dict[str, Model], dict[str, Model], Choice]:
+    """Those models, completed by the server; the user's own variants; and the server."""
     study, folder = file.study, file.path.parent
-    model = open_model(study.model, folder, file.place("model"))
     own = {
         name: open_model(variant.model, folder, file.place(f"variants.{name}"), like=model)
         for name, variant in study.variants.items()
     }
+    every = (model, *members.values())
     asked = study.search_space and (study.search_space.backend or ())
     readers = (name for name, backend in BACKENDS.items() if backend.reads == model.backend)
     others = {name for name in readers if asked is None or name in asked}
-    wanted = frozenset({*others, *(each.backend for each in (model, *own.values()))})
-    choice = choose_server(file, model.backend == "python" or model.needs_runner, wanted)
-    model = _completed(model, choice.server, file.place("model"))
-    for name, variant in own.items():
-        own[name] = _completed(variant, choice.server, file.place(f"variants.{name}"))
-    return model, own, choice
+    wanted = frozenset(
+        {*others, *(each.backend for each in (*every, *own.values()))} - {"ensemble"}
+    )
+    in_python = any(each.backend == "python" or each.needs_runner for each in every)
+    choice = choose_server(file, in_python, wanted)
+    server, place = choice.server, file.place("model")
+    server.expect(model)
+    members = {name: _completed(m, server, f"{place}: {name}") for name, m in members.items()}
+    model = replace(
+        _completed(model, server, place), members={n: members[n] for n in model.members}
+    )
+    server.expect(model)  # it may have turned out to be decoupled
+    own = {name: _completed(m, server, file.place(f"variants.{name}")) for name, m in own.items()}
+    return model, members, own, choice
 
 
 def _completed(model: Model, server: Server, place: str) -> Model:
@@ -77,6 +87,7 @@ def placed(file: StudyFile, model: Model, server: Server, rows: Rows, place: str
         given.on_gpu
         and opened
         and model.backend == "python"
+        and not model.calls
         and _falls_back(model, given, server, rows)
     ):
         given = as_given(model, site, place, prefer_cpu=True)
@@ -97,6 +108,8 @@ def placed(file: StudyFile, model: Model, server: Server, rows: Rows, place: str
             notes.append("the runner ignores the 'optimization' block of config.pbtxt on the CPU")
         if model.graph and given.precision == "fp16":
             notes.append("the model's weights are fp16, which ONNX Runtime widens to fp32 on a CPU")
+    if file.study.workload.repeats:
+        given = given.but(response_cache=model.config.response_cache.enable)
     return Subject(model, given.but(rows_per_request=mean_carried(model, rows)), tuple(notes))
 
 

@@ -3,14 +3,17 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
 from autotune.errors import AutotuneError
 from autotune.measure.confirm import confirming_probe, lacks_margin
+from autotune.measure.deployer import Deployer
 from autotune.measure.drift import beyond_drift, drift, widened
 from autotune.measure.lab import Lab
 from autotune.search.budget import Budget
+from autotune.search.climber import Climber
 from autotune.search.nearest_miss import nearest_miss
 from autotune.search.openings import needs_batching_check
 from autotune.search.pareto import front_trials
@@ -18,9 +21,8 @@ from autotune.search.planner import Planner
 from autotune.search.space import Space
 from autotune.store.store import Store
 from autotune.study.spec import StudyFile
-from autotune.study.words import Config, LeftOut, Run, Trial, Variant, digest
+from autotune.study.words import Config, LeftOut, Run, Trial, digest
 from autotune.variants.backend import Unbuildable
-from autotune.variants.cache import Built
 from autotune.workflows.baseline import baseline_must_work, build, open_lab
 from autotune.workflows.caveats import caveats, confirmed_durations
 from autotune.workflows.conditions import conditions
@@ -86,8 +88,12 @@ class Tuning:
             if not self._run.run:
                 self._run = self._store.add(self._run)
             with self._marking_an_early_end():
-                space = self._build_variants(lab.deployer.built)
-                planner = Planner(space, self._study, job.pattern, last_front)
+                space = self._build_variants(lab.deployer)
+                planner = (
+                    Planner(space, self._study, job.pattern, last_front)
+                    if job.simulated
+                    else Climber(space, self._study, last_front)
+                )
                 if not self._trials:
                     self._measure(lab, planner, baseline)
                 self._search(lab, planner)
@@ -97,26 +103,30 @@ class Tuning:
                 self._stress_winner(lab)
                 return self._finish(planner)
 
-    def _build_variants(self, built: dict[Variant, Built]) -> Space:
+    def _build_variants(self, deployer: Deployer) -> Space:
         job, left_out, self._in_hand = self._job, list(self._job.left_out), None
-        for variant in job.space.variants:
-            if variant in built:
+        spaces, built = {"": job.space} | job.space.members, {"": deployer.built} | deployer.members
+        for name, variant in ((name, v) for name, space in spaces.items() for v in space.variants):
+            if variant in built[name]:
                 continue
-            self._announce(f"building {variant.label}")
+            self._announce(" ".join(filter(None, ("building", name, variant.label))))
             try:
                 with self._budget.building() as seconds:
-                    built[variant] = build(job, variant, self._home.variants, seconds)
+                    built[name][variant] = build(job, variant, self._home.variants, seconds, name)
             except Unbuildable as error:
-                left_out.append(LeftOut(variant=variant, reason=str(error)))
+                left_out.append(LeftOut(variant=variant, reason=str(error), member=name or None))
         self._run = self._run.but(left_out=left_out)
         for number, trial in enumerate(self._trials):
-            now = built.get(trial.config.variant)
-            if trial.artifact and (now is None or now.files != trial.artifact.files):
+            intact = all(part.variant in built[name] for name, part in trial.config.parts.items())
+            if trial.artifact and not (
+                intact and deployer.artifact(trial.config) == trial.artifact
+            ):
                 cause = f"the variant that trial {number} measured cannot be built again as it was"
                 raise AutotuneError(f"run {self._run.run}", cause, "start anew with --fresh")
-        return job.space.only(built)
+        members = {name: space.only(built[name]) for name, space in job.space.members.items()}
+        return replace(job.space.only(deployer.built), members=members)
 
-    def _search(self, lab: Lab, planner: Planner) -> bool:
+    def _search(self, lab: Lab, planner: Planner | Climber) -> bool:
         """Whether it measured anything."""
         before = len(self._trials)
         while True:
@@ -127,7 +137,7 @@ class Tuning:
                 return len(self._trials) > before
             self._measure(lab, planner, trial)
 
-    def _measure(self, lab: Lab, planner: Planner, trial: Trial) -> None:
+    def _measure(self, lab: Lab, planner: Planner | Climber, trial: Trial) -> None:
         check = needs_batching_check(trial.config, self._trials)
         bar = partial(planner.bar_rps, trials=self._trials)
         self._work_on(trial, lambda: lab.measure(trial, check, bar))
@@ -183,7 +193,7 @@ class Tuning:
         self._progress.ended(self._status(done.status))
         return done
 
-    def _finish(self, planner: Planner) -> Run:
+    def _finish(self, planner: Planner | Climber) -> Run:
         trials, run = self._trials, self._run
         front = self._front([trial for trial in trials if trial.status == "confirmed"])
         duration = confirmed_durations([*front, trials[0]])

@@ -62,7 +62,7 @@ def loadgen(rig: Rig, rate: float, target_ms: float, seconds: float, folder: Pat
     def serve() -> None:
         ledger = Ledger([0.0])
         transport = rig.load.wire.connect(rig.deployment.address, ledger, 1)
-        for payload in itertools.cycle(rig.load.payloads):
+        for payload in itertools.cycle(rig.load.mix.payloads):
             if (query := waiting.get()) is None:
                 break
             transport.send(0, payload)

@@ -7,6 +7,7 @@ from typing import Any
 from autotune.model.signature import Tensor
 
 CHUNK_ROWS, CHUNK_BYTES = 1024, 2**24
+SEQUENCE = "sequence_id"  # the column that numbers sequences, unless the study names another
 
 
 @dataclass(frozen=True)

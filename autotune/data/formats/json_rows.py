@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tritonclient.utils import deserialize_bytes_tensor
 
-from autotune.data.formats.chunk import Chunk, Wanted, chunked, plain_name
+from autotune.data.formats.chunk import SEQUENCE, Chunk, Wanted, chunked, plain_name
 from autotune.data.text import open_text
 from autotune.errors import BadInput
 from autotune.model.signature import Tensor
@@ -56,8 +56,12 @@ def read_document(path: Path, wanted: Wanted) -> Iterator[Chunk]:
     if not isinstance(rows, list):
         fix = 'give a list of rows, or {"data": [...]} as for Perf Analyzer'
         raise BadInput(path, "there is no list of rows in it", fix)
-    if any(isinstance(row, list) for row in rows):
-        raise BadInput(path, "it holds sequences, which this version cannot send", ROW_FIX)
+    if rows and all(isinstance(row, list) for row in rows):  # each is a sequence's steps
+        rows = [
+            _row(step, f"{path}: sequence {number}") | {SEQUENCE: number}
+            for number, steps in enumerate(rows)
+            for step in steps
+        ]
     tensors = {plain_name(tensor.name): tensor for tensor in wanted.inputs}
 
     def cells(number: int, row: Any) -> dict[str, Any]:

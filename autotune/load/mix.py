@@ -1,0 +1,82 @@
+"""Which request leaves at each time of a schedule."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from autotune.load.payloads import OnDemand
+from autotune.load.schedule import Pattern
+from autotune.load.transport import Payloads
+from autotune.study.arrays import Array
+
+
+@dataclass(frozen=True)
+class Traffic:
+    schedule: Array
+    payloads: Payloads  # in rotation
+    models: Array | None = None  # each request's, by its name in the target's bounds
+
+
+@dataclass
+class Mix:
+    """The workload's requests, in rotation."""
+
+    payloads: Payloads
+
+    def traffic(self, pattern: Pattern, rate: float, requests: int, seed: int) -> Traffic:
+        return Traffic(pattern.schedule(rate, requests, seed), self.unscheduled(requests))
+
+    def unscheduled(self, requests: int) -> Payloads:
+        return self.own(requests)
+
+    def own(self, requests: int) -> Payloads:
+        """For the study's own model, and new to its cache."""
+        return self.payloads
+
+
+@dataclass
+class Shares(Mix):
+    """Several models' requests, shuffled together."""
+
+    others: Mapping[str, Payloads]
+    shares: Sequence[float]  # the study's own model's, and then each of the others'
+
+    def traffic(self, pattern: Pattern, rate: float, requests: int, seed: int) -> Traffic:
+        owners = self._owners(requests, seed)
+        names = np.array(["", *self.others])[owners]
+        return Traffic(pattern.schedule(rate, requests, seed), self._of(owners), names)
+
+    def unscheduled(self, requests: int) -> Payloads:
+        return self._of(self._owners(requests, 0))
+
+    def _owners(self, requests: int, seed: int) -> Array:
+        owners = np.searchsorted(
+            np.cumsum(self.shares)[:-1], (np.arange(requests) + 0.5) / requests
+        )
+        return np.random.default_rng([seed, 1]).permutation(owners)
+
+    def _of(self, owners: Array) -> Payloads:
+        sets = [self.payloads, *self.others.values()]
+        return [sets[owner][index % len(sets[owner])] for index, owner in enumerate(owners)]
+
+
+@dataclass
+class Repeats(Mix):
+    """A share of the requests are the first again, which a response cache therefore keeps. The
+    others go on round the rest, of which the cache is made too small to hold half."""
+
+    share: float
+    _sent: int = field(default=0, init=False)
+
+    def traffic(self, pattern: Pattern, rate: float, requests: int, seed: int) -> Traffic:
+        repeated = np.arange(requests) < round(self.share * requests)
+        fresh = iter(self.own(int((~repeated).sum())))
+        order = np.random.default_rng([seed, 1]).permutation(repeated)
+        payloads = [self.payloads[0] if again else next(fresh) for again in order]
+        return Traffic(pattern.schedule(rate, requests, seed), payloads)
+
+    def own(self, requests: int) -> Payloads:
+        first, rest = self._sent, len(self.payloads) - 1
+        self._sent += requests
+        return OnDemand(requests, lambda index: self.payloads[1 + (first + index) % rest])

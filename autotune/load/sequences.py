@@ -1,0 +1,132 @@
+"""Requests that are steps of a sequence, for a model that keeps state between them."""
+
+import secrets
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+import numpy as np
+
+from autotune.load.generator import closed_loop
+from autotune.load.mix import Mix, Traffic
+from autotune.load.payloads import OnDemand
+from autotune.load.schedule import Pattern
+from autotune.load.transport import Address, Ledger, Payloads, Transport, Wire
+from autotune.study.arrays import Array
+
+ENDING_PATIENCE_S = 10
+
+
+class Step(bytes):
+    """A request that is plain bytes is a whole sequence by itself."""
+
+    sequence: int
+    last: bool
+
+
+def steps(payloads: Payloads, sequences: Array) -> Payloads:
+    """Each with its sequence's number."""
+    ends = {number: index for index, number in enumerate(sequences.tolist())}
+
+    def step(index: int) -> Step:
+        made = Step(payloads[index])
+        made.sequence = int(sequences[index])
+        made.last = ends[made.sequence] == index
+        return made
+
+    return OnDemand(len(sequences), step)
+
+
+@dataclass
+class Sequences(Mix):
+    """Sequences begin by the arrival pattern, and their steps follow at a fixed gap. A schedule
+    is a window on that, so its first and last sequences are cut short."""
+
+    lengths: Array  # of the sequences that the payloads are, one after another
+    gap_s: float
+
+    def traffic(self, pattern: Pattern, rate: float, requests: int, seed: int) -> Traffic:
+        longest, mean = int(self.lengths.max()), float(self.lengths.mean())
+        lead_s = longest * self.gap_s
+        count = int((requests + 2 * rate * lead_s) / self.lengths.min()) + 2
+        which = np.arange(count) % len(self.lengths)
+        sequence = np.repeat(np.arange(count), self.lengths[which])
+        step = np.arange(len(sequence)) - np.searchsorted(sequence, sequence)
+        times = pattern.schedule(rate / mean, count, seed)[sequence] + step * self.gap_s - lead_s
+        order = np.argsort(times, kind="stable")
+        order = order[min(int((times <= 0).sum()), len(order) - requests) :][:requests]
+        rows = ((np.cumsum(self.lengths) - self.lengths)[which][sequence] + step)[order]
+        times = times[order] - times[order[0]] + 1 / rate
+        payloads = steps([self.payloads[row] for row in rows], sequence[order])
+        return Traffic(times * (requests / rate / times[-1]), payloads)
+
+
+class SequenceTransport:
+    """Holds a step back until the one before it is answered, since connections keep no order."""
+
+    def __init__(self, wire: Wire, address: Address, ledger: Ledger, expected: int) -> None:
+        self._connect: Callable[[Ledger], Transport] = lambda own: wire.connect(
+            address, own, expected
+        )
+        self._inner, self._stamp = self._connect(ledger), wire.stamp
+        self.ledger, self.capacity = ledger, self._inner.capacity
+        self._first_id = secrets.randbits(28) << 32 | 1 << 31  # apart from any earlier probe's
+        self._sending: dict[int, int] = {}  # by sequence, its step in flight
+        self._waiting: dict[int, deque[tuple[int, bytes]]] = {}
+        self._open: dict[int, bytes] = {}
+        self._held = 0
+
+    @property
+    def in_flight(self) -> int:
+        return self._inner.in_flight + self._held
+
+    def send(self, index: int, payload: bytes) -> None:
+        sequence = payload.sequence if isinstance(payload, Step) else -1 - index
+        before = self._sending.get(sequence)
+        if sequence in self._waiting or (before is not None and not self.ledger.ended[before]):
+            self._waiting.setdefault(sequence, deque()).append((index, payload))
+            self._held += 1
+        else:
+            self._send(sequence, index, payload)
+
+    def wait(self, seconds: float) -> None:
+        self._inner.wait(seconds)
+        for sequence, queue in list(self._waiting.items()):
+            while queue and self.ledger.ended[self._sending[sequence]]:
+                self._held -= 1
+                self._send(sequence, *queue.popleft())
+            if not queue:
+                del self._waiting[sequence]
+
+    def abandon(self, index: int, reason: str) -> None:
+        for queue in self._waiting.values():
+            for held in (held for held in queue if held[0] == index):
+                queue.remove(held)
+                self._held -= 1
+                self.ledger.ended[index], self.ledger.errors[index] = perf_counter(), reason
+                return
+        self._inner.abandon(index, reason)
+
+    def close(self) -> None:
+        """A sequence left open would keep its slot on the server, from the next probe's."""
+        self._inner.close()
+        if ends := [self._stamped(n, step, False, True) for n, step in self._open.items()]:
+            transport = self._connect(Ledger([0.0] * len(ends)))
+            closed_loop(transport, ends, [len(ends)] * len(ends), ENDING_PATIENCE_S)
+
+    def _send(self, sequence: int, index: int, payload: bytes) -> None:
+        first, last = sequence not in self._open, getattr(payload, "last", True)
+        self._open[sequence], self._sending[sequence] = payload, index
+        if last:
+            del self._open[sequence]
+        self._inner.send(index, self._stamped(sequence, payload, first, last))
+
+    def _stamped(self, sequence: int, payload: bytes, first: bool, last: bool) -> bytes:
+        number = self._first_id + sequence
+        flags = {"sequence_id": number, "sequence_start": first, "sequence_end": last}
+        return self._stamp(payload, flags)
+
+
+def in_sequences(wire: Wire) -> Wire:
+    return replace(wire, connect=lambda *where: SequenceTransport(wire, *where))

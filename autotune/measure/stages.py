@@ -1,0 +1,51 @@
+"""Where a request's time goes, from Triton's statistics: running totals, and so only means."""
+
+import numpy as np
+
+from autotune.load.generator import Timestamps
+from autotune.serving.server import Totals
+from autotune.study.words import Config, LatencySplit, Probe, Stage
+
+
+def with_server_side(
+    probe: Probe, config: Config, before: Totals | None, after: Totals | None, times: Timestamps
+) -> Probe:
+    latency = times.latency_ms
+    answered = latency[np.isfinite(latency)]
+    if not (before and after and after.requests > before.requests and len(answered)):
+        return probe
+    count, span_ms = after.requests - before.requests, float(times.ended.max()) * 1e3
+    if config.response_cache:
+        probe = probe.but(cache_hit_share=round((after.cache_hits - before.cache_hits) / count, 3))
+    if config.members:
+        parts = {name: config.members.get(name, config) for name in after.models}
+        stages = {
+            name: _stage(before.models[name], after.models[name], part, len(answered), span_ms)
+            for name, part in parts.items()
+            if part.backend != "ensemble"
+        }
+        return probe.but(stages=stages)
+    queue = (after.queue_ms - before.queue_ms) / count
+    compute = (after.compute_ms - before.compute_ms) / count
+    other = max(0.0, float(answered.mean()) - queue - compute)
+    split = LatencySplit(queue=round(queue, 3), compute=round(compute, 3), other=round(other, 3))
+    return probe.but(latency_split_ms=split)
+
+
+def _stage(before: Totals, after: Totals, part: Config, requests: int, span_ms: float) -> Stage:
+    began, ended = (sum(ms for ms, _ in side.batches.values()) for side in (before, after))
+    return Stage(
+        queue_ms=round((after.queue_ms - before.queue_ms) / requests, 3),
+        compute_ms=round((after.compute_ms - before.compute_ms) / requests, 3),
+        busy=round(min(1.0, (ended - began) / span_ms / part.instance_count), 3),
+    )
+
+
+def bottleneck(probe: Probe, config: Config) -> str | None:
+    """A wait for the queue delay is the config's own choice, and is not counted."""
+
+    def queued_ms(name: str) -> float:
+        delay_ms = config.members.get(name, config).queue_delay_us / 1e3
+        return max(0.0, probe.stages[name].queue_ms - delay_ms)
+
+    return max(probe.stages, key=lambda n: (queued_ms(n), probe.stages[n].busy), default=None)

@@ -1,0 +1,85 @@
+"""Chooses the next config by measurement alone, for what the simulation does not model: several
+models together, sequences and streams.
+
+1. The last run's front goes first, and then every model at its largest batch and most instances.
+2. Each other variant of each model takes its place in the best config so far.
+3. One knob of the best config moves one step, those of its bottleneck first.
+4. Optuna's proposals are measured, until several in a row have added nothing.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+from autotune.search.joint import JointSpace
+from autotune.search.openings import is_open, opening
+from autotune.search.pareto import bar_rps, front_trials, point_of
+from autotune.search.sampler import MOST_DRAWS, proposals
+from autotune.search.space import Space
+from autotune.study.spec import Study
+from autotune.study.words import Config, Trial
+
+PATIENCE = 3
+
+
+class Climber:
+    def __init__(self, space: Space, study: Study, last_front: Sequence[Config] = ()) -> None:
+        self._space, self._study = JointSpace(space), study
+        self._own_name = space.name
+        self._last_front = [
+            self._space.join({n: self._space.parts[n].nearest(p) for n, p in config.parts.items()})
+            for config in last_front
+            if self._space.holds(config)
+        ]
+
+    def next_trial(self, trials: Sequence[Trial]) -> Trial | None:
+        """None when the search has converged."""
+        if not all(part.menus for part in self._space.parts.values()):
+            return None
+        configs = chain(self._planned(trials), self._drawn(trials))
+        config = next((config for config in configs if is_open(config, trials)), None)
+        return Trial(trial=len(trials), config=config) if config else None
+
+    def bar_rps(self, trial: Trial, trials: Sequence[Trial]) -> float:
+        measured = [point_of(t.but(throughput_rps=None), 0) for t in trials if t.feasible]
+        return bar_rps(point_of(trial, 0), measured, self._study.objectives)
+
+    def untried(self, trials: Sequence[Trial]) -> list[Config]:
+        return list(dict.fromkeys(c for c in self._planned(trials) if is_open(c, trials)))
+
+    def _best(self, trials: Sequence[Trial]) -> Trial | None:
+        limits = [trial.but(throughput_rps=None) for trial in trials]
+        return next(iter(front_trials(limits, self._study.objectives, self._study.pick, 0)), None)
+
+    def _planned(self, trials: Sequence[Trial]) -> Iterator[Config]:
+        space, best = self._space, self._best(trials)
+        yield from self._last_front
+        opened = space.join({name: _opening(part) for name, part in space.parts.items()})
+        yield opened
+        start = best.config if best and space.holds(best.config) else opened
+        seen = {(name, part.variant) for t in trials for name, part in t.config.parts.items()}
+        for name, part in space.parts.items():
+            for variant in (v for v in part.variants if (name, v) not in seen):
+                like = start.parts[name].but(**dict(variant))
+                yield space.moved(start, name, part.nearest(like))
+        slowest = best.bottleneck if best and best.bottleneck != self._own_name else ""
+        for name in sorted(space.parts, key=lambda name: name != slowest):
+            yield from space.neighbours(start, name)
+
+    def _drawn(self, trials: Sequence[Trial]) -> Iterator[Config]:
+        study, best = self._study, self._best(trials)
+        planned = set(self._planned(trials))
+        since = trials[best.trial + 1 if best else 1 :]
+        if sum(trial.config not in planned for trial in since) < PATIENCE:
+            parts, like = self._space.parts, best.config if best else None
+            drawn = proposals(
+                parts, trials, study.objectives, study.target.headroom, study.seed, like
+            )
+            yield from map(self._space.join, islice(drawn, MOST_DRAWS))
+
+
+def _opening(space: Space) -> Config:
+    """Of the variant as given, where the space has it."""
+    given = space.baseline.variant
+    variant = given if given in space.menus else space.variants[0]
+    candidates = [config for config in space.configs() if config.variant == variant]
+    return opening(candidates, [], 0 if variant.on_gpu else space.cores) or candidates[0]

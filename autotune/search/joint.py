@@ -1,0 +1,77 @@
+"""Configs of several models: each has its own space, and one config of the whole is a choice from
+each. A single model is the case of one part."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from autotune.search.space import Space, spread
+from autotune.study.words import Config
+
+COARSE = (6, 3, 6, 3)  # the most values of each knob
+MOST_SETTINGS = 4
+
+
+class JointSpace:
+    """Each step costs a trial here, so knobs keep only a few of their values."""
+
+    def __init__(self, space: Space) -> None:
+        self._steps = space.steps
+        self.parts = {name: _coarse(part) for name, part in ({"": space} | space.members).items()}
+
+    def holds(self, config: Config) -> bool:
+        return config.parts.keys() == self.parts.keys() and all(
+            part.variant in self.parts[name].menus for name, part in config.parts.items()
+        )
+
+    def join(self, parts: Mapping[str, Config]) -> Config:
+        """Choices that would serve alike give one and the same config."""
+        fitted, limiter = dict(parts), parts[""].rate_limiter
+        for name, part in parts.items():
+            menu = self.parts[name].menus.get(part.variant)
+            settings = menu.settings if menu else {}
+            own = limiter if "rate_limiter" in settings else None
+            priority = part.priority or settings.get("priority", [None])[0]
+            fitted[name] = part.but(rate_limiter=own, priority=priority if own else None)
+        # Triton refuses an ensemble that takes more rows than one of its steps does.
+        for name, steps in self._steps.items():
+            given = self.parts[name].baseline.max_batch_size
+            size = min(given, *(fitted[step].max_batch_size or given for step in steps))
+            fitted[name] = fitted[name].but(max_batch_size=size)
+        return fitted.pop("").but(members=fitted)
+
+    def moved(self, config: Config, name: str, part: Config) -> Config:
+        parts = config.parts | {name: part}
+        limiters = (menu.settings.get("rate_limiter", ()) for menu in self.parts[""].menus.values())
+        if part.priority not in (None, config.parts[name].priority) and True in next(limiters, ()):
+            parts[""] = parts[""].but(rate_limiter=True)  # without it a priority does nothing
+        return self.join(parts)
+
+    def neighbours(self, config: Config, name: str) -> Iterator[Config]:
+        """One step away on one of a part's knobs, upwards first; then with one setting changed."""
+        space, part = self.parts[name], config.parts[name]
+        here = space.position(part) if part.variant in space.menus else []
+
+        def order(other: Config) -> tuple[bool, ...]:
+            batch, delay, instances, _ = map(int.__sub__, space.position(other), here)
+            return instances <= 0, batch <= 0, delay == 0
+
+        for other in sorted(space.neighbours(part), key=order):
+            yield self.moved(config, name, other)
+        limited = part.but(rate_limiter=config.rate_limiter) if name else part
+        for other in space.variations(limited, MOST_SETTINGS):
+            own = self._priority(space, part) == self._priority(space, other)
+            yield self.moved(config, name, other.but(priority=part.priority) if own else other)
+
+    @staticmethod
+    def _priority(space: Space, part: Config) -> object:
+        return space.menus[part.variant].settings_of(part).get("priority")
+
+
+def _coarse(space: Space) -> Space:
+    menus = {
+        variant: replace(
+            menu, knobs=dict(zip(menu.knobs, map(spread, menu.knobs.values(), COARSE), strict=True))
+        )
+        for variant, menu in space.menus.items()
+    }
+    return replace(space, menus=menus)

@@ -1,0 +1,103 @@
+"""The latency that a study asks for."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from autotune.study.values import Invalid, Milliseconds, Section, Share
+
+Measure = Literal["latency", "ttft", "tpot", "itl"]
+MEASURES: tuple[Measure, ...] = ("latency", "ttft", "tpot", "itl")
+PERCENTILES = (50, 90, 95, 99)
+
+
+@dataclass(frozen=True)
+class Bound:
+    measure: Measure
+    quantile: float
+    ms: float
+    model: str = ""  # one that shares the device; empty for the study's own
+    share: float = 1.0  # of all requests, those that it judges
+
+    @property
+    def percentile(self) -> str:
+        return f"p{self.quantile * 100:g}"
+
+    @property
+    def key(self) -> str:
+        return f"{self.measure}_{self.percentile}_ms".removeprefix("latency_")
+
+    def __str__(self) -> str:
+        words = self.key.removesuffix("_ms").replace("_", " ")
+        return f"{self.model} {words} <= {self.ms:g} ms".lstrip()
+
+
+class Target(Section):
+    p50_ms: Milliseconds | None = None
+    p90_ms: Milliseconds | None = None
+    p95_ms: Milliseconds | None = None
+    p99_ms: Milliseconds | None = None
+    ttft_p50_ms: Milliseconds | None = None
+    ttft_p90_ms: Milliseconds | None = None
+    ttft_p95_ms: Milliseconds | None = None
+    ttft_p99_ms: Milliseconds | None = None
+    tpot_p50_ms: Milliseconds | None = None
+    tpot_p90_ms: Milliseconds | None = None
+    tpot_p95_ms: Milliseconds | None = None
+    tpot_p99_ms: Milliseconds | None = None
+    itl_p50_ms: Milliseconds | None = None
+    itl_p90_ms: Milliseconds | None = None
+    itl_p95_ms: Milliseconds | None = None
+    itl_p99_ms: Milliseconds | None = None
+    headroom: Share = 0.08
+
+    @model_validator(mode="after")
+    def _has_a_bound(self) -> Self:
+        if not self.bounds:
+            raise Invalid("no latency is given", "add a line such as 'p99_ms: 50'")
+        return self
+
+    @property
+    def bounds(self) -> tuple[Bound, ...]:
+        keys = ((m, p / 100, Bound(m, p / 100, 0).key) for m in MEASURES for p in PERCENTILES)
+        return tuple(Bound(m, q, ms) for m, q, key in keys if (ms := getattr(self, key)))
+
+    @property
+    def bounds_ms(self) -> dict[float, float]:
+        """The whole latency that the study's own model is allowed at each quantile."""
+        return {b.quantile: b.ms for b in self.bounds if b.measure == "latency" and not b.model}
+
+    @property
+    def longest_ms(self) -> float:
+        return max(bound.ms for bound in self.bounds)
+
+    @property
+    def of_streams(self) -> bool:
+        return any(bound.measure != "latency" for bound in self.bounds)
+
+    @property
+    def is_plain(self) -> bool:
+        return len(self.bounds) == len(self.bounds_ms)
+
+    @property
+    def watched(self) -> Bound:
+        """What the generator counts misses of as it sends. Each is a miss of the target too."""
+        timed = [b for b in self.bounds if b.measure == "ttft"] or [
+            b for b in self.bounds if b.measure == "latency"
+        ]
+        tails = {b.model: b for b in sorted(timed, key=lambda b: b.quantile)}.values()
+        return Bound(timed[0].measure, min(b.quantile for b in tails), max(b.ms for b in tails))
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.bounds))
+
+
+class Goal(Target):
+    """All that a probe must meet, which may be more than the study's `target`."""
+
+    together: tuple[Bound, ...]
+
+    @property
+    def bounds(self) -> tuple[Bound, ...]:
+        return self.together

@@ -1,0 +1,47 @@
+"""A study's workload, as the load that the generator sends."""
+
+import numpy as np
+
+from autotune.errors import BadInput
+from autotune.hardware.host import usable_cores
+from autotune.load.mix import Mix, Repeats, Shares
+from autotune.load.payloads import encode_rotation
+from autotune.load.sequences import Sequences
+from autotune.measure.rig import Load
+from autotune.workflows.prepare import Prepared
+
+FEWEST_DISTINCT = 64
+
+
+def make_load(job: Prepared) -> Load:
+    study, asked = job.study, job.study.workload.client_processes
+    # The generator shares the host, so unless told otherwise it leaves half to the server. The
+    # steps of a sequence must leave from one process.
+    processes = (1, 1) if job.model.stateful else (asked or 1, asked or max(1, usable_cores() // 2))
+    timeout_s = study.timeout_ms / 1e3
+    return Load(
+        job.server.wire, _mix(job), job.pattern, study.goal, timeout_s, processes, job.simulated
+    )
+
+
+def _mix(job: Prepared) -> Mix:
+    study, wire, rows = job.study, job.server.wire, job.data.workload
+    payloads = encode_rotation(wire, job.model.name, rows)
+    if job.model.stateful:
+        lengths = np.diff(rows.take(slice(len(payloads))).starts(), append=len(payloads))
+        return Sequences(payloads, lengths, study.workload.step_gap_ms / 1e3)
+    if study.shared_with:
+        others = {
+            name: encode_rotation(wire, name, job.members[name].data.workload)
+            for name in study.shared_with
+        }
+        shares = [study.own_share, *(other.share for other in study.shared_with.values())]
+        return Shares(payloads, others, shares)
+    if study.workload.repeats:
+        distinct = list(dict.fromkeys(payloads))
+        if len(distinct) < FEWEST_DISTINCT:
+            cause = f"{len(distinct)} different requests are too few to tell repeats from the rest"
+            fix = f"give at least {FEWEST_DISTINCT} in workload.inputs"
+            raise BadInput(job.file.place("workload.repeats"), cause, fix)
+        return Repeats(distinct, study.workload.repeats)
+    return Mix(payloads)
