@@ -14,6 +14,14 @@ class AutotuneError(Exception):
         super().__init__(f"{place}: {cause}\nfix: {fix}")
         self.place, self.cause, self.fix = str(place), cause, fix
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.place, self.cause, self.fix)
+
+    @classmethod
+    def of(cls, error: OSError) -> "AutotuneError":
+        fix = "check that path, its permissions, and the free space"
+        return cls(error.filename or "autotune", error.strerror or str(error), fix)
+
 
 class BadInput(AutotuneError):
     exit_code = 2
@@ -21,6 +29,10 @@ class BadInput(AutotuneError):
 
 class NothingMeetsStudy(AutotuneError):
     exit_code = 3
+
+
+class Regression(AutotuneError):
+    exit_code = 4
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

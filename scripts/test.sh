@@ -4,5 +4,6 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/install.sh dev
+scripts/install-tools.sh
 # Most of the time goes to models that sleep, so two files run at once. -n0 turns that off.
 exec "${VENV:-.venv}/bin/python" -m pytest -n2 --dist=loadfile "$@"

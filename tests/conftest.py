@@ -1,15 +1,23 @@
+import atexit
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests.postgres import running_postgres
+
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-for name in ("AUTOTUNE_HOME", "AUTOTUNE_STORE"):
+for name in ("AUTOTUNE_HOME", "AUTOTUNE_STORE", "AUTOTUNE_WEBHOOK"):
     os.environ.pop(name, None)
+# No verdict rests on speed, so each process of the tests may take the CPU for its own.
+os.environ["AUTOTUNE_LOCKS"] = tempfile.mkdtemp(prefix="locks-")
+atexit.register(shutil.rmtree, os.environ["AUTOTUNE_LOCKS"], ignore_errors=True)
 
 # Only the tests marked gpu may see one.
 VISIBLE_GPUS, os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES"), ""
@@ -33,12 +41,18 @@ class Cli:
         done = subprocess.run(
             self.command(*arguments), cwd=self.folder, capture_output=True, text=True, timeout=900
         )
-        assert done.returncode == code, done.stderr
+        assert done.returncode in (code if isinstance(code, tuple) else [code]), done.stderr
         assert 'File "' not in done.stderr, done.stderr  # no traceback
         return done
 
     def json(self, *arguments, code=0):
         return json.loads(self(*arguments, "--json", code=code).stdout)
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    with running_postgres() as server:
+        yield server
 
 
 @pytest.fixture

@@ -5,6 +5,18 @@ from datetime import UTC, datetime
 from autotune.study.spec import Study
 from autotune.study.words import Conditions, Config, Percentiles, Probe, Quality, Run, Trial
 
+CONDITIONS = Conditions(
+    model={"name": "m", "version": 1, "source": "m", "revision": None, "origin": None, "hash": "0"},
+    hardware={"cpu": "a CPU", "cores": 2, "memory_gb": 8, "gpu": None, "price_per_hour": None},
+    software={"triton": "2.51.0"},
+    workload={"inputs": "generated", "rows": 9, "shapes": {}, "arrivals": "poisson"}
+    | {"target": {"p99_ms": 50}, "repeats": None, "sequences": None, "shared_with": {}},
+    measurement=dict.fromkeys(
+        ("load", "protocol", "generator", "launch", "warmup", "duration"), "-"
+    ),
+    evaluation={"set": None},
+)
+
 
 def study(**keys):
     return Study.model_validate({"name": "s", "model": "m", "target": {"p99_ms": 50}} | keys)
@@ -68,6 +80,6 @@ def run(name="s", **keys):
         "started_at": datetime(2026, 1, 1, tzinfo=UTC),
         "objectives": ("throughput",),
         "pick": "throughput",
-        "conditions": Conditions(**{part: {} for part in Conditions.model_fields}),
+        "conditions": CONDITIONS,
     }
     return Run(**fields | keys)

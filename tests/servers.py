@@ -6,7 +6,6 @@ import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 
@@ -18,6 +17,7 @@ from autotune.study.reader import read_study
 from autotune.workflows.baseline import open_lab
 from autotune.workflows.home import Home
 from autotune.workflows.prepare import prepare
+from autotune.workflows.progress import Silent
 from autotune.workflows.tune import tune
 from tests.models import known_data, write_study
 from tests.stand_ins import executable, script
@@ -44,8 +44,7 @@ def lab_for(folder, model="m", **keys):
 
 def tuned(folder, model="m", **keys):
     """In this process, where a stand-in for NVML can be seen."""
-    silent = SimpleNamespace(**dict.fromkeys(("show", "ended", "note"), lambda _: None))
-    return tune(study_in(folder, model, **keys), Home(folder / ".autotune"), silent)
+    return tune(study_in(folder, model, **keys), Home(folder / ".autotune"), Silent())
 
 
 def trials_of(folder, run):

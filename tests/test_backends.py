@@ -273,7 +273,7 @@ def test_any_field_is_set_by_its_path(path, value, written):
         ("instance_group.5.name", "a", "from 0 to 0"),
         ("parameters.runner_precision", "bf16", "search_space.backend or precision"),
         (f"dynamic_batching.priority_queue_policy.{'9' * 25}.max_queue_size", "1", "KEY.FIELD"),
-        ("response_cache.enable", "true", "off while measuring"),
+        ("response_cache.enable", "true", "workload.repeats"),
     ],
 )
 def test_fields_that_cannot_be_set(path, value, words):

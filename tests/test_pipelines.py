@@ -1,5 +1,7 @@
 """Several models at once on the real server: ensembles, BLS, and models that share a device."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -40,7 +42,8 @@ def test_an_ensemble_with_bls_and_an_ensemble_in_it_is_tuned_and_exported_whole(
     assert tried.quality.batched.score > 0.9 and tried.config.members["net"].precision == "int8"
     assert "heavy" in cli("front", "s").stdout
 
-    cli("export", "s", "out", "--trial", 1)
+    assert "own model" in cli("export", "s", "models", code=2).stderr
+    assert len(cli.json("export", "s", "out", "--trial", 1)["members"]) == 5
     configs = {p.parent.name: pbtxt.read(p) for p in (tmp_path / "out").glob("*/config.pbtxt")}
     assert configs.keys() == {path.name for path in models.iterdir()}
     assert (configs["heavy"].instance_group[0].count, configs["m"].max_batch_size) == (2, 2)
@@ -59,6 +62,25 @@ def test_a_callee_whose_name_is_computed_must_be_listed(tmp_path):
         check(study_in(tmp_path), Home(tmp_path / "home"))
     plan = check(study_in(tmp_path, members="stage1"), Home(tmp_path / "home"))
     assert plan.knobs["stage1.max_batch_size"] == (1, 2, 4, 8)
+
+
+def test_which_models_a_script_calls(tmp_path):
+    for name in ("stage", "other"):
+        known_model(tmp_path / name)
+    shutil.copytree(tmp_path / "stage" / "1", tmp_path / "stage" / "2")
+    caller(tmp_path / "spelt", '"stage", model_version=1, request_id="other"')
+    caller(tmp_path / "vague", '["stage", "other", "m"][0]')
+    ensemble(tmp_path / "m", "vague")
+
+    def versions(model, **keys):
+        return {n: m.model.version for n, m in job_for(tmp_path, model, **keys).members.items()}
+
+    assert versions("spelt") == {"stage": 1}
+    assert versions("m") == {"stage": 2, "other": 1, "vague": 1}
+    assert versions("m", members="stage") == {"stage": 2, "vague": 1}
+    before = job_for(tmp_path).hash
+    (tmp_path / "stage" / "2" / "weights").touch()
+    assert job_for(tmp_path).hash != before
 
 
 def test_pipelines_that_cannot_be_served(tmp_path):

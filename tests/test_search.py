@@ -168,7 +168,7 @@ def test_the_budget_times_builds_apart_and_reserves_confirmation():
 
 
 def test_the_nearest_miss_and_what_to_relax():
-    slow = records.trial(0).but(idle_latency_ms=200).failed("target", "slow")
+    slow = records.trial(0).but(missed_ms={"p99_ms": 200}).failed("target", "slow")
     large = records.trial(1, memory=110).failed("constraint", "large")
     study = records.study(constraints={"host_memory_mb": 100})
     assert nearest_miss([slow, large], study).relax == "raise constraints.host_memory_mb to 116"

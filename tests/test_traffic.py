@@ -56,7 +56,9 @@ def test_a_sequence_model_keeps_its_state_and_its_scheduler(tmp_path):
 
 @slow
 def test_sequences_that_a_probe_cuts_off_give_up_their_slots(tmp_path):
-    accumulator(tmp_path / "m", "oldest { max_candidate_sequences: 2 }")
+    text_id = "control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_STRING }"
+    strategy = f'oldest {{ max_candidate_sequences: 2 }} control_input {{ name: "ID" {text_id} }}'
+    accumulator(tmp_path / "m", strategy)
     write_steps(tmp_path)
     workload = {"sequence_by": "call", "step_gap_ms": 300}
     lab, baseline = lab_for(tmp_path, quality=SUMS, workload=workload, server={"protocol": "grpc"})
@@ -89,6 +91,9 @@ def test_where_sequences_come_from(tmp_path):
         return set(np.diff(rows.starts(), append=len(rows)))
 
     assert (lengths(inputs="pa.json"), lengths()) == ({2, 3}, {8})
+    assert lengths(inputs="pa.json", sequence_length=4) == {2, 3}
+    with pytest.raises(BadInput, match="max_sequence_idle_microseconds"):
+        lengths(step_gap_ms="70s")
     assert lengths(inputs="flat.json", sequence_length=4) == {1, 4}
     with pytest.raises(BadInput, match="or set sequence_length"):
         lengths(inputs="flat.json")

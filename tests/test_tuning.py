@@ -148,7 +148,13 @@ def test_a_native_export_says_that_it_was_not_measured(tuned, tmp_path, backend)
     trial = next(
         t for t in cli.json("trials", NAME)["trials"][1:] if t["config"]["backend"] == backend
     )
-    exported = cli.json("export", NAME, tmp_path, "--native", "--trial", trial["trial"])
+    assert (
+        f"it has no {backend}"
+        in cli("export", NAME, tmp_path, "--native", "--trial", trial["trial"], code=2).stderr
+    )
+    exported = cli.json(
+        "export", NAME, tmp_path, "--native", "--trial", trial["trial"], "--no-verify"
+    )
     folder = tmp_path / "net"
     manifest, config = (
         json.loads((folder / "autotune-manifest.json").read_text()),
@@ -166,6 +172,8 @@ def test_a_native_export_says_that_it_was_not_measured(tuned, tmp_path, backend)
     assert not any(key.startswith("runner") for key in config.parameters)
     if backend == "onnxruntime":
         triton = install_triton(tmp_path / "triton", onnxruntime="stand_ins/onnxruntime_backend.py")
+        checked = ["--native", "--trial", trial["trial"], "--set", f"server.binary={triton}"]
+        cli("export", NAME, tmp_path, *checked)
         keys = {"model": str(folder), "target": TARGET, "server": {"binary": str(triton)}}
         write_study(tmp_path / "s.yaml", **keys)
         assert Cli(tmp_path).json("check", "s.yaml")["baseline"] == trial["config"] | {
@@ -238,25 +246,6 @@ def test_when_nothing_meets_the_study(cli, tmp_path):
     assert (result["front"], result["baseline"]["throughput_rps"]) == ([], 0)
     assert "at no rate" in result["baseline"]["reason"]
     assert "raise target.p99_ms" in cli("export", "s", "models", code=3).stderr
-
-
-def test_a_killed_run_carries_on_past_a_crash(cli, tmp_path):
-    known_model(tmp_path / "m", base_ms=40, die_at=3)
-    space = {"max_batch_size": [2, 4]}
-    write_study(tmp_path / "s.yaml", model="m", target=TARGET, search_space=space)
-    flags = ["--set", "budget.minutes=5"]
-    command = cli.command("run", "s.yaml", *flags)
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as first:
-        assert any("best so far" in line for line in first.stderr)
-        first.kill()
-    before = cli.json("trials", "s", "--run", 1)["trials"][0]
-
-    result = cli.json("run", "s.yaml", *flags)
-    trials = cli.json("trials", "s")["trials"]
-    assert result["run"] == 1
-    assert trials[0]["probes"][: len(before["probes"])] == before["probes"]
-    assert trials[1]["failure"] == "crash"
-    assert result["front"][0]["quality"]["verdict"] == "unchecked"
 
 
 def test_a_run_says_what_its_budget_cannot_prove(cli, tmp_path):

@@ -1,6 +1,7 @@
 """The command line: parse arguments, call one workflow, print."""
 
 import io
+import signal
 import sys
 
 from autotune.errors import AutotuneError
@@ -11,13 +12,15 @@ def main() -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a scheduler's locale may be ASCII
         sys.stdout.reconfigure(errors="backslashreplace")
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that it ends as it would on Ctrl-C
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
         app()
     except AutotuneError as error:
         _fail(error)
     except OSError as error:
-        fix = "check that path, its permissions, and the free space"
-        _fail(AutotuneError(error.filename or "autotune", error.strerror or str(error), fix))
+        _fail(AutotuneError.of(error))
 
 
 def _fail(error: AutotuneError) -> None:

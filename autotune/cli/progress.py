@@ -23,6 +23,8 @@ def _rate(trial: Trial) -> str:
 
 
 def _name(trial: Trial) -> str:
+    if trial.trial < 0:
+        return f"the deployed model ({trial.config})"
     return f"trial {trial.trial}{'' if trial.trial else ', the baseline'} ({trial.config})"
 
 
@@ -46,7 +48,7 @@ class ConsoleProgress:
             rows = {
                 "now": f"{_name(trial)}: {status.activity}" if trial else status.activity,
                 "best": f"{_name(best)}: {_rate(best)}" if best else "none yet",
-                "time left": f"at most {_clock(status.seconds_left)}",
+                "time left": f"at most {_clock(status.seconds_left or 0)}",
             }
             self._live.update(facts(rows), refresh=True)
         elif trial is None:
@@ -59,7 +61,9 @@ class ConsoleProgress:
     def ended(self, status: Status) -> None:
         assert status.trial is not None
         words = _outcome(status.trial)
-        if not self._live:
+        if status.seconds_left is None:
+            words += f"; by {status.trial.worker}"
+        elif not self._live:
             best = f"trial {status.best.trial}" if status.best else "none"
             words += f"; best so far: {best}; at most {_clock(status.seconds_left)} left"
         self.note(words)

@@ -35,6 +35,7 @@ def read_rows(
     groups: Named | None = None,
     preprocess: Preprocess | None = None,
     sequences: Named | None = None,
+    may_lack: Named | None = None,
 ) -> Rows:
     if not (path.is_file() or path.is_dir()):
         raise BadInput(place, f"there is no file {path}", "give its path from the study's folder")
@@ -49,6 +50,9 @@ def read_rows(
     reading = _Reading(path, inputs, place, named, preprocess)
     try:
         for chunk in reader(path, wanted):
+            if may_lack and not reading.rows and may_lack[0] not in map(plain_name, chunk.columns):
+                del reading.kept[may_lack]
+                sequences = None
             reading.add(chunk)
     except OSError as error:
         fix = "make it readable, and leave room for a copy of its tensors in TMPDIR"

@@ -57,8 +57,9 @@ def read_sets(file: StudyFile, inputs: tuple[Tensor, ...], stateful: bool = Fals
     def read(
         path: Path, place: str, labels: Named | None = None, groups: Named | None = None
     ) -> Rows:
-        sequences = named if stateful and (column or not length) else None
-        rows = read_rows(path, inputs, place, labels, groups, preprocess, sequences)
+        sequences = named if stateful else None
+        may_lack = sequences if length and not column else None
+        rows = read_rows(path, inputs, place, labels, groups, preprocess, sequences, may_lack)
         return _cut(rows, length) if length and rows.sequences is None else rows
 
     if spec := study.quality:

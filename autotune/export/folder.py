@@ -1,67 +1,122 @@
-"""Writes the model folder that a trial measured, with its manifest."""
+"""Writes the model folders that a trial measured, each with its manifest."""
 
 import json
 import shutil
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from autotune import __version__
 from autotune.errors import AutotuneError
 from autotune.export.native import make_native, native_warnings
+from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
-from autotune.study.words import Run, Trial
+from autotune.study.words import Artifact, Run, Trial
 from autotune.variants.cache import variant_folder
 
 MANIFEST = "autotune-manifest.json"
 MANIFEST_VERSION = 1
 
 
-def write_folder(
-    folder: Path, run: Run, trial: Trial, cache: Path, convert: bool = False, member: str = ""
-) -> None:
-    """With `convert`, for the native backend in the place of the runner."""
-    assert trial.artifact is not None
-    artifact, config = (
-        trial.artifact.members.get(member, trial.artifact),
-        trial.config.parts[member],
-    )
-    convert &= config.runtime == "runner"
-    source = variant_folder(cache, artifact.variant_key)
-    for name in artifact.files:
-        if (source / name).is_file():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source / name, folder / name)
-    if not folder.exists() or hashes(files_under(folder)) != artifact.files:
-        raise AutotuneError(
-            source,
-            "the files that were measured are missing from the cache, or have changed",
-            "export where the study ran, with the same AUTOTUNE_HOME; or run the study again",
-        )
-    (folder / "config.pbtxt").write_text(artifact.config_pbtxt, encoding="utf-8")
-    requirements = () if convert else artifact.requirements
-    if convert:
-        make_native(folder, config)
-    pins = (
-        "autotune-requirements.txt" if "requirements.txt" in artifact.files else "requirements.txt"
-    )
-    if requirements:
-        (folder / pins).write_text("".join(f"{pin}\n" for pin in requirements))
+@dataclass(frozen=True)
+class Package:
+    """All that one export writes. A part is a member's name, or empty for the study's own model."""
 
-    internal = {"artifact", "timing"}
-    manifest = {
-        "schema_version": MANIFEST_VERSION,
-        "autotune": __version__,
-        "exported_at": datetime.now(UTC).isoformat(timespec="seconds"),
-        "study": run.study,
-        "run": run.run,
-        "member": member or None,
-        "runtime": "native" if convert else config.runtime,
-        "as_measured": not convert,
-        "measured": trial.model_dump(mode="json", exclude=internal),
-        "baseline": run.baseline and run.baseline.model_dump(mode="json", exclude=internal),
-        "conditions": run.conditions.model_dump(mode="json"),
-        "warnings": [*run.warnings, *(native_warnings(config) if convert else ())],
-        "requirements": requirements,
-        "files": hashes(files_under(folder)),
-    }
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+    run: Run
+    trial: Trial
+    cache: Path
+    native: bool = False  # for the native backend, in the place of the runner
+    alias: str | None = None
+
+    @property
+    def artifacts(self) -> dict[str, Artifact]:
+        """Each before any that calls it."""
+        assert self.trial.artifact is not None
+        return self.trial.artifact.members | {"": self.trial.artifact}
+
+    def name(self, part: str = "") -> str:
+        if self.alias:
+            return f"{self.alias}_{part}" if part else self.alias
+        return part or str(self.run.conditions.model["name"])
+
+    def converts(self, part: str) -> bool:
+        return self.native and self.trial.config.parts[part].runtime == "runner"
+
+    def write(self, folder: Path, part: str = "") -> None:
+        artifact, config = self.artifacts[part], self.trial.config.parts[part]
+        self._copy(artifact, folder)
+        (folder / "config.pbtxt").write_text(self._config_text(part), encoding="utf-8")
+        requirements = artifact.requirements
+        if convert := self.converts(part):
+            requirements = ()
+            make_native(folder, config)
+        # Python would write bytecode here, and a Triton that polls would load the model again.
+        for place in {path.parent for path in folder.rglob("*.py")}:
+            (place / "__pycache__").touch()
+        pins = "autotune-" * ("requirements.txt" in artifact.files) + "requirements.txt"
+        if requirements:
+            (folder / pins).write_text("".join(f"{pin}\n" for pin in requirements))
+        run, internal = self.run, {"artifact", "timing"}
+        manifest = {
+            "schema_version": MANIFEST_VERSION,
+            "autotune": __version__,
+            "exported_at": datetime.now(UTC).isoformat(timespec="seconds"),
+            "study": run.study,
+            "run": run.run,
+            "member": part or None,
+            "models": list(map(self.name, self.artifacts)),
+            "runtime": "native" if convert else config.runtime,
+            "as_measured": not any(map(self.converts, self.artifacts)),
+            "measured": self.trial.model_dump(mode="json", exclude=internal),
+            "baseline": run.baseline and run.baseline.model_dump(mode="json", exclude=internal),
+            "conditions": run.conditions.model_dump(mode="json"),
+            "warnings": [*run.warnings, *(native_warnings(config) if convert else ())],
+            "requirements": requirements,
+            "files": hashes(files_under(folder)),
+        }
+        (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+
+    def is_in(self, target: Path) -> bool:
+        """Whether that folder, and its members beside it, are these very files and configs."""
+        for part, artifact in self.artifacts.items():
+            folder = target.with_name(self.name(part)) if part else target
+            files = files_under(folder) if folder.is_dir() else {}
+            own = {name: path for name, path in files.items() if name in artifact.files}
+            versions = {name.split("/")[0] for name in files if name.split("/")[0].isdecimal()}
+            if "config.pbtxt" not in files or len(versions) > 1 or hashes(own) != artifact.files:
+                return False
+            if files["config.pbtxt"].read_bytes() != self._config_text(part).encode():
+                return False
+        return True
+
+    def _config_text(self, part: str) -> str:
+        text = self.artifacts[part].config_pbtxt
+        if not self.alias:
+            return text
+        config = pbtxt.parse(text)
+        config.name = self.name(part)
+        for step in config.ensemble_scheduling.step:
+            step.model_name = self.name(step.model_name)
+        return pbtxt.text(config)
+
+    def _copy(self, artifact: Artifact, folder: Path) -> None:
+        source = variant_folder(self.cache, artifact.variant_key)
+        for name in artifact.files:
+            if (source / name).is_file():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(source / name, folder / name)
+        if not folder.exists() or hashes(files_under(folder)) != artifact.files:
+            raise AutotuneError(
+                source,
+                "the files that were measured are missing from the cache, or have changed",
+                f"export from the AUTOTUNE_HOME of {self.trial.worker}, or run the study again",
+            )
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Empty for a folder that is not an export."""
+    try:
+        return dict(json.loads((folder / MANIFEST).read_text()))
+    except (OSError, TypeError, ValueError):
+        return {}

@@ -1,18 +1,32 @@
-"""Puts a model folder into a repository in one step, and keeps what it replaces."""
+"""Puts model folders into a repository, each in one step, and keeps what they replace.
+
+Triton loads every folder in a repository, hidden ones too, so the work is done beside it. A folder
+there is named by the time of its export, with an ending that says what it is:
+
+    .partial    being written
+    .in-INODE   the new folder, if it still has that inode; otherwise the one that it replaced
+    (none)      replaced by that export, and what a rollback puts back
+    .restored   put back
+    .undone     replaced by a rollback, or after a failed load
+"""
 
 import contextlib
 import ctypes
 import fcntl
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 from autotune.errors import BadInput
+from autotune.study.words import digest
 
 AT_FDCWD = -100
 RENAME_EXCHANGE = 2
+STAMP = r"\d{8}T\d{6}\.\d{6}Z"
 
 
 def refuse_source(target: Path, source: Path) -> None:
@@ -24,76 +38,126 @@ def refuse_source(target: Path, source: Path) -> None:
                 raise BadInput(target, cause, "export to another repository")
 
 
-def install(target: Path, write: Callable[[Path], None], spare: Path) -> Path | None:
-    """Has `write` fill a new folder, which then takes the target's place. Returns where the old
-    one is kept: beside the repository, or under `spare` when nothing can be put there."""
-    repository = target.parent
-    repository.mkdir(parents=True, exist_ok=True)
-    with _locked(repository):
-        # Triton loads every folder in a repository, hidden ones too, so the work is done outside.
-        beside = _beside(repository.resolve(), target.name)
-        workshop = beside or repository
-        prefix = "" if beside else f".autotune-{target.name}-"
-        for stale in workshop.glob(f"{prefix}*.partial"):
-            shutil.rmtree(stale)
-        stamp = datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
-        partial, staged = workshop / f"{prefix}{stamp}.partial", workshop / f"{prefix}{stamp}"
-        try:
-            write(partial)
-            _flush(partial)
-            if not os.path.lexists(target):
-                partial.rename(target)
-                return None
-            # From here on that name may hold the user's model, and nothing deletes it.
-            partial.rename(staged)
-            _exchange(staged, target)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-            for folder in (beside, beside.parent) if beside else ():
-                with contextlib.suppress(OSError):
-                    folder.rmdir()
-        if beside:
-            return staged
-        (spare / target.name).mkdir(parents=True, exist_ok=True)
-        return Path(shutil.move(staged, spare / target.name / stamp))
+@dataclass(frozen=True)
+class Repository:
+    """While one is open, no other command changes it."""
+
+    folder: Path
+    history: Path
+    beside: bool  # whether a rename can go between the two
+    stamp: str
+
+    def stage(self, name: str, write: Callable[[Path], None]) -> Path:
+        """Has `write` fill a new folder, out of Triton's sight."""
+        partial = self.history / name / f"{self.stamp}.partial"
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        write(partial)
+        return partial
+
+    def swap(self, name: str, partial: Path, ending: str = "") -> Path | None:
+        """Returns where the folder that it replaced is kept, under that ending."""
+        target, kept = self.folder / name, self.history / name / f"{self.stamp}{ending}"
+        if not self.beside:
+            inside = self.folder / f".autotune-{name}-{self.stamp}.partial"
+            partial = Path(shutil.move(partial, inside))
+        _freshen(partial)
+        if not os.path.lexists(target):
+            partial.rename(target)
+            return None
+        mark = f"{ending}.in-{partial.lstat().st_ino}"
+        staged = partial.rename(partial.with_name(partial.name.replace(".partial", mark)))
+        _exchange(staged, target)
+        return Path(shutil.move(staged, kept))
+
+    def replaced(self, name: str) -> list[Path]:
+        """What its exports replaced, and a rollback has not yet put back. The latest is last."""
+        found = (self.history / name).glob("*")
+        return sorted(path for path in found if re.fullmatch(STAMP, path.name))
+
+    def restore(self, name: str, kept: Path | None) -> Path | None:
+        """With None, the model is taken out. Returns where what stood there is kept."""
+        if kept is None:
+            undone = self.history / name / f"{self.stamp}.undone"
+            return Path(shutil.move(self.folder / name, undone))
+
+        def copy(partial: Path) -> None:
+            if kept.is_symlink():
+                partial.symlink_to(kept.readlink())
+            else:
+                shutil.copytree(kept, partial, symlinks=True)
+
+        replaced = self.swap(name, self.stage(name, copy), ".undone")
+        kept.rename(kept.with_name(f"{kept.name}.restored"))
+        return replaced
+
+    def tidy(self) -> None:
+        """After this command, or one that was killed."""
+        inside = (
+            re.fullmatch(rf"\.autotune-(.+)-({STAMP}.*)", p.name) for p in self.folder.iterdir()
+        )
+        found = [(self.folder / match[0], match[1], match[2]) for match in inside if match]
+        found += [(path, path.parent.name, path.name) for path in self.history.glob("*/*")]
+        for path, name, entry in found:
+            entry, marked, inode = entry.partition(".in-")
+            if entry.endswith(".partial") or (marked and inode == str(path.lstat().st_ino)):
+                path.unlink() if path.is_symlink() else shutil.rmtree(path)
+            elif marked:
+                (self.history / name).mkdir(parents=True, exist_ok=True)
+                shutil.rmtree(self.history / name / entry, ignore_errors=True)  # half a copy of it
+                shutil.move(path, self.history / name / entry)
+        for folder in (*self.history.glob("*"), self.history):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
+def opened(folder: Path, spare: Path) -> Iterator[Repository]:
+    """Its history is beside it, or under `spare` when nothing can be renamed from there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    folder, descriptor = folder.resolve(), os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        beside, stamp = _beside(folder), datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+        history = beside or spare / f"{folder.name}-{digest(folder)[:8]}"
+        repository = Repository(folder, history, beside is not None, stamp)
+        repository.tidy()
+        try:
+            yield repository
+        finally:
+            repository.tidy()
     finally:
         os.close(descriptor)
 
 
-def _beside(repository: Path, name: str) -> Path | None:
+def _beside(repository: Path) -> Path | None:
     """None when the repository is a mount of its own, or its parent is closed to us."""
     if repository.is_mount():
         return None
-    folder = repository.with_name(f".{repository.name}.autotune") / name
+    folder = repository.with_name(f".{repository.name}.autotune")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(exist_ok=True)
         # A bind mount looks like any folder until a rename tries to cross it.
-        (folder / "crossing").touch()
+        (folder / ".crossing").touch()
         try:
-            (folder / "crossing").rename(repository / ".autotune-crossing").unlink()
+            (folder / ".crossing").rename(repository / ".autotune-crossing").unlink()
         finally:
-            (folder / "crossing").unlink(missing_ok=True)
+            (folder / ".crossing").unlink(missing_ok=True)
     except OSError:
         return None
     return folder
 
 
-def _flush(folder: Path) -> None:
-    for path in (*folder.rglob("*"), folder):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _freshen(folder: Path) -> None:
+    """On disk, and newer than what it replaces, which is how Triton tells that it has changed."""
+    for path in () if folder.is_symlink() else (*folder.rglob("*"), folder):
+        if not path.is_symlink():
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.utime(descriptor)
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def _exchange(staged: Path, target: Path) -> None:
@@ -101,7 +165,7 @@ def _exchange(staged: Path, target: Path) -> None:
     if swap and swap(AT_FDCWD, bytes(staged), AT_FDCWD, bytes(target), RENAME_EXCHANGE) == 0:
         return
     # This file system cannot swap, so for an instant the model is absent; never half there.
-    new = staged.rename(staged.with_name(f"{staged.name}.partial"))
+    new = staged.rename(staged.with_name(f"{staged.name.partition('.in-')[0]}.partial"))
     target.rename(staged)
     try:
         new.rename(target)

@@ -9,6 +9,7 @@ from typing import Any
 import pynvml
 
 from autotune.errors import BadInput
+from autotune.hardware.locks import is_held
 from autotune.hardware.meter import Reading
 from autotune.study.site import Gpu
 
@@ -102,7 +103,7 @@ def cards() -> list[Card]:
 
 
 def choose_card(asked: Sequence[str] | None, place: str) -> tuple[Card | None, str | None]:
-    """The first of the allowed GPUs that has the fewest processes on it; and a warning.
+    """The first of the allowed GPUs that no run holds, with the fewest processes; and a warning.
 
     It is handed on by its UUID, since NVML and CUDA need not number GPUs alike.
     """
@@ -131,4 +132,8 @@ def choose_card(asked: Sequence[str] | None, place: str) -> tuple[Card | None, s
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = asked or (None if visible is None else visible.split(","))
     allowed = present if names is None else [c for name in names for c in named(name.strip())]
-    return min(allowed, key=lambda card: len(card.read().processes or ()), default=None), None
+
+    def use(card: Card) -> tuple[bool, int]:
+        return is_held(str(card.gpu.uuid)), len(card.read().processes or ())
+
+    return min(allowed, key=use, default=None), None

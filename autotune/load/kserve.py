@@ -35,7 +35,7 @@ def _encode_http(access: Access, model: str, tensors: dict[str, Array]) -> bytes
     return head.encode() + body
 
 
-def _stamp_http(payload: bytes, parameters: Mapping[str, int]) -> bytes:
+def _stamp_http(payload: bytes, parameters: Mapping[str, int | str]) -> bytes:
     head, _, body = payload.partition(b"\r\n\r\n")
     start, header, _ = head.rsplit(b"\r\n", 2)
     length = int(header.partition(b":")[2])
@@ -69,10 +69,10 @@ def _framed(message: bytes) -> bytes:
     return len(message).to_bytes(PREFIX_BYTES) + message  # its first byte: not compressed
 
 
-def _stamp_grpc(payload: bytes, parameters: Mapping[str, int]) -> bytes:
+def _stamp_grpc(payload: bytes, parameters: Mapping[str, int | str]) -> bytes:
     more = service_pb2.ModelInferRequest()
     for name, value in parameters.items():
-        kind = "bool_param" if isinstance(value, bool) else "int64_param"
+        kind = {bool: "bool_param", int: "int64_param", str: "string_param"}[type(value)]
         setattr(more.parameters[name], kind, value)
     return _framed(payload[PREFIX_BYTES:] + more.SerializeToString())  # protobuf merges the two
 

@@ -65,7 +65,9 @@ class Sequences(Mix):
 class SequenceTransport:
     """Holds a step back until the one before it is answered, since connections keep no order."""
 
-    def __init__(self, wire: Wire, address: Address, ledger: Ledger, expected: int) -> None:
+    def __init__(
+        self, wire: Wire, text_ids: bool, address: Address, ledger: Ledger, expected: int
+    ) -> None:
         self._connect: Callable[[Ledger], Transport] = lambda own: wire.connect(
             address, own, expected
         )
@@ -75,7 +77,7 @@ class SequenceTransport:
         self._sending: dict[int, int] = {}  # by sequence, its step in flight
         self._waiting: dict[int, deque[tuple[int, bytes]]] = {}
         self._open: dict[int, bytes] = {}
-        self._held = 0
+        self._held, self._text_ids = 0, text_ids
 
     @property
     def in_flight(self) -> int:
@@ -124,9 +126,13 @@ class SequenceTransport:
 
     def _stamped(self, sequence: int, payload: bytes, first: bool, last: bool) -> bytes:
         number = self._first_id + sequence
-        flags = {"sequence_id": number, "sequence_start": first, "sequence_end": last}
+        flags: dict[str, int | str] = {
+            "sequence_id": str(number) if self._text_ids else number,
+            "sequence_start": first,
+            "sequence_end": last,
+        }
         return self._stamp(payload, flags)
 
 
-def in_sequences(wire: Wire) -> Wire:
-    return replace(wire, connect=lambda *where: SequenceTransport(wire, *where))
+def in_sequences(wire: Wire, text_ids: bool) -> Wire:
+    return replace(wire, connect=lambda *where: SequenceTransport(wire, text_ids, *where))

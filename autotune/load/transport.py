@@ -62,4 +62,4 @@ class Wire:
     encode: Callable[[str, dict[str, Array]], bytes]
     decode: Callable[[bytes], dict[str, Array]]
     connect: Callable[[Address, Ledger, int], Transport]
-    stamp: Callable[[bytes, Mapping[str, int]], bytes] = lambda payload, _: payload
+    stamp: Callable[[bytes, Mapping[str, int | str]], bytes] = lambda payload, _: payload

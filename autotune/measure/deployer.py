@@ -7,7 +7,7 @@ from autotune.measure.rig import Load, Rig
 from autotune.model.knobs import render
 from autotune.serving.server import Files, Folder, Server
 from autotune.study.arrays import Array
-from autotune.study.words import Artifact, Config, Variant
+from autotune.study.words import Artifact, Config, Trial, Variant
 from autotune.variants.cache import Built
 
 SAMPLED = 32
@@ -29,6 +29,15 @@ class Deployer:
             for name, built in self.members.items()
         }
         return _artifact(self.built[config.variant], config).but(members=members)
+
+    def can_serve(self, config: Config) -> bool:
+        built = {"": self.built} | self.members
+        return all(part.variant in built[name] for name, part in config.parts.items())
+
+    def has(self, trial: Trial) -> bool:
+        """The very files that it measured. Another worker's build of an engine is not the same."""
+        theirs = trial.artifact and trial.artifact.but(examples=None)
+        return self.can_serve(trial.config) and self.artifact(trial.config) == theirs
 
     @contextmanager
     def keeping(self) -> Iterator[None]:

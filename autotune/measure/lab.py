@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from pathlib import Path
 
 from autotune.load.summary import observed_ms
 from autotune.measure import burst, calibration
 from autotune.measure.confirm import LEAST_PATIENCE_S, confirm
 from autotune.measure.deployer import Deployer
 from autotune.measure.drift import drift, widened
+from autotune.measure.examples import keep_examples
 from autotune.measure.limit import AIM, estimate_limit, may_be_brief, next_rate
 from autotune.measure.prober import Prober
 from autotune.measure.rig import Rig
@@ -40,8 +42,10 @@ class Lab:
     deployer: Deployer
     scorer: Scorer
     neighbours: dict[str, Scorer] = field(default_factory=dict)  # of those that share the device
+    cache: Path | None = None  # for the examples
     announce: Callable[[str], None] = lambda activity: None
     seconds_left: Callable[[], float] = lambda: math.inf
+    _examples: dict[object, str] = field(default_factory=dict)
     _scores: dict[object, Quality] = field(default_factory=dict)
 
     @contextmanager
@@ -56,14 +60,20 @@ class Lab:
             with self.deployed(config.unbatched) as rig:
                 self.announce(f"scoring {len(self.scorer.rows)} rows")
                 self._ask_neighbours(Scorer.alone, rig)
-                self._scores[config.answers] = self.scorer.alone(rig)
+                found = self.scorer.alone(rig)
+                if self.cache and found.verdict != "fail":
+                    rows = {s.name: s.rows for s in (self.scorer, *self.neighbours.values())}
+                    where = rig.load.wire, rig.deployment.address
+                    key = keep_examples(self.cache, *where, rows, rig.load.timeout_s)
+                    self._examples[config.answers] = key
+                self._scores[config.answers] = found
         return self._scores[config.answers]
 
     def measure(self, trial: Trial, check_batching: bool, bar: Bar = lambda _: 0) -> Trial:
         """A config that fails comes back infeasible, with what was learnt before it did."""
         trial = trial.but(artifact=self.deployer.artifact(trial.config))
         try:
-            trial = trial.but(quality=self.quality(trial.config))
+            trial = self._scored(trial)
             if trial.quality.verdict == "fail":
                 return trial.failed("quality", _over_the_bar(trial.quality, trial.quality))
             with self.deployed(trial.config) as rig:
@@ -80,7 +90,9 @@ class Lab:
     def confirm(self, trial: Trial, others: Sequence[Trial], share_s: float) -> Trial:
         """`others` show the machine's drift. `share_s` is the time for one confirming probe."""
         try:
-            self.quality(trial.config)  # a resumed run has not scored it yet
+            trial = self._scored(trial)  # another worker may have measured it
+            if trial.quality.verdict == "fail":
+                return trial.failed("quality", _over_the_bar(trial.quality, trial.quality))
             with self._warm(trial.config, cold=trial.cold_start_s is None) as rig:
                 if trial.quality.batched is None:
                     trial = self._check_batching(rig, trial)
@@ -110,6 +122,13 @@ class Lab:
                 self.announce("warming up")
                 calibration.ramp(rig)
             yield rig
+
+    def _scored(self, trial: Trial) -> Trial:
+        """With this worker's own files, and their quality."""
+        quality, config = self.quality(trial.config), trial.config
+        batched = trial.quality.batched if self.deployer.has(trial) else None
+        artifact = self.deployer.artifact(config).but(examples=self._examples.get(config.answers))
+        return trial.but(artifact=artifact, quality=quality.but(batched=batched))
 
     def _ask_neighbours(self, check: Callable[[Scorer, Rig], object], rig: Rig) -> None:
         for name, scorer in self.neighbours.items():
@@ -178,7 +197,7 @@ class Lab:
         assert trial.timing is not None
         self.announce("confirming on a fresh schedule")
         prober = Prober(rig, trial.timing, trial.probes[-1].offered_rps)
-        seed, target = self._seed(100 * (trial.trial + 1)), self.study.goal
+        seed, target = self._seed(100 * (trial.trial % 9000 + 1)), self.study.goal
 
         def headroom(probes: Sequence[Probe]) -> float:
             return widened(target.headroom, drift([probes, *(other.probes for other in others)]))

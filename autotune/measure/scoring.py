@@ -33,7 +33,7 @@ class Scorer:
 
     def __init__(self, model: Model, rows: Rows, judge: Judge | None) -> None:
         self.rows = rows if judge else rows.take(slice(UNJUDGED_ROWS))
-        self._name, self._outputs, self._judge = model.name, model.outputs, judge
+        self.name, self._outputs, self._judge = model.name, model.outputs, judge
         self._reference: Outputs | None = None
         self._alone: dict[object, Outputs] = {}
 
@@ -116,7 +116,7 @@ class Scorer:
         """The last concurrency goes on to the end."""
         encode = rig.load.wire.encode
         payloads: Payloads = OnDemand(
-            len(rows), lambda at: encode(self._name, self.rows.request(rows[at]))
+            len(rows), lambda at: encode(self.name, self.rows.request(rows[at]))
         )
         if self.rows.sequences is not None:
             numbers = self.rows.sequences[list(rows)]

@@ -25,7 +25,11 @@ def files_under(folder: Path) -> dict[str, Path]:
             if name not in ("__pycache__", ".git", ".autotune")
             and not any((here / name).samefile(above) for above in (here, *here.parents))
         ]
-        found |= {str((here / name).relative_to(folder)): here / name for name in names}
+        found |= {
+            str((here / name).relative_to(folder)): here / name
+            for name in names
+            if name != "__pycache__"
+        }
     return dict(sorted(found.items()))
 
 

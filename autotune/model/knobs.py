@@ -1,5 +1,10 @@
 """Writes a config's knobs into a config.pbtxt, and changes nothing else."""
 
+import contextlib
+import difflib
+
+from google.protobuf import text_format
+
 from autotune.model import pbtxt
 from autotune.model.fields import set_field
 from autotune.model.pbtxt import Group, ModelConfig
@@ -37,6 +42,14 @@ def render(given: ModelConfig, config: Config) -> str:
     for path, value in config.fields:
         set_field(tuned, path, value)
     return pbtxt.text(tuned)
+
+
+def config_diff(before: str, now: str, *labels: str) -> str:
+    """Whatever their layout and comments."""
+    with contextlib.suppress(text_format.ParseError):
+        before = pbtxt.text(pbtxt.parse(before))
+    lines = (text.splitlines(keepends=True) for text in (before, now))
+    return "".join(difflib.unified_diff(next(lines), next(lines), labels[0], labels[1]))
 
 
 def for_measuring(config_pbtxt: str, gpu: int | None = None, cached: bool = False) -> ModelConfig:

@@ -13,7 +13,8 @@ MOST_DEPTH = 20
 
 
 def with_members(model: Model, place: str, named: Sequence[str] = ()) -> Model:
-    """`named` are those that its code calls by names which it does not spell out."""
+    """`named` are those that code calls by names which it does not spell out. With them, no
+    name is guessed."""
     return _open(model, place, named, (model.name,), {})
 
 
@@ -24,8 +25,9 @@ def _open(
     callers: tuple[str, ...],
     known: dict[str, Model],
 ) -> Model:
-    repository = model.path.absolute().parent
-    calls = dict.fromkeys(named) | dict(_calls(model, repository))
+    repository = (model.path.resolve() if len(callers) == 1 else model.path).parent
+    calls = dict(_calls(model, repository, named, callers))
+    calls = dict.fromkeys(named) | calls if len(callers) == 1 else calls
     members: dict[str, Model] = {}
     for name, version in calls.items():
         if name in callers or len(callers) > MOST_DEPTH:
@@ -33,7 +35,7 @@ def _open(
             raise BadInput(place, cause, "break the circle")
         if name not in (beside := _beside(repository)):
             cause = f"{model.name} calls '{name}', which is not a folder of {repository}"
-            raise BadInput(place, cause, f"put it there, or {suggest(name, beside)}"[:400])
+            raise BadInput(place, cause, suggest(name, beside)[:400])
         if name not in known:
             opened = open_model(name, repository, place, version=version)
             if opened.name != name:
@@ -41,7 +43,7 @@ def _open(
                 raise BadInput(
                     opened.path, cause, "make them one, of ASCII letters, digits and _.-"
                 )
-            known[name] = _open(opened, place, (), (*callers, name), known)
+            known[name] = _open(opened, place, named, (*callers, name), known)
         if version not in (None, known[name].version):
             cause = f"'{name}' is called at the versions {known[name].version} and {version}"
             raise BadInput(place, cause, "have its steps name one version")
@@ -53,21 +55,32 @@ def _beside(repository: Path) -> list[str]:
     return sorted(path.name for path in repository.iterdir() if path.is_dir())
 
 
-def _calls(model: Model, repository: Path) -> Iterator[tuple[str, int | None]]:
+def _calls(
+    model: Model, repository: Path, named: Sequence[str], callers: Sequence[str]
+) -> Iterator[tuple[str, int | None]]:
     for step in model.config.ensemble_scheduling.step:
         yield step.model_name, step.model_version if step.model_version > 0 else None
     nodes: list[ast.AST] = []
     for path in model.files.values() if model.backend == "python" else ():
         with contextlib.suppress(SyntaxError, ValueError):
             nodes += ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ()
-    called = (ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call))
-    if not any(name.endswith("InferenceRequest") for name in called):
+    unspelt = False
+    for call in (node for node in nodes if isinstance(node, ast.Call)):
+        if ast.unparse(call.func).endswith("InferenceRequest"):
+            given = {
+                k.arg: k.value.value for k in call.keywords if isinstance(k.value, ast.Constant)
+            }
+            version = given.get("model_version")
+            if isinstance(name := given.get("model_name"), str) and name != model.name:
+                yield name, version if isinstance(version, int) and version > 0 else None
+            unspelt |= name is None
+    if not unspelt:
         return
     words = {node.value for node in nodes if isinstance(node, ast.Constant)}
     words |= {value.string_value for value in model.config.parameters.values()}
     for name in _beside(repository):
         is_model = any(p.name.isdecimal() or p.suffix == ".pbtxt" for p in _in(repository / name))
-        if name in words and name != model.name and is_model:
+        if name in words and name not in callers and (name in named if named else is_model):
             yield name, None
 
 

@@ -51,6 +51,10 @@ def is_ensemble(config: ModelConfig) -> bool:
     return bool(config.HasField("ensemble_scheduling"))
 
 
+def is_text(entry: Any) -> bool:
+    return bool(entry.data_type == model_config_pb2.TYPE_STRING)
+
+
 def delayed(config: ModelConfig) -> Any:
     """The part of its scheduler that has the queue delay."""
     if not config.HasField("sequence_batching"):

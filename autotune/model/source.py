@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from autotune.errors import BadInput, suggest
 from autotune.model import hub, pbtxt
@@ -43,12 +44,14 @@ class Model:
         return "ensemble" if pbtxt.is_ensemble(self.config) else str(self.config.backend)
 
     @property
+    def sequencers(self) -> list[Any]:
+        """The batchers that its clients send sequences to. An iterative one makes its own."""
+        found = (c.sequence_batching for c in self._facing if c.HasField("sequence_batching"))
+        return [batcher for batcher in found if not batcher.iterative_sequence]
+
+    @property
     def stateful(self) -> bool:
-        """Whether its clients send sequences. An iterative one is the server's own affair."""
-        return any(
-            config.HasField("sequence_batching") and not config.sequence_batching.iterative_sequence
-            for config in self._facing
-        )
+        return bool(self.sequencers)
 
     @property
     def decoupled(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from autotune.study.changes import Comparison, Night
 from autotune.study.words import Conditions, Probe, Run, Trial
 
 SCHEMA_VERSION = 1
@@ -21,10 +22,11 @@ def entry(trial: Trial, probes: bool = False) -> Document:
 
 
 def result(run: Run) -> Document:
-    hidden = {"fingerprint", "model_path", "spec", "baseline", "front"}
+    hidden = {"fingerprint", "model_path", "member_paths", "spec", "baseline", "deployed", "front"}
     return document(
         **run.model_dump(mode="json", exclude=hidden),
         baseline=run.baseline and entry(run.baseline),
+        deployed=run.deployed and entry(run.deployed),
         front=[entry(trial) for trial in run.front],
     )
 
@@ -72,4 +74,33 @@ def exported(
         path=str(folder.absolute()),
         replaced=replaced and str(replaced),
         warnings=list(warnings),
+    )
+
+
+def comparison(found: Comparison) -> Document:
+    sides = {"now": found.run, "before": found.against}
+    return document(
+        study=found.run.study,
+        run=found.run.run,
+        against=found.against.run,
+        regression=found.outcome == "worse",
+        **found.model_dump(mode="json", include={"outcome", "differences", "changes"}),
+        winner={side: entry(run.front[0]) if run.front else None for side, run in sides.items()},
+        joined_front=list(map(entry, found.joined)),
+        left_front=list(map(entry, found.left)),
+        conditions={side: run.conditions.model_dump(mode="json") for side, run in sides.items()},
+    )
+
+
+def nights(done: Sequence[Night]) -> Document:
+    return document(
+        studies=[
+            night.model_dump(mode="json", exclude={"run", "comparison", "challenger"})
+            | {
+                "challenger": night.challenger and night.challenger.trial,
+                "result": night.run and result(night.run),
+                "comparison": night.comparison and comparison(night.comparison),
+            }
+            for night in done
+        ]
     )

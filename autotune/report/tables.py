@@ -6,6 +6,7 @@ from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 
+from autotune.report.changes import OUTCOMES, comparison_facts, difference_rows, night_facts
 from autotune.report.text import (
     burst_words,
     change,
@@ -20,6 +21,7 @@ from autotune.report.text import (
     split_words,
     target_words,
 )
+from autotune.study.changes import Comparison, Night
 from autotune.study.words import (
     Conditions,
     Config,
@@ -41,7 +43,15 @@ def _table(*heads: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     table.padding = (0, 0)
     for head in heads:
-        left = head in ("variant", "status", "study", "winner", "started (UTC)")
+        left = head in (
+            "variant",
+            "status",
+            "study",
+            "winner",
+            "started (UTC)",
+            "winner's",
+            "change",
+        )
         table.add_column(head, justify="left" if left else "right", overflow="fold")
     return table
 
@@ -161,13 +171,22 @@ def _verdict(run: Run) -> dict[str, str]:
     if run.left_out:
         rows["left out"] = _reasons(run.left_out)
     if run.untried:
-        rows["untried"] = "\n".join(map(str, run.untried))
+        rows["untried"] = "\n".join(_apart_from(c, run.front) for c in run.untried)
     ending = {"converged": "converged", None: "not ended"}.get(run.stopped_by)
     rows["search"] = (
         f"{ending or f'stopped by budget.{run.stopped_by}'} after {run.search_seconds:.0f} s, "
         f"plus {run.build_seconds:.0f} s of builds"
     )
     return rows
+
+
+def _apart_from(config: Config, front: Sequence[Trial]) -> str:
+    """Of several models, only those that differ from the winner's."""
+    parts, known = config.parts.items(), front[0].config.parts if front else {}
+    differing = [
+        f"{name}: {part}".removeprefix(": ") for name, part in parts if part != known.get(name)
+    ]
+    return "; ".join(differing)
 
 
 def trials_page(run: Run, trials: Sequence[Trial]) -> Page:
@@ -243,3 +262,23 @@ def _reasons(left_out: Sequence[LeftOut]) -> str:
     for out in left_out:
         labels.setdefault(out.reason, []).append(f"{out.member or ''} {out.variant.label}".strip())
     return "\n".join(f"{', '.join(names)}: {reason}" for reason, names in labels.items())
+
+
+def comparison_page(found: Comparison) -> Page:
+    title = f"{found.run.study}, run {found.run.run} against {found.against.run}."
+    yield plain(f"{title} {OUTCOMES[found.outcome]}", "bold")
+    heads, *rows = difference_rows(found)
+    if rows:
+        table = _table(*heads)
+        for row in rows:
+            table.add_row(*map(plain, row))
+        yield table
+    yield from ("", facts(comparison_facts(found)), "", conditions_table(found.run.conditions))
+
+
+def night_page(night: Night) -> Page:
+    yield _title(night.run) if night.run else plain(night.study, "bold")
+    yield facts(night_facts(night))
+    if night.run:
+        yield from ("", conditions_table(night.run.conditions))
+    yield ""

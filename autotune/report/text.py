@@ -16,9 +16,12 @@ from autotune.study.words import (
 )
 
 
+def printable(text: object) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
 def plain(text: object, style: str = "") -> Text:
-    kept = (c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
-    return Text("".join(kept), style)
+    return Text(printable(text), style)
 
 
 def figure(value: float | None) -> str:
@@ -137,26 +140,28 @@ def facts(rows: dict[str, str]) -> Table:
 
 
 def conditions_table(conditions: Conditions) -> Table:
+    return facts(conditions_words(conditions))
+
+
+def conditions_words(conditions: Conditions) -> dict[str, str]:
     model, host, load = conditions.model, conditions.hardware, conditions.workload
     method, scored = conditions.measurement, conditions.evaluation
     revision = f" at {model['revision'][:12]}" if model["revision"] else ""
     origin = f", built from {model['origin']}" if model["origin"] else ""
-    return facts(
-        {
-            "model": f"{model['name']} version {model['version']}, {model['source']}{revision}, "
-            f"hash {model['hash'][:12]}{origin}",
-            "hardware": _hardware(host),
-            "server": method["launch"],
-            "software": ", ".join(f"{name} {value}" for name, value in conditions.software.items()),
-            "workload": f"{load['rows']} rows of {load['inputs']} in rotation, {load['arrivals']} "
-            "arrivals; "
-            + ", ".join(f"{name} {shape}" for name, shape in load["shapes"].items())
-            + "".join(f"; {words}" for words in _traffic(load)),
-            "measurement": f"{method['load']} over {method['protocol']}, generator "
-            f"{method['generator']}; warm-up: {method['warmup']}; {method['duration']}",
-            "evaluation": f"{scored['metric']} on {scored['rows']} rows of {scored['set']}, "
-            f"hash {scored['hash'][:12]}"
-            if scored["set"]
-            else "none",
-        }
-    )
+    return {
+        "model": f"{model['name']} version {model['version']}, {model['source']}{revision}, "
+        f"hash {model['hash'][:12]}{origin}",
+        "hardware": _hardware(host),
+        "server": method["launch"],
+        "software": ", ".join(f"{name} {value}" for name, value in conditions.software.items()),
+        "workload": f"{load['rows']} rows of {load['inputs']} in rotation, {load['arrivals']} "
+        "arrivals; "
+        + ", ".join(f"{name} {shape}" for name, shape in load["shapes"].items())
+        + "".join(f"; {words}" for words in _traffic(load)),
+        "measurement": f"{method['load']} over {method['protocol']}, generator "
+        f"{method['generator']}; warm-up: {method['warmup']}; {method['duration']}",
+        "evaluation": f"{scored['metric']} on {scored['rows']} rows of {scored['set']}, "
+        f"hash {scored['hash'][:12]}"
+        if scored["set"]
+        else "none",
+    }

@@ -18,19 +18,19 @@ SHORTEST_PROBE_S = 2.0
 
 
 class Budget:
-    def __init__(
-        self,
-        study: Study,
-        spent_s: float = 0.0,
-        build_s: float = 0.0,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
+    def __init__(self, study: Study, clock: Callable[[], float] = time.monotonic) -> None:
         self._limits, self._target, self._clock = study.budget, study.goal, clock
-        self._origin = clock() - spent_s
-        self.build_seconds = self._earlier_builds = build_s
+        self._origin = clock()
+        self.build_seconds = self._earlier_builds = 0.0
+        self.excused_s = 0.0  # spent waiting for the store
+
+    def carry_on(self, spent_s: float, build_s: float) -> None:
+        self._origin -= spent_s
+        self.build_seconds += build_s
+        self._earlier_builds += build_s
 
     def spent(self) -> float:
-        return self._clock() - self._origin
+        return self._clock() - self._origin - self.excused_s
 
     def left(self) -> float:
         return self._limits.minutes * 60 - self.spent()
@@ -47,12 +47,12 @@ class Budget:
             self.build_seconds += taken
 
     def stop(
-        self, trials: Sequence[Trial], to_confirm: Sequence[Trial]
+        self, trials: Sequence[Trial], to_confirm: Sequence[Trial], pending: int = 0
     ) -> Literal["trials", "minutes"] | None:
         """Why there is no room for another trial, if so."""
-        if len(trials) >= self._limits.trials:
+        if len(trials) + pending >= self._limits.trials:
             return "trials"
-        if len(trials) == 1:
+        if len(trials) + pending <= 1 or not trials:
             return None  # the baseline alone answers nothing
         needed = sum(DEPLOYMENT_S + PROBES_TO_CONFIRM * self._probe_s(t) for t in to_confirm)
         reserve = min(needed, MOST_RESERVED * self._limits.minutes * 60)

@@ -31,12 +31,12 @@ class Climber:
             if self._space.holds(config)
         ]
 
-    def next_trial(self, trials: Sequence[Trial]) -> Trial | None:
-        """None when the search has converged."""
+    def next_trial(self, trials: Sequence[Trial], pending: Sequence[Config] = ()) -> Trial | None:
+        """None when the search has converged, but for what other workers have `pending`."""
         if not all(part.menus for part in self._space.parts.values()):
             return None
-        configs = chain(self._planned(trials), self._drawn(trials))
-        config = next((config for config in configs if is_open(config, trials)), None)
+        configs = chain(self._planned(trials), () if pending else self._drawn(trials))
+        config = next((c for c in configs if is_open(c, trials) and c not in pending), None)
         return Trial(trial=len(trials), config=config) if config else None
 
     def bar_rps(self, trial: Trial, trials: Sequence[Trial]) -> float:
@@ -68,7 +68,7 @@ class Climber:
     def _drawn(self, trials: Sequence[Trial]) -> Iterator[Config]:
         study, best = self._study, self._best(trials)
         planned = set(self._planned(trials))
-        since = trials[best.trial + 1 if best else 1 :]
+        since = [trial for trial in trials if trial.trial > (best.trial if best else 0)]
         if sum(trial.config not in planned for trial in since) < PATIENCE:
             parts, like = self._space.parts, best.config if best else None
             drawn = proposals(

@@ -133,7 +133,7 @@ def forecast_errors(trials: Sequence[Trial]) -> list[float]:
             continue
         low, high = sorted((predicted, found))
         # A bound is wrong only when it is passed.
-        known = trials[anchor].config
+        known = next(other.config for other in trials if other.trial == anchor)
         passed = found > MISS * predicted and known.execution == trial.config.execution
         if within_reach(trial.config, known) or passed:
             errors.append(high / low / excused if low else math.inf if high else 1.0)

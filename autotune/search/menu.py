@@ -95,12 +95,13 @@ def make_menu(given: Config, asked: Knobs, limits: Limits) -> tuple[Menu, list[s
         knobs = dict.fromkeys(KNOBS, (None,))
         kept = {"response_cache", "rate_limiter"} - limits.lacks
         return Menu(given, knobs, {k: v for k, v in settings.items() if k in kept}), []
-    settings = {
-        name: values
-        for name, values in settings.items()
-        if name not in limits.lacks and not (given.sequence_batching and is_the_batchers(name))
-    }
-    notes = []
+    unfit = [name for name in settings if given.sequence_batching and is_the_batchers(name)]
+    settings = {k: values for k, values in settings.items() if k not in (*limits.lacks, *unfit)}
+    notes = [
+        f"{name} is not tuned, since it is the dynamic batcher's"
+        for name in unfit
+        if name != "pad_batches"
+    ]
     batchers = list(filter(is_the_batchers, settings))
     if limits.cannot_batch and (asked.max_batch_size or asked.queue_delay_us or batchers):
         knobs["max_batch_size"] = knobs["queue_delay_us"] = (None,)

@@ -46,12 +46,14 @@ class Planner:
         self, space: Space, study: Study, pattern: Pattern, last_front: Sequence[Config] = ()
     ) -> None:
         self._space, self._study = space, study
+        self._pending: Sequence[Config] = ()
         self._forecaster = Forecaster(study.target, pattern)
         self._grid = list(dict.fromkeys(space.configs(GRID)))
         self._last_front = [space.nearest(c) for c in last_front if c.variant in space.variants]
 
-    def next_trial(self, trials: Sequence[Trial]) -> Trial | None:
-        """None when the search has converged."""
+    def next_trial(self, trials: Sequence[Trial], pending: Sequence[Config] = ()) -> Trial | None:
+        """None when the search has converged, but for what other workers have `pending`."""
+        self._pending = pending
         if not self._space.variants:
             return None
         choose = self._by_measurement if forecasts_miss(trials) else self._by_forecast
@@ -84,6 +86,11 @@ class Planner:
             left = [f for f in left if not same_layout(f.config, best)]
         return list(dict.fromkeys(found))
 
+    def _is_open(self, config: Config, trials: Sequence[Trial]) -> bool:
+        """A pending trial will tell of the other queue delays."""
+        delayed = (other.but(queue_delay_us=config.queue_delay_us) for other in self._pending)
+        return is_open(config, trials) and config not in delayed
+
     def _by_measurement(self, trials: Sequence[Trial]) -> Config | None:
         # What a batch size's own trial says of other instance counts is the least to assume.
         candidates = self._candidates(trials)
@@ -100,14 +107,14 @@ class Planner:
         around = [*self._neighbours(trials), *self._neighbours(trials, LINE)]
         # New batch sizes go first, at the instance count that promises most.
         line = list(self._space.neighbours(promising, LINE)) if promising else around
-        if size := self._next_size([c for c in line if is_open(c, trials)], trials):
+        if size := self._next_size([c for c in line if self._is_open(c, trials)], trials):
             return size
         if promising:
             return promising
         if around:
             return max(around, key=lambda c: min(self._space.apart(c, t.config) for t in trials))
         last_gain = max((t.trial for t in self._front(trials)), default=len(trials))
-        rest = (c for c in self._space.configs() if is_open(c, trials))
+        rest = (c for c in self._space.configs() if self._is_open(c, trials))
         further = chain(self._drawn(trials), rest) if len(trials) - last_gain <= PATIENCE else ()
         return next(iter(further), None)
 
@@ -152,7 +159,7 @@ class Planner:
             config
             for place, trial in enumerate(self._front(trials))
             for config in self._space.variations(trial.config, LINE)
-            if is_open(config, trials)
+            if self._is_open(config, trials)
             and not (place and {(config.label, *pair) for pair in config.settings.items()} <= seen)
         ]
 
@@ -164,21 +171,22 @@ class Planner:
         around = (
             c for trial in self._front(trials) for c in self._space.neighbours(trial.config, lines)
         )
-        return [config for config in around if is_open(config, trials)]
+        return [config for config in around if self._is_open(config, trials)]
 
     def _drawn(self, trials: Sequence[Trial]) -> Iterable[Config]:
         study = self._study
         parts = {"": self._space}
         drawn = proposals(parts, trials, study.objectives, study.target.headroom, study.seed)
-        return (each[""] for each in islice(drawn, MOST_DRAWS) if is_open(each[""], trials))
+        return (each[""] for each in islice(drawn, MOST_DRAWS) if self._is_open(each[""], trials))
 
     def _openings(self, trials: Sequence[Trial]) -> list[Config]:
         """Lower precisions come first: a short budget should find the likeliest gain."""
-        found = [config for config in self._last_front if is_open(config, trials)]
+        found = [config for config in self._last_front if self._is_open(config, trials)]
         for variant in sorted(self._space.variants, key=lambda v: v.precision in ("fp32", "tf32")):
             # The baseline's settings may be none of the space's, and then it says little of them.
             menu = self._space.menus[variant]
-            known = any(c.variant == variant for c in found) or any(
+            begun = (c for c in self._pending if c != self._space.baseline)
+            known = any(c.variant == variant for c in (*found, *begun)) or any(
                 t.trial or not menu.settings for t in _anchors(trials, variant.label)
             )
             candidates = [] if known else [c for c in self._grid if c.label == variant.label]
@@ -187,7 +195,7 @@ class Planner:
             if config is None and (first := opening(candidates, [], cores)):
                 # It may be the first value of a setting that fails.
                 config = opening(list(self._space.variations(first, LINE)), trials, cores)
-            found += [config] if config else []
+            found += [config] if config and config not in self._pending else []
         return found
 
     def _forecasts(
@@ -202,7 +210,7 @@ class Planner:
         forecasts = (
             forecast(config, anchors[config.label])
             for config in dict.fromkeys(configs)
-            if anchors[config.label] and is_open(config, trials)
+            if anchors[config.label] and self._is_open(config, trials)
         )
         return [f for f in forecasts if -f.point.values["memory"] <= most_mb[f.config.device]]
 

@@ -51,3 +51,9 @@ def choose_server(file: StudyFile, in_python: bool, wanted: frozenset[str]) -> C
     server = {"local": LocalServer, "docker": DockerServer}.get(launch)
     chosen = server(file, card) if server else EmbeddedServer(spec, card)
     return Choice(chosen, launch, reason, (note,) if note else ())
+
+
+def device_of(server: Server, on_gpu: bool) -> str:
+    """The name of its lock."""
+    gpu = server.site.gpu
+    return str(server.hardware.get("url") or (gpu.uuid if gpu and on_gpu else "the CPU"))

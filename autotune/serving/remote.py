@@ -3,8 +3,11 @@
 import os
 import re
 import ssl
+from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
+
+from pydantic import ValidationError
 
 from autotune.errors import BadInput
 from autotune.load.access import Access, Tls, tls_context
@@ -45,6 +48,20 @@ def reach(spec: ServerSpec, place: str = "server") -> Remote:
 
     metrics = other(spec.metrics_url, "metrics", "/metrics")
     return Remote(endpoint(spec.url), other(spec.grpc_url, "grpc"), metrics)
+
+
+def live_server(url: str, headers: Sequence[str]) -> Endpoint:
+    """From --reload and --header."""
+    pairs = dict(header.partition(":")[::2] for header in headers)
+    try:
+        return reach(ServerSpec(url=url, headers=pairs), "--reload").http
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = "--reload" if fault["loc"] == ("url",) else "--header"
+        cause = fault["ctx"]["error"]
+        raise BadInput(
+            place, cause.cause, cause.fix.replace("server.headers", "--header")
+        ) from None
 
 
 def _headers(spec: ServerSpec, place: str) -> tuple[tuple[tuple[str, str], ...], tuple[str, ...]]:

@@ -130,7 +130,10 @@ def wire_for(protocol: str, access: Access = OPEN, model: Model | None = None) -
     """Triton has no streams over HTTP."""
     streaming = model is not None and model.decoupled
     wire = grpc_wire(access, streaming) if streaming or protocol == "grpc" else http_wire(access)
-    return in_sequences(wire) if model and model.stateful else wire
+    if not (model and model.stateful):
+        return wire
+    controls = (c for b in model.sequencers for each in b.control_input for c in each.control)
+    return in_sequences(wire, any(pbtxt.is_text(control) for control in controls))
 
 
 def check_effective(asked: pbtxt.ModelConfig, effective: pbtxt.ModelConfig) -> None:

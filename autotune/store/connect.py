@@ -1,21 +1,34 @@
 """Opens a database, and brings its tables up to this release."""
 
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
-from autotune.errors import BadInput
+from autotune.errors import BadInput, install_command
 from autotune.store.tables import REVISION, VERSION_TABLE
 
 URL_FIX = "give a SQLAlchemy URL such as sqlite:///results.db, or a file's path"
+# Without these, a network that drops packets would hold a command for a quarter of an hour.
+LIBPQ = {"connect_timeout": 10, "tcp_user_timeout": 30_000, "keepalives_idle": 20}
+MIGRATING = 0x6175746F  # the number of a PostgreSQL lock
+SCRIPTS = Path(__file__).with_name("migrations")
 
 
 def parse_url(text: str) -> sa.URL:
     try:
-        return sa.make_url(text) if "://" in text else sa.URL.create("sqlite", database=text)
+        url = sa.make_url(text) if "://" in text else sa.URL.create("sqlite", database=text)
     except (sa.exc.ArgumentError, ValueError):
         raise BadInput("--store", "this is not a database URL", URL_FIX) from None
+    plain = url.drivername in ("postgres", "postgresql")
+    return url.set(drivername="postgresql+psycopg") if plain else url
+
+
+def shown(url: sa.URL) -> str:
+    """Without its password, which may also be in its query."""
+    return str(url.difference_update_query(["password", "sslpassword"]))
 
 
 def sqlite_file(url: sa.URL) -> Path | None:
@@ -23,21 +36,28 @@ def sqlite_file(url: sa.URL) -> Path | None:
 
 
 def connect(url: sa.URL) -> sa.Engine:
-    """Errors name the URL as `str` gives it, without its password."""
     try:
-        engine = sa.create_engine(url, pool_pre_ping=True)
+        own = url.get_driver_name().startswith("psycopg")
+        limits = {key: value for key, value in LIBPQ.items() if own and key not in url.query}
+        engine = sa.create_engine(url, pool_pre_ping=True, connect_args=limits)
     except (sa.exc.ArgumentError, ImportError) as error:
         fix = f"install its driver, or {URL_FIX}"
-        raise BadInput(url, f"this kind of database is not available: {error}", fix) from None
+        fix = install_command("postgres") if url.get_backend_name() == "postgresql" else fix
+        raise BadInput(
+            shown(url), f"this kind of database is not available: {error}", fix
+        ) from None
     if url.get_backend_name() == "sqlite":
         _make_transactional(engine)
     try:
         with engine.begin() as connection:
-            _migrate(connection, url)
+            current = _revision(connection, url) == REVISION
+        if not current:
+            with engine.execution_options(begin="BEGIN IMMEDIATE").begin() as connection:
+                _migrate(connection, url)
     except sa.exc.DBAPIError as error:
         engine.dispose()
         fix = "check that it is a database, within reach and writable; or name another with --store"
-        raise BadInput(url, f"cannot open the store: {error.orig}", fix) from None
+        raise BadInput(shown(url), f"cannot open the store: {error.orig}", fix) from None
     return engine
 
 
@@ -52,24 +72,44 @@ def _make_transactional(engine: sa.Engine) -> None:
 
     @sa.event.listens_for(engine, "begin")
     def begin(connection: sa.Connection) -> None:
-        connection.exec_driver_sql("BEGIN")
+        connection.exec_driver_sql(connection.get_execution_options().get("begin", "BEGIN"))
+
+
+def _revision(connection: sa.Connection, url: sa.URL) -> str | None:
+    if not sa.inspect(connection).has_table(VERSION_TABLE):
+        return None
+    query = sa.select(sa.column("version_num", sa.String)).select_from(sa.table(VERSION_TABLE))
+    found: str | None = connection.scalar(query)
+    if found is not None and found > REVISION:
+        cause = f"a newer autotune wrote this store (format {found}; this one reads {REVISION})"
+        raise BadInput(shown(url), cause, "upgrade autotune")
+    return found
 
 
 def _migrate(connection: sa.Connection, url: sa.URL) -> None:
-    found = None
-    if sa.inspect(connection).has_table(VERSION_TABLE):
-        found = connection.scalar(
-            sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE))
-        )
+    """In one transaction, and by one process at a time."""
+    if url.get_backend_name() == "postgresql":
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(MIGRATING)))
+    found = _revision(connection, url)
     if found == REVISION:
         return
-    if found is not None and found > REVISION:
-        cause = f"a newer autotune wrote this store (format {found}; this one reads {REVISION})"
-        raise BadInput(url, cause, "upgrade autotune")
-
+    if found is not None:
+        _back_up(connection, url, found)
     from alembic import command, config  # slow to import, and seldom needed
 
     settings = config.Config(attributes={"connection": connection})
-    scripts = str(Path(__file__).with_name("migrations"))
-    settings.set_main_option("script_location", scripts.replace("%", "%%"))
+    settings.set_main_option("script_location", str(SCRIPTS).replace("%", "%%"))
     command.upgrade(settings, "head")
+
+
+def _back_up(connection: sa.Connection, url: sa.URL, revision: str) -> None:
+    if file := sqlite_file(url):
+        backup = f"{file}.{revision}.backup"
+        with closing(sqlite3.connect(file)) as source, closing(sqlite3.connect(backup)) as copy:
+            source.backup(copy)
+        return
+    quote = connection.dialect.identifier_preparer.quote
+    for table in sa.inspect(connection).get_table_names():
+        if table.startswith("autotune_") and not table.startswith("autotune_backup_"):
+            backup = quote(table.replace("autotune_", f"autotune_backup_{revision}_", 1))
+            connection.exec_driver_sql(f"CREATE TABLE {backup} AS SELECT * FROM {quote(table)}")

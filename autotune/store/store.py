@@ -1,17 +1,27 @@
 """Reads and writes runs. Each call is one transaction, committed when it returns."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Self
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self
 
 import sqlalchemy as sa
 
-from autotune.errors import AutotuneError, BadInput, suggest
-from autotune.store.connect import connect, parse_url, sqlite_file
-from autotune.store.tables import front, runs, trials
-from autotune.study.words import Run, Trial
+from autotune.errors import BadInput, suggest
+from autotune.store.connect import connect, parse_url, shown, sqlite_file
+from autotune.store.database import Database
+from autotune.store.rows import read_runs, read_trials, run_row, write_run, write_trial
+from autotune.store.seat import attended
+from autotune.store.tables import exports, runs
+from autotune.study.words import Run, Trial, digest
 
-COLUMNS_ONLY = {"run", "conditions", "front"}
+
+@dataclass(frozen=True)
+class Start:
+    """The store as a command found it. The runs that began since are its fellows'."""
+
+    last_run: int
+    unfinished: tuple[int, ...]  # that it may carry on
 
 
 class Store:
@@ -22,44 +32,61 @@ class Store:
         if file and create:
             file.parent.mkdir(parents=True, exist_ok=True)
         absent = file is not None and not file.exists() and not create
-        self._engine = connect(sa.URL.create("sqlite") if absent else self.url)
+        self.database = Database(self.url, connect(sa.URL.create("sqlite") if absent else self.url))
+        self._transact = self.database.transact
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._engine.dispose()
+        self.database.engine.dispose()
+
+    @property
+    def id(self) -> str:
+        file = sqlite_file(self.url)
+        return digest(file.resolve() if file else shown(self.url))[:16]
 
     def add(self, run: Run) -> Run:
-        with self._transaction() as connection:
-            insert = runs.insert().values(_run_row(run)).returning(runs.c.run)
-            return run.but(run=connection.execute(insert).scalar_one())
+        return self._transact(lambda connection: _insert(connection, run))
+
+    def start(self, study: str, fresh: bool) -> Start:
+        def read(connection: sa.Connection) -> Start:
+            unfinished = (runs.c.study == study) & (runs.c.status != "finished")
+            found = () if fresh else connection.scalars(sa.select(runs.c.run).where(unfinished))
+            numbers = tuple(found)
+            return Start(connection.scalar(sa.select(sa.func.max(runs.c.run))) or 0, numbers)
+
+        return self._transact(read, alone=True)
+
+    def join(self, new: Run, start: Start) -> Run:
+        """The unchanged study's last run, if that was under way or has begun since; else `new`."""
+
+        def find_or_add(connection: sa.Connection) -> Run:
+            alike = (runs.c.study == new.study) & (runs.c.fingerprint == new.fingerprint)
+            for last in read_runs(connection, alike, 1):
+                if last.run > start.last_run or last.run in start.unfinished:
+                    return last
+            return _insert(connection, new)
+
+        return self._transact(find_or_add, alone=True)
 
     def save(self, run: Run, trial: Trial | None = None) -> None:
-        """The run and its front, with a trial that has just ended or been confirmed."""
-        with self._transaction() as connection:
-            connection.execute(runs.update().where(runs.c.run == run.run).values(_run_row(run)))
-            connection.execute(front.delete().where(front.c.run == run.run))
-            for rank, entry in enumerate(run.front, 1):
-                connection.execute(front.insert().values(_trial_row(run, entry) | {"rank": rank}))
+        def write(connection: sa.Connection) -> None:
+            write_run(connection, run)
             if trial:
-                key = (trials.c.run == run.run) & (trials.c.trial == trial.trial)
-                row = _trial_row(run, trial) | {"status": trial.status, "reason": trial.reason}
-                connection.execute(trials.delete().where(key))
-                connection.execute(trials.insert().values(row))
+                write_trial(connection, run.run, trial)
 
-    def runs(self, study: str | None = None) -> list[Run]:
+        self._transact(write)
+
+    def runs(self, study: str | None = None, since: int = 0) -> list[Run]:
         """Oldest first."""
-        return self._select(sa.true() if study is None else runs.c.study == study)[::-1]
+        named = sa.true() if study is None else runs.c.study == study
+        return self._select(named & (runs.c.run >= since))[::-1]
 
-    def unfinished(self, study: str, fingerprint: str) -> Run | None:
-        """The unchanged study's last run, if that did not finish."""
-        last = self._select((runs.c.study == study) & (runs.c.fingerprint == fingerprint), 1)
-        return last[0] if last and last[0].status != "finished" else None
-
-    def last_front(self, study: str) -> tuple[Trial, ...]:
-        last = self._select((runs.c.study == study) & (runs.c.status == "finished"), 1)
-        return last[0].front if last else ()
+    def finished(self, study: str, most: int, before: int | None = None) -> list[Run]:
+        """Newest first."""
+        earlier = sa.true() if before is None else runs.c.run < before
+        return self._select((runs.c.study == study) & (runs.c.status == "finished") & earlier, most)
 
     def find(self, study: str, number: int | None = None) -> Run:
         """By default the latest finished run."""
@@ -70,75 +97,51 @@ class Store:
         if others := self._select(named, 10):
             cause = "no run of it has finished" if number is None else f"it has no run {number}"
             listed = ", ".join(f"{run.run} ({run.status})" for run in others)
-            raise BadInput(study, cause, f"run the study, or give --run one of: {listed}")
-        with self._transaction() as connection:
-            names = list(connection.scalars(sa.select(runs.c.study).distinct()))
+            raise BadInput(study, cause, f"run the study, or name one of these runs: {listed}")
+        names = self._transact(lambda c: list(c.scalars(sa.select(runs.c.study).distinct())))
         fix = (
             suggest(study, names)
             if names
             else "run the study, go to the folder where it ran, or name its store with --store"
         )
-        raise BadInput(study, f"there is no study of this name in {self.url}", fix)
+        raise BadInput(study, f"there is no study of this name in {shown(self.url)}", fix)
 
     def trials(self, run: Run) -> list[Trial]:
-        query = sa.select(trials.c.record).where(trials.c.run == run.run).order_by(trials.c.trial)
-        with self._transaction() as connection:
-            return [Trial.model_validate(record) for record in connection.scalars(query)]
+        """After a prune, only its baseline and its front."""
+        kept = {trial.trial: trial for trial in (run.baseline, *run.front) if trial}
+        journal = self._transact(lambda connection: read_trials(connection, run.run))
+        every = kept | {trial.trial: trial for trial in journal}
+        return [every[number] for number in sorted(every)]
 
     def trial(self, run: Run, number: int) -> Trial:
-        known = {trial.trial: trial for trial in (*self.trials(run), *run.front)}
-        if number not in known:
-            fix = "'autotune trials' lists the ones that it has"
-            raise BadInput(f"--trial {number}", f"run {run.run} has no such trial", fix)
-        return known[number]
+        for trial in self.trials(run):
+            if trial.trial == number:
+                return trial
+        fix = "'autotune trials' lists the ones that it has"
+        raise BadInput(f"--trial {number}", f"run {run.run} has no such trial", fix)
+
+    def note_export(self, run: Run, trial: Trial, path: Path, canary: bool) -> None:
+        row = {"run": run.run, "trial": trial.trial, "path": str(path), "canary": canary}
+        insert = exports.insert().values(exported_at=datetime.now(UTC), **row)
+        self._transact(lambda connection: connection.execute(insert))
+
+    def last_export(self, study: str) -> Path | None:
+        query = sa.select(exports.c.path).join(runs).where(runs.c.study == study, ~exports.c.canary)
+        path = self._transact(lambda c: c.scalar(query.order_by(exports.c.export.desc()).limit(1)))
+        return Path(path) if path else None
 
     def _select(self, condition: sa.ColumnElement[bool], most: int | None = None) -> list[Run]:
-        """Newest first."""
-        chosen = sa.select(runs).where(condition).order_by(runs.c.run.desc()).limit(most)
-        with self._transaction() as connection:
-            rows = connection.execute(chosen).all()
-            fronts: dict[int, list[Any]] = {row.run: [] for row in rows}
-            within = front.c.run.in_(chosen.with_only_columns(runs.c.run))
-            entries = sa.select(front.c.run, front.c.record).where(within).order_by(front.c.rank)
-            for number, record in connection.execute(entries):
-                fronts.setdefault(number, []).append(record)
-        return [
-            Run.model_validate(
-                row.record
-                | {"run": row.run, "conditions": row.conditions, "front": fronts[row.run]}
-            )
-            for row in rows
-        ]
+        """A run whose workers were all killed had no time to say so."""
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sa.Connection]:
-        try:
-            with self._engine.begin() as connection:
-                yield connection
-        except sa.exc.DBAPIError as error:
-            fix = "check the database and the free disk space; the same command then carries on"
-            raise AutotuneError(self.url, f"the store failed: {error.orig}", fix) from None
+        def read(connection: sa.Connection) -> list[Run]:
+            found = read_runs(connection, condition, most)
+            running = {run.run for run in found if run.status == "running"}
+            left = running - attended(connection) if running else running
+            return [run.but(status="interrupted") if run.run in left else run for run in found]
+
+        return self._transact(read)
 
 
-def _run_row(run: Run) -> dict[str, Any]:
-    plain = ("study", "fingerprint", "status", "started_at", "finished_at")
-    return {name: getattr(run, name) for name in plain} | {
-        "conditions": run.conditions.model_dump(mode="json"),
-        "record": run.model_dump(mode="json", exclude=COLUMNS_ONLY),
-    }
-
-
-def _trial_row(run: Run, trial: Trial) -> dict[str, Any]:
-    knobs = trial.config.model_dump(include=set(front.columns.keys()))
-    return knobs | {
-        "run": run.run,
-        "trial": trial.trial,
-        "config_id": trial.config_id,
-        "throughput_rps": trial.throughput_rps,
-        "p99_ms": trial.latency_ms and trial.latency_ms.p99,
-        "quality_delta": trial.quality.delta,
-        "quality_verdict": trial.quality.verdict,
-        "gpu_memory_mb": trial.gpu_memory_mb,
-        "host_memory_mb": trial.host_memory_mb,
-        "record": trial.model_dump(mode="json"),
-    }
+def _insert(connection: sa.Connection, run: Run) -> Run:
+    insert = runs.insert().values(run_row(run)).returning(runs.c.run)
+    return run.but(run=connection.execute(insert).scalar_one())

@@ -7,6 +7,7 @@ from typing import Any
 
 from sqlalchemy import (
     JSON,
+    Boolean,
     Column,
     DateTime,
     Float,
@@ -78,4 +79,28 @@ trials = Table(
 # Whole copies, so that a front outlives its journal.
 front = Table(
     "autotune_front", metadata, *_trial_columns(), Column("rank", Integer, nullable=False)
+)
+
+# A row for each process that is on a run, or was when it died.
+workers = Table(
+    "autotune_workers",
+    metadata,
+    Column("worker", String(32), primary_key=True),
+    Column("run", Integer, ForeignKey(runs.c.run), nullable=False),
+    Column("machine", String(100), nullable=False),
+    Column("pid", Integer, nullable=False),
+    Column("beat_at", DateTime(timezone=True), nullable=False),
+    Column("trial", Integer),
+    Column("record", JSON(none_as_null=True)),
+)
+
+exports = Table(
+    "autotune_exports",
+    metadata,
+    Column("export", Integer, primary_key=True),
+    Column("run", Integer, ForeignKey(runs.c.run), nullable=False),
+    Column("trial", Integer, nullable=False),
+    Column("path", Text, nullable=False),
+    Column("canary", Boolean, nullable=False),
+    Column("exported_at", DateTime(timezone=True), nullable=False),
 )

@@ -136,6 +136,8 @@ def _explain(fault: ErrorDetails, key: str) -> tuple[str, str]:
             return f"{fault['input']!r} is not valid here", "write true or false"
         case "extra_forbidden":
             return "unknown key", suggest(str(fault["loc"][-1]), _keys_under(fault["loc"][:-1]))
+        case "less_than" if fault.get("ctx", {}).get("lt") == 1:
+            return f"{fault['input']!r} is not a share", "write it like 30% or 0.3"
         case "missing":
             example = EXAMPLES.get(key) or EXAMPLES.get(key.split(".")[-1], key)
             return "this key is required", f"add a line such as '{example}'"

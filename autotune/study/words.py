@@ -325,6 +325,12 @@ class Artifact(Record):
     requirements: tuple[str, ...]
     config_pbtxt: str
     members: dict[str, "Artifact"] = {}  # each before any that calls it
+    examples: str | None = None  # the cache's key of some requests, with its answers
+
+    @property
+    def cache_keys(self) -> set[str]:
+        own = (each.variant_key for each in (self, *self.members.values()))
+        return {*own, *filter(None, [self.examples])}
 
 
 class ExpectedLoad(Record):
@@ -378,6 +384,7 @@ class Trial(Observed):
     artifact: Artifact | None = None
     seconds: float = 0.0
     confirmed_at: datetime | None = None
+    worker: str | None = None  # the host and process that last measured it
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -444,6 +451,7 @@ class Run(Record):
     status: RunStatus = "running"
     fingerprint: str  # equal for runs that may share trials
     model_path: str  # where the study's model was, which an export must not touch
+    member_paths: tuple[str, ...] = ()
     spec: dict[str, Any]  # the study, with its defaults filled in
     started_at: datetime
     finished_at: datetime | None = None
@@ -459,4 +467,7 @@ class Run(Record):
     untried: tuple[Config, ...] = ()
     nearest_miss: NearestMiss | None = None
     baseline: Trial | None = None
+    deployed: Trial | None = (
+        None  # in a nightly run. Its number is -1 unless it is one of the trials
+    )
     front: tuple[Trial, ...] = ()

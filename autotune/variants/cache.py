@@ -4,8 +4,10 @@ The model as given is copied in too. So the server never touches the user's file
 has the bytes that were measured, whatever has become of the original.
 """
 
+import contextlib
 import shutil
 import uuid
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,8 +45,10 @@ def keep(scratch: Path, variant: Variant, destination: Path) -> None:
     entry = scratch / "entry"
     record = Entry(variant=variant, files=hashes(files_under(entry / "model")))
     (entry / "variant.json").write_text(record.model_dump_json(indent=2))
-    shutil.rmtree(destination, ignore_errors=True)
-    entry.rename(destination)
+    if intact_files(destination) is None:  # else another worker was first, and may be serving it
+        shutil.rmtree(destination, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            entry.rename(destination)
 
 
 def intact_files(entry: Path) -> dict[str, str] | None:
@@ -53,3 +57,24 @@ def intact_files(entry: Path) -> dict[str, str] | None:
         return recorded if hashes(files_under(entry / "model")) == recorded else None
     except (OSError, ValueError):
         return None
+
+
+def mark_used(cache: Path, store: str, keys: Iterable[str]) -> None:
+    """Several stores may share a cache, and a prune of one must spare what the others refer to."""
+    for key in keys:
+        with contextlib.suppress(FileNotFoundError):
+            (cache / key / f"used-by-{store}").touch()
+
+
+def sweep(cache: Path, store: str, wanted: Collection[str], dry_run: bool) -> tuple[int, int]:
+    """Removes the entries that nothing refers to. Returns their number and their bytes."""
+    count = size = 0
+    for entry in (path for path in cache.glob("*") if path.is_dir() and path.name not in wanted):
+        own = entry / f"used-by-{store}"
+        if not dry_run:
+            own.unlink(missing_ok=True)
+        if set(entry.glob("used-by-*")) <= {own}:
+            count, size = count + 1, size + sum(f.lstat().st_size for f in entry.rglob("*"))
+            if not dry_run:
+                shutil.rmtree(entry)
+    return count, size

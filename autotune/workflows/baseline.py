@@ -55,7 +55,7 @@ def open_lab(job: Prepared, cache: Path) -> Lab:
         for name, member in job.members.items()
         if name in job.study.shared_with
     }
-    return Lab(job.study, deployer, Scorer(job.model, rows, job.judge), neighbours)
+    return Lab(job.study, deployer, Scorer(job.model, rows, job.judge), neighbours, cache)
 
 
 def stored_deployer(job: Prepared, trial: Trial, cache: Path) -> Deployer:
@@ -90,7 +90,9 @@ def baseline_must_work(job: Prepared, lab: Lab) -> Iterator[None]:
         if re.search(r"(?i)model.* is not (ready|found)|unknown model|not available", str(error)):
             cause = f"the model calls one that is not being served: {error}"
             raise BadInput(
-                job.file.place("members"), cause, "list its folder's name here"
+                job.file.place("members"),
+                cause,
+                "list its folder's name here; one version of it is served, by default its highest",
             ) from None
         raise BadInput(
             job.file.place("workload.inputs" if own_inputs else "quality.data"),

@@ -15,11 +15,11 @@ TRIED_ROWS = 8
 
 def check(file: StudyFile, home: Home) -> Plan:
     job = prepare(file)
-    with home.store():  # opening it is the check
-        lab = open_lab(job, home.variants)
     space = job.space
-    with baseline_must_work(job, lab), lab.deployed(space.baseline) as rig:
-        lab.scorer.rehearse(rig, TRIED_ROWS)
+    with home.store(), home.measuring(job):  # opening the store is its check
+        lab = open_lab(job, home.variants)
+        with baseline_must_work(job, lab), lab.deployed(space.baseline) as rig:
+            lab.scorer.rehearse(rig, TRIED_ROWS)
     return Plan(
         study=job.study.name,
         baseline=space.baseline,

@@ -30,12 +30,16 @@ def conditions(job: Prepared, duration: str, headroom: float | None = None) -> C
             "source": model.source,
             "revision": model.revision,
             "origin": model.graph and model.graph.origin,
-            "hash": model.hash,
+            "hash": job.hash,
             "config_hash": digest(pbtxt.text(model.config)),
             "variants": {
                 variant.name: digest([own.hash, pbtxt.text(own.config)])
                 for variant, own in job.own_variants.items()
             },
+            "has_bls": any(
+                each.calls and each.backend == "python"
+                for each in (model, *(member.model for member in job.members.values()))
+            ),
             "members": {
                 name: digest([member.model.hash, pbtxt.text(member.model.config)])
                 for name, member in job.members.items()

@@ -1,17 +1,46 @@
 """autotune export: a run's winner into a model repository."""
 
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from autotune.errors import AutotuneError, BadInput, NothingMeetsStudy
-from autotune.export.folder import write_folder
+from autotune.export.folder import Package
 from autotune.export.native import native_warnings
-from autotune.export.repository import install, refuse_source
+from autotune.export.repository import opened, refuse_source
+from autotune.export.swapping import swap_in
 from autotune.model import pbtxt
-from autotune.model.knobs import is_rate_limited
+from autotune.model.knobs import config_diff, is_rate_limited
+from autotune.search.picking import picked
+from autotune.serving.triton import Endpoint
+from autotune.store.store import Store
 from autotune.study.words import Run, Trial
 from autotune.workflows.home import Home
+from autotune.workflows.rehearsal import rehearse
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Of what to export. By default the winner of the latest finished run."""
+
+    run: int | None = None
+    trial: int | None = None
+    pick: str | None = None
+    rps: float | None = None
+
+
+@dataclass(frozen=True)
+class Manner:
+    native: bool = False
+    alias: str | None = None
+    dry_run: bool = False
+    verify: bool = True
+    reload: Endpoint | None = None
+    overrides: Sequence[str] = ()  # of the scratch server's keys
+    wait_s: float = 0
 
 
 @dataclass(frozen=True)
@@ -21,74 +50,142 @@ class Exported:
     folder: Path
     replaced: Path | None
     as_measured: bool
+    members: list[str]
+    diff: str
+    requirements: tuple[str, ...]
     warnings: tuple[str, ...]
 
 
-def export(
-    study: str,
-    repository: Path,
-    home: Home,
-    run_number: int | None,
-    trial_number: int | None,
-    native: bool = False,
-) -> Exported:
-    with home.store() as store:
-        run = store.find(study, run_number)
-        if trial_number is not None:
-            trial = store.trial(run, trial_number)
-        elif run.front:
-            trial = run.front[0]
-        elif run.nearest_miss:
-            cause = f"no config of run {run.run} meets the study"
-            raise NothingMeetsStudy(study, cause, run.nearest_miss.relax)
-        else:
-            raise BadInput(study, f"run {run.run} has no winner yet", "run the study to its end")
-    if not trial.feasible:
-        cause = f"it does not meet the study: {trial.reason}"
-        raise BadInput(f"--trial {trial.trial}", cause, "choose one that 'autotune front' lists")
+def export(study: str, repository: Path, home: Home, choice: Choice, manner: Manner) -> Exported:
+    with home.store() as store, home.using_cache():
+        run = store.find(study, choice.run)
+        trial = _chosen(store, run, choice)
+        package = Package(run, trial, home.variants, manner.native, manner.alias)
+        _check(package, repository, home)
+        names, target = (
+            {package.name(part): part for part in package.artifacts},
+            repository / package.name(),
+        )
+        try:
+            if manner.dry_run:
+                with tempfile.TemporaryDirectory() as scratch:
+                    staged = {name: Path(scratch, name) for name in names}
+                    for name, part in names.items():
+                        package.write(staged[name], part)
+                    diff, replaced = _diff(package, repository, staged), None
+            else:
+                with opened(repository, home.replaced) as into:
+                    staged = {
+                        n: into.stage(n, partial(package.write, part=p)) for n, p in names.items()
+                    }
+                    diff = _diff(package, repository, staged)
+                    if manner.verify:
+                        rehearse(package, staged, manner.overrides, manner.wait_s)
+                    # First, so that no kill can leave an export that a prune does not know of.
+                    store.note_export(run, trial, target.absolute(), manner.alias is not None)
+                    replaced = swap_in(into, staged, manner.reload)[target.name]
+        except OSError as error:
+            fix = "check the permissions and the free space there, then export again"
+            raise AutotuneError(target, f"cannot write it: {error}", fix) from None
+    as_measured = not any(map(package.converts, package.artifacts))
+    pins = {
+        pin
+        for p, a in package.artifacts.items()
+        if not package.converts(p)
+        for pin in a.requirements
+    }
+    warnings = tuple(dict.fromkeys(_warnings(package)))
+    return Exported(
+        run,
+        trial,
+        target,
+        replaced,
+        as_measured,
+        list(names)[:-1],
+        diff,
+        tuple(sorted(pins)),
+        warnings,
+    )
+
+
+def _chosen(store: Store, run: Run, choice: Choice) -> Trial:
+    if choice.trial is not None:
+        if choice.pick or choice.rps:
+            raise BadInput("--pick", "--trial has already chosen", "keep one of the two")
+        trial = store.trial(run, choice.trial)
+        if not trial.feasible:
+            cause = f"it does not meet the study: {trial.reason}"
+            raise BadInput(
+                f"--trial {trial.trial}", cause, "choose one that 'autotune front' lists"
+            )
+        return trial
+    if run.nearest_miss:
+        cause = f"no config of run {run.run} meets the study"
+        raise NothingMeetsStudy(run.study, cause, run.nearest_miss.relax)
+    if not run.front:
+        raise BadInput(run.study, f"run {run.run} has no winner yet", "run the study to its end")
+    if choice.pick or choice.rps is not None:
+        return picked(run, choice.pick or "cost", choice.rps)
+    return run.front[0]
+
+
+def _check(package: Package, repository: Path, home: Home) -> None:
     if repository.exists() and not repository.is_dir():
         raise BadInput(repository, "this is a file", "name the folder of a model repository")
-
-    target = repository / run.conditions.model["name"]
-    refuse_source(target, Path(run.model_path))
-    if home.folder.resolve().is_relative_to(target.resolve()) or Path.cwd().is_relative_to(
-        target.resolve()
-    ):
-        cause = "this folder holds the current one, or autotune's state"
-        raise BadInput(target, cause, "export to another repository")
-    convert = native and trial.config.runtime == "runner"
-    write = partial(write_folder, run=run, trial=trial, cache=home.variants, convert=convert)
-    try:
-        for name in trial.artifact.members if trial.artifact else ():
-            install(repository / name, partial(write, member=name), home.replaced)
-        replaced = install(target, write, home.replaced)
-    except OSError as error:
-        fix = "check the permissions and the free space there, then export again"
-        raise AutotuneError(target, f"cannot write it: {error}", fix) from None
-    warnings = (*_warnings(run, trial), *(native_warnings(trial.config) if convert else ()))
-    return Exported(run, trial, target, replaced, not convert, warnings)
+    if package.alias is not None:
+        if not re.fullmatch(r"\w[\w.-]{0,99}", package.alias, re.ASCII):
+            raise BadInput("--as", "this cannot be a model's name", "use letters, digits and _.-")
+        if package.alias in (package.run.conditions.model["name"], *package.artifacts):
+            raise BadInput("--as", "this is the live model's own name", "choose another")
+        if package.run.conditions.model["has_bls"]:
+            cause = "a BLS model would go on calling the live members, by the names in its code"
+            raise BadInput("--as", cause, "export to another repository")
+    for target in (repository / package.name(part) for part in package.artifacts):
+        for source in (package.run.model_path, *package.run.member_paths):
+            refuse_source(target, Path(source))
+        if any(p.resolve().is_relative_to(target.resolve()) for p in (home.folder, Path.cwd())):
+            cause = "this folder holds the current one, or autotune's state"
+            raise BadInput(target, cause, "export to another repository")
 
 
-def _warnings(run: Run, trial: Trial) -> tuple[str, ...]:
-    warnings = []
+def _diff(package: Package, repository: Path, staged: dict[str, Path]) -> str:
+    """From the config that is there; or, where there is none, from the baseline's."""
+    baseline, text = package.run.baseline, ""
+    for part in package.artifacts:
+        name, before, label = package.name(part), "", "the baseline"
+        if (live := repository / name / "config.pbtxt").is_file():
+            before, label = live.read_text(encoding="utf-8-sig", errors="replace"), str(live)
+        elif baseline and baseline.artifact:
+            before = baseline.artifact.members.get(part, baseline.artifact).config_pbtxt
+        now = (staged[name] / "config.pbtxt").read_text(encoding="utf-8")
+        text += config_diff(before, now, label, f"{name}/config.pbtxt")
+    return text
+
+
+def _warnings(package: Package) -> Iterator[str]:
+    run, trial = package.run, package.trial
     if trial.status != "confirmed":
-        warnings.append(f"trial {trial.trial} was not confirmed on a fresh schedule")
-    if trial.config.largest_batch > 1 and trial.quality.batched is None:
-        warnings.append("its own answers were not checked under concurrent load")
+        yield f"trial {trial.trial} was not confirmed on a fresh schedule"
+    if trial.config.most_merged > 1 and trial.quality.batched is None:
+        yield "its own answers were not checked under concurrent load"
     if trial.quality.verdict != "pass":
-        warnings.append(f"its quality is {trial.quality.verdict}")
-    if trial.config.backend == "tensorrt":
-        warnings.append("a plan loads only on the kind of GPU, and the TensorRT, that built it")
-    served = pbtxt.parse(trial.artifact.config_pbtxt if trial.artifact else "")
-    built = trial.config.backend == "tensorrt" and trial.config.precision and not trial.config.name
-    if built and any(-1 in tensor.dims for tensor in served.input):
-        warnings.append("the plan takes only the range of shapes that the study's data had")
-    if is_rate_limited(served):
-        warnings.append("its rate limiter needs a server with --rate-limit=execution_count")
+        yield f"its quality is {trial.quality.verdict}"
     for setting in run.spec.get("server", {}).get("backend_config", ()):
-        warnings.append(f"it was measured with --backend-config={setting}")
-    size = trial.config.max_batch_size
-    given = run.baseline.config.max_batch_size if run.baseline else size
-    if size and (size < given or not given):
-        warnings.append(f"a request that carries more than {size} row(s) will now be refused")
-    return tuple(warnings)
+        yield f"it was measured with --backend-config={setting}"
+    for part, artifact in package.artifacts.items():
+        config, served = trial.config.parts[part], pbtxt.parse(artifact.config_pbtxt)
+        if config.backend == "tensorrt":
+            yield "a plan loads only on the kind of GPU, and the TensorRT, that built it"
+            if config.precision and not config.name and any(-1 in t.dims for t in served.input):
+                yield "the plan takes only the range of shapes that the study's data had"
+        if is_rate_limited(served):
+            yield "its rate limiter needs a server with --rate-limit=execution_count"
+        if config.response_cache:
+            yield "its response cache needs a server with --cache-config=local,size=BYTES"
+        size = config.max_batch_size
+        given = run.baseline.config.parts[part].max_batch_size if run.baseline else size
+        if size and (size < given or not given):
+            to = f" to {part}" if part else ""
+            yield f"a request{to} that carries more than {size} row(s) will now be refused"
+        if package.converts(part):
+            yield from native_warnings(config)

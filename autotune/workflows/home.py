@@ -2,13 +2,18 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from autotune.errors import AutotuneError
+from autotune.hardware.locks import holding
 from autotune.store.store import Store
+
+if TYPE_CHECKING:  # slow to import, and reading a run needs none of it
+    from autotune.workflows.prepare import Prepared
 
 
 @dataclass(frozen=True)
@@ -28,19 +33,27 @@ class Home:
         return Store(self.store_url or str(self.folder / "autotune.db"), create)
 
     @contextmanager
-    def measuring(self, study: str) -> Iterator[None]:
-        """Two commands that measured at once would each find the other's load in its figures."""
+    def using_cache(self, alone: bool = False) -> Iterator[None]:
+        """A prune must be alone, since a command may have built what no store refers to yet."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / "measuring.lock").open("a+") as lock:
-            lock.seek(0)
+        with (self.folder / "cache.lock").open("a") as lock:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
             except BlockingIOError:
-                cause = f"{lock.read() or 'another command'} is using the machine"
-                raise AutotuneError(self.folder, cause, "wait for it to end") from None
-            lock.truncate()
-            print(f"process {os.getpid()}, on the study '{study}',", end="", file=lock, flush=True)
+                cause = "another command is using its variants"
+                raise AutotuneError(self.folder, cause, "prune when that has ended") from None
             yield
+
+    @contextmanager
+    def measuring(
+        self, job: "Prepared", wait_s: float = 0, note: Callable[[str], None] = lambda _: None
+    ) -> Iterator[None]:
+        """Two commands that measured at once would each find the other's load in its figures."""
+        with ExitStack() as stack:
+            for device in job.devices:
+                stack.enter_context(holding(device, job.study.name, wait_s, note))
+            with self.using_cache():
+                yield
 
 
 def find_home(store_url: str | None = None) -> Home:

@@ -50,7 +50,7 @@ def init(model: str, output: Path | None, overrides: Sequence[str], home: Home) 
         apply_override(override, values, places)
     patient = {"target": {"p99_ms": LONE_REQUEST_MS}}
     job = prepare(make_study(patient | copy.deepcopy(values), places, path))
-    with home.measuring(job.study.name):
+    with home.measuring(job):
         lab = open_lab(job, home.variants)
         with baseline_must_work(job, lab), lab.deployed(job.space.baseline) as rig:
             lone_ms = idle(rig).latency_ms

@@ -50,7 +50,7 @@ def measure(
             warnings.append(f"the server's last words: {words}")
         return found
 
-    with home.measuring(job.study.name):
+    with home.measuring(job):
         if trial_number is None:
             if run_number is not None:
                 raise BadInput("--run", "it only says which run --trial is in", "add --trial N")
@@ -98,6 +98,6 @@ def _stored_trial(job: Prepared, home: Home, run_number: int | None, number: int
         run = store.find(job.study.name, run_number)
         trial = store.trial(run, number)
     again = "run the study again"
-    if run.conditions.model["hash"] != job.model.hash:
+    if run.conditions.model["hash"] != job.hash:
         raise BadInput(job.file.place("model"), f"it has changed since run {run.run}", again)
     return trial

@@ -90,6 +90,15 @@ def fit_member(file: StudyFile, model: Model, site: Site, judged: bool, carried:
     fitted, notes = fit_space(
         file, asked, subject, variants, [], site, data, not neighbour, carried
     )
+    own = space.members.get(name) if space else None
+    if own and model.backend == "ensemble":
+        notes.append("an ensemble has no knobs of its own: name its steps")
+    if (own and own.response_cache) or (
+        study.workload.repeats and model.config.response_cache.enable
+    ):
+        notes.append(
+            "its response cache is off, since only that of the study's own model is measured"
+        )
     if neighbour and not neighbour.inputs:
         notes.append(f"its requests are generated: set shared_with.{name}.inputs")
     return Member(
@@ -97,7 +106,7 @@ def fit_member(file: StudyFile, model: Model, site: Site, judged: bool, carried:
         data,
         fitted,
         tuple(out.but(member=name) for out in left_out if model.convertible),
-        tuple(f"{name}: {note}" for note in (*model.notes, *data.workload.notes, *notes)),
+        tuple(f"{name}: {note}" for note in (*data.workload.notes, *notes)) + model.notes,
     )
 
 

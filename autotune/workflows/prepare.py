@@ -12,9 +12,10 @@ from autotune.model.source import Model, open_model
 from autotune.quality.classes import numbered
 from autotune.quality.judge import Judge, make_judge
 from autotune.search.space import Space
+from autotune.serving.choice import device_of
 from autotune.serving.server import Server
 from autotune.study.spec import Study, StudyFile
-from autotune.study.words import LeftOut, Variant
+from autotune.study.words import LeftOut, Variant, digest
 from autotune.variants.catalogue import choose_variants, is_converted
 from autotune.workflows.members import Member, asked_of, fit_member, open_members
 from autotune.workflows.shapes import most_carried, with_room
@@ -36,6 +37,21 @@ class Prepared:
     left_out: tuple[LeftOut, ...]
     notes: tuple[str, ...]
     members: dict[str, Member]
+
+    @property
+    def devices(self) -> list[str]:
+        """Those that it measures on. A pipeline's stages on the CPU do not make that one."""
+        parts = (self.space, *self.space.members.values())
+        uses = {v.on_gpu for part in parts for v in (part.baseline, *part.variants)}
+        return sorted(
+            {device_of(self.server, on_gpu) for on_gpu in ({max(uses)} if self.members else uses)}
+        )
+
+    @property
+    def hash(self) -> str:
+        """Of all its models' files."""
+        others = {name: member.model.hash for name, member in self.members.items()}
+        return digest([self.model.hash, others]) if others else self.model.hash
 
     @property
     def simulated(self) -> bool:
@@ -137,10 +153,19 @@ def _check_kind(file: StudyFile, model: Model) -> None:
             "the cache is not measured for sequences, streams or a shared device",
             "leave it out",
         ),
+        "workload.step_gap_ms": (
+            any(
+                workload.step_gap_ms * 1e3 >= (b.max_sequence_idle_microseconds or 1e6)
+                for b in model.sequencers
+            ),
+            "the server would end each sequence between its steps",
+            "make it less than the model's max_sequence_idle_microseconds, by default 1 s",
+        ),
         "variants": (study.variants and model.calls, "a pipeline has none", "give it a study"),
     } | {
-        f"workload.{key}": (not model.stateful, "the model has no sequences", "leave it out")
+        f"workload.{key}": (True, "the model has no sequences", "leave it out")
         for key in workload.model_fields_set & {"sequence_by", "sequence_length", "step_gap_ms"}
+        if not model.stateful
     }
     for key, (found, cause, fix) in unfit.items():
         if found:

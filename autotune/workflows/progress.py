@@ -11,7 +11,7 @@ class Status:
     activity: str
     trial: Trial | None  # the one in hand
     best: Trial | None
-    seconds_left: float
+    seconds_left: float | None  # None where another process keeps the time
 
 
 class Progress(Protocol):
@@ -21,5 +21,13 @@ class Progress(Protocol):
 
     def ended(self, status: Status) -> None:
         """The trial in hand has been measured or confirmed, and stored."""
+
+    def note(self, words: str) -> None: ...
+
+
+class Silent:
+    def show(self, status: Status) -> None: ...
+
+    def ended(self, status: Status) -> None: ...
 
     def note(self, words: str) -> None: ...

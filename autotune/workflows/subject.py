@@ -150,5 +150,6 @@ def as_variant(
         raise BadInput(place, cause, "build it with the model's own inputs and outputs")
     config.name = of.name
     found = placed(file, replace(own, config=config), server, rows, place)
-    precision = file.study.variants[name].precision or found.given.precision
+    named = file.study.variants.get(name)
+    precision = (named and named.precision) or found.given.precision
     return replace(found, given=found.given.but(name=name, precision=precision))

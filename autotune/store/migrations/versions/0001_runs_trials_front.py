@@ -1,4 +1,4 @@
-"""Runs, their journals of trials, and their fronts."""
+"""Runs, with their journals of trials, their fronts, their workers and their exports."""
 
 from typing import Any
 
@@ -49,4 +49,23 @@ def upgrade() -> None:
     )
     op.create_table(
         "autotune_front", *_trial_columns(), sa.Column("rank", sa.Integer, nullable=False)
+    )
+    op.create_table(
+        "autotune_workers",
+        sa.Column("worker", sa.String(32), primary_key=True),
+        sa.Column("run", sa.Integer, sa.ForeignKey("autotune_runs.run"), nullable=False),
+        sa.Column("machine", sa.String(100), nullable=False),
+        sa.Column("pid", sa.Integer, nullable=False),
+        sa.Column("beat_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("trial", sa.Integer),
+        sa.Column("record", sa.JSON),
+    )
+    op.create_table(
+        "autotune_exports",
+        sa.Column("export", sa.Integer, primary_key=True),
+        sa.Column("run", sa.Integer, sa.ForeignKey("autotune_runs.run"), nullable=False),
+        sa.Column("trial", sa.Integer, nullable=False),
+        sa.Column("path", sa.Text, nullable=False),
+        sa.Column("canary", sa.Boolean, nullable=False),
+        sa.Column("exported_at", sa.DateTime(timezone=True), nullable=False),
     )

@@ -1,0 +1,42 @@
+"""The arguments and options that commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autotune.errors import BadInput
+
+MOST = 2**31 - 1
+StudyPath = Annotated[Path, typer.Argument(metavar="STUDY", help="The study's YAML file.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The study's name.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+StoreUrl = Annotated[
+    str | None, typer.Option("--store", metavar="URL", help="Another database than the default.")
+]
+RunNumber = Annotated[
+    int | None,
+    typer.Option("--run", metavar="ID", min=0, max=MOST, help="By default the latest finished."),
+]
+TrialNumber = Annotated[int | None, typer.Option("--trial", metavar="N", help="A trial's number.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in target.p99_ms=20."),
+]
+WaitMinutes = Annotated[
+    float,
+    typer.Option(
+        "--wait", metavar="MINUTES", min=0, max=10_000, help="For a device that is in use."
+    ),
+]
+RayAddress = Annotated[
+    str | None, typer.Option("--ray", metavar="ADDRESS", help="Use each GPU of this Ray cluster.")
+]
+AsMarkdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown.")]
+
+
+def one_format(**asked: bool) -> str:
+    chosen = [name for name, wanted in asked.items() if wanted]
+    if len(chosen) > 1:
+        raise BadInput(f"--{chosen[0]} and --{chosen[1]}", "these are two formats", "keep one")
+    return chosen[0] if chosen else "text"

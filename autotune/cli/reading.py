@@ -1,0 +1,96 @@
+"""The commands that read the store."""
+
+from typing import Annotated
+
+import typer
+
+from autotune.cli.options import (
+    MOST,
+    AsJson,
+    AsMarkdown,
+    Name,
+    RunNumber,
+    StoreUrl,
+    one_format,
+)
+from autotune.cli.result import print_result
+from autotune.errors import Regression
+
+app = typer.Typer()
+
+
+@app.command("list")
+def list_runs(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="One study's.")] = None,
+    store: StoreUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the runs in the store."""
+    from autotune.cli.output import print_json, print_page
+    from autotune.report import documents, tables
+    from autotune.workflows.home import find_home
+
+    with find_home(store).store() as opened:
+        runs = opened.runs(name)
+    if as_json:
+        print_json(documents.listing(runs))
+    else:
+        print_page(tables.list_page(runs))
+
+
+@app.command()
+def front(
+    name: Name, run: RunNumber = None, store: StoreUrl = None, as_json: AsJson = False
+) -> None:
+    """Show a run's front beside its baseline."""
+    from autotune.workflows.home import find_home
+
+    with find_home(store).store() as opened:
+        found = opened.find(name, run)
+    print_result(found, store, as_json, [] if run is None else ["--run", str(run)])
+
+
+@app.command()
+def trials(
+    name: Name, run: RunNumber = None, store: StoreUrl = None, as_json: AsJson = False
+) -> None:
+    """Show each config that a run measured, and why any was infeasible."""
+    from autotune.cli.output import print_json, print_page
+    from autotune.report import documents, tables
+    from autotune.workflows.home import find_home
+
+    with find_home(store).store() as opened:
+        found = opened.find(name, run)
+        journal = opened.trials(found)
+    if as_json:
+        print_json(documents.journal(found, journal))
+    else:
+        print_page(tables.trials_page(found, journal))
+
+
+@app.command()
+def compare(
+    name: Name,
+    against: Annotated[
+        int | None, typer.Option(metavar="RUN", min=0, max=MOST, help="By default the one before.")
+    ] = None,
+    run: RunNumber = None,
+    store: StoreUrl = None,
+    as_json: AsJson = False,
+    as_markdown: AsMarkdown = False,
+) -> None:
+    """Say what changed between two runs. Exits with 4 on a regression."""
+    from autotune.cli.output import print_json, print_page
+    from autotune.report import documents, markdown, tables
+    from autotune.workflows.compare import compare
+    from autotune.workflows.home import find_home
+
+    form = one_format(json=as_json, markdown=as_markdown)
+    found = compare(name, find_home(store), run, against)
+    if form == "json":
+        print_json(documents.comparison(found))
+    elif form == "markdown":
+        print(markdown.comparison(found), end="")
+    else:
+        print_page(tables.comparison_page(found))
+    raise typer.Exit(Regression.exit_code if found.outcome == "worse" else 0)

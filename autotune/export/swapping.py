@@ -1,0 +1,75 @@
+"""Swaps the folders of one export together, and has a running server load them."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+from autotune.errors import AutotuneError, BadInput
+from autotune.export.repository import Repository
+from autotune.load.kserve import HTTP
+from autotune.model import pbtxt
+from autotune.serving.server import ConfigFailed
+from autotune.serving.triton import Control, Endpoint
+
+LOAD_TIMEOUT_S = 1800
+
+
+def in_order(repository: Repository, folders: Mapping[str, Path]) -> list[str]:
+    """`folders` has each model before any that calls it. An ensemble may never take more rows
+    than its steps, so one that shrinks goes before them."""
+
+    def shrinks(name: str) -> bool:
+        with suppress(BadInput):
+            new, old = (
+                pbtxt.read(f / "config.pbtxt") for f in (folders[name], repository.folder / name)
+            )
+            return pbtxt.is_ensemble(new) and bool(new.max_batch_size < old.max_batch_size)
+        return False
+
+    first = list(filter(shrinks, reversed(list(folders))))
+    return [*first, *(name for name in folders if name not in first)]
+
+
+def swap_in(
+    repository: Repository, staged: Mapping[str, Path], server: Endpoint | None
+) -> dict[str, Path | None]:
+    """Returns where what each replaced is kept. Unless all goes well, all is put back."""
+    order, replaced, told = in_order(repository, staged), dict[str, Path | None](), False
+    try:
+        for name in order:
+            replaced[name] = repository.swap(name, staged[name])
+        if server:
+            told = True
+            reload(server, repository.folder, order)
+    except BaseException as error:
+        for name in reversed(replaced):
+            repository.restore(name, replaced[name])
+        for name in reversed(order) if server and told else ():
+            verb = "load" if replaced[name] else "unload"
+            with suppress(ConfigFailed):
+                assert server
+                server.call(
+                    f"/v2/repository/models/{quote(name)}/{verb}", {}, "load", LOAD_TIMEOUT_S
+                )
+        if isinstance(error, ConfigFailed):
+            fix = "check that it serves this repository in explicit mode, and has the packages"
+            cause = f"the server did not load it, so the export was undone: {error}"
+            raise AutotuneError("--reload", cause, fix) from None
+        raise
+    return replaced
+
+
+def reload(server: Endpoint, folder: Path, names: Sequence[str]) -> None:
+    """Raises ConfigFailed, also when what it then serves is not what the folder says."""
+    for name in names:
+        control = Control(server, quote(name), HTTP, server.address)
+        control.load(LOAD_TIMEOUT_S)
+        if not (path := folder / name / "config.pbtxt").exists():
+            continue
+        written, served = pbtxt.read(path), control.effective()
+        delays = {pbtxt.delayed(each).max_queue_delay_microseconds for each in (written, served)}
+        sized = written.max_batch_size in (0, served.max_batch_size)
+        told = all(served.parameters[key] == value for key, value in written.parameters.items())
+        if len(delays) > 1 or not (sized and told):
+            raise ConfigFailed("load", f"it serves another config of {name} than {path}")

@@ -1,0 +1,132 @@
+"""A few requests with the answers that a variant gave when it was scored. An export must repeat
+them. They are kept in the variant cache, under a hash of their contents."""
+
+import base64
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tritonclient.utils import (
+    deserialize_bytes_tensor,
+    np_to_triton_dtype,
+    serialize_byte_tensor,
+    triton_to_np_dtype,
+)
+
+from autotune.data.rows import Rows
+from autotune.load.generator import closed_loop
+from autotune.load.sequences import steps
+from autotune.load.transport import Address, Ledger, Wire
+from autotune.serving.server import ConfigFailed
+from autotune.study.arrays import Array
+from autotune.study.words import digest
+
+EXAMPLES = 8
+TOLERANCE = (
+    0.05  # of an answer's length: another backend, or an engine built anew, rounds otherwise
+)
+FILE = "examples.json"
+
+Tensors = dict[str, Array]
+
+
+def keep_examples(
+    cache: Path, wire: Wire, address: Address, rows: Mapping[str, Rows], timeout_s: float
+) -> str:
+    """`rows` are by model. Of one that answers otherwise each time, only the requests are kept."""
+    models = []
+    for name, own in rows.items():
+        first = own.take(slice(EXAMPLES))
+        requests = list(map(first.request, range(len(first))))
+        sequences = None if first.sequences is None else first.sequences.tolist()
+        once, again = (_ask(wire, address, name, requests, sequences, timeout_s) for _ in "12")
+        repeatable = not any(map(_differing, once, again))
+        models.append(
+            {
+                "model": name,
+                "sequences": sequences,
+                "requests": list(map(_packed, requests)),
+                "answers": list(map(_packed, once)) if repeatable else None,
+            }
+        )
+    key = digest(models)[:20]
+    (cache / key).mkdir(parents=True, exist_ok=True)
+    partial = cache / key / uuid.uuid4().hex
+    partial.write_text(json.dumps(models))
+    partial.rename(cache / key / FILE)
+    return key
+
+
+def read_examples(cache: Path, key: str) -> list[dict[str, Any]]:
+    return list(json.loads((cache / key / FILE).read_text()))
+
+
+def first_request(examples: Sequence[dict[str, Any]]) -> Tensors:
+    return _unpacked(examples[0]["requests"][0])
+
+
+def check_examples(
+    examples: Sequence[dict[str, Any]], name: str, wire: Wire, address: Address, timeout_s: float
+) -> None:
+    """`name` is what the first model is served as. Raises ConfigFailed."""
+    for number, model in enumerate(examples):
+        requests = list(map(_unpacked, model["requests"]))
+        served = model["model"] if number else name
+        answers = _ask(wire, address, served, requests, model["sequences"], timeout_s)
+        for answer, right in zip(answers, model["answers"] or (), strict=False):
+            if output := _differing(answer, _unpacked(right)):
+                words = f"the output '{output}' of {served} is not what it was when it was scored"
+                raise ConfigFailed("quality", words)
+
+
+def _ask(
+    wire: Wire,
+    address: Address,
+    model: str,
+    requests: Sequence[Tensors],
+    sequences: Sequence[int] | None,
+    timeout_s: float,
+) -> list[Tensors]:
+    payloads: Sequence[bytes] = [wire.encode(model, request) for request in requests]
+    payloads = steps(payloads, np.array(sequences)) if sequences else payloads
+    answers, count = dict[int, bytes](), len(requests)
+    ledger = Ledger([0.0] * count, answers=answers)
+    closed_loop(wire.connect(address, ledger, 1), payloads, [1] * count, timeout_s)
+    for words in ledger.errors.values():
+        raise ConfigFailed("crash", words)
+    return [wire.decode(answers[index]) for index in range(count)]
+
+
+def _differing(answer: Tensors, right: Tensors) -> str | None:
+    def alike(ours: Array | None, theirs: Array) -> bool:
+        if ours is None or ours.shape != theirs.shape or theirs.dtype.kind != "f":
+            return ours is not None and np.array_equal(ours, theirs)
+        ours, theirs = (np.nan_to_num(a.astype(float), posinf=0, neginf=0) for a in (ours, theirs))
+        return bool(np.linalg.norm(ours - theirs) <= TOLERANCE * np.linalg.norm(theirs))
+
+    return next(
+        (name for name, theirs in right.items() if not alike(answer.get(name), theirs)), None
+    )
+
+
+def _packed(tensors: Tensors) -> dict[str, Any]:
+    def pack(tensor: Array) -> list[Any]:
+        kind = np_to_triton_dtype(tensor.dtype)
+        text = kind == "BYTES" and tensor.size
+        data = serialize_byte_tensor(tensor).item() if text else tensor.tobytes()
+        return [kind, tensor.shape, base64.b64encode(data).decode()]
+
+    return {name: pack(tensor) for name, tensor in tensors.items()}
+
+
+def _unpacked(packed: dict[str, Any]) -> Tensors:
+    def unpack(kind: str, shape: list[int], text: str) -> Any:
+        data = base64.b64decode(text)
+        if kind == "BYTES":
+            return deserialize_bytes_tensor(data).reshape(shape)
+        return np.frombuffer(data, triton_to_np_dtype(kind)).reshape(shape)
+
+    return {name: unpack(*fields) for name, fields in packed.items()}

@@ -1,0 +1,49 @@
+"""Results as Markdown, for a CI summary. Users' text is escaped, so that it stays text."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from autotune.report.changes import OUTCOMES, comparison_facts, difference_rows, night_facts
+from autotune.report.text import conditions_words, printable
+from autotune.study.changes import Comparison, Night
+
+
+def escaped(text: object) -> str:
+    marks = re.sub(r"([\\`*_\[\]<>|&~$#!]|(?<=:)/(?=/)|(?<=www)\.)", r"\\\1", printable(text))
+    return marks.replace("@", "@\u200b").replace("\n", "<br>")
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = ("| " + " | ".join(map(escaped, row)) + " |\n" for row in (heads, *rows))
+    return next(lines) + "|---" * len(heads) + "|\n" + "".join(lines)
+
+
+def facts(rows: Mapping[str, str]) -> str:
+    return "".join(f"- **{escaped(name)}:** {escaped(words)}\n" for name, words in rows.items())
+
+
+def comparison(found: Comparison) -> str:
+    title = f"## {escaped(found.run.study)}: run {found.run.run} against {found.against.run}\n"
+    parts = [title, f"**{OUTCOMES[found.outcome]}**\n", *_compared(found)]
+    return "\n".join([*parts, facts(conditions_words(found.run.conditions))])
+
+
+def _compared(found: Comparison) -> list[str]:
+    heads, *rows = difference_rows(found)
+    return [*([table(heads, rows)] if rows else []), facts(comparison_facts(found))]
+
+
+def nights(done: Sequence[Night]) -> str:
+    parts = [
+        "# autotune nightly\n",
+        table(("study", "action", "why"), ((n.study, n.action, n.reason) for n in done)),
+    ]
+    for night in (night for night in done if night.run):
+        assert night.run
+        parts += [f"## {escaped(night.study)}, run {night.run.run}\n", facts(night_facts(night))]
+        if found := night.comparison:
+            parts += [f"### Against run {found.against.run}\n", *_compared(found)]
+        parts += ["### Conditions\n", facts(conditions_words(night.run.conditions))]
+        if night.warnings:
+            parts += ["### Warnings\n", "".join(f"- {escaped(w)}\n" for w in night.warnings)]
+    return "\n".join(parts)

@@ -1,0 +1,70 @@
+"""A night in Prometheus's text format, for node_exporter's textfile collector."""
+
+from collections.abc import Iterator, Sequence
+
+from autotune.report.text import target_words
+from autotune.study.changes import Night
+
+HELP = {
+    "autotune_nightly_success": "Whether the study ran to its end, and any export with it.",
+    "autotune_nightly_exported": "Whether the deployed model was replaced.",
+    "autotune_nightly_regression": "Whether the run was worse than the one before, beyond noise.",
+    "autotune_nightly_duration_seconds": "How long the study took.",
+    "autotune_nightly_timestamp_seconds": "When this file was written.",
+    "autotune_run_info": "The conditions of the run's figures.",
+    "autotune_front_configs": "How many configs are on the front. 0 when none meets the study.",
+    "autotune_throughput_requests_per_second": "The rate confirmed at the target.",
+    "autotune_quality_score": "The study's metric.",
+    "autotune_quality_delta": "The score, less the baseline's.",
+    "autotune_memory_bytes": "On the device that the config runs on.",
+}
+Sample = tuple[str, dict[str, object], float | None]
+
+
+def _samples(night: Night, now: float) -> Iterator[Sample]:
+    regressed = night.comparison is not None and night.comparison.outcome == "worse"
+    yield "autotune_nightly_success", {}, night.action != "failed"
+    yield "autotune_nightly_exported", {}, night.action == "exported"
+    yield "autotune_nightly_regression", {}, regressed
+    yield "autotune_nightly_duration_seconds", {}, night.seconds
+    yield "autotune_nightly_timestamp_seconds", {}, round(now)
+    if not (run := night.run):
+        return
+    host, model = run.conditions.hardware, run.conditions.model
+    labels = {
+        "run": run.run,
+        "model_hash": model["hash"][:12],
+        "device": (host["gpu"] or {}).get("name") or host["cpu"] or host.get("url"),
+        "target": target_words(run.conditions.workload["target"]),
+        "arrivals": run.conditions.workload["arrivals"],
+    }
+    yield "autotune_run_info", labels, 1
+    yield "autotune_front_configs", {}, len(run.front)
+    roles = {
+        "winner": run.front and run.front[0],
+        "baseline": run.baseline,
+        "deployed": run.deployed,
+    }
+    for role, trial in ((role, trial) for role, trial in roles.items() if trial):
+        yield "autotune_throughput_requests_per_second", {"config": role}, trial.throughput_rps
+        yield "autotune_quality_score", {"config": role}, trial.quality.score
+        yield "autotune_quality_delta", {"config": role}, trial.quality.delta
+        yield "autotune_memory_bytes", {"config": role}, trial.memory_mb and trial.memory_mb * 2**20
+
+
+def _label(value: object) -> str:
+    return str(value).replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+
+
+def metrics_text(nights: Sequence[Night], now: float) -> str:
+    """What was not measured has no sample."""
+    lines = {
+        name: [f"# HELP {name} {words}", f"# TYPE {name} gauge"] for name, words in HELP.items()
+    }
+    for night in {night.study: night for night in nights}.values():
+        for name, labels, value in _samples(night, now):
+            pairs = ",".join(
+                f'{k}="{_label(v)}"' for k, v in {"study": night.study, **labels}.items()
+            )
+            lines[name] += [f"{name}{{{pairs}}} {float(value)!r}"] if value is not None else []
+    return "".join(f"{line}\n" for family in lines.values() if family[2:] for line in family)

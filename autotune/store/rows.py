@@ -1,0 +1,76 @@
+"""Records as the rows of the tables, and back."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from autotune.store.tables import front, runs, trials
+from autotune.study.words import Run, Trial
+
+COLUMNS_ONLY = {"run", "conditions", "front"}
+
+
+def run_row(run: Run) -> dict[str, Any]:
+    plain = ("study", "fingerprint", "status", "started_at", "finished_at")
+    return {name: getattr(run, name) for name in plain} | {
+        "conditions": run.conditions.model_dump(mode="json"),
+        "record": run.model_dump(mode="json", exclude=COLUMNS_ONLY),
+    }
+
+
+def _trial_row(run: int, trial: Trial) -> dict[str, Any]:
+    knobs = trial.config.model_dump(include=set(front.columns.keys()))
+    return knobs | {
+        "run": run,
+        "trial": trial.trial,
+        "config_id": trial.config_id,
+        "throughput_rps": trial.throughput_rps,
+        "p99_ms": trial.latency_ms and trial.latency_ms.p99,
+        "quality_delta": trial.quality.delta,
+        "quality_verdict": trial.quality.verdict,
+        "gpu_memory_mb": trial.gpu_memory_mb,
+        "host_memory_mb": trial.host_memory_mb,
+        "record": trial.model_dump(mode="json"),
+    }
+
+
+def write_run(connection: sa.Connection, run: Run) -> None:
+    """With its front. A run that has finished stays as it is, whatever a late worker says."""
+    unfinished = (runs.c.run == run.run) & (runs.c.status != "finished")
+    if connection.execute(runs.update().where(unfinished).values(run_row(run))).rowcount:
+        connection.execute(front.delete().where(front.c.run == run.run))
+        for rank, entry in enumerate(run.front, 1):
+            connection.execute(front.insert().values(_trial_row(run.run, entry) | {"rank": rank}))
+
+
+def write_trial(connection: sa.Connection, run: int, trial: Trial) -> None:
+    reason = trial.reason and trial.reason.replace("\0", "")  # which PostgreSQL's text cannot hold
+    row = _trial_row(run, trial) | {"status": trial.status, "reason": reason}
+    connection.execute(
+        trials.delete().where((trials.c.run == run) & (trials.c.trial == trial.trial))
+    )
+    connection.execute(trials.insert().values(row))
+
+
+def read_trials(connection: sa.Connection, run: int) -> list[Trial]:
+    query = sa.select(trials.c.record).where(trials.c.run == run).order_by(trials.c.trial)
+    return [Trial.model_validate(record) for record in connection.scalars(query)]
+
+
+def read_runs(
+    connection: sa.Connection, condition: sa.ColumnElement[bool], most: int | None = None
+) -> list[Run]:
+    """Newest first."""
+    chosen = sa.select(runs).where(condition).order_by(runs.c.run.desc()).limit(most)
+    rows = connection.execute(chosen).all()
+    fronts: dict[int, list[Any]] = {row.run: [] for row in rows}
+    within = front.c.run.in_(chosen.with_only_columns(runs.c.run))
+    entries = sa.select(front.c.run, front.c.record).where(within).order_by(front.c.rank)
+    for number, record in connection.execute(entries):
+        fronts.setdefault(number, []).append(record)
+    return [
+        Run.model_validate(
+            row.record | {"run": row.run, "conditions": row.conditions, "front": fronts[row.run]}
+        )
+        for row in rows
+    ]

@@ -1,0 +1,168 @@
+"""autotune run --ray: one worker on each GPU of a Ray cluster. Ray places them, and that is all:
+they share the run through the store, as any processes would."""
+
+import logging
+import multiprocessing
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import AutotuneError, BadInput, require
+from autotune.export.folder import read_manifest
+from autotune.model.files import files_under
+from autotune.serving.process import Guarded, scratch_folder
+from autotune.store.store import Store
+from autotune.study.spec import StudyFile
+from autotune.study.words import Run
+from autotune.variants.cache import intact_files, mark_used
+from autotune.workflows import shipping
+from autotune.workflows.apart import apart
+from autotune.workflows.home import Home
+from autotune.workflows.progress import Progress, Silent, Status
+from autotune.workflows.tune import Terms, tune
+
+POLL_S = 2
+
+
+@dataclass(frozen=True)
+class Order:
+    file: StudyFile
+    store_url: str
+    terms: Terms
+
+
+@dataclass(frozen=True)
+class Done:
+    run: int
+    variants: dict[str, bytes]  # those that its front refers to and this worker has, packed
+
+
+def tune_on_ray(
+    address: str, file: StudyFile, home: Home, progress: Progress, terms: Terms
+) -> list[Run]:
+    """A run for each kind of hardware, the one with the fastest winner first."""
+    require("ray", "ray", "--ray")
+    if "://" not in (home.store_url or "") or str(home.store_url).startswith("sqlite"):
+        fix = "give --store postgresql://HOST/DATABASE, as every node can reach it"
+        raise BadInput("--ray", "its workers cannot share a SQLite file", fix)
+    if file.study.server.url or file.study.server.gpus:
+        raise BadInput(
+            file.place("server"), "with --ray, Ray picks the GPUs", "remove url and gpus"
+        )
+    deployed = terms.deployed
+    others = read_manifest(deployed).get("models", ()) if deployed else ()
+    more = [deployed, *(deployed.with_name(name) for name in others)] if deployed else []
+    packed = shipping.pack(shipping.study_files(file, more))
+    # Ray prints its own news, such as of a dead worker, where our results go.
+    with home.store(create=True) as store, home.using_cache(), redirect_stdout(sys.stderr):
+        store.database.on_outage = progress.note
+        start = store.start(file.study.name, terms.fresh)
+        order = Order(file, str(home.store_url), replace(terms, start=start))
+        first, shown = min([start.last_run + 1, *start.unfinished]), set[object]()
+        results: list[Done | AutotuneError] = []
+        for result in _workers(address, order, packed, progress):
+            _show_news(store, file.study.name, first, shown, progress)
+            if isinstance(result, AutotuneError):
+                progress.note(f"a worker failed: {result.place}: {result.cause}")
+            results += [result] if result else []
+        done = [result for result in results if isinstance(result, Done)]
+        if not done:
+            raise next(result for result in results if isinstance(result, AutotuneError))
+        runs = [store.find(file.study.name, number) for number in {each.run for each in done}]
+        for key, files in (pair for each in done for pair in each.variants.items()):
+            shutil.rmtree(home.variants / key, ignore_errors=True)
+            shipping.unpack(files, home.variants / key)
+            mark_used(home.variants, store.id, [key])
+    return sorted(runs, key=lambda run: -(run.front[0].throughput_rps or 0) if run.front else 0)
+
+
+def _workers(
+    address: str, order: Order, packed: bytes, progress: Progress
+) -> Iterator[Done | AutotuneError | None]:
+    """What each came to, and None from time to time."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    try:
+        if address.strip().lower() in ("", "local"):
+            raise ValueError("that would start a cluster")
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        fix = "give a running cluster's HOST:PORT from one of its nodes, or ray://HOST:PORT"
+        raise BadInput("--ray", f"cannot join {address}: {error}", fix) from None
+    try:
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        gpus = int(ray.cluster_resources().get("GPU", 0)) * (order.file.study.server.gpus is None)
+        places: list[dict[str, Any]] = [{"num_gpus": 1}] * gpus or [
+            {"scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)}
+            for node in nodes
+            if node["Resources"].get("CPU")
+        ]
+        if not places:
+            raise BadInput("--ray", "the cluster has no GPU and no CPU to give", "add a node")
+        progress.note(f"starting {len(places)} worker(s), one on each {'GPU' if gpus else 'node'}")
+        task, files = ray.remote(max_calls=1)(_work), ray.put(packed)
+        waiting = [task.options(max_retries=0, **place).remote(order, files) for place in places]
+        grace = None
+        while waiting and grace != 0:
+            ready, waiting = ray.wait(waiting, timeout=POLL_S)
+            grace = grace and grace - 1
+            try:
+                result = ray.get(ready[0]) if ready else None
+            except ray.exceptions.RayError as error:
+                fix = "install this autotune on every node; the same command carries on"
+                result = AutotuneError("--ray", str(error).strip().splitlines()[-1][:500], fix)
+            # One that has not started by the end, since its GPU is another job's, is not needed.
+            grace = _patience(order) if isinstance(result, Done) and grace is None else grace
+            yield result
+    finally:
+        ray.shutdown()
+
+
+def _patience(order: Order) -> int:
+    budget = order.file.study.budget
+    return int(60 * (budget.minutes + budget.build_minutes) / POLL_S) + 1
+
+
+def _work(order: Order, packed: bytes) -> Done | AutotuneError:
+    """On a node. Ray's own threads would delay the generator, so it has a process of its own."""
+    scratch = scratch_folder()
+    with Guarded([], scratch):
+        shipping.unpack(packed, scratch)
+        if (scratch / shipping.HUB).exists():
+            os.environ["HF_HUB_CACHE"] = str(scratch / shipping.HUB)
+        try:
+            return apart(_tune_here, (order, scratch), multiprocessing.get_context("spawn"))
+        except AutotuneError as error:
+            return error
+
+
+def _tune_here(order: Order, scratch: Path) -> Done:
+    root, terms = scratch / "root", order.terms
+    home = Home(Path(os.environ.get("AUTOTUNE_HOME") or scratch / "home"), order.store_url)
+    deployed = terms.deployed and shipping.under(root, terms.deployed)
+    file = shipping.relocated(order.file, root)
+    run = tune(file, home, Silent(), replace(terms, origin=root, deployed=deployed))
+    variants = {}
+    for artifact in (trial.artifact for trial in run.front if trial.artifact):
+        own = [artifact, *artifact.members.values()]
+        if all(intact_files(home.variants / each.variant_key) == each.files for each in own):
+            for key in artifact.cache_keys:
+                variants[key] = shipping.pack(files_under(home.variants / key))
+    return Done(run.run, variants)
+
+
+def _show_news(
+    store: Store, study: str, first: int, shown: set[object], progress: Progress
+) -> None:
+    for run in store.runs(study, first):
+        for trial in store.trials(run):
+            if (news := (run.run, trial.trial, trial.status)) not in shown:
+                shown.add(news)
+                progress.ended(Status(trial.status, trial, None, None))

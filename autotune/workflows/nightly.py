@@ -1,0 +1,150 @@
+"""autotune nightly: runs each study, compares it, and exports what clearly wins."""
+
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.errors import AutotuneError, BadInput, NothingMeetsStudy, Regression
+from autotune.export.repository import refuse_source
+from autotune.model.source import open_model
+from autotune.search.comparison import deciding
+from autotune.study.changes import Night
+from autotune.study.reader import read_study
+from autotune.study.spec import StudyFile
+from autotune.study.words import Run, Trial
+from autotune.workflows.apart import apart
+from autotune.workflows.compare import with_the_last
+from autotune.workflows.export import Choice, Manner, export
+from autotune.workflows.fleet import tune_on_ray
+from autotune.workflows.home import Home
+from autotune.workflows.progress import Progress
+from autotune.workflows.tune import Terms, tune
+
+SLACK_MINUTES = 30
+
+
+@dataclass(frozen=True)
+class Plan:
+    home: Home
+    watching: Callable[[], AbstractContextManager[Progress]]
+    overrides: Sequence[str] = ()
+    repository: Path | None = None
+    manner: Manner = Manner()  # noqa: RUF009
+    ray: str | None = None
+
+
+def nightly(paths: Sequence[Path], plan: Plan) -> Iterator[Night]:
+    """Each in a process of its own, so that no crash or hang costs the others their night."""
+    names: set[str] = set()
+    for path in paths:
+        name, began = path.stem, time.monotonic()
+        try:
+            file = read_study(path, plan.overrides)
+            if file.study.name in names:
+                name = str(path)
+                raise BadInput(
+                    path, f"another study is named '{file.study.name}'", "set its 'name'"
+                )
+            name, budget = file.study.name, file.study.budget
+            most_s = 60 * (3 * budget.minutes + 2 * budget.build_minutes + SLACK_MINUTES)
+            most_s += 2 * plan.manner.wait_s
+            night = apart(_night, (file, plan), multiprocessing.get_context("fork"), most_s)
+        except AutotuneError as error:
+            night = _failed(Night(study=name, action="kept", reason=""), error)
+        names.add(name)
+        yield night.but(seconds=round(time.monotonic() - began, 1))
+
+
+def _failed(night: Night, error: AutotuneError) -> Night:
+    reason = f"{error.place}: {error.cause}. Fix: {error.fix}"
+    return night.but(action="failed", reason=reason, exit_code=error.exit_code)
+
+
+def _night(file: StudyFile, plan: Plan) -> Night:
+    home, target = plan.home, _target(file, plan)
+    terms = Terms(
+        wait_s=plan.manner.wait_s, deployed=target if target and target.exists() else None
+    )
+    with plan.watching() as progress:
+        progress.note(f"study {file.study.name}")
+        run, *others = (
+            tune_on_ray(plan.ray, file, home, progress, terms)
+            if plan.ray
+            else [tune(file, home, progress, terms)]
+        )
+    with home.store() as store:
+        comparison = with_the_last(store, run)
+    challenger, reason = challenge(run, terms.deployed is not None)
+    if challenger and others:
+        challenger, reason = None, "the cluster has several kinds of GPU, each with its own winner"
+    regressed = comparison is not None and comparison.outcome == "worse"
+    night = Night(
+        study=run.study,
+        action="kept",
+        reason=reason,
+        exit_code=NothingMeetsStudy.exit_code
+        if not run.front
+        else Regression.exit_code * regressed,
+        run=run,
+        comparison=comparison,
+        challenger=challenger,
+        path=target and str(target),
+        warnings=run.warnings,
+    )
+    if challenger is None:
+        return night
+    if plan.repository is None:
+        return night.but(reason=f"{reason}; without --export-to, it is not exported")
+    try:
+        done = export(
+            run.study, plan.repository, home, Choice(run.run, challenger.trial), plan.manner
+        )
+    except AutotuneError as error:
+        return _failed(night, error)
+    return night.but(action="exported", warnings=(*run.warnings, *done.warnings))
+
+
+def _target(file: StudyFile, plan: Plan) -> Path | None:
+    if plan.repository:
+        model = open_model(file.study.model, file.path.parent, file.place("model"))
+        refuse_source(plan.repository / model.name, model.path)
+        return (plan.repository / model.name).absolute()
+    with plan.home.store() as store:
+        return store.last_export(file.study.name)
+
+
+def challenge(run: Run, is_deployed: bool) -> tuple[Trial | None, str]:
+    """The config that should replace the deployed one, if any; and why, or why not."""
+    if run.nearest_miss:
+        return None, f"no config meets the study: {run.nearest_miss.relax}"
+    best, deployed = next(filter(_passes, run.front), None), run.deployed
+    if best is None:
+        verdict = run.front[0].quality.verdict.replace("pass", "inconclusive when batched")
+        more = "set quality.data" if verdict == "unchecked" else "give more evaluation rows"
+        return None, f"the winner's quality is {verdict}, and only a pass is exported: {more}"
+    if not is_deployed:
+        return best, "nothing was deployed"
+    if deployed is None:
+        return None, "another worker ended the run, and did not measure the deployed model"
+    if deployed.trial == best.trial:
+        return None, "the deployed config is still the best"
+    if deployed.failure in ("load", "crash", "hang"):
+        words = f"the deployed model could not be measured here ({deployed.reason})"
+        return None, f"{words}: export once by hand to replace it"
+    if not deployed.feasible:
+        return best, f"the deployed model no longer meets the study: {deployed.reason}"
+    found = deciding(best, deployed, run)
+    if found is None:
+        return None, f"trial {best.trial} is within noise of the deployed model"
+    figures = f"{found.objective}, {found.now:.4g} against {found.before:.4g}"
+    if found.outcome == "worse":
+        return None, f"trial {best.trial} loses to the deployed model on {figures}"
+    return best, f"trial {best.trial} beats the deployed model on {figures}"
+
+
+def _passes(trial: Trial) -> bool:
+    batched = trial.quality.batched
+    return trial.quality.verdict == "pass" and (batched is None or batched.verdict == "pass")

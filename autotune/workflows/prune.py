@@ -1,0 +1,22 @@
+"""autotune prune: bounds the store and the variant cache."""
+
+from dataclasses import dataclass
+
+from autotune.store.pruning import prune_store
+from autotune.variants.cache import sweep
+from autotune.workflows.home import Home
+
+
+@dataclass(frozen=True)
+class Freed:
+    trials: int
+    runs: int
+    cache_entries: int
+    cache_mb: float
+
+
+def prune(home: Home, keep: int, forget_days: float | None, dry_run: bool) -> Freed:
+    with home.store() as store, home.using_cache(alone=True):
+        pruned = prune_store(store, keep, forget_days, dry_run)
+        entries, size = sweep(home.variants, store.id, pruned.wanted, dry_run)
+    return Freed(pruned.trials, pruned.runs, entries, round(size / 2**20, 1))

@@ -1,0 +1,90 @@
+"""What counts as a regression, a clear win, and the front's best by another objective."""
+
+import pytest
+
+from autotune.errors import BadInput
+from autotune.search.comparison import compare_runs
+from autotune.search.picking import picked
+from autotune.store.store import Store
+from autotune.workflows.nightly import challenge
+from tests import records
+from tests.records import trial
+
+
+def finished(*front, **keys):
+    objectives = ("throughput", "quality", "memory")
+    return records.run(**{"status": "finished", "front": front, "objectives": objectives} | keys)
+
+
+def with_conditions(part, **values):
+    known = records.run().conditions
+    return known.but(**{part: getattr(known, part) | values})
+
+
+@pytest.mark.parametrize(
+    ("now", "outcome"),
+    [
+        (finished(trial(1, rps=97)), "same"),
+        (finished(trial(1, rps=80)), "worse"),
+        (finished(trial(1, rps=80), drift=0.15), "same"),
+        (finished(trial(1, rps=80).but(limit_rps=108)), "same"),
+        (finished(trial(1, rps=120)), "better"),
+        (finished(trial(1, rps=120, delta=-0.05)), "worse"),
+        (finished(trial(1, delta=-0.05, margin=0.1)), "same"),
+        (finished(), "worse"),
+        (finished(trial(1, rps=50), conditions=with_conditions("model", hash="new")), "worse"),
+        (finished(trial(1, rps=50), conditions=with_conditions("hardware", cores=1)), "unknown"),
+        (finished(trial(1, rps=50), conditions=with_conditions("evaluation", hash="x")), "unknown"),
+    ],
+)
+def test_comparisons(now, outcome):
+    assert compare_runs(now, finished(trial(1, rps=100))).outcome == outcome
+
+
+def test_compare_exits_with_4_in_each_format(cli, tmp_path):
+    with Store(str(tmp_path / "s.db"), create=True) as store:
+        for run in (
+            finished(trial(1)),
+            finished(trial(2, rps=50), conditions=with_conditions("software", triton="<b>")),
+        ):
+            store.save(run.but(run=store.add(records.run()).run))
+    found = cli.json("compare", "s", "--store", "s.db", code=4)
+    assert found["regression"] and [change["key"] for change in found["changes"]] == [
+        "software.triton"
+    ]
+    assert (found["joined_front"][0]["trial"], found["left_front"][0]["trial"]) == (2, 1)
+    text = cli("compare", "s", "--store", "s.db", "--markdown", code=4).stdout
+    assert "| throughput requests/s | 100 | 50 | 5 | worse |" in text and "<b>" not in text
+    assert (
+        "An improvement"
+        in cli("compare", "s", "--store", "s.db", "--run", 1, "--against", 2).stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("front", "deployed", "wins", "words"),
+    [
+        ([trial(1, rps=120)], trial(-1, delay=0), 1, "beats"),
+        ([trial(1, rps=104)], trial(-1, delay=0), None, "within noise"),
+        ([trial(1, rps=80, memory=10)], trial(-1, delay=0), None, "loses"),
+        ([trial(1, memory=50)], trial(-1, delay=0), 1, "on memory"),
+        ([trial(1, rps=80)], trial(-1, delay=0).failed("quality", "stale"), 1, "no longer meets"),
+        ([trial(1)], trial(-1, delay=0).failed("load", "no backend"), None, "by hand"),
+        ([trial(1, rps=200, verdict="unchecked")], trial(-1, delay=0), None, "quality.data"),
+        ([trial(1, rps=200, verdict="inconclusive"), trial(2, rps=150)], None, 2, "nothing was"),
+    ],
+)
+def test_only_a_clear_win_with_a_pass_is_exported(front, deployed, wins, words):
+    challenger, reason = challenge(finished(*front, deployed=deployed), deployed is not None)
+    assert (challenger and challenger.trial) == wins and words in reason
+
+
+def test_picks():
+    run = finished(
+        trial(1, rps=300, delta=-0.01), trial(2, rps=200), trial(3, rps=90, memory=20, delta=-0.01)
+    )
+    assert [picked(run, name, None).trial for name in ("cost", "Quality", "memory")] == [1, 2, 3]
+    assert [picked(run, "cost", rps).trial for rps in (150, 250, 400)] == [2, 1, 2]
+    for objective, rps in (("energy", None), ("memory", 5), ("speed", None)):
+        with pytest.raises(BadInput):
+            picked(run, objective, rps)
