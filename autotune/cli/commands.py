@@ -11,7 +11,6 @@ app = typer.Typer(
     help="Finds how to serve a model with the most traffic within a latency target, by "
     "measurement on a real Triton server, without making its answers worse.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )

@@ -1,5 +1,6 @@
 """The commands that start a server."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -116,6 +117,7 @@ def run(
     from autotune.cli.output import print_line
     from autotune.cli.progress import console_progress
     from autotune.workflows.home import find_home
+    from autotune.workflows.report import report
     from autotune.workflows.tune import Terms, tune
 
     home, terms = find_home(store), Terms(fresh, wait * 60)
@@ -132,7 +134,13 @@ def run(
     except (KeyboardInterrupt, SystemExit):
         print_line("Stopped. Finished trials are kept: run it again to carry on.", stderr=True)
         raise
-    print_result(finished, store, as_json, ["--run", str(finished.run)] if ray else [])
+    try:
+        _, page = report(finished.study, finished.run, None, home)
+        print_line(f"The report is {min(str(page), os.path.relpath(page), key=len)}", stderr=True)
+    except OSError as error:
+        print_line(f"warning: the report could not be written: {error}", stderr=True)
+    flags = ["--run", str(finished.run)] if ray else []
+    print_result(finished, home, "json" if as_json else "text", flags)
 
 
 @app.command()

@@ -5,11 +5,25 @@ from typing import Annotated
 
 import typer
 
-from autotune.errors import BadInput
+from autotune.errors import AutotuneError, BadInput
 
 MOST = 2**31 - 1
+
+
+def _studies(incomplete: str) -> list[str]:
+    from autotune.workflows.home import find_home
+
+    try:
+        with find_home().store() as store:
+            return [name for name in store.studies() if name.startswith(incomplete)]
+    except AutotuneError:
+        return []
+
+
 StudyPath = Annotated[Path, typer.Argument(metavar="STUDY", help="The study's YAML file.")]
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The study's name.")]
+Name = Annotated[
+    str, typer.Argument(metavar="NAME", help="The study's name.", autocompletion=_studies)
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 StoreUrl = Annotated[
     str | None, typer.Option("--store", metavar="URL", help="Another database than the default.")
@@ -32,6 +46,7 @@ WaitMinutes = Annotated[
 RayAddress = Annotated[
     str | None, typer.Option("--ray", metavar="ADDRESS", help="Use each GPU of this Ray cluster.")
 ]
+AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 AsMarkdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown.")]
 
 

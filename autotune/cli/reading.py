@@ -1,11 +1,13 @@
 """The commands that read the store."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from autotune.cli.options import (
     MOST,
+    AsCsv,
     AsJson,
     AsMarkdown,
     Name,
@@ -13,7 +15,7 @@ from autotune.cli.options import (
     StoreUrl,
     one_format,
 )
-from autotune.cli.result import print_result
+from autotune.cli.result import print_result, print_rows
 from autotune.errors import Regression
 
 app = typer.Typer()
@@ -40,32 +42,67 @@ def list_runs(
 
 @app.command()
 def front(
-    name: Name, run: RunNumber = None, store: StoreUrl = None, as_json: AsJson = False
+    name: Name,
+    run: RunNumber = None,
+    store: StoreUrl = None,
+    as_json: AsJson = False,
+    as_csv: AsCsv = False,
+    as_markdown: AsMarkdown = False,
 ) -> None:
     """Show a run's front beside its baseline."""
     from autotune.workflows.home import find_home
 
-    with find_home(store).store() as opened:
+    home, form = find_home(store), one_format(json=as_json, csv=as_csv, markdown=as_markdown)
+    with home.store() as opened:
         found = opened.find(name, run)
-    print_result(found, store, as_json, [] if run is None else ["--run", str(run)])
+    print_result(found, home, form, [] if run is None else ["--run", str(run)])
 
 
 @app.command()
 def trials(
-    name: Name, run: RunNumber = None, store: StoreUrl = None, as_json: AsJson = False
+    name: Name,
+    run: RunNumber = None,
+    store: StoreUrl = None,
+    as_json: AsJson = False,
+    as_csv: AsCsv = False,
+    as_markdown: AsMarkdown = False,
 ) -> None:
     """Show each config that a run measured, and why any was infeasible."""
     from autotune.cli.output import print_json, print_page
     from autotune.report import documents, tables
     from autotune.workflows.home import find_home
 
+    form = one_format(json=as_json, csv=as_csv, markdown=as_markdown)
     with find_home(store).store() as opened:
         found = opened.find(name, run)
         journal = opened.trials(found)
-    if as_json:
+    if form == "json":
         print_json(documents.journal(found, journal))
-    else:
+    elif form == "text":
         print_page(tables.trials_page(found, journal))
+    else:
+        print_rows(found, journal, form)
+
+
+@app.command()
+def report(
+    name: Name,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("report.html"),
+    run: RunNumber = None,
+    store: StoreUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a run as one page that works offline."""
+    from autotune.cli.output import print_json, print_line
+    from autotune.report import documents
+    from autotune.workflows.home import find_home
+    from autotune.workflows.report import report
+
+    found, path = report(name, run, output, find_home(store))
+    if as_json:
+        print_json(documents.document(study=found.study, run=found.run, path=str(path.absolute())))
+    else:
+        print_line(f"Wrote {path}")
 
 
 @app.command()

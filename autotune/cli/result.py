@@ -1,7 +1,6 @@
 """Prints a run's result, and the command that would export it."""
 
 import os
-import shlex
 import shutil
 import sys
 from collections.abc import Sequence
@@ -13,31 +12,34 @@ import typer
 from autotune.errors import NothingMeetsStudy
 
 if TYPE_CHECKING:
-    from autotune.study.words import Run
+    from autotune.study.words import Run, Trial
+    from autotune.workflows.home import Home
 
 
-def print_result(run: "Run", store: str | None, as_json: bool, flags: Sequence[str]) -> None:
+def print_result(run: "Run", home: "Home", form: str, flags: Sequence[str]) -> None:
     from autotune.cli.output import print_json, print_line, print_page, print_warnings
     from autotune.report import documents, tables
-    from autotune.store.connect import parse_url, shown
+    from autotune.report.text import export_command
 
     print_warnings(run.warnings)
-    if as_json:
+    if form == "json":
         print_json(documents.result(run))
-    else:
+    elif form == "text":
         print_page(tables.front_page(run))
+    else:
+        apart = run.baseline and all(trial.trial for trial in run.front)
+        print_rows(run, [*run.front, *filter(None, [run.baseline] if apart else [])], form)
     if run.nearest_miss:
         raise typer.Exit(NothingMeetsStudy.exit_code)
-    if run.front and not as_json:
-        if store:
-            flags = [
-                *flags,
-                "--store",
-                shown(parse_url(store)) if "@" in store or "password" in store else store,
-            ]
-        names = ["--", run.study] if run.study.startswith("-") else [run.study]
-        command = shlex.join([own_name(), "export", *flags, *names, "model_repository"])
+    if run.front and form == "text":
+        command = export_command(own_name(), run.study, [*flags, *home.flags])
         print_line(f"\nTo export the winner:\n  {command}")
+
+
+def print_rows(run: "Run", trials: Sequence["Trial"], form: str) -> None:
+    from autotune.report import markdown, records
+
+    print((records.csv_text if form == "csv" else markdown.trials)(run, trials), end="")
 
 
 def own_name() -> str:

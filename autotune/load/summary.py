@@ -13,6 +13,7 @@ from autotune.study.words import Percentiles, Probe, Trial
 
 # The generator is the limit when its own lag uses up this share of the target.
 CLIENT_SHARE = 0.25
+SHARES = (0, 0.1, 0.25, 0.5, 0.65, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.998, 0.999)
 
 Purpose = Literal["search", "confirm", "expected", "measure"]
 
@@ -24,6 +25,12 @@ def quantile(values: Array, share: float) -> float:
 def percentiles(values: Array) -> Percentiles:
     found = {f"p{p}": quantile(values, p / 100) if len(values) else math.inf for p in PERCENTILES}
     return Percentiles(**{k: round(v, 3) if math.isfinite(v) else None for k, v in found.items()})
+
+
+def _quantiles(values: Array) -> tuple[tuple[float, float], ...]:
+    """Those that there are enough requests for, up to the first failure."""
+    found = ((share, quantile(values, share)) for share in SHARES if len(values) * (1 - share) >= 1)
+    return tuple((share, round(ms, 3)) for share, ms in found if math.isfinite(ms))
 
 
 def timings(times: Timestamps, measure: Measure, requests: Array) -> Array:
@@ -116,5 +123,8 @@ def summarize(
         client_limited=lagged and not swamped,
         client_processes=times.processes,
         client_cpu_us=round(times.cpu_s * 1e6 / len(times.sent), 1),
+        latency_quantiles_ms=()
+        if purpose == "search"
+        else _quantiles(timings(times, "latency", requests[""])),
         **of_streams,
     )

@@ -15,6 +15,9 @@ def with_server_side(
     if not (before and after and after.requests > before.requests and len(answered)):
         return probe
     count, span_ms = after.requests - before.requests, float(times.ended.max()) * 1e3
+    ran = {n: each - before.batches.get(n, (0, 0))[1] for n, (_, each) in after.batches.items()}
+    if config.backend != "ensemble":
+        probe = probe.but(batch_sizes={size: each for size, each in sorted(ran.items()) if each})
     if config.response_cache:
         probe = probe.but(cache_hit_share=round((after.cache_hits - before.cache_hits) / count, 3))
     if config.members:

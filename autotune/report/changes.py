@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from autotune.report.text import figure, quality_words
-from autotune.study.changes import Comparison, Night
+from autotune.study.changes import Change, Comparison, Night
 from autotune.study.words import Trial
 
 OUTCOMES = {
@@ -38,12 +38,13 @@ def comparison_facts(found: Comparison) -> dict[str, str]:
         "winner": f"{now}, as before" if now == before else f"{now}\nwas {before}",
         "new on the front": "\n".join(str(trial.config) for trial in found.joined),
         "off the front": "\n".join(str(trial.config) for trial in found.left),
-        "conditions": "\n".join(
-            f"{c.key}: {_short(c.before)} to {_short(c.now)}" for c in found.changes
-        )
-        or "the same",
+        "conditions": change_words(found.changes, "\n") or "the same",
     }
     return {name: words for name, words in rows.items() if words}
+
+
+def change_words(changes: Sequence[Change], between: str = "; ") -> str:
+    return between.join(f"{c.key}: {_short(c.before)} to {_short(c.now)}" for c in changes)
 
 
 def _short(value: object) -> str:

@@ -22,7 +22,16 @@ def entry(trial: Trial, probes: bool = False) -> Document:
 
 
 def result(run: Run) -> Document:
-    hidden = {"fingerprint", "model_path", "member_paths", "spec", "baseline", "deployed", "front"}
+    hidden = {
+        "fingerprint",
+        "model_path",
+        "member_paths",
+        "caveats",
+        "spec",
+        "baseline",
+        "deployed",
+        "front",
+    }
     return document(
         **run.model_dump(mode="json", exclude=hidden),
         baseline=run.baseline and entry(run.baseline),

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from autotune.report.changes import OUTCOMES, comparison_facts, difference_rows, night_facts
-from autotune.report.text import conditions_words, printable
+from autotune.report.text import change, conditions_words, figure, printable, target_words
 from autotune.study.changes import Comparison, Night
+from autotune.study.words import Run, Trial
 
 
 def escaped(text: object) -> str:
@@ -20,6 +21,37 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def facts(rows: Mapping[str, str]) -> str:
     return "".join(f"- **{escaped(name)}:** {escaped(words)}\n" for name, words in rows.items())
+
+
+def trials(run: Run, shown: Sequence[Trial]) -> str:
+    heads = ("trial", "config", "requests/s", "limit", "p99 ms", "quality delta", "MB", "status")
+    ranks = {trial.trial: "front" if rank else "winner" for rank, trial in enumerate(run.front)}
+    rows = (
+        (
+            trial.trial or "0, the baseline",
+            trial.config,
+            *map(
+                figure,
+                (
+                    trial.throughput_rps,
+                    trial.limit_rps,
+                    trial.latency_ms.p99 if trial.latency_ms else None,
+                ),
+            ),
+            "-"
+            if (delta := trial.quality.delta) is None
+            else f"{change(delta)}, {trial.quality.verdict}",
+            figure(trial.memory_mb),
+            ranks.get(trial.trial) or trial.reason or trial.status,
+        )
+        for trial in shown
+    )
+    target = target_words(run.conditions.workload["target"])
+    title = escaped(f"{run.study}, run {run.run}: throughput at {target}")
+    notes = "".join(f"- **warning:** {escaped(words)}\n" for words in run.warnings)
+    return "\n".join(
+        [f"## {title}\n", table(heads, rows), notes + facts(conditions_words(run.conditions))]
+    )
 
 
 def comparison(found: Comparison) -> str:

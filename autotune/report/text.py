@@ -1,5 +1,7 @@
 """Figures and conditions in words. Users' text is never read as markup or as terminal codes."""
 
+import shlex
+from collections.abc import Sequence
 from typing import Any
 
 from rich.table import Table
@@ -48,14 +50,24 @@ def quality_words(quality: Quality) -> str:
     )
     for name, other in quality.report.items():
         words += f"; {name} {other.score:.4f} ({change(other.delta or 0)})"
-    if judged := {name: part for name, part in quality.slices.items() if part.delta is not None}:
-        sign = 1 if quality.higher_is_better else -1
-        name, part = min(judged.items(), key=lambda item: sign * (item[1].delta or 0))
-        words += (
-            f"; of {len(quality.slices)} slices the worst is '{name}', at {part.score:.4f} "
-            f"({change(part.delta or 0)}) on {part.rows:,} rows"
-        )
+    if worst := worst_slice_words(quality):
+        words += f"; of {len(quality.slices)} slices the worst is {worst}"
     return words
+
+
+def worst_slice_words(quality: Quality) -> str:
+    judged = {name: part for name, part in quality.slices.items() if part.delta is not None}
+    if not judged:
+        return ""
+    sign = 1 if quality.higher_is_better else -1
+    name = min(judged, key=lambda n: (sign * (judged[n].delta or 0), sign * (judged[n].score or 0)))
+    part = judged[name]
+    return f"'{name}', at {part.score:.4f} ({change(part.delta or 0)}) on {part.rows:,} rows"
+
+
+def export_command(program: str, study: str, flags: Sequence[str]) -> str:
+    names = ["--", study] if study.startswith("-") else [study]
+    return shlex.join([program, "export", *flags, *names, "model_repository"])
 
 
 def target_words(target: dict[str, float]) -> str:
@@ -78,6 +90,10 @@ def observed_words(seen: Observed) -> dict[str, str]:
     if seen.cache_hit_share is not None:
         rows["cache"] = f"{seen.cache_hit_share:.0%} of the requests were hits"
     return rows
+
+
+def _rows(load: dict[str, Any]) -> str:
+    return "generated rows" if load["inputs"] == "generated" else f"rows of {load['inputs']}"
 
 
 def _traffic(load: dict[str, Any]) -> list[str]:
@@ -154,7 +170,7 @@ def conditions_words(conditions: Conditions) -> dict[str, str]:
         "hardware": _hardware(host),
         "server": method["launch"],
         "software": ", ".join(f"{name} {value}" for name, value in conditions.software.items()),
-        "workload": f"{load['rows']} rows of {load['inputs']} in rotation, {load['arrivals']} "
+        "workload": f"{load['rows']} {_rows(load)} in rotation, {load['arrivals']} "
         "arrivals; "
         + ", ".join(f"{name} {shape}" for name, shape in load["shapes"].items())
         + "".join(f"; {words}" for words in _traffic(load)),

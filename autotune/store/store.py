@@ -98,13 +98,16 @@ class Store:
             cause = "no run of it has finished" if number is None else f"it has no run {number}"
             listed = ", ".join(f"{run.run} ({run.status})" for run in others)
             raise BadInput(study, cause, f"run the study, or name one of these runs: {listed}")
-        names = self._transact(lambda c: list(c.scalars(sa.select(runs.c.study).distinct())))
+        names = self.studies()
         fix = (
             suggest(study, names)
             if names
             else "run the study, go to the folder where it ran, or name its store with --store"
         )
         raise BadInput(study, f"there is no study of this name in {shown(self.url)}", fix)
+
+    def studies(self) -> list[str]:
+        return self._transact(lambda c: sorted(c.scalars(sa.select(runs.c.study).distinct())))
 
     def trials(self, run: Run) -> list[Trial]:
         """After a prune, only its baseline and its front."""

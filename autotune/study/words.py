@@ -221,7 +221,7 @@ class Stage(Record):
 
 
 class Observed(Record):
-    """What a probe sees of some kinds of model, and a trial takes from its confirmation."""
+    """What a probe sees, where it can, and a trial takes from its confirmation."""
 
     ttft_ms: Percentiles | None = None
     tpot_ms: Percentiles | None = None
@@ -229,6 +229,8 @@ class Observed(Record):
     others_latency_ms: dict[str, Percentiles] = {}  # of the models that share the device
     stages: dict[str, Stage] = {}
     cache_hit_share: float | None = None
+    batch_sizes: dict[int, int] = {}  # by rows, how many formed
+    latency_quantiles_ms: tuple[tuple[float, float], ...] = ()  # not of a search's probes
 
 
 class Probe(Observed):
@@ -445,6 +447,18 @@ class NearestMiss(Record):
     relax: str
 
 
+class Caveat(Record):
+    """A warning, with the figure that it bears on."""
+
+    words: str
+    topic: str | None = None  # such as throughput or quality
+    trial: int | None = None
+
+    def __str__(self) -> str:
+        name = f"trial {self.trial}" if self.trial else "the baseline"
+        return self.words if self.trial is None else f"{name}: {self.words}"
+
+
 class Run(Record):
     study: str
     run: int = 0  # the store gives the number
@@ -462,6 +476,7 @@ class Run(Record):
     objectives: tuple[str, ...]
     pick: str
     warnings: tuple[str, ...] = ()
+    caveats: tuple[Caveat, ...] = ()  # the warnings again, once it has finished
     conditions: Conditions
     left_out: tuple[LeftOut, ...] = ()
     untried: tuple[Config, ...] = ()

@@ -8,7 +8,7 @@ from autotune.measure.drift import widened
 from autotune.measure.sizing import fewest_to_prove
 from autotune.search.forecast import forecasts_miss
 from autotune.study.spec import Study
-from autotune.study.words import Run, Trial
+from autotune.study.words import Caveat, Run, Trial
 
 SUSPECT_ACCURACY = 0.1
 
@@ -25,94 +25,161 @@ def confirmed_durations(trials: Sequence[Trial]) -> str:
     return f"each throughput confirmed on {requests} requests over {seconds} s"
 
 
+def of_note(words: str) -> Caveat:
+    """One from before the run."""
+    topic = "quality" if words.startswith("quality") else None
+    return Caveat(words=words, topic="throughput" if "are generated" in words else topic)
+
+
 def caveats(
     run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study, cycle: int
-) -> Iterator[str]:
+) -> Iterator[Caveat]:
     shown = {trial.trial: trial for trial in (*run.front, trials[0])}
     for trial in shown.values():
-        name = f"trial {trial.trial}" if trial.trial else "the baseline"
-        yield from (f"{name}: {words}" for words in _of_trial(trial, study, cycle))
+        for topic, words in _of_trial(trial, study, cycle):
+            yield Caveat(words=words, topic=topic, trial=trial.trial)
     given = trials[0].quality
     if given.metric == "accuracy" and (given.score or 0) < SUSPECT_ACCURACY:
-        yield f"the baseline's accuracy is only {given.score:.1%}: check the labels and their order"
+        yield Caveat(
+            words=f"the baseline's accuracy is only {given.score:.1%}: check the labels "
+            "and their order",
+            topic="quality",
+        )
     broken = ("load", "crash", "hang", "batching")
     for trial in {t.failure: t for t in trials[:0:-1] if t.failure in broken}.values():
-        yield f"trial {trial.trial} ({trial.config}) failed: {trial.reason}. Do not deploy its like"
+        yield Caveat(
+            words=f"trial {trial.trial} ({trial.config}) failed: {trial.reason}. Do not "
+            "deploy its like"
+        )
     if unconfirmed:
         numbers = ", ".join(str(trial.trial) for trial in unconfirmed)
-        yield f"trial(s) {numbers} might be on the front, unconfirmed: raise budget.minutes"
+        yield Caveat(
+            words=f"trial(s) {numbers} might be on the front, unconfirmed: raise budget.minutes"
+        )
     if run.untried:
-        yield (
-            f"the search ended on budget.{run.stopped_by} with {len(run.untried)} promising "
+        yield Caveat(
+            words=f"the search ended on budget.{run.stopped_by} with {len(run.untried)} promising "
             "config(s) untried: raise it to try them"
         )
     headroom = widened(study.target.headroom, run.drift)
     if headroom > study.target.headroom + 0.01:
-        yield (
-            f"the machine's speed drifted: one config's speed moved by about {run.drift:.0%} "
+        yield Caveat(
+            words=f"the machine's speed drifted: one config's speed moved by about {run.drift:.0%} "
             f"between probes, so headroom was widened to about {headroom:.0%}. A quieter machine "
-            "would give higher figures"
+            "would give higher figures",
+            topic="throughput",
         )
     if thin := [str(trial.trial) for trial in run.front if lacks_margin(trial, headroom)]:
-        yield (
-            f"trial(s) {', '.join(thin)} passed with less than {headroom:.0%} of headroom, and may "
-            "not hold when the machine is slower: raise budget.minutes"
+        yield Caveat(
+            words=f"trial(s) {', '.join(thin)} passed with less than {headroom:.0%} of "
+            "headroom, and may "
+            "not hold when the machine is slower: raise "
+            "budget.minutes",
+            topic="throughput",
         )
     if any(trial.calibrated_limit_rps is not None for trial in trials) and forecasts_miss(trials):
-        yield (
-            "the simulation kept missing this model's limits, so the search relied on measurement "
-            "alone: a quieter machine or a larger budget would help"
+        yield Caveat(
+            words="the simulation kept missing this model's limits, so the search relied on "
+            "measurement "
+            "alone: a quieter machine or a larger "
+            "budget would help"
         )
 
 
-def _of_trial(trial: Trial, study: Study, cycle: int) -> Iterator[str]:
+def _of_trial(trial: Trial, study: Study, cycle: int) -> Iterator[tuple[str, str]]:
+    """Each with its topic."""
     if not trial.feasible:
-        yield str(trial.reason)
+        yield "config", (str(trial.reason))
         return
     probe, fewest = confirming_probe(trial), fewest_to_prove(study.goal)
     if probe and probe.cut_short:
         yield (
-            f"it met {study.goal} on {probe.requests:,} requests, but stalls kept any rate from "
-            "proving it: try a quieter machine"
+            "throughput",
+            (
+                f"it met {study.goal} on {probe.requests:,} requests, but stalls kept "
+                "any rate from "
+                "proving it: try a quieter machine"
+            ),
         )
     elif probe and not probe.proven:
         seconds = fewest / probe.offered_rps
         yield (
-            f"{probe.requests} requests cannot prove {study.goal}. That takes {fewest}, which is "
-            f"{seconds:.0f} s at this rate: add {math.ceil(2 * seconds / 60)} to budget.minutes"
+            "throughput",
+            (
+                f"{probe.requests} requests cannot prove {study.goal}. That takes "
+                f"{fewest}, which is "
+                f"{seconds:.0f} s at this rate: add {math.ceil(2 * seconds / 60)} to budget.minutes"
+            ),
         )
     elif trial.limited_by == "budget":
-        yield "its limit was not pinned down in the time, and may be higher: raise budget.minutes"
+        yield (
+            "throughput",
+            ("its limit was not pinned down in the time, and may be higher: raise budget.minutes"),
+        )
     if probe and probe.requests < cycle:
         seconds = cycle / probe.offered_rps
         yield (
-            f"it was confirmed on {probe.requests:,} of the trace's arrivals, which may lack its "
-            f"peaks. {cycle:,} take {seconds:.0f} s at this rate: raise budget.minutes"
+            "throughput",
+            (
+                f"it was confirmed on {probe.requests:,} of the trace's arrivals, which "
+                "may lack its "
+                f"peaks. {cycle:,} take {seconds:.0f} s at this rate: raise budget.minutes"
+            ),
         )
     if disturbed := next((p.disturbed for p in trial.probes[::-1] if p.disturbed), None):
-        yield f"it was measured {disturbed}, also when repeated: free or cool the GPU"
+        yield (
+            "throughput",
+            (f"it was measured {disturbed}, also when repeated: free or cool the GPU"),
+        )
     unknown = [key for key, most in study.constraints if most and getattr(trial, key) is None]
     for key in (key for key in unknown if trial.config.uses_gpu or key == "host_memory_mb"):
-        yield f"its {key} could not be read, so that constraint is unchecked: check it yourself"
+        yield (
+            "memory",
+            (f"its {key} could not be read, so that constraint is unchecked: check it yourself"),
+        )
     if "energy" in study.objectives and not (trial.gpu and trial.gpu.joules_per_request):
-        yield "its energy could not be read, so it ranks last by that: use another objective"
+        yield (
+            "energy",
+            ("its energy could not be read, so it ranks last by that: use another objective"),
+        )
     if trial.burst and trial.burst.failure:
-        yield f"it failed under a burst ({trial.burst.failure}): bound its queue by max_queue_size"
+        yield (
+            "burst",
+            (f"it failed under a burst ({trial.burst.failure}): bound its queue by max_queue_size"),
+        )
     if trial.limited_by == "client":
-        yield "the load generator lagged, so its throughput is a lower bound: give it a free core"
+        yield (
+            "throughput",
+            ("the load generator lagged, so its throughput is a lower bound: give it a free core"),
+        )
     hits, stated = trial.cache_hit_share, study.workload.repeats
     if hits is not None and stated and abs(hits - stated) > 0.05:
-        yield f"{hits:.0%} of its requests were cache hits, not {stated:.0%}: give more inputs"
+        yield (
+            "throughput",
+            (f"{hits:.0%} of its requests were cache hits, not {stated:.0%}: give more inputs"),
+        )
     quality = trial.quality
     if name := quality.deciding_slice:
         rows = quality.slices[name].rows
-        yield f"its quality is inconclusive on the {rows:,} rows of '{name}': more would decide"
+        yield (
+            "quality",
+            (f"its quality is inconclusive on the {rows:,} rows of '{name}': more would decide"),
+        )
     elif quality.verdict == "inconclusive":
         more = f"about {quality.rows_to_decide:,}" if quality.rows_to_decide else "far more"
-        yield f"its quality is inconclusive on {quality.rows:,} rows: {more} would decide"
+        yield (
+            "quality",
+            (f"its quality is inconclusive on {quality.rows:,} rows: {more} would decide"),
+        )
     elif quality.batched and quality.batched.verdict == "inconclusive":
-        yield "its quality passes alone, and is inconclusive when batched: more rows would decide"
+        yield (
+            "quality",
+            ("its quality passes alone, and is inconclusive when batched: more rows would decide"),
+        )
     formed = max(trial.timing.batch_ms, default=1) if trial.timing else 1
     if quality.batched and quality.batched.largest_batch < formed:
         checked = quality.batched.largest_batch
-        yield f"its answers were checked in batches of up to {checked}, and load formed {formed}"
+        yield (
+            "quality",
+            (f"its answers were checked in batches of up to {checked}, and load formed {formed}"),
+        )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from autotune.errors import AutotuneError
 from autotune.hardware.locks import holding
+from autotune.store.connect import parse_url, shown
 from autotune.store.store import Store
 
 if TYPE_CHECKING:  # slow to import, and reading a run needs none of it
@@ -28,6 +29,12 @@ class Home:
     @property
     def replaced(self) -> Path:
         return self.folder / "replaced"
+
+    @property
+    def flags(self) -> list[str]:
+        """With which another command finds its store, less any password."""
+        url = self.store_url
+        return ["--store", shown(parse_url(url)) if "://" in url else url] if url else []
 
     def store(self, create: bool = False) -> Store:
         return Store(self.store_url or str(self.folder / "autotune.db"), create)

@@ -3,7 +3,7 @@
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from autotune.workflows.export import Choice, Manner, export
 from autotune.workflows.fleet import tune_on_ray
 from autotune.workflows.home import Home
 from autotune.workflows.progress import Progress
+from autotune.workflows.report import report
 from autotune.workflows.tune import Terms, tune
 
 SLACK_MINUTES = 30
@@ -77,6 +78,8 @@ def _night(file: StudyFile, plan: Plan) -> Night:
         )
     with home.store() as store:
         comparison = with_the_last(store, run)
+    with suppress(OSError):  # the summary will fail too, and say so
+        report(run.study, run.run, None, home)
     challenger, reason = challenge(run, terms.deployed is not None)
     if challenger and others:
         challenger, reason = None, "the cluster has several kinds of GPU, each with its own winner"

@@ -33,7 +33,7 @@ from autotune.study.words import Config, LeftOut, Run, Trial
 from autotune.variants.backend import Unbuildable
 from autotune.variants.cache import mark_used
 from autotune.workflows.baseline import build
-from autotune.workflows.caveats import caveats, confirmed_durations
+from autotune.workflows.caveats import caveats, confirmed_durations, of_note
 from autotune.workflows.conditions import conditions
 from autotune.workflows.deployed import deployed_trial
 from autotune.workflows.home import Home
@@ -246,12 +246,20 @@ class Tuning:
             conditions=conditions(job, confirmed_durations([*front, trials[0]]), self._headroom()),
         )
         doubtful = [trial for trial in self._unconfirmed() if trial.status == "measured"]
-        warnings = [*job.notes, *caveats(run, trials, doubtful, job.study, job.pattern.cycle)]
+        found = [
+            *map(of_note, job.notes),
+            *caveats(run, trials, doubtful, job.study, job.pattern.cycle),
+        ]
         try:
             dashboard.mirror(self.store.database, run, trials)
         except Exception as error:  # such as tables of another Optuna's. The run must still end
-            warnings.append(f"optuna-dashboard will not show this run: {str(error)[:200]}")
-        self._save(status="finished", finished_at=datetime.now(UTC), warnings=warnings)
+            found.append(of_note(f"optuna-dashboard will not show this run: {str(error)[:200]}"))
+        self._save(
+            status="finished",
+            finished_at=datetime.now(UTC),
+            warnings=list(map(str, found)),
+            caveats=found,
+        )
 
     def _save(self, trial: Trial | None = None, release: bool = False, **changes: object) -> None:
         self.run = self.run.but(

@@ -1,0 +1,94 @@
+"""The Python API. `autotune` itself has its names, and they are only ever added to."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from autotune.report.records import records
+from autotune.study.reader import read_study
+from autotune.study.spec import StudyFile
+from autotune.study.words import Run, Trial
+from autotune.workflows.export import Choice, Manner, export
+from autotune.workflows.home import Home, find_home
+from autotune.workflows.progress import Silent
+from autotune.workflows.report import report
+from autotune.workflows.tune import Terms, tune
+
+Where = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run in the store. Get one from `Study.run` or `load_result`."""
+
+    _run: Run = field(repr=False)
+    _home: Home = field(repr=False)
+
+    @property
+    def run(self) -> int:
+        return self._run.run
+
+    @property
+    def conditions(self) -> dict[str, Any]:
+        return self._run.conditions.model_dump(mode="json")
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._run.warnings)
+
+    def front(self) -> pd.DataFrame:
+        """The winner first. Empty when no config meets the study."""
+        return self._frame(self._run.front)
+
+    def trials(self) -> pd.DataFrame:
+        """Trial 0 is the baseline."""
+        with self._home.store() as store:
+            return self._frame(store.trials(self._run))
+
+    def export(self, repository: Where, *, trial: int | None = None, verify: bool = True) -> Path:
+        """Writes the winner, or another trial, and returns its folder."""
+        choice = Choice(self.run, None if trial is None else int(trial))
+        done = export(self._run.study, Path(repository), self._home, choice, Manner(verify=verify))
+        for words in done.warnings:
+            warnings.warn(words, stacklevel=2)
+        return done.folder
+
+    def report(self, path: Where) -> Path:
+        return report(self._run.study, self.run, Path(path), self._home)[1]
+
+    def _frame(self, trials: Sequence[Trial]) -> pd.DataFrame:
+        columns, rows = records(self._run, trials)
+        return pd.DataFrame(rows, columns=columns)
+
+
+@dataclass(frozen=True)
+class Study:
+    """Get one from `load_study`."""
+
+    _file: StudyFile = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return self._file.study.name
+
+    def run(self, *, store: str | None = None, fresh: bool = False) -> Result:
+        """Tunes, or carries on an unfinished run, and prints nothing."""
+        home = find_home(store)
+        return Result(tune(self._file, home, Silent(), Terms(fresh)), home)
+
+
+def load_study(path: Where, overrides: Sequence[str] = ()) -> Study:
+    """Each override is KEY=VALUE, as for --set."""
+    return Study(read_study(Path(path), [overrides] if isinstance(overrides, str) else overrides))
+
+
+def load_result(name: str, *, run: int | None = None, store: str | None = None) -> Result:
+    """By default the study's latest finished run."""
+    home = find_home(store)
+    with home.store() as opened:
+        return Result(opened.find(name, run), home)

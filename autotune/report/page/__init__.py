@@ -1,0 +1,1 @@
+"""The report: one page, with its charts, that works offline."""

@@ -1,0 +1,325 @@
+"""The page's charts, as Plotly's figures. A colour is the name of one of the style sheet's, which
+the page looks up for the theme in use. No two series differ by colour alone."""
+
+import html
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autotune.load.schedule import Pattern
+from autotune.load.summary import observed_ms
+from autotune.report.changes import change_words
+from autotune.report.page.summary import sides, trial_rows
+from autotune.report.text import figure, printable
+from autotune.simulation.batcher import Batcher
+from autotune.study.insights import Insights
+from autotune.study.target import Bound, Target
+from autotune.study.words import Run, Trial
+
+Chart = dict[str, Any]
+SYMBOLS = {
+    "winner": "star",
+    "front": "circle",
+    "baseline": "square",
+    "deployed": "diamond",
+    "dominated": "circle-open",
+    "infeasible": "x-thin-open",
+}
+COLOURS = {"dominated": "--grey", "infeasible": "--grey", "front": "--winner"}
+SIMULATED_REQUESTS = 20_000
+AXES: dict[str, Callable[[Trial], float | None]] = {
+    "Memory, MB": lambda t: t.memory_mb,
+    "Quality delta": lambda t: t.quality.delta,
+    "A lone request's latency, ms": lambda t: t.idle_latency_ms,
+    "Energy for each request, J": lambda t: t.gpu.joules_per_request if t.gpu else None,
+}
+
+
+def _text(words: object) -> str:
+    """Plotly reads some HTML in any text, links included."""
+    lines = textwrap.wrap(printable(words)[:400], 44)
+    return "<br>".join(html.escape(line, quote=False) for line in lines)
+
+
+def _marker(role: str, size: int = 10) -> Chart:
+    colour = COLOURS.get(role, f"--{role}")
+    size = round(size * 1.6) if role == "winner" else size
+    return {
+        "symbol": SYMBOLS[role],
+        "size": size,
+        "color": colour,
+        "line": {"width": 1.5 * (colour == "--grey")},
+    }
+
+
+def _chart(traces: list[Chart], x: str, y: str, **layout: Any) -> Chart | None:
+    axes = {
+        "xaxis": {"title": {"text": x}, "rangemode": "tozero"} | layout.pop("xaxis", {}),
+        "yaxis": {"title": {"text": y}, "rangemode": "tozero"} | layout.pop("yaxis", {}),
+    }
+    drawn = [trace for trace in traces if any(value is not None for value in trace["x"])]
+    return {"data": drawn, "layout": axes | layout} if drawn else None
+
+
+def charts(insights: Insights) -> dict[str, Any]:
+    run = insights.run
+    fronts = {name: _front(insights, name, value) for name, value in AXES.items()}
+    limited = any(trial.limit_rps for trial in insights.trials)
+    found = {
+        "front": limited and {name: chart for name, chart in fronts.items() if chart},
+        "lone": not limited and _lone(insights),
+        "load": _load(run),
+        "distribution": _distribution(run),
+        "time": _time(run),
+        "batches": _batches(run),
+        "trend": _trend(insights),
+    }
+    return {name: chart for name, chart in found.items() if chart}
+
+
+def _front(insights: Insights, name: str, value: Callable[[Trial], float | None]) -> Chart | None:
+    rows, traces = trial_rows(insights), []
+    for role in ("infeasible", "dominated", "baseline", "front", "winner"):
+        own = [
+            row
+            for row in rows
+            if (not row.trial.trial if role == "baseline" else row.standing == role)
+            and (row.trial.trial or role not in ("dominated", "infeasible"))
+            and value(row.trial) is not None
+        ]
+        words = (f"trial {r.trial.trial}: {r.trial.config}. {r.reason}" for r in own)
+        traces.append(
+            {
+                "name": role,
+                "mode": "markers",
+                "x": [value(row.trial) for row in own],
+                "y": [row.trial.limit_rps or 0 for row in own],
+                "text": list(map(_text, words)),
+                "customdata": [row.trial.trial for row in own],
+                "marker": _marker(role, 5 if len(own) > 100 else 10),
+                "opacity": 0.5 if len(own) > 100 else 1,
+                "cliponaxis": False,
+                "hovertemplate": "%{text}<br>limit %{y:,.4~r} requests/s<extra></extra>",
+            }
+        )
+    free = {"rangemode": "normal" if "delta" in name else "tozero"}
+    return _chart(traces, name, "Limit, requests/s", xaxis=free, legend={"traceorder": "reversed"})
+
+
+def _bound(run: Run) -> Bound:
+    """The target's tail: on the first token, if it bounds that."""
+    bounds = Target.model_validate(run.conditions.workload["target"]).bounds
+    return max(bounds, key=lambda b: (b.measure == "ttft", b.measure == "latency", b.quantile))
+
+
+def _target(bound: Bound, place: str = "start") -> Chart:
+    line = {"color": "--ink", "width": 1}
+    shape = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": bound.ms, "y1": bound.ms}
+    label = {"text": f"{bound.percentile} target", "textposition": place, "yanchor": "bottom"}
+    return shape | {"line": line, "label": label | {"font": {"color": "--ink", "size": 12}}}
+
+
+def _lone(insights: Insights) -> Chart | None:
+    """Where no trial has a limit, how far each is from the target."""
+    bound = _bound(insights.run)
+    missed = {t.trial: ms for t in insights.trials if (ms := t.missed_ms.get(bound.key))}
+    bars: Chart = {
+        "type": "bar",
+        "name": "the least that was measured",
+        "marker": {"color": "--grey"},
+    }
+    bars |= {"x": [f"trial {number}" for number in missed], "y": list(missed.values())}
+    return _chart([bars], "", f"{bound.measure}, ms", shapes=[_target(bound)], bargap=0.7)
+
+
+def _load(run: Run) -> Chart | None:
+    bound, traces = _bound(run), list[Chart]()
+    seen = {
+        role: [(probe, ms) for probe in trial.probes if (ms := observed_ms(probe, bound))]
+        for role, trial in sides(run).items()
+    }
+    top = 1.1 * max([2.5 * bound.ms, *(min(ms for _, ms in own) for own in seen.values() if own)])
+    for role, trial in sides(run).items():
+        line = {"color": f"--{role}", "dash": "dash" if role == "winner" else "dot", "width": 1.5}
+        simulated = {
+            "name": f"{role}, simulated",
+            "mode": "lines",
+            "hoverinfo": "skip",
+            "line": line,
+        }
+        own = sorted(seen[role], key=lambda pair: pair[1])
+        # An overloaded probe is pinned to the top edge, and its hover text has its figure.
+        symbols = ["triangle-up" if ms > top else SYMBOLS[role] for _, ms in own]
+        measured = {
+            "name": f"{role}, measured",
+            "mode": "markers",
+            "x": [probe.offered_rps for probe, _ in own],
+            "y": [min(ms, top) for _, ms in own],
+            "text": [f"{figure(ms)} ms over {probe.requests:,} requests" for probe, ms in own],
+            "marker": _marker(role, 8) | {"symbol": symbols},
+            "cliponaxis": False,
+            "hovertemplate": "%{text} at %{x:,.4~r}/s<extra></extra>",
+        }
+        traces += [measured, simulated | _simulated(run, trial, bound)]
+    y = f"{bound.key.removesuffix('_ms').replace('_', ' ')}, ms"
+    return _chart(
+        traces,
+        "Offered load, requests/s",
+        y,
+        yaxis={"range": [0, top]},
+        shapes=[_target(bound, "middle")],
+    )
+
+
+def _simulated(run: Run, trial: Trial, bound: Bound) -> Chart:
+    """On the timing that its probes showed. A trace's gaps are not stored."""
+    arrivals = run.spec.get("workload", {}).get("arrivals", {})
+    fitted = any(probe.limit_estimate_rps for probe in trial.probes)
+    if not (trial.timing and fitted) or arrivals.get("trace"):
+        return {"x": []}
+    batcher = Batcher(trial.config, trial.timing)
+    pattern = Pattern(arrivals.get("burstiness", 1)).schedule(1, SIMULATED_REQUESTS, seed=0)
+    rates = batcher.capacity_rps * (1 - np.linspace(0.99, 0, 30) ** 1.5)
+    tails = [np.quantile(batcher.latency_ms(pattern / rate), bound.quantile) for rate in rates]
+    return {"x": rates.round(2).tolist(), "y": np.round(tails, 2).tolist()}
+
+
+def _distribution(run: Run) -> Chart | None:
+    traces = [
+        {
+            "name": f"{role} at {figure(trial.throughput_rps)}/s",
+            "mode": "lines+markers",
+            "x": [1 / (1 - share) for share, _ in trial.latency_quantiles_ms],
+            "y": [ms for _, ms in trial.latency_quantiles_ms],
+            "text": [f"p{share * 100:g}" for share, _ in trial.latency_quantiles_ms],
+            "line": {"color": f"--{role}", "width": 1.5},
+            "marker": _marker(role, 5),
+            "hovertemplate": "%{text}: %{y:,.3~r} ms<extra></extra>",
+        }
+        for role, trial in sides(run).items()
+    ]
+    ticks = {"tickvals": [1, 2, 10, 100, 1000], "ticktext": ["min", "p50", "p90", "p99", "p99.9"]}
+    bound = _bound(run)
+    shapes = [_target(bound)] if bound.measure == "latency" else []
+    return _chart(traces, "Percentile", "Latency, ms", xaxis={"type": "log"} | ticks, shapes=shapes)
+
+
+def _time(run: Run) -> Chart | None:
+    places: dict[str, Sequence[float]] = {}
+    for role, trial in sides(run).items():
+        if split := trial.latency_split_ms:
+            places[role] = split.queue, split.compute, split.other
+        for name, stage in trial.stages.items():
+            places[f"{role}: {_text(name)}"] = stage.queue_ms, stage.compute_ms, 0
+    parts = (
+        ("queue", "--third", "/"),
+        ("model", "--ink-soft", ""),
+        ("network and client", "--line", "."),
+    )
+    traces = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": name,
+            "x": [times[index] for times in places.values()],
+            "y": list(places),
+            "marker": {
+                "color": colour,
+                "pattern": {"shape": shape, "fillmode": "overlay", "solidity": 0.15},
+            },
+            "hovertemplate": "%{x:,.3~r} ms",
+        }
+        for index, (name, colour, shape) in enumerate(parts)
+    ]
+    layout = {"barmode": "stack", "bargap": 0.5, "legend": {"traceorder": "normal"}}
+    return _chart(
+        traces,
+        "Mean time of a request, ms",
+        "",
+        yaxis={"autorange": "reversed", "showgrid": False},
+        **layout,
+    )
+
+
+def _batches(run: Run) -> Chart | None:
+    traces, largest = [], 0
+    for role, trial in sides(run).items():
+        formed, total = trial.batch_sizes, sum(trial.batch_sizes.values())
+        largest = max([largest, *formed])
+        pattern = {
+            "shape": "" if role == "winner" else "\\",
+            "fillmode": "overlay",
+            "solidity": 0.15,
+        }
+        traces += [
+            {
+                "type": "bar",
+                "name": role,
+                "x": list(formed),
+                "y": [count / total for count in formed.values()],
+                "marker": {"color": f"--{role}", "pattern": pattern},
+                "hovertemplate": "%{y:.1%} had %{x} rows",
+            }
+        ] * (max(formed, default=0) > 1)
+    whole = {"dtick": 1} if largest <= 12 else {}
+    axes = {
+        "xaxis": whole | {"range": [0.4, largest + 0.6], "showgrid": False},
+        "yaxis": {"tickformat": ".0%"},
+    }
+    return _chart(traces, "Rows in a batch", "Share of batches", showlegend=True, **axes)
+
+
+def _trend(insights: Insights) -> Chart | None:
+    history = insights.history
+    if len(history) < 2:
+        return None
+    numbers = [run.run for run, _ in history]
+    times = [run.started_at.strftime("%Y-%m-%d %H:%M:%S") for run, _ in history]
+    shown = {
+        "baseline": [run.baseline for run, _ in history],
+        "winner": [run.front[0] if run.front else None for run, _ in history],
+    }
+    traces = [
+        {
+            "name": role,
+            "mode": "lines+markers",
+            "x": times,
+            "y": [trial and trial.throughput_rps for trial in trials],
+            "text": [
+                _text(f"run {number}: {trial.config if trial else 'none'}. {change_words(changes)}")
+                for number, trial, (_, changes) in zip(numbers, trials, history, strict=True)
+            ],
+            "line": {"color": f"--{role}", "width": 1.5},
+            "marker": _marker(role, 7 if len(history) < 60 else 3),
+            "hovertemplate": "%{y:,.4~r} requests/s<br>%{text}<extra></extra>",
+        }
+        for role, trials in shown.items()
+    ]
+    shapes = [
+        {
+            "type": "line",
+            "yref": "paper",
+            "y0": 0,
+            "y1": 1,
+            "x0": time,
+            "x1": time,
+            "layer": "below",
+        }
+        | {
+            "line": {
+                "color": "--grey",
+                "dash": "dot" if all(c.comparable for c in changes) else "solid",
+            }
+        }
+        for time, (_, changes) in zip(times, history, strict=True)
+        if changes
+    ]
+    return _chart(
+        traces,
+        "Start of the run, UTC",
+        "Throughput, requests/s",
+        xaxis={"type": "date"},
+        shapes=shapes,
+    )

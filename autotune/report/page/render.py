@@ -1,0 +1,75 @@
+"""Fills the page's template. Jinja escapes all text, and the page may fetch nothing."""
+
+import base64
+import hashlib
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from autotune import __version__
+from autotune.model.knobs import config_diff
+from autotune.report.changes import change_words
+from autotune.report.page import charts, summary
+from autotune.report.text import conditions_words, export_command, figure, printable, target_words
+from autotune.study.insights import Insights
+from autotune.study.words import Run
+
+HERE = Path(__file__).parent
+
+
+def page(insights: Insights, flags: Sequence[str] = ()) -> str:
+    """`flags` are those with which a command finds the run's store."""
+    run = insights.run
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(HERE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    templates.filters |= {"figure": figure, "change_words": change_words}
+    scripts = [_plotly(), (HERE / "page.js").read_text(encoding="utf-8")]
+    hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
+    return templates.get_template("page.html").render(
+        insights=insights,
+        run=run,
+        target=target_words(run.conditions.workload["target"]),
+        conditions=conditions_words(run.conditions),
+        answers=summary.answers(run),
+        sides=summary.sides(run),
+        rows=summary.side_by_side(run),
+        trials=summary.trial_rows(insights),
+        others=[w for w in run.warnings if w not in summary.placed_warnings(run)],
+        diff=_diff(run).splitlines(),
+        command=export_command("autotune", run.study, ["--run", str(run.run), *flags]),
+        charts=charts.charts(insights),
+        scripts=scripts,
+        allowed=" ".join(f"'sha256-{each}'" for each in hashes),
+        style=(HERE / "page.css").read_text(encoding="utf-8"),
+        version=__version__,
+    )
+
+
+def _plotly() -> str:
+    """Its script alone. The Python package is slow to import."""
+    package = importlib.util.find_spec("plotly")
+    assert package and package.origin
+    path = Path(package.origin).parent / "package_data" / "plotly.min.js"
+    return path.read_text(encoding="utf-8")
+
+
+def _diff(run: Run) -> str:
+    given, won = (
+        run.baseline and run.baseline.artifact,
+        run.front[0].artifact if run.front else None,
+    )
+    if not (given and won):
+        return ""
+    pairs = {name: (given.members[name], own) for name, own in won.members.items()}
+    return "".join(
+        config_diff(before.config_pbtxt, now.config_pbtxt, "baseline", f"{name}/config.pbtxt")
+        for name, (before, now) in ({run.conditions.model["name"]: (given, won)} | pairs).items()
+    )

@@ -1,0 +1,50 @@
+"""autotune report: one page for a run."""
+
+import re
+from itertools import pairwise
+from pathlib import Path
+
+from autotune.errors import BadInput
+from autotune.report.page.render import page
+from autotune.search import insights
+from autotune.search.comparison import changed_conditions
+from autotune.store.store import Store
+from autotune.study.insights import Insights
+from autotune.study.words import Run, digest
+from autotune.workflows.home import Home
+from autotune.workflows.notify import write_whole
+
+MOST_RUNS = 400
+
+
+def insights_of(store: Store, run: Run) -> Insights:
+    trials = store.trials(run)
+    runs = [*store.finished(run.study, MOST_RUNS, before=run.run)[::-1], run]
+    changes = [
+        changed_conditions(now.conditions, before.conditions) for before, now in pairwise(runs)
+    ]
+    effects = insights.effects(trials)
+    return Insights(
+        run=run,
+        trials=trials,
+        reasons=insights.reasons(run, trials),
+        effects=effects,
+        findings=list(insights.findings(run, trials, effects)),
+        history=list(zip(runs, [[], *changes], strict=True)),
+    )
+
+
+def report(study: str, number: int | None, path: Path | None, home: Home) -> tuple[Run, Path]:
+    """By default into the state's folder, where each study has its latest."""
+    if path and (
+        path.is_dir() or (path.is_file() and path.suffix.lower() not in (".html", ".htm"))
+    ):
+        raise BadInput(path, "this exists, and is not a page", "name a file such as report.html")
+    with home.store() as store:
+        run = store.find(study, number)
+        text = page(insights_of(store, run), home.flags)
+    name = re.sub(r"[^A-Za-z0-9_-]+", "_", study)[:80]
+    name += "" if name == study else f"-{digest(study)[:6]}"
+    path = path or home.folder / "reports" / f"{name}.html"
+    write_whole(path, text)
+    return run, path
