@@ -1,14 +1,16 @@
 """The Python API. `autotune` itself has its names, and they are only ever added to."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from autotune.errors import AutotuneError
 from autotune.report.records import records
 from autotune.study.reader import read_study
 from autotune.study.spec import StudyFile
@@ -28,6 +30,9 @@ class Result:
 
     _run: Run = field(repr=False)
     _home: Home = field(repr=False)
+
+    def __repr__(self) -> str:
+        return f"<Result of {self._run.study!r}, run {self.run}>"
 
     @property
     def run(self) -> int:
@@ -59,11 +64,19 @@ class Result:
         return done.folder
 
     def report(self, path: Where) -> Path:
-        return report(self._run.study, self.run, Path(path), self._home)[1]
+        try:
+            return report(self._run.study, self.run, Path(path), self._home)[1]
+        except OSError as error:
+            raise AutotuneError.of(error) from None
 
     def _frame(self, trials: Sequence[Trial]) -> pd.DataFrame:
         columns, rows = records(self._run, trials)
-        return pd.DataFrame(rows, columns=columns)
+        figures = (
+            c
+            for c in columns
+            if re.search(r"_(ms|mb|s|rps|low|high|score|delta)$|_per_m|joules", c)
+        )
+        return pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(figures, float))
 
 
 @dataclass(frozen=True)
@@ -76,9 +89,9 @@ class Study:
     def name(self) -> str:
         return self._file.study.name
 
-    def run(self, *, store: str | None = None, fresh: bool = False) -> Result:
+    def run(self, *, store: Where | None = None, fresh: bool = False) -> Result:
         """Tunes, or carries on an unfinished run, and prints nothing."""
-        home = find_home(store)
+        home = find_home(fspath(store) if store else None)
         return Result(tune(self._file, home, Silent(), Terms(fresh)), home)
 
 
@@ -87,8 +100,8 @@ def load_study(path: Where, overrides: Sequence[str] = ()) -> Study:
     return Study(read_study(Path(path), [overrides] if isinstance(overrides, str) else overrides))
 
 
-def load_result(name: str, *, run: int | None = None, store: str | None = None) -> Result:
+def load_result(name: str, *, run: int | None = None, store: Where | None = None) -> Result:
     """By default the study's latest finished run."""
-    home = find_home(store)
+    home = find_home(fspath(store) if store else None)
     with home.store() as opened:
         return Result(opened.find(name, run), home)

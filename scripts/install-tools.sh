@@ -4,12 +4,14 @@
 set -euo pipefail
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 tools="${VENV:-$root/.venv}/tools"
-has() { PATH="$tools/bin:$PATH:$(echo /usr/lib/postgresql/*/bin | tr ' ' :)" command -v "$1" >/dev/null; }
+has() { PATH="$tools/bin:$PATH:/usr/sbin:$(echo /usr/lib/postgresql/*/bin | tr ' ' :)" command -v "$1" >/dev/null; }
 
 debian=()
-for pair in initdb:postgresql crontab:cron systemd-analyze:systemd chromium:chromium; do
+for pair in crontab:cron systemd-analyze:systemd chromium:chromium; do
     has "${pair%%:*}" || debian+=("${pair#*:}")
 done
+# Debian's also starts a server of its own, so conda-forge's comes first.
+has initdb || has micromamba || debian+=(postgresql)
 if [ "${#debian[@]}" -gt 0 ] && [ "$(id -u)" = 0 ] && has apt-get; then
     echo "Installing ${debian[*]}" >&2
     apt-get update -qq
@@ -17,7 +19,8 @@ if [ "${#debian[@]}" -gt 0 ] && [ "$(id -u)" = 0 ] && has apt-get; then
 fi
 
 conda=()
-for pair in initdb:postgresql actionlint:actionlint 'llama-server:llama.cpp=9222=cpu*'; do
+for pair in initdb:postgresql actionlint:actionlint nginx:nginx docker-compose:docker-compose \
+    'llama-server:llama.cpp=9222=cpu*'; do
     has "${pair%%:*}" || conda+=("${pair#*:}")
 done
 if [ "${#conda[@]}" -gt 0 ] && has micromamba; then

@@ -4,21 +4,29 @@ import json
 from pathlib import Path
 from typing import Any
 
+from autotune.study.presets import preset_recipe, presets
 from autotune.study.server import LAUNCHES
 from autotune.study.space import BACKENDS, PRECISIONS, QUANTIZATIONS
 from autotune.study.spec import OBJECTIVES, Study
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
+RECIPES = {
+    name: preset_recipe(name) for name in presets() if "servers:" in presets()[name].read_text()
+}
+LLM_PRECISIONS = [
+    p for r in RECIPES.values() if "precision" in r.knobs for p in r.knobs["precision"].values
+]
 WORDS = {
-    "backend": BACKENDS,
-    "precision": PRECISIONS,
+    "backend": (*BACKENDS, *RECIPES),
+    "precision": tuple(dict.fromkeys((*PRECISIONS, *LLM_PRECISIONS))),
+    "endpoint": ("chat", "completions"),
     "quantization": QUANTIZATIONS,
     "device": ("cpu", "gpu"),
     "provider": ("cuda", "tensorrt"),
     "objectives": OBJECTIVES,
     "pick": OBJECTIVES,
     "launch": ("auto", *LAUNCHES),
-    "protocol": ("http", "grpc"),
+    "protocol": ("http", "grpc", "openai"),
 }
 TEXT = {"type": "string"}
 AMOUNT, RANGE = ({"$ref": f"#/$defs/{name}"} for name in ("Amount", "Range"))
@@ -36,6 +44,9 @@ A_RANGE = {
 SHORT_FORMS = {
     "SearchSpace": TEXT,
     "OwnVariant": TEXT,
+    "Lengths": AMOUNT,
+    "Effect": {"type": "array"},
+    "Knob": {"type": "array"},
     "Arrivals": {"enum": ["poisson", "constant"]},
 }
 

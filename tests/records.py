@@ -10,7 +10,13 @@ CONDITIONS = Conditions(
     hardware={"cpu": "a CPU", "cores": 2, "memory_gb": 8, "gpu": None, "price_per_hour": None},
     software={"triton": "2.51.0"},
     workload={"inputs": "generated", "rows": 9, "shapes": {}, "arrivals": "poisson"}
-    | {"target": {"p99_ms": 50}, "repeats": None, "sequences": None, "shared_with": {}},
+    | {
+        "target": {"p99_ms": 50},
+        "tokens": None,
+        "repeats": None,
+        "sequences": None,
+        "shared_with": {},
+    },
     measurement=dict.fromkeys(
         ("load", "protocol", "generator", "launch", "warmup", "duration"), "-"
     ),

@@ -67,6 +67,7 @@ def test_compare_exits_with_4_in_each_format(cli, tmp_path):
         ([trial(1, rps=120)], trial(-1, delay=0), 1, "beats"),
         ([trial(1, rps=104)], trial(-1, delay=0), None, "within noise"),
         ([trial(1, rps=80, memory=10)], trial(-1, delay=0), None, "loses"),
+        ([trial(1, rps=900, delta=-0.5)], trial(-1, delay=0), None, "on quality"),
         ([trial(1, memory=50)], trial(-1, delay=0), 1, "on memory"),
         ([trial(1, rps=80)], trial(-1, delay=0).failed("quality", "stale"), 1, "no longer meets"),
         ([trial(1)], trial(-1, delay=0).failed("load", "no backend"), None, "by hand"),

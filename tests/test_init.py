@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from autotune.errors import BadInput
 from autotune.study.document import parse_document
-from autotune.study.reader import presets, read_study
+from autotune.study.presets import presets
+from autotune.study.reader import read_study
 from autotune.study.writer import study_text
 from autotune.workflows.init import from_model_analyzer
 from scripts.write_schema import schema

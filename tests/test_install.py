@@ -16,7 +16,7 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
     subprocess.run([*pip, "--target", tmp_path / "site", ROOT], check=True)
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
-    where = "from autotune.study.reader import presets; print(presets()['cpu'])"
+    where = "from autotune.study.presets import presets; print(presets()['cpu'])"
     assert (
         str(tmp_path) in subprocess.check_output([sys.executable, "-c", where], **options).decode()
     )

@@ -3,6 +3,7 @@ sleeps many times as long as the other."""
 
 import json
 import shutil
+import subprocess
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -93,6 +94,33 @@ def test_the_next_night_keeps_it_and_a_rollback_restores_the_bytes(night, tmp_pa
     assert hashes(files_under(cli.folder / "live" / "m")) == before
     assert cli.json("prune", "--keep", 0)["cache_entries"] >= 1  # the model that was deployed
     cli("export", NAME, "live", "--run", 1)
+
+
+def test_what_a_night_leaves_alone(night, tmp_path):
+    cli = Cli(shutil.copytree(night[0].folder, tmp_path / "copy"))
+    command = ["nightly", "s.yaml", "--export-to", "live"]
+    assert (
+        "an export of the study"
+        in cli.json(*command, "--set", "name=b", code=2)["studies"][0]["reason"]
+    )
+    cli("rollback", "live/m")
+    with subprocess.Popen(
+        cli.command(*command), cwd=cli.folder, stderr=subprocess.PIPE, text=True
+    ) as run:
+        assert any("measuring" in line for line in run.stderr)
+        run.terminate()
+        assert run.wait() == 143
+    assert (
+        "stopped by a signal" in (cli.folder / ".autotune" / "nightly" / "summary.md").read_text()
+    )
+    with subprocess.Popen(
+        cli.command(*command), cwd=cli.folder, stderr=subprocess.PIPE, text=True
+    ) as run:
+        assert any("measuring" in line for line in run.stderr)
+        (cli.folder / "live" / "m" / "hotfix").touch()
+        run.communicate()
+    assert (cli.folder / "live" / "m" / "hotfix").exists()
+    assert "was changed while" in (cli.folder / ".autotune" / "nightly" / "summary.md").read_text()
 
 
 def test_a_dry_run_and_a_canary(night, tmp_path):

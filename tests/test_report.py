@@ -67,12 +67,18 @@ def shown(page):
     rows = page.eval_on_selector_all(
         "#trials tbody tr", "r => r.map(t => [...t.cells].map(c => c.innerText))"
     )
-    numbers = [[None if c == "-" else float(c.replace(",", "")) for c in row[2:7]] for row in rows]
+    numbers = [
+        [None if c == "-" else float(c.replace(",", "").rstrip("+")) for c in row[2:7]]
+        for row in rows
+    ]
     return {int(row[0]): (*own, row[7]) for row, own in zip(rows, numbers, strict=True)}
 
 
 def assert_the_stores_figures(page, cli):
-    columns = "throughput_rps, record->>'limit_rps', p99_ms, quality_delta, host_memory_mb"
+    columns = (
+        "throughput_rps, record->>'limit_rps', record->>'$.latency_ms.p90', quality_delta, "
+        "host_memory_mb"
+    )
     query = (
         f"SELECT trial, {columns} FROM autotune_trials WHERE run = (SELECT max(run) FROM "
         "autotune_runs)"
@@ -231,16 +237,19 @@ def test_findings_rest_on_trials_that_differ_in_one_knob():
         records.trial(3, rps=100, delay=500, batch=4),
     ]
     run = records.run(
-        front=[trials[1].but(limited_by="client")], objectives=("throughput", "memory")
+        status="finished",
+        front=[trials[1].but(limited_by="client")],
+        objectives=("throughput", "memory"),
     )
     effects = insights.effects(trials)
     found = [(e.knob, round(e.factor, 2), e.alone) for e in effects]
     assert found == [
         ("batch size", 4, True),
-        ("queue delay", 2.02, False),
         ("instances", 1.01, True),
     ]
     words = " ".join(insights.findings(run, trials, effects))
     assert "A second instance gained nothing" in words and "generator was the limit" in words
     assert "delay" not in words
+    [together] = insights.effects([trials[0], trials[3]])
+    assert (together.knob, together.factor, together.alone) == ("batch size, queue delay", 2, False)
     assert insights.reasons(run, trials)[2] == "no better, beyond noise, than trial 1"

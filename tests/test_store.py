@@ -1,5 +1,6 @@
 """The store, on SQLite and on a real PostgreSQL."""
 
+import math
 import shutil
 import sqlite3
 import threading
@@ -122,6 +123,9 @@ def test_a_trial_is_taken_over_once_its_worker_is_silent(store):
         assert second.look().in_hand == [trial] and not second.look().orphans
         long_ago = "2001-01-01 00:00:00"
         query(store, f"UPDATE autotune_workers SET machine = 'far', beat_at = '{long_ago}'")
+        store.database.failed_at = math.inf
+        assert not second.look().orphans
+        store.database.failed_at = -math.inf
         assert second.claim_new(second.look().orphans[0], 9) == trial
         second.save(run, trial.but(limit_rps=2))
         first.save(run, trial.but(limit_rps=1))  # it was only slow
@@ -141,6 +145,9 @@ def test_a_database_that_drops_out_is_waited_for(postgres, monkeypatch):
         store.database.on_outage = lambda words: postgres.start()
         store.save(run, records.trial(0))
         assert len(store.trials(run)) == 1 and store.database.waited_s > 0
+        postgres.stop()
+        with Store(store.url.render_as_string(), False, lambda words: postgres.start()) as again:
+            assert len(again.runs()) == 1
 
 
 def test_a_newer_store_is_refused(store, url):

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.errors import BadInput
-from autotune.study.reader import presets, read_study
+from autotune.study.presets import presets
+from autotune.study.reader import read_study
 
 HEAD = "model: m.onnx\ntarget:\n  p99_ms: 50\n"
 

@@ -94,7 +94,7 @@ def export(
     if done.members:
         print_line(f"and beside it: {', '.join(done.members)}")
     if dry_run:
-        print_line(done.diff.rstrip() or "Its config.pbtxt would not change.")
+        print_line(done.diff.rstrip() or "Its config would not change.")
     if done.requirements:
         print_line(f"Triton's Python environment needs {', '.join(done.requirements)}")
     if done.replaced:
@@ -153,6 +153,7 @@ def nightly(
     from autotune.cli.output import print_json, print_page, print_warnings
     from autotune.cli.progress import console_progress
     from autotune.report import documents, tables
+    from autotune.study.changes import Night
     from autotune.workflows.export import Manner
     from autotune.workflows.home import find_home
     from autotune.workflows.nightly import Plan, nightly
@@ -165,7 +166,13 @@ def nightly(
     notices = Notices(
         summary or folder / "summary.md", metrics or folder / "autotune.prom", webhook
     )
-    plan, done = Plan(home, console_progress, overrides or (), repository, manner, ray), []
+    done: list[Night] = []
+
+    def stopped(night: Night) -> None:
+        notices.write([*done, night])
+        print_warnings([f"{night.study}: {night.reason}", *notices.finish([*done, night])])
+
+    plan = Plan(home, console_progress, overrides or (), repository, manner, ray, stopped)
     for night in nightly(studies, plan):
         done.append(night)
         print_warnings(f"{night.study}: {warning}" for warning in night.warnings)

@@ -10,11 +10,11 @@ from autotune.errors import AutotuneError, BadInput
 MOST = 2**31 - 1
 
 
-def _studies(incomplete: str) -> list[str]:
+def _studies(context: typer.Context, incomplete: str) -> list[str]:
     from autotune.workflows.home import find_home
 
     try:
-        with find_home().store() as store:
+        with find_home(context.params.get("store")).store() as store:
             return [name for name in store.studies() if name.startswith(incomplete)]
     except AutotuneError:
         return []

@@ -47,6 +47,15 @@ class DataSets:
         return DataSets(self.workload, evaluation, calibration, (*self.notes, note))
 
 
+def scored_columns(file: StudyFile) -> tuple[Named | None, Named | None]:
+    """The labels, and the groups."""
+    labels, groups = (
+        (name, file.place(f"quality.{key}")) if (name := getattr(file.study.quality, key)) else None
+        for key in ("labels", "slice_by")
+    )
+    return labels, groups
+
+
 def read_sets(file: StudyFile, inputs: tuple[Tensor, ...], stateful: bool = False) -> DataSets:
     study, notes = file.study, []
     evaluation = calibration = None
@@ -64,11 +73,7 @@ def read_sets(file: StudyFile, inputs: tuple[Tensor, ...], stateful: bool = Fals
 
     if spec := study.quality:
         place = file.place("quality.data")
-        labels, groups = (
-            (name, file.place(f"quality.{key}")) if (name := getattr(spec, key)) else None
-            for key in ("labels", "slice_by")
-        )
-        evaluation = read(spec.data, place, labels, groups)
+        evaluation = read(spec.data, place, *scored_columns(file))
         if len(evaluation) < 2:
             raise BadInput(place, "one row cannot show a change in quality", "give a few hundred")
         evaluation = evaluation.shuffled(study.seed)

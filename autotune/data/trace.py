@@ -15,6 +15,7 @@ import numpy as np
 from autotune.data.text import open_text
 from autotune.errors import BadInput, suggest
 from autotune.study.arrays import Array
+from autotune.study.lengths import MOST_TOKENS
 
 FEWEST_ARRIVALS = 100
 MOST_BYTES = 2**30
@@ -22,34 +23,70 @@ SAMPLE_CHARACTERS = 2**16
 # A longer trace is cut down to so many stretches, which together a confirmation can replay.
 STRETCHES, STRETCH = 100, 500
 TIME_NAME = re.compile(r"time|arriv|^ts$|^t$", re.IGNORECASE)
+LENGTH_NAMES = [
+    re.compile(rf"(?i)(num[ _]?)?({words})[ _]?(tokens?|length|len)")
+    for words in (
+        "context|prompt|input|request|prefill",
+        "generated|output|completion|response|decode",
+    )
+]
 TIME_FIX = "give each row a number, in any one unit, or a time like 2026-01-31 18:15:46.680"
 
 
 def read_gaps(path: Path, column: str | None, place: str) -> Array:
     """The gaps between arrivals in order of time, scaled to a mean of 1."""
+    return _read(path, column, place, False)[0]
+
+
+def read_lengths(path: Path, column: str | None, place: str) -> tuple[Array, Array] | None:
+    """The prompt's tokens and the output's, of the arrival that ends each gap; if it has them."""
+    lengths = _read(path, column, place, True)[1]
+    return (lengths[:, 0], lengths[:, 1]) if lengths.size else None
+
+
+def _read(path: Path, column: str | None, place: str, with_lengths: bool) -> tuple[Array, Array]:
     try:
         with closing(_rows(path, place)) as rows:
-            index, first = _time_column(rows, column, path)
-            times = array("d")
+            index, first, header = _time_column(rows, column, path)
+            times, lengths = array("d"), array("q")
+            counted = _length_columns(header, path) if with_lengths else []
             for line, cells in chain([first], rows):
-                cell = cells[index] if index < len(cells) else ""
+                cell, *counts = (cells[at] if at < len(cells) else "" for at in (index, *counted))
                 if (seconds := _seconds(cell)) is None:
                     raise BadInput(f"{path}:{line}", f"'{cell}' is not a time", TIME_FIX)
                 times.append(seconds)
+                for count in counts:
+                    match = re.fullmatch(r"([0-9]{1,7})([.,]0{1,2})?", count)
+                    if not match or int(match[1]) > MOST_TOKENS:
+                        fix = "give whole numbers, with no mark for thousands"
+                        raise BadInput(
+                            f"{path}:{line}", f"'{count}' is not a number of tokens", fix
+                        )
+                    lengths.append(max(1, int(match[1])))
     except OSError as error:
         cause = f"cannot read {path}: {error.strerror}"
         raise BadInput(place, cause, "give a CSV file's path from the study's folder") from None
     if len(times) < FEWEST_ARRIVALS:
         cause = f"{path.name} has {len(times)} arrivals, which show no pattern"
         raise BadInput(place, cause, f"give at least {FEWEST_ARRIVALS}, or use poisson")
-    gaps = np.diff(np.sort(times))
-    if len(gaps) > STRETCHES * STRETCH:
-        gaps = np.concatenate([part[:STRETCH] for part in np.array_split(gaps, STRETCHES)])
+    order, kept = np.argsort(times, kind="stable"), np.arange(len(times) - 1)
+    if len(kept) > STRETCHES * STRETCH:
+        kept = np.concatenate([part[:STRETCH] for part in np.array_split(kept, STRETCHES)])
+    gaps = np.diff(np.array(times)[order])[kept]
     if np.mean(gaps == 0) > 0.9:
         cause = f"the times in {path.name} are too coarse: over 90% of the rows repeat another's"
         raise BadInput(place, cause, "record them with fractions of a second")
-    scaled: Array = gaps / gaps.mean()
-    return scaled
+    return gaps / gaps.mean(), np.array(lengths).reshape(len(times), -1)[order[1:][kept]]
+
+
+def _length_columns(header: list[str], path: Path) -> list[int]:
+    found = [
+        [at for at, name in enumerate(header) if kind.fullmatch(name)] for kind in LENGTH_NAMES
+    ]
+    if any(found) and list(map(len, found)) != [1, 1]:
+        fix = "have one column named prompt_tokens, and one named output_tokens"
+        raise BadInput(path, "it is not clear which columns are the lengths", fix)
+    return [at for columns in found for at in columns]
 
 
 Row = tuple[int, list[str]]
@@ -74,7 +111,7 @@ def _rows(path: Path, place: str) -> Generator[Row]:
             raise BadInput(f"{path}:{reader.line_num}", cause, "close each quote") from None
 
 
-def _time_column(rows: Iterator[Row], column: str | None, path: Path) -> tuple[int, Row]:
+def _time_column(rows: Iterator[Row], column: str | None, path: Path) -> tuple[int, Row, list[str]]:
     """Reads on to the first row with a number or a time. The header is the fullest above it."""
     header: list[str] = []
     for first in rows:
@@ -84,7 +121,7 @@ def _time_column(rows: Iterator[Row], column: str | None, path: Path) -> tuple[i
     else:
         raise BadInput(path, "there are no times in this file", TIME_FIX)
     if column is None and len(first[1]) == 1:
-        return 0, first
+        return 0, first, header
     found = [
         index
         for index, name in enumerate(header)
@@ -95,7 +132,7 @@ def _time_column(rows: Iterator[Row], column: str | None, path: Path) -> tuple[i
         choice = suggest(column or "timestamp", header) if header else "add a header row"
         cause = f"{len(found)} columns are {wanted}, and one must be"
         raise BadInput(path, cause, f"set workload.arrivals.column: {choice}")
-    return found[0], first
+    return found[0], first, header
 
 
 def _seconds(cell: str) -> float | None:

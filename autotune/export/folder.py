@@ -1,5 +1,6 @@
 """Writes the model folders that a trial measured, each with its manifest."""
 
+import hashlib
 import json
 import shutil
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ from typing import Any
 
 from autotune import __version__
 from autotune.errors import AutotuneError
+from autotune.export.launcher import launchers
 from autotune.export.native import make_native, native_warnings
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
 from autotune.study.words import Artifact, Run, Trial
 from autotune.variants.cache import variant_folder
+from autotune.variants.launch import LAUNCH, Launch
 
 MANIFEST = "autotune-manifest.json"
 MANIFEST_VERSION = 1
@@ -46,7 +49,12 @@ class Package:
     def write(self, folder: Path, part: str = "") -> None:
         artifact, config = self.artifacts[part], self.trial.config.parts[part]
         self._copy(artifact, folder)
-        (folder / "config.pbtxt").write_text(self._config_text(part), encoding="utf-8")
+        texts = self._texts(part)
+        if LAUNCH in texts:
+            texts |= launchers(Launch.model_validate_json(texts[LAUNCH]))
+        for name, text in texts.items():
+            (folder / name).write_text(text, encoding="utf-8")
+            (folder / name).chmod(0o755 if name.endswith(".sh") else 0o644)
         requirements = artifact.requirements
         if convert := self.converts(part):
             requirements = ()
@@ -82,13 +90,18 @@ class Package:
         for part, artifact in self.artifacts.items():
             folder = target.with_name(self.name(part)) if part else target
             files = files_under(folder) if folder.is_dir() else {}
-            own = {name: path for name, path in files.items() if name in artifact.files}
+            written = {
+                n: hashlib.sha256(t.encode()).hexdigest() for n, t in self._texts(part).items()
+            }
+            wanted = artifact.files | written
             versions = {name.split("/")[0] for name in files if name.split("/")[0].isdecimal()}
-            if "config.pbtxt" not in files or len(versions) > 1 or hashes(own) != artifact.files:
-                return False
-            if files["config.pbtxt"].read_bytes() != self._config_text(part).encode():
+            if len(versions) > 1 or hashes({n: files[n] for n in files.keys() & wanted}) != wanted:
                 return False
         return True
+
+    def _texts(self, part: str) -> dict[str, str]:
+        config = self.artifacts[part].config_pbtxt and self._config_text(part)
+        return self.artifacts[part].texts | ({"config.pbtxt": config} if config else {})
 
     def _config_text(self, part: str) -> str:
         text = self.artifacts[part].config_pbtxt
@@ -102,11 +115,12 @@ class Package:
 
     def _copy(self, artifact: Artifact, folder: Path) -> None:
         source = variant_folder(self.cache, artifact.variant_key)
+        folder.mkdir()
         for name in artifact.files:
             if (source / name).is_file():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(source / name, folder / name)
-        if not folder.exists() or hashes(files_under(folder)) != artifact.files:
+        if hashes(files_under(folder)) != artifact.files:
             raise AutotuneError(
                 source,
                 "the files that were measured are missing from the cache, or have changed",

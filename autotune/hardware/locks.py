@@ -5,7 +5,7 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from autotune.errors import AutotuneError, BadInput
@@ -46,6 +46,20 @@ def is_held(device: str) -> bool:
         return not _take(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def holding_all(
+    devices: Iterable[str],
+    study: str,
+    wait_s: float = 0,
+    note: Callable[[str], None] = lambda _: None,
+) -> Iterator[None]:
+    """In one order, so that two commands cannot each wait for the other."""
+    with contextlib.ExitStack() as stack:
+        for device in sorted(set(devices)):
+            stack.enter_context(holding(device, study, wait_s, note))
+        yield
 
 
 @contextlib.contextmanager

@@ -21,6 +21,28 @@ class Reading:
     processes: dict[int, float] | None = None  # by id, the memory of each; 0 where it is not told
 
 
+def together(readings: Sequence[Reading]) -> Reading:
+    """Of several GPUs, as if they were one."""
+
+    def total(name: str) -> float | None:
+        values = [getattr(reading, name) for reading in readings]
+        return None if None in values else float(sum(values))
+
+    processes: dict[int, float] = {}
+    for pid, mb in (pair for reading in readings for pair in (reading.processes or {}).items()):
+        processes[pid] = processes.get(pid, 0) + mb
+    reasons = [reading.throttling for reading in readings if reading.throttling is not None]
+    return Reading(
+        at=readings[0].at,
+        used_mb=total("used_mb"),
+        utilization=_mean([reading.utilization for reading in readings]),
+        power_w=total("power_w"),
+        energy_j=total("energy_j"),
+        throttling=frozenset[str]().union(*reasons) if reasons else None,
+        processes=None if readings[0].processes is None else processes,
+    )
+
+
 class Meter:
     """`before` is a reading from before the server, or the model, came to the device."""
 

@@ -102,13 +102,15 @@ def cards() -> list[Card]:
     return [card for card in found if card.gpu.uuid]
 
 
-def choose_card(asked: Sequence[str] | None, place: str) -> tuple[Card | None, str | None]:
-    """The first of the allowed GPUs that no run holds, with the fewest processes; and a warning.
+def choose_cards(
+    asked: Sequence[str] | None, place: str, most: int = 1
+) -> tuple[list[Card], str | None]:
+    """Allowed GPUs of one kind that no run holds, with the fewest processes; and a warning.
 
-    It is handed on by its UUID, since NVML and CUDA need not number GPUs alike.
+    Each is handed on by its UUID, since NVML and CUDA need not number GPUs alike.
     """
     if asked is not None and not asked:
-        return None, None
+        return [], None
     try:
         present = cards()
     except pynvml.NVMLError as error:
@@ -116,7 +118,7 @@ def choose_card(asked: Sequence[str] | None, place: str) -> tuple[Card | None, s
             fix = "check the driver with nvidia-smi, or remove the key to tune for the CPU"
             raise BadInput(place, f"no GPU can be reached: {error}", fix) from None
         absent = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-        return None, None if error.value in absent else f"no GPU is used, since NVML says: {error}"
+        return [], None if error.value in absent else f"no GPU is used, since NVML says: {error}"
 
     def named(name: str) -> list[Card]:
         return [
@@ -136,4 +138,13 @@ def choose_card(asked: Sequence[str] | None, place: str) -> tuple[Card | None, s
     def use(card: Card) -> tuple[bool, int]:
         return is_held(str(card.gpu.uuid)), len(card.read().processes or ())
 
-    return min(allowed, key=use, default=None), None
+    ranked = sorted(dict.fromkeys(allowed), key=use)
+    alike = [
+        card for card in ranked[1:] if card.gpu.name == ranked[0].gpu.name and not use(card)[0]
+    ]
+    return [*ranked[:1], *alike][:most], None
+
+
+def choose_card(asked: Sequence[str] | None, place: str) -> tuple[Card | None, str | None]:
+    chosen, warning = choose_cards(asked, place)
+    return next(iter(chosen), None), warning

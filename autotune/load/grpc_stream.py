@@ -25,6 +25,10 @@ def messages(data: bytes) -> Iterator[bytes]:
 class GrpcStreamTransport(GrpcTransport):
     method = "ModelStreamInfer"
 
+    def send(self, index: int, payload: bytes) -> None:
+        self.ledger.streams[index] = Stream(wanted=getattr(payload, "tokens", None))
+        super().send(index, payload)
+
     def _on_data(self, call: Call, body: bytes) -> None:
         super()._on_data(call, body)
         call.unread += body
@@ -39,4 +43,22 @@ class GrpcStreamTransport(GrpcTransport):
                 self.ledger.errors[call.index] = self._access.scrubbed(words)[:2000]
                 self.ledger.refused.add(call.index)
             elif response.infer_response.outputs:
-                self.ledger.streams.setdefault(call.index, Stream()).times.append(perf_counter())
+                _count(self.ledger.streams[call.index], response.infer_response)
+
+    def _end(self, call: Call, error: str | None, reset: bool = False) -> None:
+        if not (error or call.index in self.ledger.errors):
+            error = self.ledger.streams[call.index].fault
+            self.ledger.refused.update([call.index] * bool(error))
+        super()._end(call, error, reset)
+
+
+def _count(stream: Stream, response: service_pb2.ModelInferResponse) -> None:
+    """Triton's vLLM backend tells each response's tokens. Any other response counts as one."""
+    now, names = perf_counter(), (output.name for output in response.outputs)
+    raw = dict(zip(names, response.raw_output_contents, strict=False))
+    if "num_output_tokens" not in raw or "text_output" not in raw:
+        stream.times.append(now)
+        return
+    stream.tokens = (stream.tokens or 0) + int.from_bytes(raw["num_output_tokens"][:4], "little")
+    stream.prompt_tokens = int.from_bytes(raw.get("num_input_tokens", b"")[:4], "little") or None
+    stream.times += [now] * any(raw["text_output"][:4])  # those are its length

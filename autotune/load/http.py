@@ -42,7 +42,7 @@ class HttpTransport:
     ) -> None:
         self.ledger = ledger
         self.in_flight = 0
-        self.capacity = _connection_limit()
+        self.capacity = connection_limit()
         self._address, self._access = address, access
         self._plain, self._may_doze = access.tls is None, False
         self._epoll = select.epoll()
@@ -195,12 +195,14 @@ def _unchunk(received: bytearray, start: int) -> bool:
 
 def error_message(body: bytes | bytearray) -> str:
     try:
-        return str(json.loads(body)["error"])
-    except (ValueError, KeyError, TypeError):
+        document = json.loads(body)
+        error = document.get("error") or document["message"]
+        return str(error.get("message", error) if isinstance(error, dict) else error)
+    except (AttributeError, ValueError, KeyError):
         return body.decode(errors="replace")
 
 
-def _connection_limit() -> int:
+def connection_limit() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = min(hard, MOST_CONNECTIONS + SPARE_DESCRIPTORS)
     if soft < wanted:

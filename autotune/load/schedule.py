@@ -19,11 +19,15 @@ class Pattern:
         """The requests that it takes to meet all of the pattern's peaks."""
         return 0 if self.trace is None else len(self.trace)
 
+    def first_row(self, seed: int) -> int:
+        """Where in the trace that seed's schedule begins."""
+        return int(np.random.default_rng(seed).integers(max(1, self.cycle)))
+
     def schedule(self, rate: float, requests: int, seed: int) -> Array:
         """Seconds from the start. One seed gives one shape, which the rate only stretches."""
         random, variance = np.random.default_rng(seed), self.burstiness**2
         if self.trace is not None:
-            start = random.integers(len(self.trace))
+            start = self.first_row(seed)
             gaps = self.trace.take(np.arange(start, start + requests), mode="wrap")
         else:
             gaps = random.gamma(1 / variance, variance, requests) if variance else np.ones(requests)

@@ -9,7 +9,7 @@ from autotune.load.evidence import allowed_misses
 from autotune.load.generator import Timestamps
 from autotune.study.arrays import Array
 from autotune.study.target import MEASURES, PERCENTILES, Bound, Measure, Target
-from autotune.study.words import Percentiles, Probe, Trial
+from autotune.study.words import Percentiles, Probe, Tokens
 
 # The generator is the limit when its own lag uses up this share of the target.
 CLIENT_SHARE = 0.25
@@ -47,15 +47,35 @@ def timings(times: Timestamps, measure: Measure, requests: Array) -> Array:
             found.append(stream.times[0] - times.start - times.scheduled[index])
         elif measure == "itl":
             found += np.diff(stream.times).tolist()
-        elif (tokens := len(stream.times)) > 1:
+        elif (tokens := stream.tokens or len(stream.times)) > 1:
             found.append((stream.times[-1] - stream.times[0]) / (tokens - 1))
     return np.asarray(np.multiply(found, 1e3))
 
 
-def observed_ms(seen: Probe | Trial, bound: Bound) -> float | None:
-    own = getattr(seen, f"{bound.measure}_ms")
-    found = seen.others_latency_ms.get(bound.model) if bound.model else own
-    return getattr(found, bound.percentile, None)
+def _of_tokens(times: Timestamps, judged: Array, seconds: float) -> dict[str, Any]:
+    ledger = times.ledger
+    sound = (
+        (index for index in judged.tolist() if index not in ledger.errors) if ledger.streams else ()
+    )
+    streams = {i: stream for i in sound if (stream := ledger.streams.get(i)) and stream.tokens}
+    if not streams:
+        return {}
+    output = sum(stream.tokens or 0 for stream in streams.values())
+    prompts = sum(stream.prompt_tokens or 0 for stream in streams.values())
+    cached = [s.cached_tokens for s in streams.values() if s.cached_tokens is not None]
+    tokens = Tokens(
+        prompt=round(prompts / len(streams), 1) or None,
+        output=round(output / len(streams), 2),
+        per_chunk=round(output / max(1, sum(len(s.times) for s in streams.values())), 2),
+        cached_share=round(sum(cached) / prompts, 3) if cached and prompts else None,
+    )
+    found: dict[str, Any] = {"tokens": tokens, "output_tokens_per_s": round(output / seconds, 2)}
+    if any(s.answered > s.times[0] for s in streams.values() if s.times):
+        waits = [
+            s.answered - times.start - times.scheduled[i] for i, s in streams.items() if s.answered
+        ]
+        found["first_answer_ms"] = percentiles(np.multiply(waits, 1e3))
+    return found
 
 
 def _meets(values: Array, bound: Bound) -> bool:
@@ -126,5 +146,5 @@ def summarize(
         latency_quantiles_ms=()
         if purpose == "search"
         else _quantiles(timings(times, "latency", requests[""])),
-        **of_streams,
+        **of_streams | _of_tokens(times, judged, seconds),
     )

@@ -16,6 +16,20 @@ class Stream:
     """An answer that comes in parts."""
 
     times: list[float] = field(default_factory=list)  # perf_counter() at each that has content
+    answered: float = 0.0  # at the first that is not reasoning
+    wanted: int | None = None  # tokens, where their number is forced
+    tokens: int | None = None  # by the server's count, since a part may hold several
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+
+    @property
+    def fault(self) -> str | None:
+        """Once it has ended. A server that answered more briefly would only look faster."""
+        if self.wanted in (None, self.tokens):
+            return None
+        if self.tokens is None:
+            return "the stream tells no usage, so its tokens cannot be counted"
+        return f"it made {self.tokens} tokens of the {self.wanted} that ignore_eos should force"
 
 
 @dataclass

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
+from autotune.load.generator import Timestamps
 from autotune.load.summary import quantile, timings
 from autotune.measure.rig import SAFE_CONCURRENCY, Rig
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.curve import ENOUGH_EXECUTIONS, pooled
 from autotune.study.arrays import Array
-from autotune.study.target import Bound
+from autotune.study.target import MEASURES, Bound
 from autotune.study.words import Timing
 
 IDLE_REQUESTS = (5, 40)
@@ -27,6 +28,7 @@ class Idle:
 
     latency_ms: float
     timing: Timing
+    medians: dict[str, float]  # of each measure that they have
     missed: tuple[Bound, float] | None  # a bound that even they are over, and their median there
 
 
@@ -44,25 +46,39 @@ def idle(rig: Rig) -> Idle:
         # Triton reports only means, so the spread is taken from outside, by the quartiles.
         jitter=round(min(MOST_JITTER, (high - low) / (2 * ndtri(0.75)) / executing), 3),
     )
-    medians = {
-        bound: quantile(values, 0.5)
-        for bound in sorted(rig.load.target.bounds, key=lambda bound: bound.ms)
-        if not bound.model and len(values := timings(times, bound.measure, np.arange(len(latency))))
-    }
-    return Idle(float(median), timing, next(((b, m) for b, m in medians.items() if m > b.ms), None))
+    medians, own = _medians(times), (b for b in rig.load.target.bounds if not b.model)
+    missed = [(b, medians[b.measure]) for b in own if medians.get(b.measure, 0) > b.ms]
+    return Idle(float(median), timing, medians, min(missed, key=lambda m: m[0].ms, default=None))
+
+
+def _medians(times: Timestamps) -> dict[str, float]:
+    measures, every = (
+        MEASURES if times.ledger.streams else MEASURES[:1],
+        np.arange(len(times.ended)),
+    )
+    return {m: quantile(found, 0.5) for m in measures if len(found := timings(times, m, every))}
 
 
 def ramp(rig: Rig) -> float:
     """Runs batches of growing size on all instances. Returns the best rate that was reached."""
     instances, top = rig.config.instance_count, rig.saturating_concurrency
     parts = rig.config.parts.values()
-    if any(part.on_gpu and part.backend != "tensorrt" for part in parts) and not rig.warm:
+    searches = any(part.on_gpu and part.backend != "tensorrt" for part in parts)
+    if searches and not (rig.warm or rig.config.continuous_batching):
         _meet_each_size(rig)
-    watched, best = rig.load.target.watched, 0.0
+    watched, best, flat = rig.load.target.watched, 0.0, 0
+    gaps = [bound for bound in rig.load.target.bounds if bound.measure in ("tpot", "itl")]
     for level in sorted({min(instances * 2**power, top) for power in range(top.bit_length() + 1)}):
-        times = rig.closed([level] * ROUNDS * level)
-        best = max(best, len(times.ended) / float(times.ended.max()))
-        if np.median(timings(times, watched.measure, np.arange(len(times.ended)))) > 3 * watched.ms:
+        # An LLM's request is many steps long itself.
+        times = rig.closed([level] * (1 if rig.config.continuous_batching else ROUNDS) * level)
+        rate = len(times.ended) / float(times.ended.max())
+        best, flat = max(best, rate), (flat + 1) * (rate < 1.15 * best)
+        if flat == 2 and rig.config.continuous_batching:  # more would only queue, for minutes
+            break
+        medians = _medians(times)
+        if any(
+            medians.get(b.measure, 0) > b.ms * (1 if b in gaps else 3) for b in (watched, *gaps)
+        ):
             break
     rig.warm = True
     return best

@@ -1,13 +1,15 @@
 """Puts configs on the server, and loads nothing that is already there."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from autotune.measure.rig import Load, Rig
 from autotune.model.knobs import render
-from autotune.serving.server import Files, Folder, Server
+from autotune.serving.server import Folder, Server
 from autotune.study.arrays import Array
-from autotune.study.words import Artifact, Config, Trial, Variant
+from autotune.study.words import Artifact, Config, Trial, Variant, digest
 from autotune.variants.cache import Built
 
 SAMPLED = 32
@@ -79,7 +81,13 @@ class Deployer:
             for name, a in artifact.members.items()
         ]
         deploying = self._server.deploy(
-            built.config.name, _files(built), text, request, config.uses_gpu, members, cache_bytes
+            built.config.name,
+            _files(built) | _written(built, artifact.texts),
+            text,
+            request,
+            config.uses_gpu,
+            members,
+            cache_bytes,
         )
         return Rig(self._stack.enter_context(deploying), config, self.load)
 
@@ -104,11 +112,22 @@ def _artifact(built: Built, config: Config) -> Artifact:
         files=built.files,
         requirements=built.requirements,
         config_pbtxt=render(built.config, config),
+        texts=built.texts(config),
     )
 
 
-def _files(built: Built) -> Files:
+def _files(built: Built) -> dict[str, Path]:
     return {path: built.folder / path for path in built.files}
+
+
+def _written(built: Built, texts: dict[str, str]) -> dict[str, Path]:
+    """Beside the variant's files, so that they go when it does."""
+    paths = {name: built.folder.with_name(digest(text)[:20]) for name, text in texts.items()}
+    for name, path in paths.items():
+        partial = path.with_suffix(f".{os.getpid()}")
+        partial.write_text(texts[name], encoding="utf-8")
+        partial.replace(path)
+    return paths
 
 
 def _entry_bytes(tensor: Array) -> int:

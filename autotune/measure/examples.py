@@ -38,8 +38,7 @@ def keep_examples(
 ) -> str:
     """`rows` are by model. Of one that answers otherwise each time, only the requests are kept."""
     models = []
-    for name, own in rows.items():
-        first = own.take(slice(EXAMPLES))
+    for name, first in rows.items():
         requests = list(map(first.request, range(len(first))))
         sequences = None if first.sequences is None else first.sequences.tolist()
         once, again = (_ask(wire, address, name, requests, sequences, timeout_s) for _ in "12")
@@ -97,7 +96,7 @@ def _ask(
     closed_loop(wire.connect(address, ledger, 1), payloads, [1] * count, timeout_s)
     for words in ledger.errors.values():
         raise ConfigFailed("crash", words)
-    return [wire.decode(answers[index]) for index in range(count)]
+    return [_unpacked(_packed(wire.decode(answers[index]))) for index in range(count)]
 
 
 def _differing(answer: Tensors, right: Tensors) -> str | None:

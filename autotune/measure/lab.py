@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from autotune.load.summary import observed_ms
 from autotune.measure import burst, calibration
 from autotune.measure.confirm import LEAST_PATIENCE_S, confirm
 from autotune.measure.deployer import Deployer
 from autotune.measure.drift import drift, widened
-from autotune.measure.examples import keep_examples
+from autotune.measure.examples import EXAMPLES, keep_examples
 from autotune.measure.limit import AIM, estimate_limit, may_be_brief, next_rate
 from autotune.measure.prober import Prober
 from autotune.measure.rig import Rig
@@ -21,7 +20,7 @@ from autotune.measure.sizing import FEWEST_USEFUL, search_requests, search_rule
 from autotune.measure.stages import bottleneck
 from autotune.serving.server import ConfigFailed
 from autotune.study.spec import Study
-from autotune.study.target import Target
+from autotune.study.target import Target, observed_ms
 from autotune.study.words import BatchedCheck, Config, ExpectedLoad, Observed, Probe, Quality, Trial
 
 # No search probe takes more than this share of the budget.
@@ -32,6 +31,8 @@ LOSER_S, LOSING = 1.5, 0.7
 RAMP_SHORTFALL = 1.35
 # With no simulation, the first probe is at this share of what the ramp reached.
 UNSIMULATED_START = 0.8
+# And a trial ends once it has a limit, and its probes have taken this many times the most for one.
+MOST_PROBES_S = 3
 # Given a trial's quality, memory and idle latency: the limit that it must pass to join the front.
 Bar = Callable[[Trial], float]
 
@@ -45,7 +46,7 @@ class Lab:
     cache: Path | None = None  # for the examples
     announce: Callable[[str], None] = lambda activity: None
     seconds_left: Callable[[], float] = lambda: math.inf
-    _examples: dict[object, str] = field(default_factory=dict)
+    _examples: dict[object, str | None] = field(default_factory=dict)
     _scores: dict[object, Quality] = field(default_factory=dict)
 
     @contextmanager
@@ -61,11 +62,8 @@ class Lab:
                 self.announce(f"scoring {len(self.scorer.rows)} rows")
                 self._ask_neighbours(Scorer.alone, rig)
                 found = self.scorer.alone(rig)
-                if self.cache and found.verdict != "fail":
-                    rows = {s.name: s.rows for s in (self.scorer, *self.neighbours.values())}
-                    where = rig.load.wire, rig.deployment.address
-                    key = keep_examples(self.cache, *where, rows, rig.load.timeout_s)
-                    self._examples[config.answers] = key
+                if found.verdict != "fail" and not config.continuous_batching:
+                    self._examples[config.answers] = self._keep_examples(rig)
                 self._scores[config.answers] = found
         return self._scores[config.answers]
 
@@ -77,7 +75,7 @@ class Lab:
             if trial.quality.verdict == "fail":
                 return trial.failed("quality", _over_the_bar(trial.quality, trial.quality))
             with self.deployed(trial.config) as rig:
-                trial, reached_rps = self._warm_up(rig, trial)
+                trial, reached_rps = self._warm_up(rig, self._with_own_examples(rig, trial))
                 if trial.feasible and check_batching:
                     trial = self._check_batching(rig, trial)
                 if trial.feasible:
@@ -94,6 +92,7 @@ class Lab:
             if trial.quality.verdict == "fail":
                 return trial.failed("quality", _over_the_bar(trial.quality, trial.quality))
             with self._warm(trial.config, cold=trial.cold_start_s is None) as rig:
+                trial = self._with_own_examples(rig, trial)
                 if trial.quality.batched is None:
                     trial = self._check_batching(rig, trial)
                 if trial.feasible:
@@ -126,9 +125,23 @@ class Lab:
     def _scored(self, trial: Trial) -> Trial:
         """With this worker's own files, and their quality."""
         quality, config = self.quality(trial.config), trial.config
-        batched = trial.quality.batched if self.deployer.has(trial) else None
+        batched = trial.quality.batched if self.deployer.has(trial) else quality.batched
         artifact = self.deployer.artifact(config).but(examples=self._examples.get(config.answers))
         return trial.but(artifact=artifact, quality=quality.but(batched=batched))
+
+    def _keep_examples(self, rig: Rig) -> str | None:
+        most = 2 if rig.config.continuous_batching else EXAMPLES  # an LLM's each take seconds
+        rows = {s.name: s.rows.take(slice(most)) for s in (self.scorer, *self.neighbours.values())}
+        where = rig.load.wire, rig.deployment.address
+        return keep_examples(self.cache, *where, rows, rig.load.timeout_s) if self.cache else None
+
+    def _with_own_examples(self, rig: Rig, trial: Trial) -> Trial:
+        """Any of an LLM's knobs may change its kernels, and with them its greedy text."""
+        if not (trial.config.continuous_batching and trial.artifact):
+            return trial
+        if trial.config not in self._examples:
+            self._examples[trial.config] = self._keep_examples(rig)
+        return trial.but(artifact=trial.artifact.but(examples=self._examples[trial.config]))
 
     def _ask_neighbours(self, check: Callable[[Scorer, Rig], object], rig: Rig) -> None:
         for name, scorer in self.neighbours.items():
@@ -156,7 +169,7 @@ class Lab:
         return trial.but(timing=timing), reached_rps
 
     def _check_batching(self, rig: Rig, trial: Trial) -> Trial:
-        if trial.config.most_merged == 1:
+        if trial.config.most_merged == 1 or trial.config.continuous_batching:
             return trial
         self.announce("scoring under concurrent load")
         self._ask_neighbours(Scorer.batched, rig)
@@ -185,7 +198,11 @@ class Lab:
             rate = next_rate(probes, bar_rps)
             if rate and FEWEST_USEFUL / rate > 3 * most_s:
                 break
-            if self.seconds_left() < 0 and estimate_limit(probes).rps:
+            long = (
+                not rig.simulated
+                and sum(probe.seconds for probe in probes) > MOST_PROBES_S * most_s
+            )
+            if (long or self.seconds_left() < 0) and estimate_limit(probes).rps:
                 break
         trial = trial.but(timing=prober.timing, calibrated_limit_rps=own)
         trial = _with_probes(trial, probes)
@@ -210,7 +227,9 @@ class Lab:
             return _never_met(trial, target)
         rate = passed.offered_rps
         low, high = trial.limit_interval_rps or (rate, rate)
-        short, price = not passed.proven, self.study.server.price_per_hour
+        short, tokens = not passed.proven, passed.tokens.output * rate if passed.tokens else None
+        hourly = (self.study.server.price_per_hour or 0) * trial.config.devices
+        observed = {name: getattr(passed, name) for name in Observed.model_fields}
         return trial.but(
             status="confirmed",
             confirmed_at=datetime.now(UTC),
@@ -218,8 +237,9 @@ class Lab:
             latency_ms=passed.latency_ms,
             latency_split_ms=passed.latency_split_ms,
             gpu=passed.gpu,
-            **{name: getattr(passed, name) for name in Observed.model_fields},
-            cost_per_million_requests=price and float(f"{price / 3600 / rate * 1e6:.4g}"),
+            **observed | {"output_tokens_per_s": tokens and round(tokens, 1)},
+            cost_per_million_requests=_per_million(hourly, rate),
+            cost_per_million_tokens=_per_million(hourly, tokens),
             limit_rps=max(trial.limit_rps or 0, round(rate, 2)),
             limit_interval_rps=(max(low, round(rate, 2)), max(high, round(rate, 2))),
             limited_by="budget"
@@ -257,6 +277,10 @@ class Lab:
     def _seed(self, offset: int) -> int:
         """Search probes share their schedules across configs; each confirmation has its own."""
         return (self.study.seed + 1) * 1_000_000 + offset
+
+
+def _per_million(hourly: float, per_s: float | None) -> float | None:
+    return float(f"{hourly / 3600 / per_s * 1e6:.4g}") if hourly and per_s else None
 
 
 def _weighed(rig: Rig, trial: Trial) -> Trial:

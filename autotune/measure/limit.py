@@ -53,6 +53,11 @@ def _bracket(probes: Sequence[Probe]) -> tuple[float, float]:
     return max(met, default=0.0), missed
 
 
+def _tight(probes: Sequence[Probe]) -> float:
+    """Probes of a few dozen requests cannot tell close rates apart."""
+    return max(TIGHT_BRACKET, 1 + 1.5 / math.sqrt(max(probe.requests for probe in probes)))
+
+
 def _beaten(probes: Sequence[Probe], bar_rps: float) -> bool:
     return _bracket(probes)[1] <= bar_rps
 
@@ -80,7 +85,7 @@ def next_rate(probes: Sequence[Probe], bar_rps: float = 0) -> float | None:
     losing = bool(low) and estimate < bar_rps and not (len(probes) < 3 and low < estimate < high)
     if _beaten(probes, bar_rps) and (near or losing):
         return None
-    if high <= low * TIGHT_BRACKET or hopeless or len(probes) >= MOST_PROBES:
+    if high <= low * _tight(probes) or hopeless or len(probes) >= MOST_PROBES:
         return None
     if losing and low < 0.99 * bar_rps < math.inf:
         return 0.99 * bar_rps  # a miss there settles it, and takes a moment
@@ -111,5 +116,5 @@ def estimate_limit(probes: Sequence[Probe]) -> Limit:
     if math.isinf(high):
         return Limit(low, (low, low), "budget")
     lagged = any(probe.client_limited for probe in probes if probe.offered_rps == high)
-    tight = high <= low * TIGHT_BRACKET
+    tight = high <= low * _tight(probes)
     return Limit(low, (low, high), "client" if lagged else "target" if tight else "budget")

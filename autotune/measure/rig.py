@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autotune.load.evidence import Rule
 from autotune.load.generator import Timestamps, closed_loop, open_loop
@@ -43,7 +43,8 @@ class Load:
 
 class Rig:
     def __init__(self, deployment: Deployment, config: Config, load: Load) -> None:
-        self.deployment, self.config, self.load = deployment, config, load
+        self.deployment, self.config = deployment, config
+        self.load = replace(load, wire=deployment.wire) if deployment.wire else load
         self.warm = False
         self.simulated = load.simulated and not config.response_cache
         self._totals = deployment.totals()

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -21,6 +22,7 @@ from autotune.study.arrays import Array
 from autotune.study.words import BatchedCheck, Failure, Quality
 
 UNJUDGED_ROWS = 32
+MOST_GENERATING = 32
 LOOKS = (128, 512, 2048, 8192, 32768)  # the rows after which a variant may be failed early
 BATCHED_ROWS, ROWS_AT_ONCE = 5000, 2048
 # With no metric, batching is wrong when this share of rows moves by this share of its length.
@@ -32,7 +34,7 @@ class Scorer:
     """The first variant scored is the baseline. With no judge, `rows` are the workload's."""
 
     def __init__(self, model: Model, rows: Rows, judge: Judge | None) -> None:
-        self.rows = rows if judge else rows.take(slice(UNJUDGED_ROWS))
+        self.rows = rows if judge else rows.take(slice(2 if model.generative else UNJUDGED_ROWS))
         self.name, self._outputs, self._judge = model.name, model.outputs, judge
         self._reference: Outputs | None = None
         self._alone: dict[object, Outputs] = {}
@@ -47,9 +49,31 @@ class Scorer:
             self._judge.assess_baseline({name: rows[repeated] for name, rows in outputs.items()})
 
     def alone(self, rig: Rig) -> Quality:
-        """No requests merge, so that anyone can repeat this score."""
+        """No requests merge, so that anyone can repeat this score. But for an LLM's, which would
+        take hours so: it is scored once, under concurrent load."""
+        if not rig.config.continuous_batching:
+            return self._score(
+                rig, rig.saturating_concurrency if rig.config.most_merged == 1 else 1
+            )
+        judge, config = self._judge, rig.config
+        level = max(
+            1, min(config.batch_rows * config.instance_count, MOST_GENERATING, len(self.rows) // 2)
+        )
+        if (
+            judge
+            and not self._reference
+            and any(m.against_baseline for m in (judge.metric, *judge.report))
+        ):
+            rows = range(len(self.rows))
+            earlier = self._gather(rig, self._ask(rig, rows, [max(1, level // 3)]), "quality", rows)
+            self._judge = replace(judge, earlier=earlier)
+        found = self._score(rig, level)
+        shown = found.model_dump(include={"score", "delta", "verdict", "deciding_slice"})
+        return found.but(batched=BatchedCheck(largest_batch=level, rows=len(self.rows), **shown))
+
+    def _score(self, rig: Rig, level: int) -> Quality:
         count = len(self.rows)
-        concurrency = [rig.saturating_concurrency if rig.config.most_merged == 1 else 1]
+        concurrency = [level]
         looks = {n for n in LOOKS if self._judge and self._reference and n <= count / 2}
         spool, starts = Spool(), np.append(self.rows.starts(), count)
         looks = {int(starts[np.searchsorted(starts, n)]) for n in looks} - {count}

@@ -1,5 +1,7 @@
 """Where a request's time goes, from Triton's statistics: running totals, and so only means."""
 
+from collections import Counter
+
 import numpy as np
 
 from autotune.load.generator import Timestamps
@@ -15,9 +17,14 @@ def with_server_side(
     if not (before and after and after.requests > before.requests and len(answered)):
         return probe
     count, span_ms = after.requests - before.requests, float(times.ended.max()) * 1e3
-    ran = {n: each - before.batches.get(n, (0, 0))[1] for n, (_, each) in after.batches.items()}
-    if config.backend != "ensemble":
-        probe = probe.but(batch_sizes={size: each for size, each in sorted(ran.items()) if each})
+    ran = Counter[int]()  # by all of its models
+    for name, totals in (after.models or {"": after}).items():
+        earlier = before.models.get(name, before).batches
+        if config.members.get(name, config).backend != "ensemble":
+            ran += Counter(
+                {n: each - earlier.get(n, (0, 0))[1] for n, (_, each) in totals.batches.items()}
+            )
+    probe = probe.but(batch_sizes=dict(sorted(ran.items())))
     if config.response_cache:
         probe = probe.but(cache_hit_share=round((after.cache_hits - before.cache_hits) / count, 3))
     if config.members:

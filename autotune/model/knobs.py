@@ -20,6 +20,9 @@ THREADS = {
 def render(given: ModelConfig, config: Config) -> str:
     """`given` is the config.pbtxt of the config's variant."""
     tuned = pbtxt.copy(given)
+    if config.continuous_batching:  # its knobs are in files of their own
+        _set_instances(tuned, config)
+        return pbtxt.text(tuned) if tuned.backend else ""
     if config.response_cache is not None:
         tuned.response_cache.enable = config.response_cache
     if pbtxt.is_ensemble(tuned):

@@ -15,7 +15,7 @@ MOST_DEPTH = 20
 def with_members(model: Model, place: str, named: Sequence[str] = ()) -> Model:
     """`named` are those that code calls by names which it does not spell out. With them, no
     name is guessed."""
-    return _open(model, place, named, (model.name,), {})
+    return model if model.generative else _open(model, place, named, (model.name,), {})
 
 
 def _open(

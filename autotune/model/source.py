@@ -31,7 +31,8 @@ class Model:
     graph: Graph | None = None  # of an ONNX model
     torch: str | None = None  # the kind of a PyTorch model: script, exported or compiled
     notes: tuple[str, ...] = ()
-    torch_precision: str | None = None
+    given_precision: str | None = None
+    generative: bool = False  # an LLM: its requests are prompts, whatever its server's tensors
     calls: tuple[str, ...] = ()  # the models of its steps, or that its code names
     members: dict[str, "Model"] = field(default_factory=dict)  # nested ones too, callees first
 
@@ -55,9 +56,7 @@ class Model:
 
     @property
     def decoupled(self) -> bool:
-        return any(
-            c.model_transaction_policy.decoupled or c.backend == "vllm" for c in self._facing
-        )
+        return self.generative or any(c.model_transaction_policy.decoupled for c in self._facing)
 
     @property
     def _facing(self) -> list[pbtxt.ModelConfig]:
@@ -67,11 +66,15 @@ class Model:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
+        if self.generative:
+            return (Tensor("prompt", "BYTES", (1,)),)
         return tensors(self.config.input, self.config.max_batch_size > 0)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
         """A decoupled model's are as its responses come to together."""
+        if self.generative:
+            return (Tensor("text", "BYTES", (1,)),)
         declared = tensors(self.config.output, self.config.max_batch_size > 0)
         grows = self.decoupled
         return tuple(
@@ -91,7 +94,7 @@ class Model:
 
     @property
     def precision(self) -> str | None:
-        return self.graph.precision if self.graph else self.torch_precision
+        return self.graph.precision if self.graph else self.given_precision
 
     @cached_property
     def hash(self) -> str:
@@ -146,14 +149,14 @@ def open_model(
     return model
 
 
-def _safe(name: str) -> str:
+def safe_name(name: str) -> str:
     """The name is a folder, part of a URL, and a path for a process that reads only ASCII."""
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", name).lstrip(".") or "model"
 
 
 def _plain_config(name: str, backend: str) -> pbtxt.ModelConfig:
     config = pbtxt.empty()
-    config.name, config.backend = _safe(name), backend
+    config.name, config.backend = safe_name(name), backend
     config.instance_group.add(count=1)
     return config
 
@@ -181,7 +184,7 @@ def _declare_tensors(config: pbtxt.ModelConfig, graph: Graph) -> None:
 def _from_folder(source: str, folder: Path, pinned: int | None) -> Model:
     place = folder / "config.pbtxt"
     config = pbtxt.read(place) if place.exists() else pbtxt.empty()
-    config.name = _safe(config.name or folder.resolve().name)
+    config.name = safe_name(config.name or folder.resolve().name)
     version, notes = _served_version(config, folder, pinned)
     everything, home = files_under(folder), folder / str(version)
     shared = {
@@ -242,7 +245,7 @@ def _with_torch(model: Model, path: Path) -> Model:
     if kind == "compiled":
         model.config.platform = "torch_aoti"
     name = f"{model.version}/model.{'pt' if kind == 'script' else 'pt2'}"
-    return replace(model, files=model.files | {name: path}, torch=kind, torch_precision=precision)
+    return replace(model, files=model.files | {name: path}, torch=kind, given_precision=precision)
 
 
 def _auto_complete(config: pbtxt.ModelConfig, graph: Graph) -> None:

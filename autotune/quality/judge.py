@@ -29,6 +29,9 @@ class Judge:
     place: str
     groups: Array | None = None
     holds_slices: bool = False
+    # The baseline's outputs on an earlier pass. An LLM's greedy text depends on its batch-mates, so
+    # the baseline agrees with itself only in part, and a variant is held to that.
+    earlier: Outputs | None = None
 
     def assess(self, outputs: Outputs, reference: Outputs) -> Quality:
         """`outputs` may be of the first rows only. Raises MetricFailed."""
@@ -37,7 +40,7 @@ class Judge:
 
         def truth(metric: Metric) -> Array:
             if self.labels is None or metric.against_baseline:
-                return theirs
+                return (self.earlier or reference)[self.output][: len(ours)]
             return self.labels[: len(ours)]
 
         shown = {}
@@ -79,7 +82,9 @@ class Judge:
             ) from None
 
 
-def make_judge(file: StudyFile, outputs: tuple[Tensor, ...], rows: Rows | None) -> Judge | None:
+def make_judge(
+    file: StudyFile, outputs: tuple[Tensor, ...], rows: Rows | None, of_texts: bool = False
+) -> Judge | None:
     spec = file.study.quality
     if spec is None or rows is None:
         return None
@@ -94,7 +99,10 @@ def make_judge(file: StudyFile, outputs: tuple[Tensor, ...], rows: Rows | None) 
         raise BadInput(file.place("quality.labels"), "some labels are NaN or infinite", fix)
 
     def find(name: str, key: str) -> Metric:
-        return find_metric(name, file.path.parent, file.place(key), labels is not None)
+        found = find_metric(name, file.path.parent, file.place(key), labels is not None)
+        if of_texts and found.file:
+            return replace(found, function=lambda *sides: found.function(*map(_flat_text, sides)))
+        return found
 
     if labels is None and not spec.metric and output.dtype.kind == "f" and output.shape[-1] == 1:
         raise BadInput(
@@ -102,7 +110,8 @@ def make_judge(file: StudyFile, outputs: tuple[Tensor, ...], rows: Rows | None) 
             f"'{output.name}' is one number a row, which could be a class's score or a quantity",
             "set it to agreement for a score; for a quantity, give quality.labels or a function",
         )
-    metric = find(spec.metric or _default_metric(output, labels), "quality.metric")
+    usual = "exact_match" if of_texts and labels is not None else _default_metric(output, labels)
+    metric = find(spec.metric or usual, "quality.metric")
     if spec.higher_is_better not in (None, metric.higher_is_better):
         if metric.file is None:
             cause = f"the direction of {metric.name} is fixed"
@@ -117,6 +126,10 @@ def make_judge(file: StudyFile, outputs: tuple[Tensor, ...], rows: Rows | None) 
     return Judge(
         metric, report, output.name, labels, spec.max_drop, place, groups, spec.hold_slices
     )
+
+
+def _flat_text(rows: Array) -> Array:
+    return rows.ravel() if rows.size == len(rows) else rows
 
 
 def _default_metric(output: Tensor, labels: Array | None) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from autotune.errors import BadInput, suggest
+from autotune.quality.texts import chosen, exactly
 from autotune.study.arrays import Array
 from autotune.study.functions import load_function
 
@@ -188,6 +189,8 @@ BUILT_IN = {
     for metric in (
         _by_rows("accuracy", _right),
         _by_rows("f1", _pairs, _f1),
+        _by_rows("exact_match", exactly),
+        _by_rows("multiple_choice", chosen),
         Metric("roc_auc", roc_auc),
         _by_rows("mae", _absolute, higher_is_better=False),
         _by_rows("rmse", _squared, lambda rows: np.sqrt(rows.mean()), higher_is_better=False),

@@ -4,14 +4,24 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from autotune.report.changes import OUTCOMES, comparison_facts, difference_rows, night_facts
-from autotune.report.text import change, conditions_words, figure, printable, target_words
+from autotune.report.text import (
+    bound_head,
+    change,
+    conditions_words,
+    figure,
+    headline_bound,
+    printable,
+    throughput_figure,
+    title_words,
+)
 from autotune.study.changes import Comparison, Night
+from autotune.study.target import observed_ms
 from autotune.study.words import Run, Trial
 
 
 def escaped(text: object) -> str:
     marks = re.sub(r"([\\`*_\[\]<>|&~$#!]|(?<=:)/(?=/)|(?<=www)\.)", r"\\\1", printable(text))
-    return marks.replace("@", "@\u200b").replace("\n", "<br>")
+    return re.sub(r"(?<!\w)@", "@\u200b", marks).replace("\n", "<br>")  # or it would be a mention
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -24,20 +34,26 @@ def facts(rows: Mapping[str, str]) -> str:
 
 
 def trials(run: Run, shown: Sequence[Trial]) -> str:
-    heads = ("trial", "config", "requests/s", "limit", "p99 ms", "quality delta", "MB", "status")
+    bound, base = headline_bound(run), run.baseline and run.baseline.throughput_rps
+    heads = (
+        "trial",
+        "config",
+        "requests/s",
+        "gain",
+        "limit",
+        bound_head(bound),
+        "quality delta",
+        "MB",
+        "status",
+    )
     ranks = {trial.trial: "front" if rank else "winner" for rank, trial in enumerate(run.front)}
     rows = (
         (
             trial.trial or "0, the baseline",
             trial.config,
-            *map(
-                figure,
-                (
-                    trial.throughput_rps,
-                    trial.limit_rps,
-                    trial.latency_ms.p99 if trial.latency_ms else None,
-                ),
-            ),
+            throughput_figure(trial),
+            f"{trial.throughput_rps / base:.1f}x" if base and trial.throughput_rps else "-",
+            *map(figure, (trial.limit_rps, observed_ms(trial, bound))),
             "-"
             if (delta := trial.quality.delta) is None
             else f"{change(delta)}, {trial.quality.verdict}",
@@ -46,12 +62,11 @@ def trials(run: Run, shown: Sequence[Trial]) -> str:
         )
         for trial in shown
     )
-    target = target_words(run.conditions.workload["target"])
-    title = escaped(f"{run.study}, run {run.run}: throughput at {target}")
-    notes = "".join(f"- **warning:** {escaped(words)}\n" for words in run.warnings)
-    return "\n".join(
-        [f"## {title}\n", table(heads, rows), notes + facts(conditions_words(run.conditions))]
-    )
+    notes = [f"No config meets the study: {run.nearest_miss.relax}."] if run.nearest_miss else []
+    notes += ["+ marks a lower bound."] * any("+" in throughput_figure(trial) for trial in shown)
+    listed = "".join(f"- {escaped(words)}\n" for words in (*notes, *run.warnings))
+    parts = [f"## {escaped(title_words(run))}\n", table(heads, rows)]
+    return "\n".join([*parts, listed + facts(conditions_words(run.conditions))])
 
 
 def comparison(found: Comparison) -> str:
@@ -76,6 +91,9 @@ def nights(done: Sequence[Night]) -> str:
         if found := night.comparison:
             parts += [f"### Against run {found.against.run}\n", *_compared(found)]
         parts += ["### Conditions\n", facts(conditions_words(night.run.conditions))]
+        if night.diff:
+            lines = printable(night.diff).splitlines()
+            parts += ["### What changed\n", "".join(f"    {line}\n" for line in lines)]
         if night.warnings:
             parts += ["### Warnings\n", "".join(f"- {escaped(w)}\n" for w in night.warnings)]
     return "\n".join(parts)

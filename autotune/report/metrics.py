@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from autotune.errors import Regression
 from autotune.report.text import target_words
 from autotune.study.changes import Night
 
 HELP = {
-    "autotune_nightly_success": "Whether the study ran to its end, and any export with it.",
+    "autotune_nightly_success": "Whether the study found a winner, and any export went well.",
     "autotune_nightly_exported": "Whether the deployed model was replaced.",
     "autotune_nightly_regression": "Whether the run was worse than the one before, beyond noise.",
     "autotune_nightly_duration_seconds": "How long the study took.",
@@ -23,7 +24,7 @@ Sample = tuple[str, dict[str, object], float | None]
 
 def _samples(night: Night, now: float) -> Iterator[Sample]:
     regressed = night.comparison is not None and night.comparison.outcome == "worse"
-    yield "autotune_nightly_success", {}, night.action != "failed"
+    yield "autotune_nightly_success", {}, night.exit_code in (0, Regression.exit_code)
     yield "autotune_nightly_exported", {}, night.action == "exported"
     yield "autotune_nightly_regression", {}, regressed
     yield "autotune_nightly_duration_seconds", {}, night.seconds

@@ -20,7 +20,15 @@ KNOBS = (
     ),
 )
 FIGURES = ("throughput_rps", "limit_rps", "limited_by", "gpu_memory_mb", "host_memory_mb")
-MORE = ("cost_per_million_requests", "cold_start_s", "status", "failure", "reason")
+MORE = (
+    "output_tokens_per_s",
+    "cost_per_million_tokens",
+    "cost_per_million_requests",
+    "cold_start_s",
+    "status",
+    "failure",
+    "reason",
+)
 
 
 def _row(run: Run, trial: Trial, conditions: dict[str, str]) -> dict[str, Any]:
@@ -39,7 +47,7 @@ def _row(run: Run, trial: Trial, conditions: dict[str, str]) -> dict[str, Any]:
         "rank": ranks.get(trial.trial),
         "config_id": trial.config_id,
         "config": str(trial.config),
-        **{name: getattr(trial.config, name) for name in KNOBS},
+        **{name: None if trial.config.members else getattr(trial.config, name) for name in KNOBS},
         **{name: getattr(trial, name) for name in FIGURES},
         **{
             f"{prefix}{name}_ms": getattr(spread, name, None)

@@ -8,20 +8,26 @@ from rich.table import Table
 
 from autotune.report.changes import OUTCOMES, comparison_facts, difference_rows, night_facts
 from autotune.report.text import (
+    LOWER_BOUND,
+    bound_head,
     burst_words,
     change,
     conditions_table,
     facts,
     figure,
     gpu_words,
+    headline_bound,
+    limit_words,
     observed_words,
     percentiles,
     plain,
     quality_words,
     split_words,
-    target_words,
+    throughput_figure,
+    title_words,
 )
 from autotune.study.changes import Comparison, Night
+from autotune.study.target import observed_ms
 from autotune.study.words import (
     Conditions,
     Config,
@@ -36,7 +42,6 @@ from autotune.study.words import (
 
 Page = Iterator[RenderableType]
 KNOB_HEADS = ("variant", "batch", "delay\nms", "inst\nx thr")
-LOWER_BOUND = {"client": "the load generator", "budget": "the budget"}
 
 
 def _table(*heads: str) -> Table:
@@ -67,17 +72,12 @@ def _knobs(config: Config) -> list[str]:
     threads = f"x{config.threads_per_instance}" if config.threads_per_instance else ""
     delay = f"{config.queue_delay_us / 1e3:.3g}"
     label = "\n".join([config.label.replace("onnxruntime", "ort"), *config.setting_words])
-    return [label, str(config.batch_rows), delay, f"{config.instance_count}{threads}"]
+    return [label, config.batch_words, delay, f"{config.instance_count}{threads}"]
 
 
 def _delta(trial: Trial) -> str:
     flag = "?" if trial.quality.verdict == "inconclusive" else ""
     return "-" if trial.quality.delta is None else change(trial.quality.delta) + flag
-
-
-def _throughput(trial: Trial) -> str:
-    bound = "+" if trial.throughput_rps and trial.limited_by in LOWER_BOUND else ""
-    return figure(trial.throughput_rps) + bound
 
 
 def _legend(trials: Sequence[Trial]) -> Page:
@@ -96,10 +96,7 @@ def _legend(trials: Sequence[Trial]) -> Page:
 
 
 def _title(run: Run) -> RenderableType:
-    target = run.conditions.workload["target"]
-    bounds = target_words(target)
-    state = "" if run.status == "finished" else f" ({run.status})"
-    return plain(f"{run.study}, run {run.run}{state}: throughput at {bounds}", "bold")
+    return plain(title_words(run), "bold")
 
 
 def _gain(trial: Trial, baseline: Trial | None) -> str:
@@ -110,12 +107,21 @@ def _gain(trial: Trial, baseline: Trial | None) -> str:
 
 def front_page(run: Run) -> Page:
     yield _title(run)
-    table = _table("trial", *KNOB_HEADS, "req/s", "gain", "p99\nms", "quality\ndelta", "MB")
+    bound = headline_bound(run)
+    table = _table(
+        "trial",
+        *KNOB_HEADS,
+        "req/s",
+        "gain",
+        bound_head(bound).replace(" ", "\n"),
+        "quality\ndelta",
+        "MB",
+    )
     base = [run.baseline] if run.baseline and all(t.trial for t in run.front) else []
     for place, trial in enumerate([*run.front, *base]):
         name = str(trial.trial) if trial.trial else "0 base"
-        p99 = figure(trial.latency_ms.p99 if trial.latency_ms else None)
-        figures = [_throughput(trial), _gain(trial, run.baseline), p99, _delta(trial)]
+        tail = figure(observed_ms(trial, bound))
+        figures = [throughput_figure(trial), _gain(trial, run.baseline), tail, _delta(trial)]
         cells = [name, *_knobs(trial.config), *figures, figure(trial.memory_mb)]
         table.add_row(*map(plain, cells), style="bold" if run.front and not place else "")
     yield table
@@ -135,11 +141,10 @@ def _verdict(run: Run) -> dict[str, str]:
     rows = {}
     if run.front:
         winner = run.front[0]
-        low, high = winner.limit_interval_rps or (None, None)
         rows["winner"] = f"trial {winner.trial}, by {run.pick}: {winner.config}"
         rows["throughput"] = (
             f"{figure(winner.throughput_rps)} requests/s confirmed; "
-            f"its limit is about {figure(low)} to {figure(high)}"
+            f"its limit is {limit_words(winner)}"
         )
         rows["quality"] = quality_words(winner.quality)
         rows |= _resources(winner.latency_split_ms, winner.gpu) | observed_words(winner)
@@ -149,6 +154,10 @@ def _verdict(run: Run) -> dict[str, str]:
             price = run.conditions.hardware["price_per_hour"]
             cost = figure(winner.cost_per_million_requests)
             rows["cost"] = f"{cost} for a million requests, at {price:g} an hour"
+        if winner.cost_per_million_tokens:
+            rows["cost"] += (
+                f"; {figure(winner.cost_per_million_tokens)} for a million tokens of output"
+            )
         if winner.cold_start_s:
             rows["cold start"] = (
                 f"{figure(winner.cold_start_s)} s from its load to its first answer"
@@ -195,7 +204,7 @@ def trials_page(run: Run, trials: Sequence[Trial]) -> Page:
     on_front = {trial.trial for trial in run.front}
     for trial in trials:
         status = "front" if trial.trial in on_front else trial.failure or trial.status
-        figures = [figure(trial.limit_rps), _throughput(trial), _delta(trial)]
+        figures = [figure(trial.limit_rps), throughput_figure(trial), _delta(trial)]
         cells = [trial.trial, *_knobs(trial.config), *figures, figure(trial.memory_mb), status]
         table.add_row(*map(plain, cells))
     yield table

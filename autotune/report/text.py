@@ -7,6 +7,7 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
+from autotune.study.target import Bound, Target
 from autotune.study.words import (
     Burst,
     Conditions,
@@ -15,7 +16,12 @@ from autotune.study.words import (
     Observed,
     Percentiles,
     Quality,
+    Run,
+    Tokens,
+    Trial,
 )
+
+LOWER_BOUND = {"client": "the load generator", "budget": "the budget"}
 
 
 def printable(text: object) -> str:
@@ -74,13 +80,43 @@ def target_words(target: dict[str, float]) -> str:
     return ", ".join(f"{key[:-3].replace('_', ' ')} <= {ms:g} ms" for key, ms in target.items())
 
 
+def title_words(run: Run) -> str:
+    state = "" if run.status == "finished" else f" ({run.status})"
+    return (
+        f"{run.study}, run {run.run}{state}: throughput at "
+        f"{target_words(run.conditions.workload['target'])}"
+    )
+
+
+def headline_bound(run: Run) -> Bound:
+    """The target's tail: on the first token, if it bounds that."""
+    bounds = Target.model_validate(run.conditions.workload["target"]).bounds
+    return max(bounds, key=lambda b: (b.measure == "ttft", b.measure == "latency", b.quantile))
+
+
+def bound_head(bound: Bound) -> str:
+    return bound.key.replace("_", " ")
+
+
+def throughput_figure(trial: Trial) -> str:
+    return figure(trial.throughput_rps) + "+" * bool(
+        trial.throughput_rps and trial.limited_by in LOWER_BOUND
+    )
+
+
+def limit_words(trial: Trial) -> str:
+    low, high = map(figure, trial.limit_interval_rps or (None, None))
+    return f"at least {low}" if low == high else f"about {low} to {high}"
+
+
 def observed_words(seen: Observed) -> dict[str, str]:
-    times = {
-        "ttft": seen.ttft_ms,
-        "tpot": seen.tpot_ms,
-        "itl": seen.itl_ms,
-    } | seen.others_latency_ms
+    times = {"ttft": seen.ttft_ms, "tpot": seen.tpot_ms, "itl": seen.itl_ms}
+    times |= {"first answer": seen.first_answer_ms, **seen.others_latency_ms}
     rows = {f"{name} ms": percentiles(ms) for name, ms in times.items() if ms and ms.p50}
+    if seen.tokens:
+        rows["tokens"] = (
+            f"{figure(seen.output_tokens_per_s)} of output a second; {token_words(seen.tokens)}"
+        )
     if seen.stages:
         rows["stages"] = "\n".join(
             f"{name}: queue {figure(stage.queue_ms)} ms, compute {figure(stage.compute_ms)} ms, "
@@ -90,6 +126,27 @@ def observed_words(seen: Observed) -> dict[str, str]:
     if seen.cache_hit_share is not None:
         rows["cache"] = f"{seen.cache_hit_share:.0%} of the requests were hits"
     return rows
+
+
+def token_words(tokens: Tokens) -> str:
+    cached = "" if tokens.cached_share is None else f" ({tokens.cached_share:.0%} cached)"
+    words = f"{figure(tokens.prompt)} in a prompt{cached}, {figure(tokens.output)} in an answer"
+    return f"{words}, {tokens.per_chunk:g} in a chunk"
+
+
+def _workload(load: dict[str, Any]) -> str:
+    rows, arrivals = f"{load['rows']} {_rows(load)} in rotation", f"{load['arrivals']} arrivals"
+    if not (tokens := load["tokens"]):
+        shapes = ", ".join(f"{name} {shape}" for name, shape in load["shapes"].items())
+        return "; ".join([f"{rows}, {arrivals}", shapes, *_traffic(load)])
+    prompts = f"prompts of {tokens['prompt']} words" if tokens["prompt"] else rows
+    prefix = (
+        f"the first {tokens['shared_prefix']:.0%} shared"
+        if tokens["shared_prefix"]
+        else "each with a new beginning"
+    )
+    endpoint = f", to {tokens['endpoint']}" if tokens["endpoint"] else ""
+    return f"{prompts}, {prefix}{endpoint}; answers forced to {tokens['output']} tokens; {arrivals}"
 
 
 def _rows(load: dict[str, Any]) -> str:
@@ -129,15 +186,17 @@ def burst_words(burst: Burst) -> str:
         return f"it failed under {load}"
     if burst.recovery_s is None:
         return f"still over the target {burst.watched_s:g} s after {load}"
+    if not burst.recovery_s:
+        return f"within the target as soon as {load} had ended"
     return f"within the target again {burst.recovery_s:g} s after {load}"
 
 
 def _hardware(host: dict[str, Any]) -> str:
     words = host.get("url") or f"{host['cpu']}, {host['cores']} cores, {host['memory_gb']} GB"
     if not (gpu := host["gpu"]):
-        return f"{words}; on the CPU"
+        return f"{words}; on the CPU" if host.get("device") != "unknown" else str(words)
     known = [
-        gpu["name"] or "a GPU",
+        (f"{host['gpus']} x " if "gpus" in host else "") + (gpu["name"] or "a GPU"),
         gpu["mig"] and "a MIG instance",
         gpu["memory_mb"] and f"{figure(gpu['memory_mb'])} MB",
         gpu["driver"] and f"driver {gpu['driver']}",
@@ -170,10 +229,7 @@ def conditions_words(conditions: Conditions) -> dict[str, str]:
         "hardware": _hardware(host),
         "server": method["launch"],
         "software": ", ".join(f"{name} {value}" for name, value in conditions.software.items()),
-        "workload": f"{load['rows']} {_rows(load)} in rotation, {load['arrivals']} "
-        "arrivals; "
-        + ", ".join(f"{name} {shape}" for name, shape in load["shapes"].items())
-        + "".join(f"; {words}" for words in _traffic(load)),
+        "workload": _workload(load),
         "measurement": f"{method['load']} over {method['protocol']}, generator "
         f"{method['generator']}; warm-up: {method['warmup']}; {method['duration']}",
         "evaluation": f"{scored['metric']} on {scored['rows']} rows of {scored['set']}, "

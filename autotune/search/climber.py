@@ -56,11 +56,12 @@ class Climber:
         opened = space.join({name: _opening(part) for name, part in space.parts.items()})
         yield opened
         start = best.config if best and space.holds(best.config) else opened
+        tuned = start if best and best.trial else opened  # the baseline may set no knob at all
         seen = {(name, part.variant) for t in trials for name, part in t.config.parts.items()}
         for name, part in space.parts.items():
             for variant in (v for v in part.variants if (name, v) not in seen):
-                like = start.parts[name].but(**dict(variant))
-                yield space.moved(start, name, part.nearest(like))
+                like = tuned.parts[name].but(**dict(variant))
+                yield space.moved(tuned, name, part.nearest(like))
         slowest = best.bottleneck if best and best.bottleneck != self._own_name else ""
         for name in sorted(space.parts, key=lambda name: name != slowest):
             yield from space.neighbours(start, name)

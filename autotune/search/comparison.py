@@ -59,6 +59,10 @@ def deciding(new: Trial, old: Trial, run: Run) -> Difference | None:
     return next((each for each in found if each.outcome in ("better", "worse")), None)
 
 
+def is_too_lossy(quality: Difference, bar: float) -> bool:
+    return quality.outcome == "worse" and abs((quality.now or 0) - (quality.before or 0)) > bar
+
+
 def changed_conditions(now: Conditions, before: Conditions) -> list[Change]:
     changes = []
     for part, values in now:
@@ -105,6 +109,6 @@ def compare_runs(now: Run, before: Run) -> Comparison:
 def _outcome(differences: Sequence[Difference], bar: float) -> Outcome:
     """By the pick. A loss of quality counts too, once it is more than a study would allow."""
     quality = next(each for each in differences if each.objective == "quality")
-    if quality.outcome == "worse" and abs((quality.now or 0) - (quality.before or 0)) > bar:
+    if is_too_lossy(quality, bar):
         return "worse"
     return "same" if differences[0].outcome == "unknown" else differences[0].outcome

@@ -20,6 +20,8 @@ def reasons(run: Run, trials: Sequence[Trial]) -> dict[int, str]:
     def why(trial: Trial) -> str:
         if not trial.feasible:
             return str(trial.reason)
+        if run.status != "finished":
+            return f"{trial.status}, in a run that has not finished"
         own = point_of(trial, headroom)
         for words, beats in (
             ("dominated by", dominates),
@@ -40,7 +42,7 @@ def _knobs(trial: Trial) -> dict[str, Any]:
         if part.backend != "ensemble" or part.settings
         for knob, value in {
             "variant": part.label,
-            "batch size": part.batch_rows,
+            "batch size": part.batch_words,
             "queue delay": part.queue_delay_us,
             "instances": part.instance_count,
             **part.settings,
@@ -49,26 +51,41 @@ def _knobs(trial: Trial) -> dict[str, Any]:
 
 
 def effects(trials: Sequence[Trial]) -> list[Effect]:
-    """For each knob, the pair that differs in it alone and holds the fastest trial of any such
-    pair; failing that, the best trials at its best value and at its worst."""
+    """For each knob, the two trials that differ in it alone and whose limits are farthest apart,
+    with the baseline's value if there are such. Knobs that never changed alone share one effect."""
     known = sorted((t for t in trials if t.limit_rps), key=lambda trial: -(trial.limit_rps or 0))
     knobs, found = {trial.trial: _knobs(trial) for trial in known}, []
+    given = _knobs(trials[0]) if trials else {}
+
+    def effect(names: Sequence[str], worse: Trial, better: Trial) -> Effect:
+        low, high = (
+            ", ".join(_value_words(n, knobs[t.trial].get(n)) for n in names)
+            for t in (worse, better)
+        )
+        return Effect(", ".join(names), worse, better, (low, high), len(names) == 1)
+
     for knob in dict.fromkeys(name for own in knobs.values() for name in own):
-        alike: dict[object, dict[Any, Trial]] = {}
-        best: dict[Any, Trial] = {}
+        lines: dict[object, dict[Any, Trial]] = {}
         for trial in known:
             rest = frozenset(pair for pair in knobs[trial.trial].items() if pair[0] != knob)
-            alike.setdefault(rest, {}).setdefault(knobs[trial.trial].get(knob), trial)
-            best.setdefault(knobs[trial.trial].get(knob), trial)
-        line = next((line for line in alike.values() if len(line) > 1), best)
-        if len(line) > 1:
-            (high, better), *_, (low, worse) = line.items()
-            words = tuple(
-                "as given" if v is None else f"{v} us" if knob.endswith("delay") else str(v)
-                for v in (low, high)
+            lines.setdefault(rest, {}).setdefault(knobs[trial.trial].get(knob), trial)
+        pairs = []
+        for line in (line for line in lines.values() if len(line) > 1):
+            best, *_, worst = line.values()
+            own = line.get(given.get(knob), best)
+            pairs.append(
+                (given.get(knob) in line, effect([knob], worst if own is best else own, best))
             )
-            found.append(Effect(knob, worse, better, (words[0], words[1]), line is not best))
-    return sorted(found, key=lambda effect: -effect.factor)
+        found += [max(pairs, key=lambda pair: (pair[0], pair[1].factor))[1]] if pairs else []
+    if known and 0 in knobs:
+        top, alone = knobs[known[0].trial], {each.knob for each in found}
+        moved = [name for name in top | given if top.get(name) != given.get(name)]
+        found += [effect(moved, trials[0], known[0])] if set(moved) - alone else []
+    return sorted(found, key=lambda each: -each.factor)
+
+
+def _value_words(knob: str, value: object) -> str:
+    return "as given" if value is None else f"{value} us" if knob.endswith("delay") else str(value)
 
 
 def findings(run: Run, trials: Sequence[Trial], found: Sequence[Effect]) -> Iterator[str]:
@@ -95,19 +112,19 @@ def findings(run: Run, trials: Sequence[Trial], found: Sequence[Effect]) -> Iter
     for trial in [t for t in trials if t.failure == "batching"][:1]:
         yield f"Trial {trial.trial} answers rightly alone, and wrongly when requests are batched."
     for winner in run.front[:1]:
-        yield from _of_the_winner(winner)
+        yield from _of_the_winner(winner, run.pick)
 
 
-def _of_the_winner(winner: Trial) -> Iterator[str]:
+def _of_the_winner(winner: Trial, pick: str) -> Iterator[str]:
     if not winner.trial:
-        yield "The model as given is the winner: nothing that was tried beat it."
+        yield f"The model as given is the winner: nothing that was tried beat it by {pick}."
     if winner.limited_by == "client":
         yield "The load generator was the limit, so the server may carry more than is shown."
     if winner.limited_by == "budget":
         yield "The budget ended before the winner's limit was pinned down, and it may be higher."
     if winner.bottleneck:
         yield f"The bottleneck is {winner.bottleneck}: requests queue longest there at the limit."
-    most, formed = winner.config.batch_rows, winner.batch_sizes
+    most, formed = winner.config.batch_rows, {} if winner.config.members else winner.batch_sizes
     if most > 1 and formed:
         mean = sum(size * count for size, count in formed.items()) / sum(formed.values())
         full = formed.get(most, 0) / sum(formed.values())

@@ -32,6 +32,8 @@ class JointSpace:
             own = limiter if "rate_limiter" in settings else None
             priority = part.priority or settings.get("priority", [None])[0]
             fitted[name] = part.but(rate_limiter=own, priority=priority if own else None)
+        if (whole := fitted[""]).devices > (gpus := self.parts[""].gpus) > 0:
+            fitted[""] = whole.but(instance_count=max(1, gpus // (whole.tensor_parallel or 1)))
         # Triton refuses an ensemble that takes more rows than one of its steps does.
         for name, steps in self._steps.items():
             given = self.parts[name].baseline.max_batch_size

@@ -45,8 +45,10 @@ class Menu:
         delay = given.queue_delay_us if queue_delay_us is None else queue_delay_us
         swept = max_batch_size is not None or queue_delay_us is not None
         swept |= given.always_batches or any(map(is_the_batchers, self.settings))
-        batching = given.dynamic_batching or (swept and size > 1 and not given.sequence_batching)
-        if size == 1 and given.max_batch_size == 0:
+        batching = given.dynamic_batching or (
+            swept and size > 1 and not (given.sequence_batching or given.continuous_batching)
+        )
+        if size == 1 and given.max_batch_size == 0 and not given.continuous_batching:
             size = 0
         instances = instance_count or given.instance_count
         threads = (

@@ -32,7 +32,7 @@ def point(
     latency_ms: float,
     joules: float = 0,
 ) -> Point:
-    values = dict.fromkeys(BY_RATE, rps)
+    values = {"throughput": rps, "cost": rps / config.devices}
     values |= {"memory": -memory_mb, "latency": -latency_ms, "energy": -joules}
     noise = {name: abs(value) * NOISE[name] for name, value in values.items()}
     low, high = quality.interval or (0.0, 0.0)
@@ -76,6 +76,8 @@ def bar_rps(newcomer: Point, measured: Sequence[Point], objectives: Sequence[str
     """The throughput up to which some measured config covers the newcomer."""
     others = [name for name in objectives if name not in BY_RATE]
     rivals = [p for p in measured if covers(p, newcomer, others)]
+    if "cost" in objectives:
+        rivals = [p for p in rivals if p.config.devices <= newcomer.config.devices]
     if rivals and not BY_RATE & set(objectives):
         return math.inf
     return max((p.values["throughput"] + p.noise["throughput"] for p in rivals), default=0.0)

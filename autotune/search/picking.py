@@ -9,7 +9,7 @@ from autotune.study.words import Run, Trial
 
 
 def picked(run: Run, objective: str, rps: float | None) -> Trial:
-    """For a given rate, the cheapest is the one that needs the fewest replicas; of those, the
+    """For a given rate, the cheapest is the one that needs the fewest devices; of those, the
     best in quality and then in memory."""
     objective, front = objective.strip().lower(), run.front
     if objective not in OBJECTIVES:
@@ -30,7 +30,9 @@ def picked(run: Run, objective: str, rps: float | None) -> Trial:
     if all(value is None for value in known.get(objective, [0])):
         raise BadInput("--pick", f"run {run.run} did not measure {objective}", "pick by another")
     if rps:
-        replicas = {t.trial: math.ceil(rps / (t.throughput_rps or 1)) for t in front}
+        replicas = {
+            t.trial: math.ceil(rps / (t.throughput_rps or 1)) * t.config.devices for t in front
+        }
         fewest = (t for t in front if replicas[t.trial] == min(replicas.values()))
         level = [t.but(throughput_rps=rps) for t in fewest]
         number = front_trials(level, ("quality", "memory"), "quality", 0)[0].trial

@@ -19,6 +19,7 @@ class Space:
     menus: dict[Variant, Menu]
     cores: int
     name: str = ""  # the model's
+    gpus: int = 0  # for an LLM's replicas to share out
     members: dict[str, "Space"] = field(default_factory=dict)
     steps: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by ensemble, inner first
 

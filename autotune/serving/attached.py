@@ -14,6 +14,7 @@ from urllib.parse import quote
 from autotune.errors import AutotuneError, BadInput
 from autotune.hardware.meter import Meter, Reading
 from autotune.hardware.prometheus import MB, RemoteCard
+from autotune.load.transport import Wire
 from autotune.model import pbtxt
 from autotune.model.knobs import for_measuring
 from autotune.model.source import Model
@@ -36,6 +37,7 @@ class AttachedDeployment:
     meter: Meter | None
     cold_start_s: float | None
     _totals: Callable[[], Totals]
+    wire: Wire | None = None
 
     def totals(self) -> Totals:
         return self._totals()

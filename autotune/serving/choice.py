@@ -53,7 +53,8 @@ def choose_server(file: StudyFile, in_python: bool, wanted: frozenset[str]) -> C
     return Choice(chosen, launch, reason, (note,) if note else ())
 
 
-def device_of(server: Server, on_gpu: bool) -> str:
-    """The name of its lock."""
-    gpu = server.site.gpu
-    return str(server.hardware.get("url") or (gpu.uuid if gpu and on_gpu else "the CPU"))
+def devices_of(server: Server, on_gpu: bool) -> list[str]:
+    """The names of their locks."""
+    site = server.site
+    gpus = [str(gpu.uuid) for gpu in (site.gpu, *site.other_gpus) if gpu and on_gpu]
+    return [url] if (url := server.hardware.get("url")) else gpus or ["the CPU"]

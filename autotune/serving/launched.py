@@ -24,6 +24,7 @@ from autotune.errors import AutotuneError
 from autotune.hardware.host import memory_mb, read_host
 from autotune.hardware.meter import Meter
 from autotune.hardware.nvml import Card
+from autotune.load.transport import Wire
 from autotune.model import pbtxt
 from autotune.model.knobs import for_measuring, is_rate_limited
 from autotune.model.source import Model
@@ -72,6 +73,7 @@ class LaunchedDeployment:
         repository: Path,
     ) -> None:
         self.address, self.control, self._members = control.inference, control, list[Control]()
+        self.wire: Wire | None = None
         self.meter: Meter | None = None
         self.cold_start_s: float | None = None
         self.family, self.repository, self._process = family, repository, process

@@ -58,6 +58,7 @@ class Folder:
 
 class Deployment(Protocol):
     address: tuple[str, int]  # for requests, in the study's protocol
+    wire: Wire | None  # its own, where the server's does not know how to reach it
     meter: Meter | None  # None on the CPU
     cold_start_s: float | None  # None once it has been resized
 

@@ -10,6 +10,7 @@ from google.protobuf import json_format
 
 from autotune.hardware.meter import Meter
 from autotune.load.access import OPEN, Access, tls_context
+from autotune.load.generating import triton_wire
 from autotune.load.generator import closed_loop
 from autotune.load.http import error_message
 from autotune.load.kserve import grpc_wire, http_wire
@@ -130,6 +131,8 @@ def wire_for(protocol: str, access: Access = OPEN, model: Model | None = None) -
     """Triton has no streams over HTTP."""
     streaming = model is not None and model.decoupled
     wire = grpc_wire(access, streaming) if streaming or protocol == "grpc" else http_wire(access)
+    if model and model.generative:
+        return triton_wire(wire)
     if not (model and model.stateful):
         return wire
     controls = (c for b in model.sequencers for each in b.control_input for c in each.control)

@@ -41,6 +41,10 @@ def watch(folder: str, shm_prefix: str, cleanup: list[str], command: list[str]) 
             threading.Thread(target=_report_exit, args=(child,), daemon=True).start()
         if os.read(0, 1):
             cleanup = []
+    except OSError as error:  # there is no such program. Its owner reads the log before it goes
+        print(f"error: cannot start {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
+        os.write(1, b"127\n")
+        os.read(0, 1)
     finally:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)

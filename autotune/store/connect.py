@@ -57,7 +57,7 @@ def connect(url: sa.URL) -> sa.Engine:
     except sa.exc.DBAPIError as error:
         engine.dispose()
         fix = "check that it is a database, within reach and writable; or name another with --store"
-        raise BadInput(shown(url), f"cannot open the store: {error.orig}", fix) from None
+        raise BadInput(shown(url), f"cannot open the store: {error.orig}", fix) from error
     return engine
 
 

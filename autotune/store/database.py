@@ -1,5 +1,6 @@
 """Transactions that outlast a database's bad minute."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -7,7 +8,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from autotune.errors import AutotuneError
-from autotune.store.connect import shown
+from autotune.store.connect import connect, shown
 from autotune.store.tables import VERSION_TABLE
 
 T = TypeVar("T")
@@ -16,38 +17,46 @@ RETRY_S = 2.0
 
 
 class Database:
-    def __init__(self, url: sa.URL, engine: sa.Engine) -> None:
-        self.url, self.engine = url, engine
-        self.on_outage: Callable[[str], None] | None = None  # once this is set, they are waited out
-        self.waited_s = 0.0
+    def __init__(
+        self, url: sa.URL, opened: sa.URL, on_outage: Callable[[str], None] | None
+    ) -> None:
+        """Once `on_outage` is set, it is told of each, and each is waited out."""
+        self.url, self.on_outage, self.waited_s = url, on_outage, 0.0
+        self.failed_at = -math.inf
+        self.engine = self._patiently(lambda: connect(opened))
 
     def transact(self, work: Callable[[sa.Connection], T], alone: bool = False) -> T:
         """A commit may have succeeded unheard, so `work` must be safe to do twice. With `alone`,
         no other such transaction runs meanwhile."""
+
+        def attempt() -> T:
+            try:
+                with self.engine.begin() as connection:
+                    if alone:
+                        lock = f"UPDATE {VERSION_TABLE} SET version_num = version_num"
+                        connection.exec_driver_sql(lock)
+                    return work(connection)
+            except sa.exc.DBAPIError as error:
+                words = " ".join(str(error.orig).split())
+                fix = "check the database and the disk space; the same command carries on"
+                raise AutotuneError(shown(self.url), f"the store failed: {words}", fix) from error
+
+        return self._patiently(attempt)
+
+    def _patiently(self, attempt: Callable[[], T]) -> T:
         began, failed = time.monotonic(), False
         try:
             while True:
                 try:
-                    with self.engine.begin() as connection:
-                        if alone:
-                            connection.exec_driver_sql(
-                                f"UPDATE {VERSION_TABLE} SET version_num = version_num"
-                            )
-                        return work(connection)
-                except sa.exc.DBAPIError as error:
-                    words = " ".join(str(error.orig).split())
-                    passing = error.connection_invalidated or isinstance(
-                        error, sa.exc.OperationalError
-                    )
-                    if not (self.on_outage and passing) or time.monotonic() > began + PATIENCE_S:
-                        fix = "check the database and the disk space; the same command carries on"
-                        raise AutotuneError(
-                            shown(self.url), f"the store failed: {words}", fix
-                        ) from None
+                    return attempt()
+                except AutotuneError as error:
+                    cause, self.failed_at = error.__cause__, time.monotonic()
+                    lost = isinstance(cause, sa.exc.DBAPIError) and cause.connection_invalidated
+                    passing = lost or isinstance(cause, sa.exc.OperationalError)
+                    if not (self.on_outage and passing) or self.failed_at > began + PATIENCE_S:
+                        raise
                     if not failed:
-                        self.on_outage(
-                            f"the store failed, so waiting up to {PATIENCE_S} s: {words}"
-                        )
+                        self.on_outage(f"{error.cause}; waiting for up to {PATIENCE_S} s")
                     failed = True
                     time.sleep(RETRY_S)
         finally:

@@ -7,6 +7,7 @@ when it was a process of this machine that has gone.
 import contextlib
 import os
 import threading
+import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,7 +54,7 @@ def _machine() -> str:
         return uuid.uuid4().hex
 
 
-def _is_alive(row: Any) -> bool:
+def _is_alive(row: Any, excused: bool = False) -> bool:
     if row.machine == _machine():
         try:
             if psutil.Process(row.pid).status() == psutil.STATUS_ZOMBIE:
@@ -62,7 +63,7 @@ def _is_alive(row: Any) -> bool:
             return False
         except psutil.AccessDenied:
             pass
-    return bool(row.now - row.beat_at < timedelta(seconds=LEASE_S))
+    return excused or bool(row.now - row.beat_at < timedelta(seconds=LEASE_S))
 
 
 def _rows(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> Sequence[Any]:
@@ -162,13 +163,16 @@ class Seat:
         return workers.c.run == self._run
 
     def _board(self, connection: sa.Connection) -> Board:
+        # While the store was down, nobody could be heard from.
+        excused = time.monotonic() < self._database.failed_at + LEASE_S
         status = connection.scalar(sa.select(runs.c.status).where(runs.c.run == self._run))
         done, rows = (
             read_trials(connection, self._run),
             _rows(connection, self._of_run & ~self._own),
         )
         held = [
-            (_is_alive(row), row.record and Trial.model_validate(row.record), row) for row in rows
+            (_is_alive(row, excused), row.record and Trial.model_validate(row.record), row)
+            for row in rows
         ]
         held.sort(key=lambda each: each[2].trial or 0)
         in_hand = [trial for alive, trial, _ in held if alive and trial]
@@ -192,9 +196,10 @@ class Seat:
         return trial
 
     def _beat(self) -> None:
+        beat = workers.update().where(self._own).values(beat_at=sa.func.now())
         while not self._leaving.wait(BEAT_S):
-            with (
-                contextlib.suppress(sa.exc.DBAPIError),
-                self._database.engine.begin() as connection,
-            ):
-                connection.execute(workers.update().where(self._own).values(beat_at=sa.func.now()))
+            try:
+                with self._database.engine.begin() as connection:
+                    connection.execute(beat)
+            except sa.exc.DBAPIError:
+                self._database.failed_at = time.monotonic()

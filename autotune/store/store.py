@@ -1,5 +1,6 @@
 """Reads and writes runs. Each call is one transaction, committed when it returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Self
 import sqlalchemy as sa
 
 from autotune.errors import BadInput, suggest
-from autotune.store.connect import connect, parse_url, shown, sqlite_file
+from autotune.store.connect import parse_url, shown, sqlite_file
 from autotune.store.database import Database
 from autotune.store.rows import read_runs, read_trials, run_row, write_run, write_trial
 from autotune.store.seat import attended
@@ -25,14 +26,18 @@ class Start:
 
 
 class Store:
-    def __init__(self, url: str, create: bool) -> None:
+    def __init__(
+        self, url: str, create: bool, on_outage: Callable[[str], None] | None = None
+    ) -> None:
         """Without `create`, a missing SQLite file reads as empty, and stays missing."""
         self.url = parse_url(url)
         file = sqlite_file(self.url)
         if file and create:
             file.parent.mkdir(parents=True, exist_ok=True)
         absent = file is not None and not file.exists() and not create
-        self.database = Database(self.url, connect(sa.URL.create("sqlite") if absent else self.url))
+        self.database = Database(
+            self.url, sa.URL.create("sqlite") if absent else self.url, on_outage
+        )
         self._transact = self.database.transact
 
     def __enter__(self) -> Self:

@@ -57,5 +57,6 @@ class Night(Record):
     comparison: Comparison | None = None
     challenger: Trial | None = None
     path: str | None = None  # of the deployed model
+    diff: str | None = None  # of the config that an export replaced
     warnings: tuple[str, ...] = ()
     seconds: float = 0.0

@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from autotune.errors import BadInput, suggest
 from autotune.study.document import parse_document, read_document
+from autotune.study.presets import inline_search_space, inline_servers
 from autotune.study.spec import Study, StudyFile, place_of
 from autotune.study.values import Invalid
 
@@ -28,22 +29,23 @@ def read_study(path: Path, overrides: Sequence[str] = ()) -> StudyFile:
         raise BadInput(path, "a study is a mapping of keys to values", fix)
     for override in overrides:
         if override.startswith("search_space."):
-            _inline_search_space(values, places, path)
+            inline_search_space(values, places, path)
         apply_override(override, values, places)
     return make_study(values, places, path)
 
 
 def make_study(values: dict[str, Any], places: dict[str, str], path: Path) -> StudyFile:
     """`path` is where its file is, or will be."""
-    _inline_search_space(values, places, path)
+    inline_search_space(values, places, path)
     values = {"name": path.stem} | _without_blanks(values)
     objectives = values.get("objectives")
     if isinstance(objectives, str | list) and "throughput" not in str(objectives).lower():
         values.setdefault(
             "pick", objectives if isinstance(objectives, str) else [*objectives, ""][0]
         )
+    context = {"folder": path.absolute().parent, "llm": inline_servers(values, places, path)}
     try:
-        study = Study.model_validate(values, context={"folder": path.absolute().parent})
+        study = Study.model_validate(values, context=context)
     except ValidationError as error:
         # A misspelt key also leaves the right one missing, and the misspelling is the cause.
         first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
@@ -51,30 +53,6 @@ def make_study(values: dict[str, Any], places: dict[str, str], path: Path) -> St
         key = "server.headers" if key.startswith("server.headers") else key  # it may hold a secret
         raise BadInput(place_of(key, places, path), *_explain(first, key)) from None
     return StudyFile(study=study, path=path.absolute(), places=places)
-
-
-def presets() -> dict[str, Path]:
-    package = Path(__file__).parent.parent
-    # A wheel carries the folder inside the package; a checkout has it at the top level.
-    inside = package / "search_spaces"
-    folder = inside if inside.is_dir() else package.parent / "search_spaces"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
-def _inline_search_space(values: dict[str, Any], places: dict[str, str], study: Path) -> None:
-    name = values.get("search_space")
-    if not isinstance(name, str):
-        return
-    place = place_of("search_space", places, study)
-    own = study.parent / Path(name).expanduser()
-    path = own if own.is_file() else presets().get(name.lower())
-    if path is None:
-        fix = f"give a file's path from the study's folder, or a preset: {suggest(name, presets())}"
-        raise BadInput(place, f"'{name}' is neither a file nor a preset", fix)
-    values["search_space"], inner = read_document(path, place, "search_space")
-    if not isinstance(values["search_space"], dict):
-        raise BadInput(path, "this is no search space", "write lines like 'instance_count: [1, 2]'")
-    places |= inner
 
 
 def apply_override(override: str, values: dict[str, Any], places: dict[str, str]) -> None:
@@ -115,8 +93,11 @@ def _keys_under(path: Sequence[object]) -> list[str]:
     for key, above in zip(path, ["", *path], strict=False):
         if above not in (
             "backends",
+            "knobs",
             "members",
+            "servers",
             "shared_with",
+            "values",
             "variants",
         ):  # the keys under these are names
             section = _inner(section, str(key))

@@ -83,7 +83,8 @@ BackendSetting = Annotated[str, AfterValidator(_backend_setting)]
 
 class ServerSpec(Section):
     launch: Annotated[str, one_of("auto", *LAUNCHES)] = "auto"
-    protocol: Annotated[str, one_of("http", "grpc")] = "http"
+    protocol: Annotated[str, one_of("http", "grpc", "openai")] = "http"
+    endpoint: Annotated[str, one_of("chat", "completions")] = "chat"
     load_timeout_s: Annotated[Positive, Field(le=86_400)] = 300
     gpus: Annotated[tuple[str, ...] | None, BeforeValidator(_gpus)] = None
     price_per_hour: Positive | None = None

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from autotune.study.recipe import Recipe
 from autotune.study.values import (
     Invalid,
     Section,
@@ -12,6 +13,7 @@ from autotune.study.values import (
     knob,
     listed,
     microseconds,
+    named,
     several,
     whole,
 )
@@ -68,7 +70,7 @@ Switch = Annotated[tuple[bool, ...] | None, BeforeValidator(listed), AfterValida
 
 
 class Knobs(Section):
-    precision: Annotated[tuple[str, ...] | None, several(*PRECISIONS)] = None
+    precision: Annotated[tuple[str, ...] | None, named(*PRECISIONS)] = None
     quantization: Annotated[tuple[str, ...], several(*QUANTIZATIONS)] = QUANTIZATIONS
     device: Annotated[tuple[str, ...] | None, several("cpu", "gpu")] = None
     provider: Annotated[tuple[str, ...] | None, several("cuda", "tensorrt")] = None
@@ -86,11 +88,15 @@ class Knobs(Section):
     ] = None
     max_queue_size: Annotated[tuple[int, ...] | None, knob(0, 2**31)] = None
     queue_timeout_us: Annotated[tuple[int, ...] | None, knob(0, 2**32, microseconds)] = None
+    kv_precision: Annotated[tuple[str, ...] | None, named()] = None
+    max_batched_tokens: Annotated[tuple[int, ...] | None, knob(1, 2**24)] = None
+    tensor_parallel: Annotated[tuple[int, ...] | None, knob(1, 64)] = None
+    prefix_caching: Switch = None
     config: Annotated[dict[str, tuple[str, ...]], _once(_paths)] = Field(default_factory=dict)
 
 
 class ModelSpace(Knobs):
-    backend: Annotated[tuple[str, ...] | None, several(*BACKENDS)] = None
+    backend: Annotated[tuple[str, ...] | None, named(*BACKENDS)] = None
     backends: Annotated[dict[str, Knobs], _once(_by_backend)] = Field(default_factory=dict)
 
     def of(self, backend: str) -> Knobs:
@@ -103,3 +109,4 @@ class ModelSpace(Knobs):
 
 class SearchSpace(ModelSpace):
     members: dict[str, ModelSpace] = Field(default_factory=dict)
+    servers: dict[str, Recipe] = Field(default_factory=dict)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from autotune.study.lengths import Lengths, Tokens
 from autotune.study.server import ServerSpec
 from autotune.study.space import PRECISIONS, SearchSpace
 from autotune.study.target import Bound, Goal, Target
@@ -19,6 +20,7 @@ from autotune.study.values import (
     Positive,
     Section,
     listed,
+    named,
     one_of,
     plain_number,
     several,
@@ -27,6 +29,7 @@ from autotune.study.values import (
 OBJECTIVES = ("throughput", "quality", "memory", "latency", "energy", "cost")
 MOST_RPS = 10_000_000
 STREAM_TIMEOUT_MS = 60_000
+USUAL_MOST_TOKENS = 1000
 
 
 class Arrivals(Section):
@@ -70,6 +73,9 @@ class Workload(Section):
     sequence_by: str | None = None
     sequence_length: Annotated[Count, Field(le=10_000)] | None = None
     step_gap_ms: Milliseconds = 50
+    prompt_tokens: Lengths | None = None
+    output_tokens: Lengths | None = None
+    shared_prefix: Fraction | None = None
 
 
 class Neighbour(Section):
@@ -114,6 +120,7 @@ class QualitySpec(Section):
     classes: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     slice_by: str | None = None
     hold_slices: bool = False
+    max_tokens: Tokens | None = None
 
     @model_validator(mode="after")
     def _has_slices(self) -> Self:
@@ -150,7 +157,7 @@ class OwnVariant(Section):
     """One that the user built."""
 
     model: Annotated[str, Field(min_length=1)]
-    precision: Annotated[str, one_of(*PRECISIONS)] | None = None
+    precision: Annotated[str, named(*PRECISIONS, many=False)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -214,7 +221,11 @@ class Study(Section):
     @property
     def timeout_ms(self) -> float:
         targets = (self.target, *(other.target for other in self.shared_with.values()))
-        least = 5000 if self.target.bounds_ms else STREAM_TIMEOUT_MS
+        least: float = 5000 if self.target.bounds_ms else STREAM_TIMEOUT_MS
+        lengths = self.workload.output_tokens
+        tokens = lengths and (lengths.max or (lengths.mean or 0) + 5 * lengths.std)
+        gap_ms = max((b.ms for b in self.target.bounds if b.measure in ("tpot", "itl")), default=0)
+        least = max(least, 2 * gap_ms * (tokens or USUAL_MOST_TOKENS))
         return self.workload.timeout_ms or max(least, *(10 * t.longest_ms for t in targets))
 
     @property

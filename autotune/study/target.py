@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from autotune.study.values import Invalid, Milliseconds, Section, Share
+from autotune.study.words import Probe, Trial
 
 Measure = Literal["latency", "ttft", "tpot", "itl"]
 MEASURES: tuple[Measure, ...] = ("latency", "ttft", "tpot", "itl")
@@ -101,3 +102,9 @@ class Goal(Target):
     @property
     def bounds(self) -> tuple[Bound, ...]:
         return self.together
+
+
+def observed_ms(seen: Probe | Trial, bound: Bound) -> float | None:
+    own = getattr(seen, f"{bound.measure}_ms")
+    found = seen.others_latency_ms.get(bound.model) if bound.model else own
+    return getattr(found, bound.percentile, None)

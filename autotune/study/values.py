@@ -73,6 +73,24 @@ def one_of(*valid: str) -> BeforeValidator:
     return BeforeValidator(choose)
 
 
+def _llm_word(value: Any) -> str:
+    if not re.fullmatch(r"[a-z0-9][\w.-]{0,19}", word := str(value).strip().lower(), re.ASCII):
+        raise Invalid(f"'{value}' is not a name", "use up to 20 letters, digits and _.-")
+    return word
+
+
+def named(*valid: str, many: bool = True) -> BeforeValidator:
+    """For an LLM, its servers' presets say which names there are."""
+
+    def read(value: Any, info: ValidationInfo) -> Any:
+        choose: Any = (
+            _llm_word if (info.context or {}).get("llm") or not valid else one_of(*valid).func
+        )
+        return distinct(tuple(map(choose, listed(value)))) if many else choose(value)
+
+    return BeforeValidator(read)
+
+
 def several(*valid: str) -> BeforeValidator:
     choose: Any = one_of(*valid).func
     return BeforeValidator(lambda value: distinct(tuple(map(choose, listed(value)))))

@@ -18,7 +18,16 @@ Pairs = Annotated[
     PlainSerializer(dict, return_type=dict[str, str]),
 ]
 BATCHER_SETTINGS = ("preferred_batch_size", "max_queue_size", "queue_timeout_us", "pad_batches")
-SETTINGS = ("cuda_graphs", *BATCHER_SETTINGS, "response_cache", "rate_limiter", "priority")
+LLM_SETTINGS = ("kv_precision", "max_batched_tokens", "tensor_parallel", "prefix_caching")
+SETTINGS = (
+    "cuda_graphs",
+    *BATCHER_SETTINGS,
+    "response_cache",
+    "rate_limiter",
+    "priority",
+    *LLM_SETTINGS,
+)
+USUAL_SEQUENCES = 256  # about what an LLM server runs at once, unless it is told
 
 
 def is_the_batchers(setting: str) -> bool:
@@ -78,7 +87,14 @@ class Config(Variant):
     response_cache: bool | None = None
     rate_limiter: bool | None = None
     priority: int | None = None
-    fields: Pairs = ()  # others of config.pbtxt, by path
+    kv_precision: str | None = None
+    max_batched_tokens: int | None = None
+    tensor_parallel: int | None = None
+    prefix_caching: bool | None = None
+    fields: Pairs = ()  # others of config.pbtxt, by path; or of an LLM server's preset
+    # Not a knob: it is an LLM. max_batch_size is its concurrent sequences, or 0 for the server's
+    # default, and instance_count its replicas.
+    continuous_batching: bool = False
     sequence_batching: bool = False  # not a knob: the model keeps state
     members: dict[str, "Config"] = {}  # the models that it calls, or shares its device with
 
@@ -97,6 +113,12 @@ class Config(Variant):
         return any(part.on_gpu for part in self.parts.values())
 
     @property
+    def devices(self) -> int:
+        """Only an LLM may have several."""
+        several = self.continuous_batching and self.on_gpu
+        return self.instance_count * (self.tensor_parallel or 1) if several else 1
+
+    @property
     def most_merged(self) -> int:
         return max(part.largest_batch for part in self.parts.values())
 
@@ -108,7 +130,10 @@ class Config(Variant):
     @property
     def answers(self) -> object:
         """Equal for configs that should give a lone request the same answer."""
-        return tuple((part.label, part._unbatched_fields) for part in self.parts.values())
+        return tuple(
+            (part.label, part.kv_precision, part.tensor_parallel, part._unbatched_fields)
+            for part in self.parts.values()
+        )
 
     @property
     def execution(self) -> object:
@@ -145,7 +170,14 @@ class Config(Variant):
     @property
     def batch_rows(self) -> int:
         """How many rows it may merge."""
+        if self.continuous_batching:
+            return self.max_batch_size or USUAL_SEQUENCES
         return max(1, self.max_batch_size * (self.dynamic_batching or self.sequence_batching))
+
+    @property
+    def batch_words(self) -> str:
+        unset = self.continuous_batching and not self.max_batch_size
+        return "default" if unset else str(self.batch_rows)
 
     @property
     def id(self) -> str:
@@ -162,6 +194,10 @@ class Config(Variant):
     def _words(self) -> str:
         if self.backend == "ensemble":
             return ", ".join([self.label, *self.setting_words])
+        if self.continuous_batching:
+            replicas = [f"{self.instance_count} replicas"] * (self.instance_count > 1)
+            sequences = f"{self.batch_words} sequence{'s' * (self.max_batch_size != 1)}"
+            return ", ".join([self.label, sequences, *replicas, *self.setting_words])
         parts = [self.label, f"batch {self.batch_rows}"]
         if self.queue_delay_us:
             parts.append(f"delay {self.queue_delay_us} us")
@@ -220,12 +256,24 @@ class Stage(Record):
     busy: float  # the share of its instances' time
 
 
+class Tokens(Record):
+    """Means for a request, by the server's own counts."""
+
+    prompt: float | None
+    output: float
+    per_chunk: float
+    cached_share: float | None  # of the prompts' tokens
+
+
 class Observed(Record):
     """What a probe sees, where it can, and a trial takes from its confirmation."""
 
     ttft_ms: Percentiles | None = None
     tpot_ms: Percentiles | None = None
     itl_ms: Percentiles | None = None
+    first_answer_ms: Percentiles | None = None  # where reasoning comes before it
+    tokens: Tokens | None = None
+    output_tokens_per_s: float | None = None
     others_latency_ms: dict[str, Percentiles] = {}  # of the models that share the device
     stages: dict[str, Stage] = {}
     cache_hit_share: float | None = None
@@ -327,7 +375,13 @@ class Artifact(Record):
     requirements: tuple[str, ...]
     config_pbtxt: str
     members: dict[str, "Artifact"] = {}  # each before any that calls it
+    texts: dict[str, str] = {}  # small files that each config has its own of, by path
     examples: str | None = None  # the cache's key of some requests, with its answers
+
+    @property
+    def configs(self) -> dict[str, str]:
+        """The files that its knobs are written in."""
+        return ({"config.pbtxt": self.config_pbtxt} if self.config_pbtxt else {}) | self.texts
 
     @property
     def cache_keys(self) -> set[str]:
@@ -369,6 +423,7 @@ class Trial(Observed):
     idle_latency_ms: float | None = None
     cold_start_s: float | None = None  # from the call to load it until its first answer
     cost_per_million_requests: float | None = None
+    cost_per_million_tokens: float | None = None  # of output
     burst: Burst | None = None  # for the winner alone
     gpu: GpuUse | None = None
     expected_load: ExpectedLoad | None = None

@@ -90,7 +90,7 @@ class Builder:
             worker = [sys.executable, "-P", "-m", "autotune.variants.worker"]
             return self.run([*worker, f"{scratch}/job.json"], seconds, scratch)
 
-        files = self._cached(key, in_a_worker, deadline)
+        files = self.cached(key, in_a_worker, deadline)
         uncast = bool(model.torch) and variant.precision == model.precision
         config = served_as(model.config, variant, as_given or uncast, profile)
         pins = self._pins(needs, variant) if config.backend == "python" else ()
@@ -124,10 +124,10 @@ class Builder:
                 keep(scratch, variant, self.cache / key)
             return None
 
-        files = self._cached(key, by_trtexec, deadline)
+        files = self.cached(key, by_trtexec, deadline)
         return replace(graph, key=key, folder=variant_folder(self.cache, key), files=files)
 
-    def _cached(
+    def cached(
         self, key: str, make: Callable[[Path, float], str | None], deadline: float
     ) -> dict[str, str]:
         if (files := intact_files(self.cache / key)) is not None:

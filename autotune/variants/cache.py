@@ -7,13 +7,13 @@ has the bytes that were measured, whatever has become of the original.
 import contextlib
 import shutil
 import uuid
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.model.files import files_under, hashes
 from autotune.model.pbtxt import ModelConfig
-from autotune.study.words import Record, Variant
+from autotune.study.words import Config, Record, Variant
 
 
 class Entry(Record):
@@ -28,6 +28,9 @@ class Built:
     files: dict[str, str]
     requirements: tuple[str, ...]
     config: ModelConfig  # before any knob is set
+    texts: Callable[[Config], dict[str, str]] = (
+        lambda _: {}
+    )  # the files that a config has its own of
 
 
 def variant_folder(cache: Path, key: str) -> Path:

@@ -17,9 +17,10 @@ from autotune.study.words import Artifact, Config, Trial, Variant
 from autotune.variants.backend import Unbuildable
 from autotune.variants.builder import Builder
 from autotune.variants.cache import Built, variant_folder
+from autotune.variants.llm import build_llm
 from autotune.variants.profile import shape_profile
 from autotune.workflows.members import Member
-from autotune.workflows.prepare import Prepared
+from autotune.workflows.prepared import Prepared
 from autotune.workflows.traffic import make_load
 
 
@@ -27,6 +28,9 @@ def build(
     job: Prepared, variant: Variant, cache: Path, timeout_s: float, member: str = ""
 ) -> Built:
     builder = Builder(cache, job.server.site, run_command, job.server.trtexec)
+    if llm := job.llm:
+        recipe, version = llm.recipes[variant.backend], job.server.software.get(variant.backend, "")
+        return build_llm(builder, llm.model_of(variant), recipe, variant, version, timeout_s)
     own: Prepared | Member = job.members[member] if member else job
     model, data, space = own.model, own.data, own.space
     if variant == space.baseline.variant or variant in job.own_variants:
@@ -67,7 +71,14 @@ def stored_deployer(job: Prepared, trial: Trial, cache: Path) -> Deployer:
             cause = "the files that were measured are no longer there"
             raise AutotuneError(folder, cause, "run the study again")
         served = pbtxt.parse(artifact.config_pbtxt)
-        found = Built(artifact.variant_key, folder, artifact.files, artifact.requirements, served)
+        found = Built(
+            artifact.variant_key,
+            folder,
+            artifact.files,
+            artifact.requirements,
+            served,
+            lambda _: artifact.texts,
+        )
         return {config.variant: found}
 
     assert trial.artifact is not None
@@ -85,6 +96,11 @@ def baseline_must_work(job: Prepared, lab: Lab) -> Iterator[None]:
         yield
     except RequestRefused as error:
         scored = error.row is not None
+        if job.llm and not scored:
+            fix = "check the model, server.endpoint, and that the server takes ignore_eos"
+            raise AutotuneError(
+                job.file.place("model"), f"its first request failed: {error}", fix
+            ) from None
         row = lab.scorer.rows.place(error.row or 0) if scored else job.data.workload.place(0)
         own_inputs = job.data.evaluation is None or (job.study.workload.inputs and not scored)
         if re.search(r"(?i)model.* is not (ready|found)|unknown model|not available", str(error)):
@@ -101,6 +117,12 @@ def baseline_must_work(job: Prepared, lab: Lab) -> Iterator[None]:
         ) from None
     except FellBack:
         cause = "its instance_group asks for a GPU, and it computes on the CPU"
+        if job.llm:
+            cause, fix = (
+                "the server puts nothing on the GPU",
+                "use its CUDA build, or 'device: cpu'",
+            )
+            raise AutotuneError(job.file.place("search_space.device"), cause, fix) from None
         fix = "have its code use the GPU that it is given, or set KIND_CPU"
         raise AutotuneError(job.file.place("model"), cause, fix) from None
     except ConfigFailed as error:

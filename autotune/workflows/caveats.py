@@ -11,6 +11,7 @@ from autotune.study.spec import Study
 from autotune.study.words import Caveat, Run, Trial
 
 SUSPECT_ACCURACY = 0.1
+BUFFERED = 1.5  # tokens in a chunk
 
 
 def confirmed_durations(trials: Sequence[Trial]) -> str:
@@ -45,6 +46,16 @@ def caveats(
             "and their order",
             topic="quality",
         )
+    if (
+        trials[0].config.continuous_batching
+        and given.metric == "agreement"
+        and (given.score or 0) < 1
+    ):
+        words = (
+            f"the baseline agrees with itself on {given.score:.0%} of the rows, and deltas "
+            "are from that"
+        )
+        yield Caveat(words=words, topic="quality")
     broken = ("load", "crash", "hang", "batching")
     for trial in {t.failure: t for t in trials[:0:-1] if t.failure in broken}.values():
         yield Caveat(
@@ -54,12 +65,14 @@ def caveats(
     if unconfirmed:
         numbers = ", ".join(str(trial.trial) for trial in unconfirmed)
         yield Caveat(
-            words=f"trial(s) {numbers} might be on the front, unconfirmed: raise budget.minutes"
+            words=f"trial(s) {numbers} might be on the front, unconfirmed: raise budget.minutes",
+            topic="config",
         )
     if run.untried:
         yield Caveat(
             words=f"the search ended on budget.{run.stopped_by} with {len(run.untried)} promising "
-            "config(s) untried: raise it to try them"
+            "config(s) untried: raise it to try them",
+            topic="config",
         )
     headroom = widened(study.target.headroom, run.drift)
     if headroom > study.target.headroom + 0.01:
@@ -103,12 +116,14 @@ def _of_trial(trial: Trial, study: Study, cycle: int) -> Iterator[tuple[str, str
         )
     elif probe and not probe.proven:
         seconds = fewest / probe.offered_rps
+        lower = ", or bound p90 or p95" * any(bound.quantile > 0.95 for bound in study.goal.bounds)
         yield (
             "throughput",
             (
                 f"{probe.requests} requests cannot prove {study.goal}. That takes "
                 f"{fewest}, which is "
-                f"{seconds:.0f} s at this rate: add {math.ceil(2 * seconds / 60)} to budget.minutes"
+                f"{seconds:.0f} s at this rate: add {math.ceil(2 * seconds / 60)} to "
+                f"budget.minutes{lower}"
             ),
         )
     elif trial.limited_by == "budget":
@@ -151,6 +166,16 @@ def _of_trial(trial: Trial, study: Study, cycle: int) -> Iterator[tuple[str, str
         yield (
             "throughput",
             ("the load generator lagged, so its throughput is a lower bound: give it a free core"),
+        )
+    tokens = trial.tokens
+    if (
+        tokens
+        and tokens.per_chunk > BUFFERED
+        and not any(b.measure == "itl" for b in study.goal.bounds)
+    ):
+        yield (
+            "tpot",
+            f"its chunks hold {tokens.per_chunk:g} tokens each, which tpot hides: bound itl too",
         )
     hits, stated = trial.cache_hit_share, study.workload.repeats
     if hits is not None and stated and abs(hits - stated) > 0.05:

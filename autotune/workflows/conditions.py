@@ -7,9 +7,10 @@ from autotune.errors import distribution
 from autotune.measure.rig import WARMUP_SHARE
 from autotune.model import pbtxt
 from autotune.model.files import sha256
+from autotune.study.lengths import Lengths
 from autotune.study.words import Conditions, digest
 from autotune.variants.catalogue import BACKENDS
-from autotune.workflows.prepare import Prepared
+from autotune.workflows.prepared import Prepared
 
 
 def conditions(job: Prepared, duration: str, headroom: float | None = None) -> Conditions:
@@ -64,6 +65,7 @@ def conditions(job: Prepared, duration: str, headroom: float | None = None) -> C
             "trace_hash": arrivals.trace and sha256(arrivals.trace),
             "target": study.target.model_dump(exclude_none=True, exclude={"headroom"}),
             "timeout_ms": study.timeout_ms,
+            "tokens": _tokens(job) if job.llm else None,
             "repeats": study.workload.repeats,
             "sequences": {
                 "mean_steps": round(len(workload) / len(workload.starts()), 1),
@@ -97,10 +99,25 @@ def conditions(job: Prepared, duration: str, headroom: float | None = None) -> C
             "metric": judge and judge.metric.name,
             "metric_hash": judge and judge.metric.file and sha256(judge.metric.file),
             "output": judge and judge.output,
+            "max_tokens": study.quality and study.quality.max_tokens,
             "labels": study.quality and study.quality.labels,
             "calibration_hash": None if calibration is None else calibration.hash,
         },
     )
+
+
+def _tokens(job: Prepared) -> dict[str, object]:
+    assert job.llm
+    prompt, output = (
+        str(each) if isinstance(each, Lengths) else f"{each.mean():.0f} on average, from the trace"
+        for each in (job.llm.prompt_tokens, job.llm.output_tokens)
+    )
+    return {
+        "prompt": prompt if job.data.workload.source == "generated" else None,
+        "output": output,
+        "shared_prefix": job.study.workload.shared_prefix or 0,
+        "endpoint": job.study.server.endpoint if job.server.wire.name == "openai" else None,
+    }
 
 
 def _axes(shapes: list[tuple[int, ...]]) -> list[int | list[int]]:

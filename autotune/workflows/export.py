@@ -2,13 +2,14 @@
 
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from autotune.errors import AutotuneError, BadInput, NothingMeetsStudy
-from autotune.export.folder import Package
+from autotune.export.folder import Package, read_manifest
 from autotune.export.native import native_warnings
 from autotune.export.repository import opened, refuse_source
 from autotune.export.swapping import swap_in
@@ -18,8 +19,13 @@ from autotune.search.picking import picked
 from autotune.serving.triton import Endpoint
 from autotune.store.store import Store
 from autotune.study.words import Run, Trial
+from autotune.variants.launch import LAUNCH
 from autotune.workflows.home import Home
 from autotune.workflows.rehearsal import rehearse
+
+
+class Overtaken(AutotuneError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class Manner:
     reload: Endpoint | None = None
     overrides: Sequence[str] = ()  # of the scratch server's keys
     wait_s: float = 0
+    unchanged: Callable[[], bool] = lambda: True  # asked last of all, of what it would replace
 
 
 @dataclass(frozen=True)
@@ -61,11 +68,12 @@ def export(study: str, repository: Path, home: Home, choice: Choice, manner: Man
         run = store.find(study, choice.run)
         trial = _chosen(store, run, choice)
         package = Package(run, trial, home.variants, manner.native, manner.alias)
-        _check(package, repository, home)
+        _check(package, repository, home, manner.reload is not None)
         names, target = (
             {package.name(part): part for part in package.artifacts},
             repository / package.name(),
         )
+        strangers = list(_of_what_is_there(package, repository))
         try:
             if manner.dry_run:
                 with tempfile.TemporaryDirectory() as scratch:
@@ -81,6 +89,9 @@ def export(study: str, repository: Path, home: Home, choice: Choice, manner: Man
                     diff = _diff(package, repository, staged)
                     if manner.verify:
                         rehearse(package, staged, manner.overrides, manner.wait_s)
+                    if not manner.unchanged():
+                        cause = "the deployed model was changed while the study ran"
+                        raise Overtaken(target, cause, "run the study again")
                     # First, so that no kill can leave an export that a prune does not know of.
                     store.note_export(run, trial, target.absolute(), manner.alias is not None)
                     replaced = swap_in(into, staged, manner.reload)[target.name]
@@ -94,7 +105,7 @@ def export(study: str, repository: Path, home: Home, choice: Choice, manner: Man
         if not package.converts(p)
         for pin in a.requirements
     }
-    warnings = tuple(dict.fromkeys(_warnings(package)))
+    warnings = tuple(dict.fromkeys((*_warnings(package), *strangers)))
     return Exported(
         run,
         trial,
@@ -129,9 +140,15 @@ def _chosen(store: Store, run: Run, choice: Choice) -> Trial:
     return run.front[0]
 
 
-def _check(package: Package, repository: Path, home: Home) -> None:
+def _check(package: Package, repository: Path, home: Home, reload: bool) -> None:
     if repository.exists() and not repository.is_dir():
         raise BadInput(repository, "this is a file", "name the folder of a model repository")
+    if LAUNCH in package.artifacts[""].texts:
+        if package.run.conditions.software["server"] == "attach":
+            cause = "it measured a running endpoint, and has no launch to export"
+            raise BadInput(package.run.study, cause, "tune a server that autotune starts")
+        if reload:
+            raise BadInput("--reload", "that is for Triton", "restart the server with its serve.sh")
     if package.alias is not None:
         if not re.fullmatch(r"\w[\w.-]{0,99}", package.alias, re.ASCII):
             raise BadInput("--as", "this cannot be a model's name", "use letters, digits and _.-")
@@ -143,6 +160,12 @@ def _check(package: Package, repository: Path, home: Home) -> None:
     for target in (repository / package.name(part) for part in package.artifacts):
         for source in (package.run.model_path, *package.run.member_paths):
             refuse_source(target, Path(source))
+        if (
+            package.alias
+            and target.exists()
+            and read_manifest(target).get("study") != package.run.study
+        ):
+            raise BadInput("--as", f"{target} is another model", "choose another name")
         if any(p.resolve().is_relative_to(target.resolve()) for p in (home.folder, Path.cwd())):
             cause = "this folder holds the current one, or autotune's state"
             raise BadInput(target, cause, "export to another repository")
@@ -151,15 +174,38 @@ def _check(package: Package, repository: Path, home: Home) -> None:
 def _diff(package: Package, repository: Path, staged: dict[str, Path]) -> str:
     """From the config that is there; or, where there is none, from the baseline's."""
     baseline, text = package.run.baseline, ""
-    for part in package.artifacts:
-        name, before, label = package.name(part), "", "the baseline"
-        if (live := repository / name / "config.pbtxt").is_file():
-            before, label = live.read_text(encoding="utf-8-sig", errors="replace"), str(live)
-        elif baseline and baseline.artifact:
-            before = baseline.artifact.members.get(part, baseline.artifact).config_pbtxt
-        now = (staged[name] / "config.pbtxt").read_text(encoding="utf-8")
-        text += config_diff(before, now, label, f"{name}/config.pbtxt")
+    for part, artifact in package.artifacts.items():
+        given = (
+            baseline
+            and baseline.artifact
+            and baseline.artifact.members.get(part, baseline.artifact)
+        )
+        for file in artifact.configs:
+            name, label = package.name(part), "the baseline"
+            before = given.configs.get(file, "") if given else ""
+            if (live := repository / name / file).is_file():
+                before, label = live.read_text(encoding="utf-8-sig", errors="replace"), str(live)
+            now = (staged[name] / file).read_text(encoding="utf-8")
+            text += config_diff(before, now, label, f"{name}/{file}")
     return text
+
+
+def _of_what_is_there(package: Package, repository: Path) -> Iterator[str]:
+    for part, artifact in package.artifacts.items():
+        if not (live := repository / package.name(part)).is_dir():
+            continue
+        owner = read_manifest(live).get("study")
+        if owner != package.run.study and (part or owner):
+            yield f"it replaces {live}, which is not an export of this study"
+        own = {name.partition("/")[0] for name in artifact.files}
+        if lost := sorted(
+            p.name for p in live.iterdir() if p.name.isdecimal() and p.name not in own
+        ):
+            yield f"{live} will no longer have version {', '.join(lost)}"
+        with suppress(BadInput):
+            size = pbtxt.parse(artifact.config_pbtxt).max_batch_size
+            if 0 < size < (before := pbtxt.read(live / "config.pbtxt").max_batch_size):
+                yield f"{live} took {before} rows in a request, and will now take {size}"
 
 
 def _warnings(package: Package) -> Iterator[str]:
@@ -182,6 +228,15 @@ def _warnings(package: Package) -> Iterator[str]:
             yield "its rate limiter needs a server with --rate-limit=execution_count"
         if config.response_cache:
             yield "its response cache needs a server with --cache-config=local,size=BYTES"
+        if config.continuous_batching:
+            if config.instance_count > 1:
+                yield (
+                    "its replicas were sent requests by turns, and not through the "
+                    "nginx that it has"
+                )
+            if not artifact.files:
+                yield "the weights are not in it: its command names them"
+            continue
         size = config.max_batch_size
         given = run.baseline.config.parts[part].max_batch_size if run.baseline else size
         if size and (size < given or not given):

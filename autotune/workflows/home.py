@@ -3,24 +3,25 @@
 import fcntl
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autotune.errors import AutotuneError
-from autotune.hardware.locks import holding
+from autotune.hardware.locks import holding_all
 from autotune.store.connect import parse_url, shown
 from autotune.store.store import Store
 
 if TYPE_CHECKING:  # slow to import, and reading a run needs none of it
-    from autotune.workflows.prepare import Prepared
+    from autotune.workflows.prepared import Prepared
 
 
 @dataclass(frozen=True)
 class Home:
     folder: Path
     store_url: str | None = None
+    on_outage: Callable[[str], None] | None = None  # with this, a store that is down is waited for
 
     @property
     def variants(self) -> Path:
@@ -37,7 +38,7 @@ class Home:
         return ["--store", shown(parse_url(url)) if "://" in url else url] if url else []
 
     def store(self, create: bool = False) -> Store:
-        return Store(self.store_url or str(self.folder / "autotune.db"), create)
+        return Store(self.store_url or str(self.folder / "autotune.db"), create, self.on_outage)
 
     @contextmanager
     def using_cache(self, alone: bool = False) -> Iterator[None]:
@@ -56,11 +57,8 @@ class Home:
         self, job: "Prepared", wait_s: float = 0, note: Callable[[str], None] = lambda _: None
     ) -> Iterator[None]:
         """Two commands that measured at once would each find the other's load in its figures."""
-        with ExitStack() as stack:
-            for device in job.devices:
-                stack.enter_context(holding(device, job.study.name, wait_s, note))
-            with self.using_cache():
-                yield
+        with holding_all(job.devices, job.study.name, wait_s, note), self.using_cache():
+            yield
 
 
 def find_home(store_url: str | None = None) -> Home:

@@ -10,6 +10,7 @@ from typing import Any
 
 from autotune.errors import BadInput
 from autotune.measure.calibration import idle
+from autotune.report.text import figure
 from autotune.search.defaults import longest_delay_us
 from autotune.study.model_analyzer import convert
 from autotune.study.reader import apply_override, make_study
@@ -17,7 +18,8 @@ from autotune.study.target import Target
 from autotune.study.writer import study_text
 from autotune.workflows.baseline import baseline_must_work, open_lab
 from autotune.workflows.home import Home
-from autotune.workflows.prepare import Prepared, prepare
+from autotune.workflows.prepare import prepare
+from autotune.workflows.prepared import Prepared
 from autotune.workflows.shapes import can_pad
 
 ROOM_TO_QUEUE = 8  # times a lone request's latency
@@ -53,19 +55,28 @@ def init(model: str, output: Path | None, overrides: Sequence[str], home: Home) 
     with home.measuring(job):
         lab = open_lab(job, home.variants)
         with baseline_must_work(job, lab), lab.deployed(job.space.baseline) as rig:
-            lone_ms = idle(rig).latency_ms
+            lone = idle(rig)
     heading = [
         f"Check it with 'autotune check {path.name}', and tune with 'autotune run {path.name}'."
     ]
     if "target" not in values:
-        target = next((ms for ms in TARGETS_MS if ms >= ROOM_TO_QUEUE * lone_ms), TARGETS_MS[-1])
-        values["target"] = {"p99_ms": target}
+        lone_ms, streams = lone.latency_ms, job.llm and "tpot" in lone.medians
+        wanted = {"p99_ms": ROOM_TO_QUEUE * lone_ms}
+        if streams:
+            wanted = {
+                "ttft_p90_ms": ROOM_TO_QUEUE * lone.medians["ttft"],
+                "tpot_p90_ms": 3 * lone.medians["tpot"],
+            }
+        values["target"] = {
+            key: next((ms for ms in TARGETS_MS if ms >= least), TARGETS_MS[-1])
+            for key, least in wanted.items()
+        }
         heading.append(
-            f"Set your own target: this one is from a lone request's {lone_ms:.2g} ms here."
+            f"Set your own target: this one is from a lone request's {figure(lone_ms)} ms here."
         )
-    if not job.members:  # otherwise each has a default space of its own
+    if not (job.members or job.llm):  # otherwise each has a default space of its own
         values.setdefault("search_space", _space(job, values["target"]))
-    values.setdefault("budget", {"minutes": 10, "trials": 40})
+    values.setdefault("budget", {"minutes": 60 if job.llm else 10, "trials": 40})
     _write(path, study_text(values, heading, _examples(job, values)))
     return Written(path, tuple(note for note in job.notes if "batching is not tuned" in note))
 
@@ -147,6 +158,9 @@ def _examples(job: Prepared, values: dict[str, Any]) -> dict[str, str]:
         "workload": "workload:\n  inputs: requests.npz",
         "quality": _quality_example(columns),
     }
+    if job.llm:
+        examples["workload"] = "workload:\n  prompt_tokens: 512\n  output_tokens: 128"
+        examples["quality"] = "quality:\n  data: eval.jsonl    # with: prompt\n  max_drop: 5%"
     examples = {key: text for key, text in examples.items() if key not in values}
     if job.model.precision == "fp32" and "precision" not in values.get(
         "search_space", ["precision"]

@@ -14,7 +14,8 @@ from autotune.study.words import Conditions, Probe, Trial
 from autotune.workflows.baseline import baseline_must_work, open_lab, stored_deployer
 from autotune.workflows.conditions import conditions
 from autotune.workflows.home import Home
-from autotune.workflows.prepare import Prepared, prepare
+from autotune.workflows.prepare import prepare
+from autotune.workflows.prepared import Prepared
 
 MOST_REQUESTS = 5_000_000
 MOST_SECONDS = 86_400

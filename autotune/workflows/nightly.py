@@ -1,30 +1,35 @@
 """autotune nightly: runs each study, compares it, and exports what clearly wins."""
 
 import multiprocessing
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune.errors import AutotuneError, BadInput, NothingMeetsStudy, Regression
+from autotune.export.folder import read_manifest
 from autotune.export.repository import refuse_source
-from autotune.model.source import open_model
-from autotune.search.comparison import deciding
+from autotune.model import pbtxt
+from autotune.model.files import files_under, hashes
+from autotune.search.comparison import deciding, difference, is_too_lossy
 from autotune.study.changes import Night
 from autotune.study.reader import read_study
 from autotune.study.spec import StudyFile
 from autotune.study.words import Run, Trial
 from autotune.workflows.apart import apart
 from autotune.workflows.compare import with_the_last
-from autotune.workflows.export import Choice, Manner, export
+from autotune.workflows.export import Choice, Manner, Overtaken, export
 from autotune.workflows.fleet import tune_on_ray
 from autotune.workflows.home import Home
 from autotune.workflows.progress import Progress
 from autotune.workflows.report import report
+from autotune.workflows.subject import main_model
 from autotune.workflows.tune import Terms, tune
 
 SLACK_MINUTES = 30
+UNMEASURED = ("load", "crash", "hang")
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Plan:
     repository: Path | None = None
     manner: Manner = Manner()  # noqa: RUF009
     ray: str | None = None
+    on_stop: Callable[[Night], object] = lambda _: None  # a signal ends the study in hand
 
 
 def nightly(paths: Sequence[Path], plan: Plan) -> Iterator[Night]:
@@ -55,6 +61,10 @@ def nightly(paths: Sequence[Path], plan: Plan) -> Iterator[Night]:
             night = apart(_night, (file, plan), multiprocessing.get_context("fork"), most_s)
         except AutotuneError as error:
             night = _failed(Night(study=name, action="kept", reason=""), error)
+        except (KeyboardInterrupt, SystemExit):
+            reason = "it was stopped by a signal; the same command carries on"
+            plan.on_stop(Night(study=name, action="failed", reason=reason, exit_code=1))
+            raise
         names.add(name)
         yield night.but(seconds=round(time.monotonic() - began, 1))
 
@@ -65,10 +75,10 @@ def _failed(night: Night, error: AutotuneError) -> Night:
 
 
 def _night(file: StudyFile, plan: Plan) -> Night:
-    home, target = plan.home, _target(file, plan)
-    terms = Terms(
-        wait_s=plan.manner.wait_s, deployed=target if target and target.exists() else None
-    )
+    home = replace(plan.home, on_outage=lambda words: print(words, file=sys.stderr))
+    target = _target(file, plan.repository, home)
+    live = target if target and target.exists() else None
+    terms, before = Terms(wait_s=plan.manner.wait_s, deployed=live), _state(target)
     with plan.watching() as progress:
         progress.note(f"study {file.study.name}")
         run, *others = (
@@ -97,26 +107,50 @@ def _night(file: StudyFile, plan: Plan) -> Night:
         path=target and str(target),
         warnings=run.warnings,
     )
+    if run.deployed and run.deployed.failure in UNMEASURED and not challenger:
+        return night.but(action="failed", exit_code=AutotuneError.exit_code)
     if challenger is None:
         return night
     if plan.repository is None:
         return night.but(reason=f"{reason}; without --export-to, it is not exported")
+    if live and (lost := _versions_lost(live, run.conditions.model["version"])):
+        words = f"but clients may ask for the deployed version {lost[0]}: export once by hand"
+        return night.but(reason=f"{reason}, {words}")
+    manner = replace(plan.manner, unchanged=lambda: _state(target) == before)
     try:
-        done = export(
-            run.study, plan.repository, home, Choice(run.run, challenger.trial), plan.manner
-        )
+        done = export(run.study, plan.repository, home, Choice(run.run, challenger.trial), manner)
+    except Overtaken as error:
+        return night.but(reason=error.cause)
     except AutotuneError as error:
         return _failed(night, error)
-    return night.but(action="exported", warnings=(*run.warnings, *done.warnings))
+    return night.but(action="exported", diff=done.diff, warnings=(*run.warnings, *done.warnings))
 
 
-def _target(file: StudyFile, plan: Plan) -> Path | None:
-    if plan.repository:
-        model = open_model(file.study.model, file.path.parent, file.place("model"))
-        refuse_source(plan.repository / model.name, model.path)
-        return (plan.repository / model.name).absolute()
-    with plan.home.store() as store:
-        return store.last_export(file.study.name)
+def _target(file: StudyFile, repository: Path | None, home: Home) -> Path | None:
+    if repository is None:
+        with home.store() as store:
+            return store.last_export(file.study.name)
+    model = main_model(file)
+    refuse_source(target := repository / model.name, model.path)
+    if (owner := read_manifest(target).get("study", file.study.name)) != file.study.name:
+        fix = "name one of the two models otherwise; or, to take its place, export once by hand"
+        raise BadInput(target, f"this is an export of the study '{owner}'", fix)
+    return target.absolute()
+
+
+def _state(target: Path | None) -> object:
+    """Another value once anyone has changed the model, or those of its export."""
+    names = [*read_manifest(target).get("models", ()), target.name] if target else []
+    folders = (target.parent / name for name in names if target and (target.parent / name).is_dir())
+    return [hashes(files_under(folder)) for folder in folders]
+
+
+def _versions_lost(live: Path, exported: int) -> list[str]:
+    """Without a policy, Triton serves only the latest."""
+    path = live / "config.pbtxt"
+    if not (path.exists() and pbtxt.read(path).HasField("version_policy")):
+        return []
+    return sorted(p.name for p in live.iterdir() if p.name.isdecimal() and int(p.name) != exported)
 
 
 def challenge(run: Run, is_deployed: bool) -> tuple[Trial | None, str]:
@@ -134,9 +168,16 @@ def challenge(run: Run, is_deployed: bool) -> tuple[Trial | None, str]:
         return None, "another worker ended the run, and did not measure the deployed model"
     if deployed.trial == best.trial:
         return None, "the deployed config is still the best"
-    if deployed.failure in ("load", "crash", "hang"):
-        words = f"the deployed model could not be measured here ({deployed.reason})"
+    if deployed.failure in UNMEASURED:
+        words = (
+            "the deployed model could not be measured here "
+            f"({str(deployed.reason).splitlines()[0][:300]})"
+        )
         return None, f"{words}: export once by hand to replace it"
+    # New weights are their own baseline, so only the deployed model can show that they are worse.
+    if is_too_lossy(loss := difference(best, deployed, "quality", 0), best.quality.max_drop or 0):
+        figures = f"{loss.now:.4g} against {loss.before:.4g}"
+        return None, f"trial {best.trial} is worse than the deployed model on quality, {figures}"
     if not deployed.feasible:
         return best, f"the deployed model no longer meets the study: {deployed.reason}"
     found = deciding(best, deployed, run)

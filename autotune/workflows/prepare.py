@@ -1,65 +1,35 @@
 """Checks a study against its model, its data and its server, before any load is sent."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from autotune.data.sets import DataSets, read_sets
+from autotune.data.sets import read_sets
 from autotune.data.trace import read_gaps
 from autotune.errors import BadInput
 from autotune.load.schedule import Pattern
 from autotune.model.members import with_members
-from autotune.model.source import Model, open_model
+from autotune.model.source import Model
 from autotune.quality.classes import numbered
-from autotune.quality.judge import Judge, make_judge
+from autotune.quality.judge import make_judge
 from autotune.search.space import Space
-from autotune.serving.choice import device_of
-from autotune.serving.server import Server
 from autotune.study.spec import Study, StudyFile
-from autotune.study.words import LeftOut, Variant, digest
+from autotune.study.words import LLM_SETTINGS
 from autotune.variants.catalogue import choose_variants, is_converted
 from autotune.workflows.members import Member, asked_of, fit_member, open_members
+from autotune.workflows.prepare_llm import prepare_llm
+from autotune.workflows.prepared import Prepared
 from autotune.workflows.shapes import most_carried, with_room
 from autotune.workflows.space import fit_space
-from autotune.workflows.subject import as_variant, open_subjects, placed
+from autotune.workflows.subject import as_variant, main_model, open_subjects, placed
 
-
-@dataclass(frozen=True)
-class Prepared:
-    file: StudyFile
-    model: Model
-    own_variants: dict[Variant, Model]
-    data: DataSets
-    pattern: Pattern
-    judge: Judge | None
-    server: Server
-    launch: str  # which kind of server, and why
-    space: Space
-    left_out: tuple[LeftOut, ...]
-    notes: tuple[str, ...]
-    members: dict[str, Member]
-
-    @property
-    def devices(self) -> list[str]:
-        """Those that it measures on. A pipeline's stages on the CPU do not make that one."""
-        parts = (self.space, *self.space.members.values())
-        uses = {v.on_gpu for part in parts for v in (part.baseline, *part.variants)}
-        return sorted(
-            {device_of(self.server, on_gpu) for on_gpu in ({max(uses)} if self.members else uses)}
-        )
-
-    @property
-    def hash(self) -> str:
-        """Of all its models' files."""
-        others = {name: member.model.hash for name, member in self.members.items()}
-        return digest([self.model.hash, others]) if others else self.model.hash
-
-    @property
-    def simulated(self) -> bool:
-        return not (self.members or self.model.stateful or self.model.decoupled)
-
-    @property
-    def study(self) -> Study:
-        return self.file.study
+LLM_KEYS = {
+    "prompt_tokens",
+    "output_tokens",
+    "shared_prefix",
+    "max_tokens",
+    "endpoint",
+    *LLM_SETTINGS,
+}
 
 
 def prepare(file: StudyFile) -> Prepared:
@@ -69,7 +39,9 @@ def prepare(file: StudyFile) -> Prepared:
         raise BadInput(file.place("workload.timeout_ms"), cause, "raise it, or leave it out")
     if "cost" in study.objectives and not study.server.price_per_hour:
         raise BadInput(file.place("objectives"), "cost needs a price", "set server.price_per_hour")
-    model = open_model(study.model, file.path.parent, file.place("model"))
+    model = main_model(file)
+    if model.generative:
+        return prepare_llm(file, model, pattern)
     model = with_members(model, file.place("model"), study.members)
     model, around, others, choice = open_subjects(file, model, open_members(file, model))
     _check_kind(file, model)
@@ -167,6 +139,19 @@ def _check_kind(file: StudyFile, model: Model) -> None:
         for key in workload.model_fields_set & {"sequence_by", "sequence_length", "step_gap_ms"}
         if not model.stateful
     }
+    sections = {
+        "workload": workload,
+        "quality": study.quality,
+        "server": study.server,
+        "search_space": study.search_space,
+    }
+    for name, section in sections.items():
+        for key in sorted(section.model_fields_set & LLM_KEYS) if section else ():
+            unfit[f"{name}.{key}"] = (
+                True,
+                "this is for an LLM",
+                "leave it out, or set 'server.protocol: openai'",
+            )
     for key, (found, cause, fix) in unfit.items():
         if found:
             raise BadInput(file.place(key), cause, fix)

@@ -1,19 +1,24 @@
 """Loads an export in a scratch server of the kind that measured it, before it is swapped in."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from autotune.errors import AutotuneError, BadInput
 from autotune.export.folder import Package
-from autotune.hardware.locks import holding
+from autotune.hardware.locks import holding_all
+from autotune.hardware.nvml import choose_cards
 from autotune.measure.examples import check_examples, first_request, read_examples
 from autotune.model import pbtxt
 from autotune.model.files import files_under
 from autotune.model.source import Model
-from autotune.serving.choice import choose_server, device_of
-from autotune.serving.server import ConfigFailed, Folder
+from autotune.serving.choice import choose_server, devices_of
+from autotune.serving.openai import StartedOpenAi
+from autotune.serving.server import ConfigFailed, Folder, Server
 from autotune.study.reader import apply_override, make_study
+from autotune.study.spec import StudyFile
+from autotune.variants.launch import LAUNCH
 
 SKIP = "name a server that can run it with --set server.KEY=VALUE, or skip this with --no-verify"
 
@@ -32,19 +37,47 @@ def rehearse(
         ) from None
     for other in examples[1:]:
         other["model"] = package.name(other["model"])
-    models: dict[str, Model] = {}
-    for name, folder in staged.items():
-        config = pbtxt.read(folder / "config.pbtxt")
-        calls = tuple(step.model_name for step in config.ensemble_scheduling.step)
-        own = Model(
-            name, folder, None, 1, config, files_under(folder), calls=calls, members=dict(models)
-        )
-        models[name] = own
     file = make_study(*_values(package, overrides), Path("export"))
-    wanted = frozenset(model.backend for model in models.values()) - {"ensemble"}
+    *members, main = (_folder(name, folder) for name, folder in staged.items())
+    if LAUNCH in main.files:
+        cards, _ = choose_cards(
+            file.study.server.gpus if on_gpu else (), "server.gpus", package.trial.config.devices
+        )
+        server: Server = StartedOpenAi(file.study.server, {}, cards)
+    else:
+        server = _triton(file, [*members, main], on_gpu)
+    request = server.wire.encode(main.name, first_request(examples))
+    try:
+        with (
+            holding_all(devices_of(server, on_gpu), run.study, wait_s),
+            server.deploy(main.name, main.files, main.config_pbtxt, request, on_gpu, members) as up,
+        ):
+            wire, patience_s = up.wire or server.wire, file.study.server.load_timeout_s
+            check_examples(examples, main.name, wire, up.address, patience_s)
+    except ConfigFailed as error:
+        cause = f"it fails in a scratch server, so nothing was changed: {error}"
+        raise AutotuneError(
+            "export", cause, "check the server's packages, or run the study again"
+        ) from None
+
+
+def _folder(name: str, folder: Path) -> Folder:
+    files = files_under(folder)
+    config = files.get("config.pbtxt")
+    return Folder(name, files, config.read_text(encoding="utf-8") if config else "")
+
+
+def _triton(file: StudyFile, folders: Sequence[Folder], on_gpu: bool) -> Server:
+    models: dict[str, Model] = {}
+    for folder in folders:
+        config = pbtxt.parse(folder.config_pbtxt)
+        calls = tuple(step.model_name for step in config.ensemble_scheduling.step)
+        model = Model(folder.name, Path(), None, 1, config, {}, calls=calls, members=dict(models))
+        models[folder.name] = model = replace(model, generative=config.backend == "vllm")
+    wanted = frozenset(each.backend for each in models.values()) - {"ensemble"}
     try:
         server = choose_server(file, False, wanted).server
-        server.expect(own)
+        server.expect(model)
         lacking = sorted(wanted - server.site.backends) + ["GPU"] * (on_gpu and not server.site.gpu)
     except BadInput as error:
         cause = f"there is no scratch server to check the export in: {error.cause}"
@@ -53,21 +86,7 @@ def rehearse(
         raise BadInput(
             "export", f"the scratch server cannot check it: it has no {lacking[0]}", SKIP
         )
-    *members, main = (Folder(n, m.files, pbtxt.text(m.config)) for n, m in models.items())
-    request = server.wire.encode(main.name, first_request(examples))
-    try:
-        with (
-            holding(device_of(server, on_gpu), run.study, wait_s),
-            server.deploy(main.name, main.files, main.config_pbtxt, request, on_gpu, members) as up,
-        ):
-            check_examples(
-                examples, main.name, server.wire, up.address, file.study.server.load_timeout_s
-            )
-    except ConfigFailed as error:
-        cause = f"it fails in a scratch server, so nothing was changed: {error}"
-        raise AutotuneError(
-            "export", cause, "check the server's packages, or run the study again"
-        ) from None
+    return server
 
 
 def _values(package: Package, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -75,7 +94,7 @@ def _values(package: Package, overrides: Sequence[str]) -> tuple[dict[str, Any],
     server = {key: value for key, value in run.spec["server"].items() if value or key == "gpus"}
     server |= {"launch": run.conditions.software["server"]}
     values, places = (
-        {"model": run.study, "target": {"p99_ms": 1}, "server": server},
+        {"model": "exported", "target": {"p99_ms": 1}, "server": server},
         dict[str, str](),
     )
     for override in overrides:

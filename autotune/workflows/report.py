@@ -9,6 +9,7 @@ from autotune.report.page.render import page
 from autotune.search import insights
 from autotune.search.comparison import changed_conditions
 from autotune.store.store import Store
+from autotune.study.changes import Change
 from autotune.study.insights import Insights
 from autotune.study.words import Run, digest
 from autotune.workflows.home import Home
@@ -20,9 +21,7 @@ MOST_RUNS = 400
 def insights_of(store: Store, run: Run) -> Insights:
     trials = store.trials(run)
     runs = [*store.finished(run.study, MOST_RUNS, before=run.run)[::-1], run]
-    changes = [
-        changed_conditions(now.conditions, before.conditions) for before, now in pairwise(runs)
-    ]
+    changes = [_changes(now, before) for before, now in pairwise(runs)]
     effects = insights.effects(trials)
     return Insights(
         run=run,
@@ -31,6 +30,13 @@ def insights_of(store: Store, run: Run) -> Insights:
         effects=effects,
         findings=list(insights.findings(run, trials, effects)),
         history=list(zip(runs, [[], *changes], strict=True)),
+    )
+
+
+def _changes(now: Run, before: Run) -> list[Change]:
+    picks = Change(key="pick", before=before.pick, now=now.pick, comparable=False)
+    return changed_conditions(now.conditions, before.conditions) + [picks] * (
+        now.pick != before.pick
     )
 
 

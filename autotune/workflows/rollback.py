@@ -26,9 +26,8 @@ def rollback(model: Path, home: Home, server: Endpoint | None = None) -> RolledB
         raise BadInput(model, "there is no such repository", fix)
     with opened(model.parent, home.replaced) as repository:
         if not (earlier := repository.replaced(model.name)):
-            raise BadInput(
-                model, "no export has replaced anything here that is left to put back", fix
-            )
+            fix = "to undo a first export or a canary, remove its folder" if model.exists() else fix
+            raise BadInput(model, "nothing that an export replaced here is left to put back", fix)
         names = [*(n for n in read_manifest(model).get("models", ()) if "/" not in n), model.name]
         kept = {
             name: path

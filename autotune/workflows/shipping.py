@@ -17,6 +17,7 @@ from autotune.model.members import with_members
 from autotune.model.source import open_model
 from autotune.study.spec import Study, StudyFile
 from autotune.workflows.members import open_members
+from autotune.workflows.subject import main_model
 
 HUB = "hub"  # the folder for what came from Hugging Face
 # The keys whose text may be a path, perhaps with :FUNCTION after it.
@@ -43,8 +44,12 @@ def under(root: Path, path: Path) -> Path:
 def study_files(file: StudyFile, more: Iterable[Path] = ()) -> dict[str, Path]:
     """By their names under the root."""
     study, folder, place = file.study, file.path.parent, file.place("model")
-    model = with_members(open_model(study.model, folder, place), place, study.members)
-    own = (open_model(variant.model, folder, place, model) for variant in study.variants.values())
+    model = with_members(main_model(file), place, study.members)
+    own = (
+        open_model(variant.model, folder, place, model)
+        for variant in study.variants.values()
+        if not model.generative
+    )
     found, paths = dict[str, Path](), [*more, *_named(study, folder)]
     for each in (model, *open_members(file, model).values(), *own):
         if each.revision:  # in the hub's cache

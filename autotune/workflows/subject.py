@@ -9,6 +9,7 @@ from autotune.data.rows import Rows
 from autotune.errors import BadInput, require
 from autotune.model import pbtxt
 from autotune.model.knobs import render
+from autotune.model.llm import open_llm
 from autotune.model.placement import CUDA_BUILDS, as_given, leaves_device_open
 from autotune.model.source import Model, open_model
 from autotune.serving.choice import Choice, choose_server
@@ -27,6 +28,14 @@ class Subject:
     model: Model
     given: Config
     notes: tuple[str, ...] = ()
+
+
+def main_model(file: StudyFile) -> Model:
+    study, where = file.study, (file.path.parent, file.place("model"))
+    if study.server.protocol == "openai":
+        return open_llm(study.model, *where)
+    model = open_model(study.model, *where)
+    return replace(model, generative=True) if model.backend == "vllm" else model
 
 
 def open_subjects(

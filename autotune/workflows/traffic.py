@@ -5,10 +5,11 @@ import numpy as np
 from autotune.errors import BadInput
 from autotune.hardware.host import usable_cores
 from autotune.load.mix import Mix, Repeats, Shares
-from autotune.load.payloads import encode_rotation
+from autotune.load.payloads import MOST_ROTATION_ROWS, encode_rotation
+from autotune.load.prompts import Prompts
 from autotune.load.sequences import Sequences
 from autotune.measure.rig import Load
-from autotune.workflows.prepare import Prepared
+from autotune.workflows.prepared import Llm, Prepared
 
 FEWEST_DISTINCT = 64
 
@@ -26,6 +27,8 @@ def make_load(job: Prepared) -> Load:
 
 def _mix(job: Prepared) -> Mix:
     study, wire, rows = job.study, job.server.wire, job.data.workload
+    if job.llm:
+        return _prompts(job, job.llm)
     payloads = encode_rotation(wire, job.model.name, rows)
     if job.model.stateful:
         lengths = np.diff(rows.take(slice(len(payloads))).starts(), append=len(payloads))
@@ -45,3 +48,17 @@ def _mix(job: Prepared) -> Mix:
             raise BadInput(job.file.place("workload.repeats"), cause, fix)
         return Repeats(distinct, study.workload.repeats)
     return Mix(payloads)
+
+
+def _prompts(job: Prepared, llm: Llm) -> Prompts:
+    def encode(prompt: str, tokens: int) -> bytes:
+        tensors = {"prompt": np.array([prompt], object), "tokens": np.array([tokens])}
+        return job.server.wire.encode(job.model.name, tensors)
+
+    rows = job.data.workload
+    kept = range(min(len(rows), MOST_ROTATION_ROWS) * (rows.source != "generated"))
+    texts = [rows.request(row)["prompt"].item().decode(errors="replace") for row in kept]
+    shared = job.study.workload.shared_prefix or 0
+    return Prompts(
+        [encode("Count to ten.", 2)], encode, texts, llm.prompt_tokens, llm.output_tokens, shared
+    )

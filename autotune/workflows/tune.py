@@ -13,7 +13,8 @@ from autotune.study.words import Run, digest
 from autotune.workflows.baseline import baseline_must_work, open_lab
 from autotune.workflows.conditions import conditions
 from autotune.workflows.home import Home
-from autotune.workflows.prepare import Prepared, prepare
+from autotune.workflows.prepare import prepare
+from autotune.workflows.prepared import Prepared
 from autotune.workflows.progress import Progress, Status
 from autotune.workflows.tuning import Tuning
 

@@ -37,7 +37,7 @@ from autotune.workflows.caveats import caveats, confirmed_durations, of_note
 from autotune.workflows.conditions import conditions
 from autotune.workflows.deployed import deployed_trial
 from autotune.workflows.home import Home
-from autotune.workflows.prepare import Prepared
+from autotune.workflows.prepared import Prepared
 from autotune.workflows.progress import Progress, Status
 
 POLL_S = 0.25

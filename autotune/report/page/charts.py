@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from autotune.load.schedule import Pattern
-from autotune.load.summary import observed_ms
 from autotune.report.changes import change_words
 from autotune.report.page.summary import sides, trial_rows
-from autotune.report.text import figure, printable
+from autotune.report.text import figure, headline_bound, printable
 from autotune.simulation.batcher import Batcher
 from autotune.study.insights import Insights
-from autotune.study.target import Bound, Target
+from autotune.study.target import Bound, observed_ms
 from autotune.study.words import Run, Trial
 
 Chart = dict[str, Any]
@@ -81,7 +80,7 @@ def charts(insights: Insights) -> dict[str, Any]:
 
 def _front(insights: Insights, name: str, value: Callable[[Trial], float | None]) -> Chart | None:
     rows, traces = trial_rows(insights), []
-    for role in ("infeasible", "dominated", "baseline", "front", "winner"):
+    for role in ("infeasible", "dominated", "front", "winner", "baseline"):
         own = [
             row
             for row in rows
@@ -92,7 +91,7 @@ def _front(insights: Insights, name: str, value: Callable[[Trial], float | None]
         words = (f"trial {r.trial.trial}: {r.trial.config}. {r.reason}" for r in own)
         traces.append(
             {
-                "name": role,
+                "name": {"dominated": "off the front"}.get(role, role),
                 "mode": "markers",
                 "x": [value(row.trial) for row in own],
                 "y": [row.trial.limit_rps or 0 for row in own],
@@ -108,12 +107,6 @@ def _front(insights: Insights, name: str, value: Callable[[Trial], float | None]
     return _chart(traces, name, "Limit, requests/s", xaxis=free, legend={"traceorder": "reversed"})
 
 
-def _bound(run: Run) -> Bound:
-    """The target's tail: on the first token, if it bounds that."""
-    bounds = Target.model_validate(run.conditions.workload["target"]).bounds
-    return max(bounds, key=lambda b: (b.measure == "ttft", b.measure == "latency", b.quantile))
-
-
 def _target(bound: Bound, place: str = "start") -> Chart:
     line = {"color": "--ink", "width": 1}
     shape = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": bound.ms, "y1": bound.ms}
@@ -123,7 +116,7 @@ def _target(bound: Bound, place: str = "start") -> Chart:
 
 def _lone(insights: Insights) -> Chart | None:
     """Where no trial has a limit, how far each is from the target."""
-    bound = _bound(insights.run)
+    bound = headline_bound(insights.run)
     missed = {t.trial: ms for t in insights.trials if (ms := t.missed_ms.get(bound.key))}
     bars: Chart = {
         "type": "bar",
@@ -135,7 +128,7 @@ def _lone(insights: Insights) -> Chart | None:
 
 
 def _load(run: Run) -> Chart | None:
-    bound, traces = _bound(run), list[Chart]()
+    bound, traces = headline_bound(run), list[Chart]()
     seen = {
         role: [(probe, ms) for probe in trial.probes if (ms := observed_ms(probe, bound))]
         for role, trial in sides(run).items()
@@ -201,9 +194,18 @@ def _distribution(run: Run) -> Chart | None:
         for role, trial in sides(run).items()
     ]
     ticks = {"tickvals": [1, 2, 10, 100, 1000], "ticktext": ["min", "p50", "p90", "p99", "p99.9"]}
-    bound = _bound(run)
+    bound = headline_bound(run)
     shapes = [_target(bound)] if bound.measure == "latency" else []
-    return _chart(traces, "Percentile", "Latency, ms", xaxis={"type": "log"} | ticks, shapes=shapes)
+    seen = (ms for trial in sides(run).values() for _, ms in trial.latency_quantiles_ms)
+    top = 1.12 * max([*seen, bound.ms * len(shapes)])
+    return _chart(
+        traces,
+        "Percentile",
+        "Latency, ms",
+        xaxis={"type": "log"} | ticks,
+        yaxis={"range": [0, top]},
+        shapes=shapes,
+    )
 
 
 def _time(run: Run) -> Chart | None:
@@ -309,7 +311,7 @@ def _trend(insights: Insights) -> Chart | None:
         }
         | {
             "line": {
-                "color": "--grey",
+                "color": "--ink",
                 "dash": "dot" if all(c.comparable for c in changes) else "solid",
             }
         }

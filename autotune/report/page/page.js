@@ -40,7 +40,7 @@ function choose({ points }) {
   document.querySelector(".chosen")?.classList.remove("chosen");
   const row = document.getElementById(`trial-${points[0].customdata}`);
   row.classList.add("chosen");
-  row.closest(".scroll").scrollTop = row.offsetTop - 60;
+  row.scrollIntoView({ block: "center" });
 }
 
 function sortBy(head) {

@@ -12,7 +12,15 @@ from autotune import __version__
 from autotune.model.knobs import config_diff
 from autotune.report.changes import change_words
 from autotune.report.page import charts, summary
-from autotune.report.text import conditions_words, export_command, figure, printable, target_words
+from autotune.report.text import (
+    bound_head,
+    conditions_words,
+    export_command,
+    figure,
+    headline_bound,
+    printable,
+    target_words,
+)
 from autotune.study.insights import Insights
 from autotune.study.words import Run
 
@@ -37,6 +45,7 @@ def page(insights: Insights, flags: Sequence[str] = ()) -> str:
         insights=insights,
         run=run,
         target=target_words(run.conditions.workload["target"]),
+        tail=bound_head(headline_bound(run)),
         conditions=conditions_words(run.conditions),
         answers=summary.answers(run),
         sides=summary.sides(run),
@@ -70,6 +79,7 @@ def _diff(run: Run) -> str:
         return ""
     pairs = {name: (given.members[name], own) for name, own in won.members.items()}
     return "".join(
-        config_diff(before.config_pbtxt, now.config_pbtxt, "baseline", f"{name}/config.pbtxt")
+        config_diff(before.configs.get(file, ""), text, "baseline", f"{name}/{file}")
         for name, (before, now) in ({run.conditions.model["name"]: (given, won)} | pairs).items()
+        for file, text in now.configs.items()
     )

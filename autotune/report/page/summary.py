@@ -4,11 +4,26 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from autotune.report.text import burst_words, change, figure, percentiles, worst_slice_words
+from autotune.report.text import (
+    LOWER_BOUND,
+    burst_words,
+    change,
+    figure,
+    headline_bound,
+    limit_words,
+    percentiles,
+    throughput_figure,
+    token_words,
+    worst_slice_words,
+)
 from autotune.study.insights import Insights
+from autotune.study.target import observed_ms
 from autotune.study.words import Percentiles, Run, Trial
 
-BOUNDED = {"client": "the load generator", "budget": "the budget"}
+UNMEASURED = {
+    "energy": "not measured: it needs a GPU",
+    "cost": "not known: set server.price_per_hour",
+}
 
 
 @dataclass(frozen=True)
@@ -53,45 +68,84 @@ def placed_warnings(run: Run) -> set[str]:
 
 
 def answers(run: Run) -> list[Answer]:
+    deploy = partial(Answer, "deploy", "What should I deploy?")
     if miss := run.nearest_miss:
-        nearest = f"trial {miss.trial}", f"{miss.config}: {miss.reason}."
         return [
-            Answer("deploy", "What should I deploy?", "Nothing yet", "No config meets the study."),
-            Answer("nearest", "What came closest?", nearest[0].capitalize(), nearest[1]),
+            deploy("Nothing yet", "No config meets the study."),
+            Answer(
+                "nearest",
+                "What came closest?",
+                f"Trial {miss.trial}",
+                f"{miss.config}: {miss.reason}.",
+            ),
             Answer(
                 "relax", "What would change that?", "Relax the study", f"You could {miss.relax}."
             ),
         ]
     if not run.front:
-        return [
-            Answer("deploy", "What should I deploy?", "Not known yet", f"The run is {run.status}.")
-        ]
+        more = "" if run.status == "running" else " Run the study again to carry it on."
+        return [deploy("Not known yet", f"The run has not finished: it is {run.status}.{more}")]
     winner = run.front[0]
 
-    def bearing(topic: str) -> int:
-        return len(_warnings(run, topic, None) + _warnings(run, topic, winner.trial))
+    def bearing(topic: str, *trials: int | None) -> int:
+        return sum(len(_warnings(run, topic, trial)) for trial in trials)
 
-    label, _, knobs = str(winner.config).partition(", ")
-    if winner.config.members:
-        label, knobs = f"{len(winner.config.parts)} models", str(winner.config)
-    elif run.baseline and run.baseline.config.label == label:  # the knobs are then the news
-        label, knobs = knobs.capitalize(), f"{label}, as given"
-    label, knobs = (label, knobs) if winner.trial else ("The model as it is", str(winner.config))
     return [
-        Answer("deploy", "What should I deploy?", label, f"Trial {winner.trial}: {knobs}."),
-        Answer("gain", "What do I gain?", *_gain(winner, run.baseline)),
-        Answer("quality", "What does it cost in quality?", *_loss(winner), bearing("quality")),
-        Answer("sure", "How sure is that?", *_certainty(winner), bearing("throughput")),
+        deploy(*_choice(run, winner), bearing("config", None)),
+        Answer(
+            "gain",
+            "What do I gain?",
+            *_gain(run, winner),
+            bearing("throughput", 0) * bool(winner.trial),
+        ),
+        Answer(
+            "quality",
+            "What does it cost in quality?",
+            *_loss(winner),
+            bearing("quality", None, winner.trial),
+        ),
+        Answer(
+            "sure",
+            "How sure is that?",
+            *_certainty(winner),
+            bearing("throughput", None, winner.trial),
+        ),
     ]
 
 
-def _gain(winner: Trial, baseline: Trial | None) -> tuple[str, str]:
-    rate, before = winner.throughput_rps or 0, baseline and baseline.throughput_rps
+def _choice(run: Run, winner: Trial) -> tuple[str, str]:
+    """The headline is what differs from the baseline."""
+    config, given = winner.config, (run.baseline or winner).config
+    by = "" if run.pick == "throughput" else f", the best by {run.pick}"
+    label, _, knobs = str(config).partition(", ")
     if not winner.trial:
-        return "Nothing", f"It carries {figure(rate)} requests/s, and no other config did better."
-    if not before:
+        label = "The model as it is"
+    elif config.members:
+        name = run.conditions.model["name"]
+        label = "Retune " + ", ".join(
+            n or name
+            for n, part in config.parts.items()
+            if part != given.parts[n] and part.backend != "ensemble"
+        )
+    elif config.label == given.label:
+        label = knobs[:1].upper() + knobs[1:]
+    return label, f"Trial {winner.trial}{by}: {config}."
+
+
+def _gain(run: Run, winner: Trial) -> tuple[str, str]:
+    baseline, rate = run.baseline or winner, winner.throughput_rps or 0
+    if not winner.trial:
+        return (
+            "Nothing",
+            f"It carries {figure(rate)} requests/s, and none did better by {run.pick}.",
+        )
+    if not (before := baseline.throughput_rps):
         return f"{figure(rate)} requests/s", "The model as given does not meet the study."
     words = f"{figure(rate)} requests/s, against {figure(before)} for the model as given."
+    if baseline.limited_by in LOWER_BOUND:
+        words += " That one is a lower bound, so the gain may be less."
+    if run.pick == "memory":
+        words += f" It takes {figure(winner.memory_mb)} MB, against {figure(baseline.memory_mb)}."
     return (
         f"{rate / before:.{1 if rate > 1.5 * before else 2}f}\N{MULTIPLICATION SIGN} the traffic",
         words,
@@ -102,25 +156,27 @@ def _loss(winner: Trial) -> tuple[str, str]:
     found = winner.quality
     if found.delta is None or found.interval is None:
         return "Not checked", "The study has no evaluation set."
-    low, high = map(change, found.interval)
-    words = (
-        f"95% interval {low} to {high} on {found.rows:,} rows, with {found.max_drop:.2g} allowed"
-    )
     if found.interval == (0, 0):
-        words = f"It gives the baseline's answers on all {found.rows:,} rows"
-    headline = f"{change(found.delta)} {found.metric}" if found.delta else "No change"
-    return headline, f"{words}: {found.verdict}."
+        return "Nothing", f"It gives the baseline's answers on all {found.rows:,} rows."
+    (low, high), delta = found.interval, f"{change(found.delta)} {found.metric}"
+    words = f"95% interval {change(low)} to {change(high)}, on {found.rows:,} rows"
+    verdict = f"A drop of {found.max_drop:.2g} is allowed: {found.verdict}."
+    if found.verdict == "pass" and (found.gain >= 0 or low <= 0 <= high):
+        return "No measurable loss", f"{delta}; {words}. {verdict}"
+    return delta, f"{words}. {verdict}"
 
 
 def _certainty(winner: Trial) -> tuple[str, str]:
     probe = next((p for p in winner.probes[::-1] if p.latency_ms == winner.latency_ms), None)
-    low, high = winner.limit_interval_rps or (None, None)
     held = f"It held on a fresh schedule of {probe.requests:,} requests. " if probe else ""
-    if cause := BOUNDED.get(winner.limited_by or ""):
-        headline = "Not proven" if probe and not probe.proven else "A lower bound"
-        return headline, f"{held}The limit was hidden by {cause}."
-    span = " to ".join(dict.fromkeys(map(figure, (low, high))))
-    return "Confirmed", f"{held}Its limit is about {span} requests/s."
+    if probe and not probe.proven:
+        return "Not proven", f"{held}That is too little to prove the percentile."
+    if cause := LOWER_BOUND.get(winner.limited_by or ""):
+        return "A lower bound", f"{held}It may carry more: {cause} ran out first."
+    return (
+        "Confirmed",
+        f"{held}Its limit, where it just meets the target, is {limit_words(winner)} requests/s.",
+    )
 
 
 def _number(value: float | None, unit: str, detail: str = "") -> Cell | None:
@@ -132,8 +188,7 @@ def _spread(found: Percentiles | None, rps: float | None) -> Cell | None:
 
 
 def _throughput(trial: Trial) -> Cell | None:
-    low, high = trial.limit_interval_rps or (None, None)
-    limit = "limit " + " to ".join(dict.fromkeys(map(figure, (low, high)))) if low else ""
+    limit = f"set below its limit, {limit_words(trial)}" if trial.throughput_rps else ""
     return _number(trial.throughput_rps, "requests/s", limit)
 
 
@@ -163,6 +218,9 @@ def side_by_side(run: Run) -> list[Row]:
     makers: dict[tuple[str, str], Callable[[Trial], Cell | None]] = {
         ("config", "Config"): lambda t: Cell(str(t.config)),
         ("throughput", "Throughput at the target"): _throughput,
+        ("tokens", "Tokens of output"): lambda t: _number(
+            t.output_tokens_per_s, "a second", token_words(t.tokens) if t.tokens else ""
+        ),
         ("latency", "Latency"): lambda t: _spread(t.latency_ms, t.throughput_rps),
         ("lone", "A lone request"): lambda t: _number(t.idle_latency_ms, "ms"),
         ("ttft", "Time to first token"): lambda t: _spread(t.ttft_ms, t.throughput_rps),
@@ -186,6 +244,9 @@ def side_by_side(run: Run) -> list[Row]:
         ("cost", "Cost"): lambda t: _number(
             t.cost_per_million_requests, "", f"for a million requests, at {price} an hour"
         ),
+        ("token-cost", "Cost of tokens"): lambda t: _number(
+            t.cost_per_million_tokens, "", "for a million of output"
+        ),
         ("cold", "Cold start"): lambda t: _number(t.cold_start_s, "s"),
         ("burst", "After a burst"): lambda t: Cell(burst_words(t.burst)) if t.burst else None,
     }
@@ -194,7 +255,10 @@ def side_by_side(run: Run) -> list[Row]:
         cells = {trial.trial: make(trial) for trial in sides(run).values()}
         if key in ALWAYS or any(cells.values()):
             filled = [
-                replace(cell or Cell("", "not measured"), warnings=_warnings(run, key, number))
+                replace(
+                    cell or Cell("", UNMEASURED.get(key, "not measured")),
+                    warnings=_warnings(run, key, number),
+                )
                 for number, cell in cells.items()
             ]
             rows.append(Row(key, name, filled, _warnings(run, key, None)))
@@ -216,7 +280,7 @@ class TrialRow:
 
 def trial_rows(insights: Insights) -> list[TrialRow]:
     """The front in its order, the baseline, and then the rest by their limits."""
-    run, rows = insights.run, []
+    run, rows, bound = insights.run, [], headline_bound(insights.run)
     rest = (trial for trial in insights.trials if trial.trial in insights.reasons)
     for trial in (
         *run.front,
@@ -225,8 +289,9 @@ def trial_rows(insights: Insights) -> list[TrialRow]:
         standing = "winner" if run.front and trial is run.front[0] else "front"
         if trial.trial in insights.reasons:
             standing = "dominated" if trial.feasible else "infeasible"
-        delta, p99 = trial.quality.delta, trial.latency_ms.p99 if trial.latency_ms else None
-        cells = [(value, figure(value)) for value in (trial.throughput_rps, trial.limit_rps, p99)]
+        delta, tail = trial.quality.delta, observed_ms(trial, bound)
+        cells = [(trial.throughput_rps, throughput_figure(trial))]
+        cells += [(value, figure(value)) for value in (trial.limit_rps, tail)]
         cells += [
             (delta, "-" if delta is None else change(delta)),
             (trial.memory_mb, figure(trial.memory_mb)),

@@ -1,0 +1,169 @@
+"""An LLM's launch as a shell script and as a Compose file. Several replicas get an nginx before
+them, which gives each a request in turn."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from autotune.serving.process import NO_TELEMETRY
+from autotune.study.recipe import OF_A_START, PLACEHOLDER
+from autotune.variants.launch import Launch, filled
+
+PORT = 8000
+NGINX = """\
+daemon off;
+pid {folder}/nginx.pid;
+error_log stderr;
+events {{ worker_connections 8192; }}
+http {{
+  access_log off;
+  client_max_body_size 0;
+{temporary}  upstream replicas {{ {servers} }}
+  server {{
+    listen {host}:{port};
+    location / {{
+      proxy_pass http://replicas;
+      proxy_http_version 1.1;
+      proxy_buffering off;
+      proxy_read_timeout 1h;
+    }}
+  }}
+}}
+"""
+
+
+def _nginx(folder: str, host: str, port: str, replicas: list[str]) -> str:
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    temporary = "".join(f"  {kind}_temp_path {folder}/{kind};\n" for kind in kinds)
+    servers = " ".join(f"server 127.0.0.1:{each};" for each in replicas)
+    return NGINX.format(folder=folder, host=host, port=port, temporary=temporary, servers=servers)
+
+
+def launchers(launch: Launch) -> dict[str, str]:
+    files = {"serve.sh": _script(launch), "compose.yaml": _compose(launch)}
+    if launch.replicas > 1:
+        ports = [str(PORT + 1 + number) for number in range(launch.replicas)]
+        files["nginx.conf"] = _nginx("/tmp", "127.0.0.1", str(PORT), ports)
+    return files
+
+
+def _word(template: str) -> str:
+    """Quoted, but for its placeholders, which become the script's variables."""
+    parts = PLACEHOLDER.split(template)
+    quoted = (
+        (f'"${part}"' if part in OF_A_START else shlex.quote(f"{{{part}}}"))
+        if index % 2
+        else part and shlex.quote(part)
+        for index, part in enumerate(parts)
+    )
+    return "".join(quoted) or "''"
+
+
+def _script(launch: Launch) -> str:
+    variables = "".join(
+        f"{name}={_word(text)} " for name, text in (NO_TELEMETRY | launch.environment).items()
+    )
+    starts = "".join(
+        f'    CUDA_VISIBLE_DEVICES="$gpus" {variables}\\\n        '
+        f"{' '.join(map(_word, command))} &\n"
+        for command in launch.commands
+    )
+    stop = f"; for id in $ids; do {' '.join(map(_word, launch.stop))}; done" if launch.stop else ""
+    count = launch.replicas * launch.gpus
+    lines = [
+        "#!/usr/bin/env bash",
+        f"# Serves the config that autotune measured, at HOST (127.0.0.1) and PORT ({PORT}).",
+        "set -eu",
+        'folder="$(cd "$(dirname "$0")" && pwd)"',
+        'work="$(mktemp -d)" ids=',
+        "IFS=, read -ra devices <<< "
+        f'"${{CUDA_VISIBLE_DEVICES:-{",".join(map(str, range(count)))}}}"',
+        f'finish() {{ set +e; kill $(jobs -p) 2>/dev/null{stop}; wait; rm -rf "$work"; }}',
+        "trap finish EXIT",
+        "",
+        "replica() {",
+        '    host="$2" port="$3" id="autotune_$$_$1" scratch="$(mktemp -d -p "$work")"',
+        '    ids="$ids $id" gpus="$(IFS=,; echo '
+        f'"${{devices[*]:$1 * {launch.gpus}:{launch.gpus}}}")"',
+        f"{starts}}}",
+        "",
+    ]
+    front, port = '"${HOST:-127.0.0.1}"', f"${{PORT:-{PORT}}}"
+    if launch.replicas == 1:
+        lines.append(f'replica 0 {front} "{port}"')
+    else:
+        ports = [f"$(({port} + {number + 1}))" for number in range(launch.replicas)]
+        lines += (f'replica {number} 127.0.0.1 "{own}"' for number, own in enumerate(ports))
+        config = _nginx("$work", front.strip('"'), port, ports)
+        lines += [
+            f'cat > "$work/nginx.conf" <<END\n{config}END',
+            'nginx -e stderr -c "$work/nginx.conf" -g "user $(id -un) $(id -gn);" &',
+        ]
+    return "\n".join([*lines, "wait -n", ""])
+
+
+def _compose(launch: Launch) -> str:
+    services: dict[str, Any] = {}
+    for number in range(launch.replicas):
+        gpus = [str(gpu) for gpu in range(number * launch.gpus, (number + 1) * launch.gpus)]
+        port = PORT + (number + 1) * (launch.replicas > 1)
+        values = {"folder": "/model", "scratch": "/scratch", "host": "127.0.0.1", "port": port}
+        values |= {"gpus": ",".join(gpus), "id": f"replica{number}"}
+        for part, command in enumerate(launch.commands):
+            service = _service(launch, [_literal(word, values) for word in command], values)
+            service["volumes"] = [".:/model:ro", f"scratch{number}:/scratch"]
+            if gpus:
+                device = {"driver": "nvidia", "device_ids": gpus, "capabilities": ["gpu"]}
+                service["deploy"] = {"resources": {"reservations": {"devices": [device]}}}
+            services[f"replica{number}" + f"-{part}" * bool(launch.commands[1:])] = service
+    if launch.replicas > 1:
+        services["balancer"] = {
+            "image": "nginx",
+            "network_mode": "host",
+            "command": ["nginx", "-c", "/model/nginx.conf"],
+            "volumes": [".:/model:ro"],
+        }
+    volumes: dict[str, Any] = {f"scratch{number}": {} for number in range(launch.replicas)}
+    head = (
+        f"# Serves at 127.0.0.1:{PORT}. IMAGE must have the server's version that was measured.\n"
+    )
+    return head + yaml.safe_dump({"services": services, "volumes": volumes}, sort_keys=False)
+
+
+def _literal(template: str, values: Mapping[str, object]) -> str:
+    return filled(template, values).replace("$", "$$")
+
+
+def _service(launch: Launch, command: list[str], values: Mapping[str, object]) -> dict[str, Any]:
+    variables = NO_TELEMETRY | launch.environment
+    environment: dict[str, str | None] = {
+        k: _literal(text, values) for k, text in variables.items()
+    }
+    if command[:2] != ["docker", "run"]:
+        image = (
+            f"${{IMAGE:-{launch.image}}}" if launch.image else "${IMAGE:?name the server's image}"
+        )
+        return {
+            "image": image,
+            "entrypoint": command,
+            "environment": environment | {"HF_TOKEN": None},
+            "network_mode": "host",
+            "ipc": "host",
+        }
+    # The command is a container's already: its options come first, each as --NAME=VALUE.
+    at = next(index for index, word in enumerate(command) if index > 1 and not word.startswith("-"))
+    options = [word.partition("=")[::2] for word in command[2:at]]
+
+    def given(name: str) -> list[str]:
+        return [value for key, value in options if key == name]
+
+    inherited = {name: environment.get(name) for name in given("--env")}
+    service = {
+        "image": command[at],
+        "environment": inherited,
+        "ports": given("--publish"),
+        "ipc": "host",
+    }
+    return service | ({"command": command[at + 1 :]} if command[at + 1 :] else {})

@@ -1,0 +1,294 @@
+"""Servers that speak the OpenAI API: started by a preset's commands, or running already."""
+
+import os
+import re
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import psutil
+
+from autotune.errors import BadInput, suggest
+from autotune.hardware.host import memory_mb, read_host
+from autotune.hardware.meter import Meter, Reading, together
+from autotune.hardware.nvml import Card
+from autotune.load.generating import openai_wire
+from autotune.load.generator import closed_loop
+from autotune.load.transport import Address, Ledger, Wire
+from autotune.model.pbtxt import ModelConfig
+from autotune.model.source import Model
+from autotune.serving.launched import LOOPBACK, PORT_TRIES, free_port
+from autotune.serving.process import Guarded, ending, scratch_folder, server_environment
+from autotune.serving.remote import reach
+from autotune.serving.server import ConfigFailed, FellBack, Files, Folder, RequestRefused, Totals
+from autotune.serving.triton import LEAST_CONTEXT_MB, Endpoint
+from autotune.study.recipe import Recipe
+from autotune.study.server import ServerSpec
+from autotune.study.site import Site
+from autotune.variants.launch import LAUNCH, Launch, filled
+
+POLL_S = 0.1
+VERSION_TIMEOUT_S = 120
+UNREADY = re.compile(r"HTTP (404|429|503)|cannot connect|cut off")
+
+
+@dataclass
+class OpenAiDeployment:
+    address: Address
+    wire: Wire | None
+    processes: list[Guarded] = field(default_factory=list)
+    meter: Meter | None = None
+    cold_start_s: float | None = None
+
+    def resize(self, config_pbtxt: str, request: bytes) -> bool:
+        return False
+
+    def totals(self) -> Totals:
+        """These servers have no statistics in common."""
+        return Totals({}, 0, 0, 0)
+
+    def family(self) -> list[psutil.Process]:
+        return [each for process in self.processes for each in process.processes()]
+
+    def memory_mb(self) -> float | None:
+        """None for a container's, whose client is all that we see."""
+        family = self.family()
+        with suppress(psutil.Error):
+            return None if any(each.name() == "docker" for each in family) else memory_mb(family)
+        return None
+
+    def last_words(self) -> str:
+        ended = [(p, code) for p in self.processes if (code := p.exit_code()) is not None]
+        lines = [
+            x.strip() for p, _ in ended[:1] or [(p, 0) for p in self.processes] for x in p.output()
+        ]
+        faults = [
+            line for line in lines if re.search(r"(?i)error|fail|out of memory|invalid", line)
+        ]
+        words = [line[:300] for line in (faults or list(filter(None, lines * bool(ended))))[-3:]]
+        return "; ".join(words + [f"the server {ending(code)}" for _, code in ended[:1]])
+
+    def answer(self, wire: Wire, request: bytes, deadline: float) -> None:
+        """A server may call itself ready, and list its model, before it can answer."""
+        while True:
+            ledger, seconds = Ledger([0.0]), max(POLL_S, deadline - time.monotonic())
+            if closed_loop(
+                wire.connect(self.address, ledger, 1), [request], [1], seconds
+            ).cut_short:
+                raise ConfigFailed(
+                    "hang", "its first request had no answer by server.load_timeout_s"
+                )
+            if not ledger.errors:
+                return
+            if not (self.processes and UNREADY.search(ledger.errors[0])):
+                raise RequestRefused("crash", ledger.errors[0])
+            self.wait(deadline, ledger.errors[0])
+
+    def wait(self, deadline: float, words: str) -> None:
+        time.sleep(POLL_S)
+        if any(process.exit_code() is not None for process in self.processes):
+            raise ConfigFailed("load", self.last_words())
+        if time.monotonic() > deadline:
+            raise ConfigFailed("hang", f"it was not ready by server.load_timeout_s: {words}")
+
+
+class _OpenAi:
+    trtexec = None
+
+    def __init__(self, spec: ServerSpec) -> None:
+        self._spec, self.wire = spec, openai_wire(spec.endpoint)
+
+    def expect(self, model: Model) -> None:
+        pass
+
+    def complete(self, config: ModelConfig, files: Files) -> ModelConfig:
+        return config
+
+
+class StartedOpenAi(_OpenAi):
+    def __init__(
+        self, spec: ServerSpec, recipes: Mapping[str, Recipe], cards: Sequence[Card]
+    ) -> None:
+        super().__init__(spec)
+        self._recipes, self._cards = recipes, cards
+        gpus = tuple(card.gpu for card in cards)
+        first = gpus[0] if gpus else None
+        self.site = Site(read_host().cores, gpu=first, own_python=False, other_gpus=gpus[1:])
+
+    @property
+    def hardware(self) -> dict[str, Any]:
+        return asdict(read_host()) | ({"gpus": len(self._cards)} if self._cards[1:] else {})
+
+    @cached_property
+    def software(self) -> dict[str, str]:
+        return {"server": "local"} | {name: _version(own) for name, own in self._recipes.items()}
+
+    @contextmanager
+    def deploy(
+        self,
+        name: str,
+        files: Files,
+        config_pbtxt: str,
+        request: bytes,
+        on_gpu: bool = False,
+        members: Sequence[Folder] = (),
+        cache_bytes: int = 0,
+    ) -> Iterator[OpenAiDeployment]:
+        launch = Launch.model_validate_json(files[LAUNCH].read_bytes())
+        if (needed := launch.replicas * launch.gpus) > len(self._cards):
+            raise ConfigFailed("load", f"it needs {needed} GPU(s), and has {len(self._cards)}")
+        for left in reversed(range(PORT_TRIES)):
+            with ExitStack() as stack:
+                try:
+                    deployment = self._start(stack, launch, files, request)
+                except ConfigFailed as error:  # another process may have taken the port first
+                    if left and re.search(
+                        r"(?i)already (in use|allocated)|couldn't bind", str(error)
+                    ):
+                        continue
+                    raise
+                yield deployment
+                return
+
+    def _start(
+        self, stack: ExitStack, launch: Launch, files: Files, request: bytes
+    ) -> OpenAiDeployment:
+        cards = self._cards[: launch.replicas * launch.gpus]
+        read = partial(_read_all, cards)
+        before, began = read() if cards else None, time.monotonic()
+        addresses = [(LOOPBACK, free_port()) for _ in range(launch.replicas)]
+        up, deadline = OpenAiDeployment(addresses[0], None), began + self._spec.load_timeout_s
+        for number, address in enumerate(addresses):
+            own = cards[number * launch.gpus : (number + 1) * launch.gpus]
+            up.processes += _replica(
+                stack, launch, files, address, ",".join(str(c.gpu.uuid) for c in own)
+            )
+        model = launch.model
+        for address in addresses:
+            while words := _unready(Endpoint(address), launch.ready):
+                up.wait(deadline, words)
+            model = _served_name(Endpoint(address), launch.model)
+            wire = openai_wire(self._spec.endpoint, [address], model=model, forcing=launch.forcing)
+            up.answer(wire, request, deadline)
+        up.cold_start_s = round(time.monotonic() - began, 3)
+        up.wire = openai_wire(self._spec.endpoint, addresses, model=model, forcing=launch.forcing)
+        if before:
+            up.meter = Meter(read, before, lambda: {process.pid for process in up.family()})
+            if (held := up.meter.held_mb()) is not None and held < LEAST_CONTEXT_MB:
+                raise FellBack("load", "it was to run on the GPU, and put nothing there")
+        return up
+
+
+class AttachedOpenAi(_OpenAi):
+    """It is measured as it runs. Nothing tells of its hardware, or of its other traffic."""
+
+    def __init__(self, spec: ServerSpec, model: str, place: str) -> None:
+        super().__init__(spec)
+        url = str(spec.url).removesuffix("/v1")
+        self._endpoint, self.site = (
+            reach(spec.model_copy(update={"url": url})).http,
+            Site(0, own_python=False),
+        )
+        self.hardware = dict.fromkeys(("cpu", "cores", "memory_gb")) | {"url": url}
+        self.software = {"server": "attach"}
+        try:
+            served = _models(self._endpoint)
+        except ConfigFailed as error:
+            if "HTTP 404" not in str(error):
+                fix = "check that it is running, and server.headers and server.ca_file"
+                raise BadInput(place, f"cannot use {url}: {error}", fix) from None
+            served = []
+        if served and model not in served:
+            raise BadInput(place, f"it does not serve '{model}'", suggest(model, served)[:500])
+        self.wire = openai_wire(spec.endpoint, (), self._endpoint.access, model)
+
+    @contextmanager
+    def deploy(
+        self,
+        name: str,
+        files: Files,
+        config_pbtxt: str,
+        request: bytes,
+        on_gpu: bool = False,
+        members: Sequence[Folder] = (),
+        cache_bytes: int = 0,
+    ) -> Iterator[OpenAiDeployment]:
+        up = OpenAiDeployment(self._endpoint.address, None)
+        up.answer(self.wire, request, time.monotonic() + self._spec.load_timeout_s)
+        yield up
+
+
+def _read_all(cards: Sequence[Card]) -> Reading:
+    return together([card.read() for card in cards])
+
+
+def _replica(
+    stack: ExitStack, launch: Launch, files: Files, address: Address, gpus: str
+) -> list[Guarded]:
+    """Its commands share a folder, which goes with the first of them."""
+    scratches = [scratch_folder() for _ in launch.commands]
+    folder, work = scratches[0] / "model", scratches[0] / "work"
+    for made in (folder, work):
+        made.mkdir()
+    for path, file in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).symlink_to(file.absolute())
+    values = {
+        "folder": folder,
+        "scratch": work,
+        "host": address[0],
+        "port": address[1],
+        "gpus": gpus,
+    }
+    values["id"] = f"autotune_{uuid.uuid4().hex}"
+    own = {name: filled(text, values) for name, text in launch.environment.items()}
+    environment, stop = (
+        os.environ | server_environment(gpus) | own,
+        [filled(w, values) for w in launch.stop],
+    )
+    return [
+        stack.enter_context(
+            Guarded([filled(word, values) for word in command], scratch, environment, cleanup=stop)
+        )
+        for command, scratch in zip(launch.commands, scratches, strict=True)
+    ]
+
+
+def _unready(endpoint: Endpoint, path: str) -> str:
+    try:
+        endpoint.call(path, timeout_s=5)
+    except ConfigFailed as error:
+        return f"{path}: {error}"
+    return ""
+
+
+def _models(endpoint: Endpoint) -> list[str]:
+    try:
+        return [str(model["id"]) for model in endpoint.json("/v1/models")["data"]]
+    except (KeyError, TypeError):
+        return []
+
+
+def _served_name(endpoint: Endpoint, given: str) -> str:
+    """An image may serve its model under a name of its own."""
+    with suppress(ConfigFailed):
+        served = _models(endpoint)
+        return served[0] if served and given not in served else given
+    return given
+
+
+def _version(recipe: Recipe) -> str:
+    if not recipe.version:
+        return "of an unknown version"
+    environment = os.environ | server_environment(None) | recipe.environment
+    with Guarded(recipe.version, scratch_folder(), environment) as process:
+        lines = process.output() if process.exit_code(VERSION_TIMEOUT_S) == 0 else []
+    lines = [line.strip() for line in lines if line.strip()]
+    named = [
+        line.partition(":")[2].strip() for line in lines if line.lower().startswith("version:")
+    ]
+    return [*named, *lines[::-1], "of an unknown version"][0][:100]

@@ -1,0 +1,100 @@
+"""The keys under `search_space.servers.NAME`: how to start an LLM server, and set its knobs."""
+
+import json
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from autotune.errors import suggest
+from autotune.study.server import SECRET_HEADER
+from autotune.study.values import Invalid, Section
+
+PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_]+)\}")
+# Known once a config is; and only as it starts.
+OF_A_CONFIG = ("model", "name", "value", "knobs", "threads", "output")
+OF_A_START = ("folder", "scratch", "host", "port", "gpus", "id")
+
+
+def _template(text: str) -> str:
+    for name in PLACEHOLDER.findall(text):
+        if name not in (known := (*OF_A_CONFIG, *OF_A_START)):
+            raise Invalid(f"{{{name}}} stands for nothing", suggest(name, known))
+    if "\0" in text:
+        raise Invalid("this holds a NUL character", "remove it")
+    return text
+
+
+def _arguments(value: Any) -> Any:
+    if not isinstance(value, list | tuple) or not all(
+        isinstance(v, str | int | float) for v in value
+    ):
+        fix = """write a list such as [--port, "{port}"], with each {...} in quotes"""
+        raise Invalid("no shell runs it, so each argument must stand by itself", fix)
+    return value
+
+
+def _variables(variables: dict[str, str]) -> dict[str, str]:
+    for name in variables:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise Invalid("a variable's name is malformed", "write each as NAME: VALUE")
+        if SECRET_HEADER.fullmatch(name.rpartition("_")[2]):
+            fix = "export it where autotune runs, and the server inherits it"
+            raise Invalid(f"the value of {name} would be stored with each run", fix)
+    return variables
+
+
+def _file_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
+        raise Invalid(f"'{name}' cannot name a file here", "use letters, digits and _.-")
+    return name
+
+
+Template = Annotated[str, AfterValidator(_template)]
+Command = Annotated[tuple[Template, ...], BeforeValidator(_arguments)]
+Variables = Annotated[dict[str, Template], AfterValidator(_variables)]
+
+
+class Effect(Section):
+    """What setting a knob does."""
+
+    arguments: Command = ()
+    environment: Variables = Field(default_factory=dict)  # added to any value, after a space
+    files: dict[Annotated[str, AfterValidator(_file_name)], Template] = Field(default_factory=dict)
+    engine: dict[str, Template] = Field(default_factory=dict)  # for Triton's model.json
+    build: Command = ()  # of a precision: it makes {output} from {model}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_arguments(cls, value: Any) -> Any:
+        return {"arguments": value} if isinstance(value, list | tuple | str) else value
+
+
+class Knob(Effect):
+    """With `values`, it takes only those, and each has its own effect beside the knob's."""
+
+    values: dict[Annotated[str, AfterValidator(str.lower)], Effect] = Field(default_factory=dict)
+
+    def effects(self, value: str) -> list[Effect]:
+        return [self, *([self.values[value.lower()]] if self.values else [])]
+
+
+class Recipe(Section):
+    commands: tuple[Annotated[Command, Field(min_length=1)], ...] = ()
+    environment: Variables = Field(default_factory=dict)
+    ready: Annotated[str, Field(pattern=r"^/[!-~]*$")] = "/health"
+    stop: Command = ()
+    version: Command = ()
+    forcing: str = "{}"  # more fields for a request whose length is forced, as JSON
+    image: str | None = None
+    model: str | None = None
+    devices: tuple[str, ...] = ("gpu",)
+    knobs: dict[str, Knob] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _is_sound(self) -> Self:
+        try:
+            dict(json.loads(self.forcing).items())
+        except (AttributeError, ValueError):
+            raise Invalid("'forcing' is not a JSON object", """write '{"key": true}'""") from None
+        return self
