@@ -1,9 +1,9 @@
 # SmolLM2-135M-Instruct on llama.cpp, with llama-server on PATH. First write its GGUF file:
-#   python scripts/prepare_smollm2.py
+#   scripts/install.sh smollm2 && python scripts/prepare_smollm2.py
 model: smollm2/SmolLM2-135M-Instruct-f16.gguf
 target:
-  ttft_p90_ms: 2000
-  tpot_p90_ms: 300
+  ttft_p90_ms: 3000
+  tpot_p90_ms: 600
 workload:
   prompt_tokens: {min: 8, max: 24}
   output_tokens: 8
@@ -18,4 +18,4 @@ search_space:
 server:
   protocol: openai
 budget:
-  minutes: 17
+  minutes: 16

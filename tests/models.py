@@ -113,7 +113,7 @@ def torch_classifier(folder, file, width=512, output="scores"):
 def write_study(path, **keys):
     """On the embedded server, whatever else this machine has, unless the keys name another."""
     server = keys.get("server", {})
-    if not server.keys() & {"launch", "url", "image", "binary"}:
+    if not server.keys() & {"launch", "url", "image", "binary"} and "openai" not in server.values():
         keys["server"] = server | {"launch": "embedded"}
     path.write_text(yaml.safe_dump(keys, sort_keys=False))
     return path

@@ -70,6 +70,15 @@ def test_a_failed_confirmation_steps_down_on_new_schedules():
     assert confirmed(0)[1] is None
 
 
+def test_a_slow_proof_does_not_run_far_past_the_budget():
+    def requests(left_s):
+        earlier = [probe(2.85, True, 3)]
+        made, _ = confirm(FakeProber(3), earlier, TARGET, lambda _: 0, 7, 55, lambda: left_s)
+        return made[0].requests
+
+    assert (requests(600), requests(5)) == (459, 3 * 60)
+
+
 def test_a_short_share_still_proves_the_percentile_when_the_budget_allows():
     assert confirm_looks(10, TARGET, share_s=5, most_s=600) == [459]
     assert confirm_looks(10, TARGET, share_s=5, most_s=10) == [100]

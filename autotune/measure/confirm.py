@@ -16,6 +16,7 @@ STEPS_DOWN = (0.03, 0.05, 0.08, 0.15, 0.25, 0.4)
 # A pass that moves the right rate by this factor, up or down, is followed by one probe there.
 WORTH_ANOTHER = 1.05
 LEAST_PATIENCE_S = 10  # a proof that takes no longer is worth overrunning the budget for
+LONGEST_OVERRUN_S = 60  # and a longer one than this never is
 
 
 class Probes(Protocol):
@@ -66,7 +67,8 @@ def confirm(
         return max(3 * share_s, seconds_left(), LEAST_PATIENCE_S)
 
     def attempt(rate: float) -> Probe:
-        looks = confirm_looks(rate, target, share_s, patience_s(), prober.cycle)
+        proof_s = min(patience_s(), max(seconds_left(), LONGEST_OVERRUN_S))
+        looks = confirm_looks(rate, target, share_s, proof_s, prober.cycle)
         seed = first_seed + len(earlier) + len(made)
         made.append(prober.probe(rate, looks[-1], seed, "confirm", confirm_rule(looks, target)))
         return made[-1]

@@ -70,7 +70,7 @@ def _knobs(config: Config) -> list[str]:
             row[1:] = [cell + "\n" * row[0].count("\n") for cell in row[1:]]
         return ["\n".join(column) for column in zip(*rows, strict=True)]
     threads = f"x{config.threads_per_instance}" if config.threads_per_instance else ""
-    delay = f"{config.queue_delay_us / 1e3:.3g}"
+    delay = "-" if config.continuous_batching else f"{config.queue_delay_us / 1e3:.3g}"
     label = "\n".join([config.label.replace("onnxruntime", "ort"), *config.setting_words])
     return [label, config.batch_words, delay, f"{config.instance_count}{threads}"]
 

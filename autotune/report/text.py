@@ -136,7 +136,7 @@ def token_words(tokens: Tokens) -> str:
 
 def _workload(load: dict[str, Any]) -> str:
     rows, arrivals = f"{load['rows']} {_rows(load)} in rotation", f"{load['arrivals']} arrivals"
-    if not (tokens := load["tokens"]):
+    if not (tokens := load.get("tokens")):
         shapes = ", ".join(f"{name} {shape}" for name, shape in load["shapes"].items())
         return "; ".join([f"{rows}, {arrivals}", shapes, *_traffic(load)])
     prompts = f"prompts of {tokens['prompt']} words" if tokens["prompt"] else rows
