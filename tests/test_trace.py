@@ -3,7 +3,7 @@ from datetime import datetime, timedelta
 import numpy as np
 import pytest
 
-from autotune.data.trace import read_gaps
+from autotune.data.trace import read_gaps, read_lengths
 from autotune.errors import BadInput
 from tests.conftest import SHARED_DATA
 
@@ -46,6 +46,16 @@ def test_traces_as_people_save_them(tmp_path, lines, options):
 def test_a_trace_that_cannot_be_used(tmp_path, lines, words):
     with pytest.raises(BadInput, match=words):
         read(tmp_path, lines)
+
+
+def test_lengths_as_people_write_them(tmp_path):
+    def lengths(cell):
+        read(tmp_path, ["time;prompt_tokens;output_tokens", *(f"{s};{cell};9" for s in SECONDS)])
+        return set(read_lengths(tmp_path / "t.csv", None, "trace")[0])
+
+    assert all(lengths(cell) == {374} for cell in ("374", "374,0", "3.74E+02"))
+    with pytest.raises(BadInput, match=r"t.csv:2: '1.000' is not a number of tokens"):
+        lengths("1.000")
 
 
 def test_a_long_trace_keeps_its_slow_swings(tmp_path):

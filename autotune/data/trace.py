@@ -55,14 +55,7 @@ def _read(path: Path, column: str | None, place: str, with_lengths: bool) -> tup
                 if (seconds := _seconds(cell)) is None:
                     raise BadInput(f"{path}:{line}", f"'{cell}' is not a time", TIME_FIX)
                 times.append(seconds)
-                for count in counts:
-                    match = re.fullmatch(r"([0-9]{1,7})([.,]0{1,2})?", count)
-                    if not match or int(match[1]) > MOST_TOKENS:
-                        fix = "give whole numbers, with no mark for thousands"
-                        raise BadInput(
-                            f"{path}:{line}", f"'{count}' is not a number of tokens", fix
-                        )
-                    lengths.append(max(1, int(match[1])))
+                lengths.extend(_tokens(count, f"{path}:{line}") for count in counts)
     except OSError as error:
         cause = f"cannot read {path}: {error.strerror}"
         raise BadInput(place, cause, "give a CSV file's path from the study's folder") from None
@@ -77,6 +70,16 @@ def _read(path: Path, column: str | None, place: str, with_lengths: bool) -> tup
         cause = f"the times in {path.name} are too coarse: over 90% of the rows repeat another's"
         raise BadInput(place, cause, "record them with fractions of a second")
     return gaps / gaps.mean(), np.array(lengths).reshape(len(times), -1)[order[1:][kept]]
+
+
+def _tokens(cell: str, place: str) -> int:
+    """Not 1.000, which may be one or a thousand."""
+    plain = re.fullmatch(r"(?i)[0-9]+([.,]0{1,2})?|[0-9]([.,][0-9]+)?e\+?[0-9]+", cell)
+    count = float(cell.replace(",", ".")) if plain else math.nan
+    if not count.is_integer() or count > MOST_TOKENS:
+        fix = "give whole numbers, with no mark for thousands"
+        raise BadInput(place, f"'{cell}' is not a number of tokens", fix)
+    return max(1, int(count))
 
 
 def _length_columns(header: list[str], path: Path) -> list[int]:
