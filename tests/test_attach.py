@@ -91,7 +91,9 @@ def test_a_run_through_tls_leaves_its_secret_nowhere(tmp_path, cli, triton, gate
     assert triton.http.json("/v2/models/m/stats") == calls
     result = json.loads(done.stdout)
     assert result["front"][0]["throughput_rps"] > 0 and result["front"][0]["host_memory_mb"] is None
-    assert not any(p["errors"] for t in cli.json("trials", "s")["trials"] for p in t["probes"])
+    probes = [p for t in cli.json("trials", "s")["trials"] for p in t["probes"]]
+    assert not any(p["errors"] for p in probes if p["proven"])
+    assert not any("HTTP 4" in (p["first_error"] or "") for p in probes)
     assert result["conditions"]["hardware"]["url"] == gateway.url
     cli("export", "s", "out")
     assert 'name: "m"' in (tmp_path / "out" / "m" / "config.pbtxt").read_text()

@@ -41,6 +41,15 @@ def test_comparisons(now, outcome):
     assert compare_runs(now, finished(trial(1, rps=100))).outcome == outcome
 
 
+def test_a_looser_bar_is_listed_as_a_change():
+    before, now = (
+        finished(trial(1), spec={"quality": {"max_drop": {"amount": bar, "relative": True}}})
+        for bar in (0.01, 0.05)
+    )
+    [change] = compare_runs(now, before).changes
+    assert (change.key, change.before, change.now) == ("quality.max_drop", "1%", "5%")
+
+
 def test_compare_exits_with_4_in_each_format(cli, tmp_path):
     with Store(str(tmp_path / "s.db"), create=True) as store:
         for run in (

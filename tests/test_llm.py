@@ -106,7 +106,7 @@ def test_two_servers_in_one_study_and_their_night(cli, tmp_path, monkeypatch):
     assert night["action"] == "exported"
     assert "Time to first token" in (tmp_path / ".autotune" / "reports" / "s.html").read_text()
 
-    cli("export", "s", "out", "--trial", 1)
+    assert "concurrent load" not in cli("export", "s", "out", "--trial", 1).stderr
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{Path(tool('nginx')).parent}")
     with served(tmp_path / "out" / "m" / "serve.sh") as endpoint:
         launch = endpoint.json("/launch")
@@ -123,12 +123,18 @@ def test_a_running_endpoint_is_measured_and_keeps_its_secret(cli, tmp_path, monk
     monkeypatch.setenv("KEY", "s3cret")
     with serving() as server:
         url = f"http://127.0.0.1:{server.server_port}/v1"
-        attach = {"protocol": "openai", "url": url, "headers": {"Authorization": "Bearer ${KEY}"}}
+        attach = {"url": url, "headers": {"Authorization": "Bearer ${KEY}"}}
         write(tmp_path, server=attach, target={"ttft_p99_ms": 9000, "itl_p90_ms": 9000})
         assert "does not serve 'org/m'" in cli("check", "s.yaml", code=2).stderr
         done = cli(
             "measure", "s.yaml", "--set", "model=served", "--rate", 20, "--seconds", 1, "--json"
         )
+        long = cli(
+            "check", "s.yaml", "--set=model=served", "--set=workload.prompt_tokens=5000", code=2
+        )
+        run = cli("run", "s.yaml", "--set=model=served", "--set=budget.minutes=0.05")
+    assert "its longest request fails: HTTP 400" in long.stderr and "export" not in run.stdout
+    assert [t["config"]["device"] for t in cli.json("trials", "s")["trials"]] == ["unknown"]
     probe = json.loads(done.stdout)
     assert (probe["requests"], probe["errors"]) == (20, 0) and probe["output_tokens_per_s"] > 0
     assert (
@@ -182,6 +188,23 @@ def test_each_preset_starts_with_its_flags(tmp_path, monkeypatch, preset, expect
     assert expected in " ".join(text.replace('",', "").replace('"', "").split())
 
 
+def test_a_folder_and_a_program_beside_the_study_are_found_from_anywhere(tmp_path):
+    (tmp_path / "weights").mkdir()
+    (tmp_path / "weights" / "config.json").touch()
+    own = {"commands": [["./serve", "{model}"]], "devices": ["CPU"]}
+    program = executable(tmp_path / "serve", "true")
+    one, two = (
+        prepare(read_study(write(tmp_path, model="weights", search_space={"servers": servers})))
+        for servers in ({"a": own}, {"a": own, "b": own})
+    )
+    assert one.hash == two.hash
+    texts = open_lab(one, tmp_path / "cache").deployer.artifact(one.space.baseline).texts
+    files = launchers(Launch.model_validate_json(texts["launch.json"]))
+    [service] = yaml.safe_load(files["compose.yaml"])["services"].values()
+    assert service["entrypoint"] == [str(program), service["volumes"][-1]["target"]]
+    assert service["volumes"][-1]["source"] == str(tmp_path / "weights")
+
+
 @slow
 def test_a_server_that_dies_as_it_starts_is_quoted(cli, tmp_path):
     write(tmp_path, model="crash", search_space={"servers": {"mine": SCRIPTED}})
@@ -229,7 +252,8 @@ def test_smollm2_on_the_real_llama_server_in_short(cli, tmp_path, monkeypatch):
         pytest.skip("the model cannot be fetched")
     assert made.returncode == 0, made.stderr
     prompts = tmp_path / "smollm2" / "prompts.jsonl"
-    prompts.write_text("".join(prompts.read_text().splitlines(keepends=True)[:4]))
+    rows = ({"prompt": f"The capital of {land} is"} for land in ("Peru", "Japan", "Chad", "Italy"))
+    prompts.write_text("\n".join(map(json.dumps, rows)))
     (tmp_path / "s.yaml").write_text((ROOT / "studies" / "smollm2.yaml").read_text())
     short = {
         "target": "{ttft_p50_ms: 20000, tpot_p50_ms: 20000}",
@@ -284,6 +308,24 @@ def test_smollm2_on_the_real_llama_server_in_short(cli, tmp_path, monkeypatch):
         (
             {"search_space": "vllm", "workload": {"output_tokens": {"min": 9, "max": 2}}},
             "no distribution",
+        ),
+        ({"search_space": {"servers": {"x": {"ready": "/"}}}}, "nothing says how to start"),
+        (
+            {"search_space": {"servers": {"x": {"commands": [["a", "--api-key=k"]]}}}},
+            "would be stored",
+        ),
+        (
+            {"search_space": {"servers": {"x": {"commands": [[sys.executable, "-m", "no.such"]]}}}},
+            "has no package no",
+        ),
+        ({"search_space": {"servers": {"x": SCRIPTED}, "device": "gpu"}}, "needs a GPU"),
+        (
+            {
+                "search_space": "vllm",
+                "target": {"tpot_p50_ms": 9},
+                "workload": {"output_tokens": 1},
+            },
+            "one token has no tpot",
         ),
         ({"search_space": "vllm", "model": "--help"}, "for a flag"),
         ({"model": "none.gguf"}, "does not exist"),

@@ -188,7 +188,7 @@ def test_a_disturbed_probe_is_repeated_once_and_then_flagged(tmp_path, nvml, hos
         assert (cooled.repeated, cooled.disturbed) == (True, None)
     trial = records.trial(0).but(probes=[beside])
     warnings = caveats(records.run(), [trial], [], records.study(), 0)
-    assert any("beside another process" in warning for warning in warnings)
+    assert any("beside another process" in warning.words for warning in warnings)
 
 
 @pytest.mark.slow

@@ -240,7 +240,7 @@ def test_nothing_outlives_the_command(tmp_path, cli, ending, monkeypatch):
     family = eventually(watchdog_server_and_stub)
     command.send_signal(ending)
     assert b"Traceback" not in command.communicate()[1]
-    assert command.returncode == (130 if ending == signal.SIGINT else -ending)
+    assert command.returncode == (-ending if ending == signal.SIGKILL else 128 + ending)
 
     def gone(process):
         try:

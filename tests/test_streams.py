@@ -1,6 +1,7 @@
 """Each pitfall of an LLM's stream, on a server of known timing; and its prompts and metrics."""
 
 import ssl
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,8 +16,11 @@ from autotune.load.prompts import Prompts
 from autotune.load.schedule import Pattern
 from autotune.load.summary import summarize
 from autotune.load.transport import Ledger
+from autotune.quality.judge import Judge
+from autotune.quality.metrics import find_metric
 from autotune.quality.texts import chosen, exactly
 from autotune.study.lengths import Lengths
+from autotune.study.spec import MaxDrop
 from autotune.study.target import Target
 from tests.conftest import SHARED_DATA
 from tests.stand_ins.openai_server import FIRST_S, serving
@@ -49,6 +53,15 @@ def test_tokens_are_the_servers_count_and_not_the_chunks(server):
     probe, _ = ask(server, "two in a chunk")
     assert probe.tokens.per_chunk == 2
     assert probe.tpot_ms.p50 == pytest.approx(probe.itl_ms.p50 / 3, abs=0.002)
+
+
+def test_tokens_that_come_at_once_or_with_no_text_still_took_their_time(server):
+    probe, _ = ask(server, "all at once")
+    assert probe.itl_ms.p50 == probe.ttft_ms.p50 == pytest.approx(3 * probe.tpot_ms.p50, abs=0.01)
+    probe, ledger = ask(server, "blank tokens")
+    stream = ledger.streams[0]
+    assert len(stream.times) == 2 and stream.blank >= stream.times[1]
+    assert probe.tpot_ms.p50 == pytest.approx((stream.blank - stream.times[0]) / 3e-3, abs=0.01)
 
 
 def test_reasoning_counts_once_and_apart_from_the_answer(server):
@@ -121,6 +134,10 @@ def test_no_prefix_comes_twice_unless_a_share_is_stated(texts):
     assert [len({tuple(words[:n]) for words in halves}) for n in (common, common + 4)] == [1, 20]
 
 
+def test_a_shared_prefix_needs_no_spaces():
+    assert all(prompt.startswith("东" * 50) for prompt, _ in prompts(["东" * 100], 0.5).own(3))
+
+
 def test_a_traces_lengths_stay_with_their_arrivals(tmp_path):
     rows = [f"{n * n};{n};{2 * n}" for n in reversed(range(1, 121))]
     (path := tmp_path / "t.csv").write_text("\n".join(["time; Prompt Tokens;output_tokens", *rows]))
@@ -150,3 +167,50 @@ def test_text_metrics():
     assert exactly(texts, np.array(["paris", "42", "Paris"])).tolist() == [True, True, False]
     texts = np.array(["b", "I think A cat is (C).", "Answer: A", "I'm unsure", "Because"], object)
     assert chosen(texts, np.array(["B", "c", "0", "I", "B"])).tolist() == [1, 1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("metric", "text", "label"),
+    [
+        *(
+            (exactly, *pair)
+            for pair in [
+                ("1,000", "1e3"),
+                (".5", "0.50"),
+                ("\u22125", "-5"),
+                ("Paris .", "paris"),
+                ("cafe\u0301", "caf\xe9"),
+            ]
+        ),
+        *((chosen, text, "A") for text in ["A is right.", "The answer is A because B is not"]),
+        *(
+            (chosen, text, "B")
+            for text in [
+                "b) Rome",
+                "Answer: b",
+                "_B_",
+                "答案是B",
+                "<think>A? No.</think>B",
+                "The answer is a cat, so B",
+                "e.g. B",
+            ]
+        ),
+    ],
+)
+def test_answers_as_models_write_them(metric, text, label):
+    assert metric(np.array([text, text], object), np.array([label, "C"])).tolist() == [True, False]
+
+
+def test_a_judge_of_texts_refuses_to_be_blind():
+    def texts(*rows):
+        return {"text": np.array(rows, object)}
+
+    metric = find_metric("exact_match", Path(), "", True)
+    labels, bar = np.array(["a", "b", "c"]), MaxDrop.model_validate(0.01)
+    judge = Judge(metric, (), "text", labels, bar, "", of_texts=True)
+    with pytest.raises(BadInput, match="answers are empty"):
+        judge.assess_baseline(texts("", "<think>and so on", "c"))
+    with pytest.raises(BadInput, match="is 0, with answers such as 'It is a'"):
+        judge.assess_baseline(texts("It is a", "It is b", "It is c"))
+    assert judge.assess_baseline(texts(*"abc")).verdict == "pass"
+    assert judge.assess(texts(*"abc"), texts(*"abc")).verdict == "inconclusive"

@@ -32,7 +32,15 @@ def test_a_run_carries_on_after_each_signal_and_past_a_crash(cli, tmp_path):
     before, regions = None, orphaned_memory()
     for words, number, code in stops:
         command = cli.command("run", "s.yaml")
-        with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as run:
+        with subprocess.Popen(
+            command,
+            cwd=tmp_path,
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: signal.signal(
+                signal.SIGINT, signal.SIG_DFL
+            ),  # also in a background job
+        ) as run:
             assert any(words in line for line in run.stderr)
             run.send_signal(number)
             assert run.wait() == code

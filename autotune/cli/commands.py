@@ -9,7 +9,7 @@ from autotune.cli import deploying, measuring, reading
 
 app = typer.Typer(
     help="Finds how to serve a model with the most traffic within a latency target, by "
-    "measurement on a real Triton server, without making its answers worse.",
+    "measurement on a real Triton or LLM server, without making its answers worse.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

@@ -53,6 +53,7 @@ def init(
         typer.Option("--output", "-o", metavar="FILE", help="By default named after the model."),
     ] = None,
     overrides: Overrides = None,
+    wait: WaitMinutes = 0,
     as_json: AsJson = False,
 ) -> None:
     """Write a commented study, fitted to a model and this machine."""
@@ -62,7 +63,8 @@ def init(
     from autotune.workflows.init import from_model_analyzer, init
 
     if model and not analyzer:
-        written = [init(model, output, overrides or (), find_home())]
+        print_line("Loading the model, to time a few requests", stderr=True)
+        written = [init(model, output, overrides or (), find_home(), wait * 60)]
     elif analyzer and not model:
         written = from_model_analyzer(analyzer, output, overrides or ())
     else:
@@ -81,7 +83,11 @@ def init(
 
 @app.command()
 def check(
-    study: StudyPath, overrides: Overrides = None, store: StoreUrl = None, as_json: AsJson = False
+    study: StudyPath,
+    overrides: Overrides = None,
+    wait: WaitMinutes = 0,
+    store: StoreUrl = None,
+    as_json: AsJson = False,
 ) -> None:
     """Validate a study, its data and the machine, without load."""
     from autotune.cli.output import print_json, print_page, print_warnings
@@ -92,7 +98,7 @@ def check(
     from autotune.workflows.check import check
     from autotune.workflows.home import find_home
 
-    checked = check(file, find_home(store))
+    checked = check(file, find_home(store), wait * 60)
     print_warnings(checked.warnings)
     if as_json:
         print_json(documents.document(status="ok", **checked.model_dump(mode="json")))
@@ -151,6 +157,7 @@ def measure(
     trial: TrialNumber = None,
     run: RunNumber = None,
     seed: Annotated[int | None, typer.Option(min=0, help="By default the study's.")] = None,
+    wait: WaitMinutes = 0,
     overrides: Overrides = None,
     store: StoreUrl = None,
     as_json: AsJson = False,
@@ -163,7 +170,7 @@ def measure(
     from autotune.workflows.measure import measure
 
     file = read_study(study, overrides or ())
-    found = measure(file, find_home(store), rate, seconds, trial, run, seed)
+    found = measure(file, find_home(store), rate, seconds, trial, run, seed, wait * 60)
     print_warnings(found.warnings)
     if as_json:
         print_json(

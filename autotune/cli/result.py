@@ -31,7 +31,7 @@ def print_result(run: "Run", home: "Home", form: str, flags: Sequence[str]) -> N
         print_rows(run, [*run.front, *filter(None, [run.baseline] if apart else [])], form)
     if run.nearest_miss:
         raise typer.Exit(NothingMeetsStudy.exit_code)
-    if run.front and form == "text":
+    if run.front and form == "text" and not run.is_of_an_endpoint:
         command = export_command(own_name(), run.study, [*flags, *home.flags])
         print_line(f"\nTo export the winner:\n  {command}")
 

@@ -114,6 +114,9 @@ def _compose(launch: Launch) -> str:
         for part, command in enumerate(launch.commands):
             service = _service(launch, [_literal(word, values) for word in command], values)
             service["volumes"] = [".:/model:ro", f"scratch{number}:/scratch"]
+            if weights := launch.weights and _literal(launch.weights, {}):
+                mount = {"type": "bind", "source": weights, "target": weights, "read_only": True}
+                service["volumes"].append(mount)
             if gpus:
                 device = {"driver": "nvidia", "device_ids": gpus, "capabilities": ["gpu"]}
                 service["deploy"] = {"resources": {"reservations": {"devices": [device]}}}

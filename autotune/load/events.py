@@ -219,6 +219,8 @@ def _read_chunk(call: _Call, chunk: dict[str, Any], now: float) -> None:
         # A role, a finish and usage are no tokens. Reasoning may come under both names at once.
         if answer or delta.get("reasoning") or delta.get("reasoning_content"):
             stream.times.append(now)
+        elif not choice.get("finish_reason") and "" in (delta.get("content"), choice.get("text")):
+            stream.blank = now
         if answer:
             stream.answered = stream.answered or now
             call.text.append(answer)

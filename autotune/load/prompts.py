@@ -27,6 +27,8 @@ WORDS = re.findall(
     little old big high small large next early young few bad""",
 )
 NONCE_WORDS = 4
+LONGEST_WORD = 20
+DRAWS = 1000
 
 
 @dataclass
@@ -48,12 +50,27 @@ class Prompts(Mix):
         self._sent += requests
         return self._made(np.arange(self._sent - requests, self._sent), self._sent)
 
-    def _made(self, rows: Array, seed: int) -> list[bytes]:
-        chance = np.random.default_rng([seed, 2])
-        prompts, outputs = (
+    def longest(self) -> bytes:
+        """About the longest that a run would send."""
+        traced = [
+            len(x) for x in (self.prompt_tokens, self.output_tokens) if isinstance(x, np.ndarray)
+        ]
+        prompts, outputs = self._lengths(
+            np.arange(max(traced or [DRAWS])), np.random.default_rng(0)
+        )
+        at = int(np.argmax(outputs if self.texts else prompts + outputs))
+        row = max(range(len(self.texts)), key=lambda row: len(self.texts[row]), default=0)
+        return self.encode(self._prompt(row, int(prompts[at])), int(outputs[at]))
+
+    def _lengths(self, rows: Array, chance: np.random.Generator) -> list[Array]:
+        return [
             each.draw(chance, len(rows)) if isinstance(each, Lengths) else each[rows % len(each)]
             for each in (self.prompt_tokens, self.output_tokens)
-        )
+        ]
+
+    def _made(self, rows: Array, seed: int) -> list[bytes]:
+        chance = np.random.default_rng([seed, 2])
+        prompts, outputs = self._lengths(rows, chance)
         first = int(chance.integers(max(1, len(self.texts))))
         made = (self._prompt(first + row, tokens) for row, tokens in enumerate(prompts.tolist()))
         return list(map(self.encode, made, outputs.tolist()))
@@ -64,5 +81,6 @@ class Prompts(Mix):
             words = (WORDS * (common // len(WORDS) + 1))[:common]
             return " ".join(words + self._words.choices(WORDS, k=max(1, tokens - common)))
         text, nonce = self.texts[row % len(self.texts)], self._words.choices(WORDS, k=NONCE_WORDS)
-        cut = text.rfind(" ", 0, round(self.shared * len(text))) + 1
+        share = round(self.shared * len(text))
+        cut = text.rfind(" ", max(0, share - LONGEST_WORD), share) + 1 or share
         return f"{text[:cut]}{' '.join(nonce)}\n{text[cut:]}"

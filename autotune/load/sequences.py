@@ -17,6 +17,9 @@ from autotune.study.arrays import Array
 
 ENDING_PATIENCE_S = 10
 
+# Triton pads a text id to this length, and its Python backend then refuses one that is shorter.
+TEXT_ID = 128
+
 
 class Step(bytes):
     """A request that is plain bytes is a whole sequence by itself."""
@@ -127,7 +130,7 @@ class SequenceTransport:
     def _stamped(self, sequence: int, payload: bytes, first: bool, last: bool) -> bytes:
         number = self._first_id + sequence
         flags: dict[str, int | str] = {
-            "sequence_id": str(number) if self._text_ids else number,
+            "sequence_id": str(number).zfill(TEXT_ID) if self._text_ids else number,
             "sequence_start": first,
             "sequence_end": last,
         }

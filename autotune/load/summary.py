@@ -43,12 +43,16 @@ def timings(times: Timestamps, measure: Measure, requests: Array) -> Array:
         stream = times.ledger.streams.get(index)
         if index in times.ledger.errors or not (stream and stream.times):
             found.append(math.inf)
-        elif measure == "ttft":
-            found.append(stream.times[0] - times.start - times.scheduled[index])
+            continue
+        due, tokens = times.start + times.scheduled[index], stream.tokens or len(stream.times)
+        # Tokens that all come at once were made at some time since the request left.
+        parts = [due, *stream.times] if len(stream.times) == 1 < tokens else stream.times
+        if measure == "ttft":
+            found.append(stream.times[0] - due)
         elif measure == "itl":
-            found += np.diff(stream.times).tolist()
-        elif (tokens := stream.tokens or len(stream.times)) > 1:
-            found.append((stream.times[-1] - stream.times[0]) / (tokens - 1))
+            found += np.diff(parts).tolist()
+        elif tokens > 1:
+            found.append((max(parts[-1], stream.blank) - parts[0]) / (tokens - 1))
     return np.asarray(np.multiply(found, 1e3))
 
 
@@ -66,7 +70,7 @@ def _of_tokens(times: Timestamps, judged: Array, seconds: float) -> dict[str, An
     tokens = Tokens(
         prompt=round(prompts / len(streams), 1) or None,
         output=round(output / len(streams), 2),
-        per_chunk=round(output / max(1, sum(len(s.times) for s in streams.values())), 2),
+        per_chunk=round(output / sum(len(s.times) or 1 for s in streams.values()), 2),
         cached_share=round(sum(cached) / prompts, 3) if cached and prompts else None,
     )
     found: dict[str, Any] = {"tokens": tokens, "output_tokens_per_s": round(output / seconds, 2)}

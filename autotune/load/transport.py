@@ -17,6 +17,7 @@ class Stream:
 
     times: list[float] = field(default_factory=list)  # perf_counter() at each that has content
     answered: float = 0.0  # at the first that is not reasoning
+    blank: float = 0.0  # at the last part with empty text, as a special token has
     wanted: int | None = None  # tokens, where their number is forced
     tokens: int | None = None  # by the server's count, since a part may hold several
     prompt_tokens: int | None = None

@@ -125,7 +125,7 @@ class Lab:
     def _scored(self, trial: Trial) -> Trial:
         """With this worker's own files, and their quality."""
         quality, config = self.quality(trial.config), trial.config
-        batched = trial.quality.batched if self.deployer.has(trial) else quality.batched
+        batched = (trial.quality.batched if self.deployer.has(trial) else None) or quality.batched
         artifact = self.deployer.artifact(config).but(examples=self._examples.get(config.answers))
         return trial.but(artifact=artifact, quality=quality.but(batched=batched))
 

@@ -46,7 +46,8 @@ class Scorer:
         outputs = self._gather(rig, self._ask(rig, tried, [1]), "quality", tried)
         if self._judge:
             repeated = np.arange(len(self.rows)) % len(tried)
-            self._judge.assess_baseline({name: rows[repeated] for name, rows in outputs.items()})
+            standing_in = {name: rows[repeated] for name, rows in outputs.items()}
+            self._judge.assess_baseline(standing_in, whole=False)
 
     def alone(self, rig: Rig) -> Quality:
         """No requests merge, so that anyone can repeat this score. But for an LLM's, which would

@@ -127,7 +127,12 @@ def open_model(
         if path.is_dir():
             model = _from_folder(source, path, version)
         elif not path.exists():
-            raise BadInput(place, f"{path} does not exist", f"{KINDS}, from the study's folder")
+            raise BadInput(
+                place,
+                f"{path} does not exist",
+                f"{KINDS}, from the study's folder; or for an LLM's name, set "
+                "server.protocol: openai",
+            )
         elif backend == "onnxruntime":
             model = _from_onnx(source, path, path.stem, None)
         elif backend == "tensorrt":

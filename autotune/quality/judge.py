@@ -10,6 +10,7 @@ from autotune.errors import BadInput, suggest
 from autotune.model.signature import Tensor
 from autotune.quality.metrics import Metric, find_metric, is_one_hot
 from autotune.quality.outputs import Outputs
+from autotune.quality.texts import answers, counts_from_one
 from autotune.quality.verdict import MetricFailed, compare, score
 from autotune.study.arrays import Array
 from autotune.study.spec import MaxDrop, StudyFile
@@ -32,6 +33,7 @@ class Judge:
     # The baseline's outputs on an earlier pass. An LLM's greedy text depends on its batch-mates, so
     # the baseline agrees with itself only in part, and a variant is held to that.
     earlier: Outputs | None = None
+    of_texts: bool = False  # an LLM's, of which a few that are equal prove little
 
     def assess(self, outputs: Outputs, reference: Outputs) -> Quality:
         """`outputs` may be of the first rows only. Raises MetricFailed."""
@@ -47,12 +49,14 @@ class Judge:
         for metric in self.report:
             value, baseline = (score(metric, side, truth(metric)) for side in (ours, theirs))
             shown[metric.name] = Score(score=value, delta=value - baseline)
-        whole = compare(self.metric, ours, theirs, truth(self.metric), self.bar).but(report=shown)
+        sampled = self.of_texts and outputs is not reference
+        whole = compare(self.metric, ours, theirs, truth(self.metric), self.bar, sampled)
+        whole = whole.but(report=shown)
         if self.groups is None:
             return whole
         groups, sides = self.groups[: len(ours)], (ours, theirs, truth(self.metric))
         slices = {
-            str(name): self._slice(*(side[groups == name] for side in sides))
+            str(name): self._slice([side[groups == name] for side in sides], sampled)
             for name in np.unique(groups)
         }
         whole, sign = whole.but(slices=slices), 1 if self.metric.higher_is_better else -1
@@ -64,22 +68,31 @@ class Judge:
             return whole.but(verdict=verdict, deciding_slice=worst, rows_to_decide=None)
         return whole
 
-    def _slice(self, ours: Array, theirs: Array, truth: Array) -> Slice:
+    def _slice(self, sides: list[Array], sampled: bool) -> Slice:
+        ours, theirs, truth = sides
         with contextlib.suppress(MetricFailed):
             if len(ours) > 1:
-                return Slice(**dict(compare(self.metric, ours, theirs, truth, self.bar)))
+                return Slice(**dict(compare(self.metric, ours, theirs, truth, self.bar, sampled)))
         return Slice(rows=len(ours))
 
-    def assess_baseline(self, reference: Outputs) -> Quality:
-        """Here a metric that fails is the study's fault, not a config's."""
+    def assess_baseline(self, reference: Outputs, whole: bool = True) -> Quality:
+        """Here a metric that fails is the study's fault, not a config's. So is one on which no
+        config could do worse. Unless `whole`, the outputs are not those of the labels' rows."""
+        if self.of_texts and 2 * answers(reference[self.output]).count("") > len(
+            reference[self.output]
+        ):
+            fix = "raise quality.max_tokens, which reasoning may use up; or check server.endpoint"
+            raise BadInput(self.place, "most of the baseline's answers are empty", fix)
+        fix = "check quality.metric, quality.labels and quality.output against the model"
         try:
-            return self.assess(reference, reference)
+            found = self.assess(reference, reference)
         except MetricFailed as error:
-            raise BadInput(
-                self.place,
-                f"on the output '{self.output}', {error}",
-                "check quality.metric, quality.labels and quality.output against the model",
-            ) from None
+            raise BadInput(self.place, f"on the output '{self.output}', {error}", fix) from None
+        if whole and self.of_texts and not (self.metric.file or found.score):
+            first = answers(reference[self.output][:1])[0][:80]
+            cause = f"the baseline's {self.metric.name} is 0, with answers such as {first!r}"
+            raise BadInput(self.place, cause, "ask for the answer alone, or choose another metric")
+        return found
 
 
 def make_judge(
@@ -117,6 +130,9 @@ def make_judge(
             cause = f"the direction of {metric.name} is fixed"
             raise BadInput(file.place("quality.higher_is_better"), cause, "remove this key")
         metric = replace(metric, higher_is_better=False)
+    if metric.name == "multiple_choice" and labels is not None and counts_from_one(labels):
+        cause = "choices are numbered from 0, and no label is 0"
+        raise BadInput(file.place("quality.labels"), cause, "give them as letters")
     report = tuple(find(name, "quality.report") for name in spec.report)
     groups = rows.groups
     if groups is not None and (groups.ndim > 1 or len(np.unique(groups)) > MOST_SLICES):
@@ -124,7 +140,15 @@ def make_judge(
         raise BadInput(file.place("quality.slice_by"), cause, "name a column such as a language")
     place = file.place("quality.metric")
     return Judge(
-        metric, report, output.name, labels, spec.max_drop, place, groups, spec.hold_slices
+        metric,
+        report,
+        output.name,
+        labels,
+        spec.max_drop,
+        place,
+        groups,
+        spec.hold_slices,
+        of_texts=of_texts,
     )
 
 

@@ -1,13 +1,22 @@
 """Whether each generated text is right, for the metrics of an LLM."""
 
 import re
+import unicodedata
+from decimal import Decimal
 
 import numpy as np
 
 from autotune.study.arrays import Array
 
-# A capital letter that stands alone. "A" and "I" before a word are English, and no choice.
-CHOICE = re.compile(r"(?<![\w'\u2019])(?![AI] [a-z]|I['\u2019])([A-J])(?![\w'\u2019])")
+# A letter that is set apart as the answer; or else a capital that stands alone. "A" and "I" before
+# most words are English, and no choice.
+MARKED = re.compile(r"(?i)(?:^|answer(?: is)?\b)[\W_]*([a-j])\s*(?:[):*_]|\.(?!\w)|$)")
+ALONE = re.compile(
+    r"(?<![A-Za-z0-9'\u2019])(?![AI] (?!is |because |since "
+    r")[a-z])([A-J])(?![A-Za-z0-9'\u2019\xc0-\u024f])"
+)
+THOUGHT = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
+NUMBER = re.compile(r"[-+]?(\d{1,3}(,\d{3})+(\.\d+)?|(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?)")
 
 
 def _texts(values: Array) -> list[str]:
@@ -16,15 +25,21 @@ def _texts(values: Array) -> list[str]:
     return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values.flat]
 
 
-def _plain(text: str) -> str | float:
-    words = " ".join(text.casefold().split()).rstrip(".")
-    return float(words) if re.fullmatch(r"[-+]?\d{1,15}(\.\d+)?", words) else words
+def answers(outputs: Array) -> list[str]:
+    """Without the reasoning that a server has left in them."""
+    return [THOUGHT.sub("", text).strip() for text in _texts(outputs)]
+
+
+def _plain(text: str) -> str | Decimal:
+    words = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
+    words = " ".join(words.split()).rstrip(". \u3002")
+    return Decimal(words.replace(",", "")) if NUMBER.fullmatch(words) else words
 
 
 def exactly(outputs: Array, labels: Array) -> Array:
     """But for letter case, spacing, a full stop at the end, and how a number is written."""
     return np.array(
-        [_plain(a) == _plain(b) for a, b in zip(_texts(outputs), _texts(labels), strict=True)]
+        [_plain(a) == _plain(b) for a, b in zip(answers(outputs), _texts(labels), strict=True)]
     )
 
 
@@ -36,6 +51,10 @@ def chosen(outputs: Array, labels: Array) -> Array:
     ]
     if odd := [letter for letter in right if not re.fullmatch("[A-J]", letter)]:
         raise ValueError(f"the label '{odd[0]}' is not a letter from A to J, or a number from 0")
-    texts = (text.upper() if len(text.strip(" \n().")) == 1 else text for text in _texts(outputs))
-    found = (match[1] if (match := CHOICE.search(text)) else "" for text in texts)
+    matches = (MARKED.search(text) or ALONE.search(text) for text in answers(outputs))
+    found = (match[1].upper() if match else "" for match in matches)
     return np.array([ours == theirs for ours, theirs in zip(found, right, strict=True)])
+
+
+def counts_from_one(labels: Array) -> bool:
+    return labels.size == len(labels) and set(_texts(labels)) <= set("123456789")

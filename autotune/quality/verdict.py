@@ -69,12 +69,18 @@ def _ragged(*sides: Array) -> bool:
 
 
 def compare(
-    metric: Metric, outputs: Array, reference: Array, truth: Array, bar: MaxDrop
+    metric: Metric,
+    outputs: Array,
+    reference: Array,
+    truth: Array,
+    bar: MaxDrop,
+    sampled: bool = False,
 ) -> Quality:
+    """With `sampled`, outputs that are equal on these rows may yet differ on others."""
     sides = Scored(metric, outputs, truth), Scored(metric, reference, truth)
     ours, theirs = (side.on() for side in sides)
     delta, allowed, rows = ours - theirs, bar.allowed(theirs), len(truth)
-    margin = 0.0 if _same(outputs, reference) else _margin(sides, theirs)
+    margin = 0.0 if not sampled and _same(outputs, reference) else _margin(sides, theirs)
     room = allowed + (delta if metric.higher_is_better else -delta) + 1e-6 * abs(theirs) + 1e-12
     verdict: Verdict = "fail" if room < 0 else "pass" if room >= margin else "inconclusive"
     needed = rows * (margin / room) ** 2 if verdict == "inconclusive" and room > 0 else math.inf

@@ -80,6 +80,23 @@ def changed_conditions(now: Conditions, before: Conditions) -> list[Change]:
     return changes
 
 
+def changes_between(now: Run, before: Run) -> list[Change]:
+    """Of the conditions, and of the rules by which a winner is chosen."""
+    ours, theirs = _rules(now), _rules(before)
+    return changed_conditions(now.conditions, before.conditions) + [
+        Change(key=key, before=theirs.get(key), now=ours.get(key), comparable=True)
+        for key in ours | theirs
+        if ours.get(key) != theirs.get(key)
+    ]
+
+
+def _rules(run: Run) -> dict[str, Any]:
+    bar = (run.spec.get("quality") or {}).get("max_drop")
+    shown = bar and (f"{bar['amount'] * 100:g}%" if bar["relative"] else bar["amount"])
+    limits = _flat(run.spec.get("constraints") or {}, "constraints.")
+    return {"pick": run.pick, "quality.max_drop": shown, **dict(limits)}
+
+
 def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         yield from (
@@ -88,7 +105,7 @@ def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
 
 
 def compare_runs(now: Run, before: Run) -> Comparison:
-    changes, differences = changed_conditions(now.conditions, before.conditions), []
+    changes, differences = changes_between(now, before), []
     outcome: Outcome = "better" if now.front else "worse" if before.front else "same"
     if now.front and before.front:
         new, old, drift = now.front[0], before.front[0], max(now.drift or 0, before.drift or 0)

@@ -34,6 +34,10 @@ class Lengths(Section):
             raise Invalid("this is no distribution of lengths", fix)
         return self
 
+    @property
+    def is_always_one(self) -> bool:
+        return self.max == 1 or (self.mean == 1 and not self.std and (self.min or 1) == 1)
+
     def draw(self, random: np.random.Generator, count: int) -> Array:
         low, high = self.min or 1, self.max or MOST_TOKENS
         if self.mean is None:

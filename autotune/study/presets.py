@@ -60,7 +60,9 @@ def inline_servers(values: dict[str, Any], places: dict[str, str], study: Path) 
     server, model = values.setdefault("server", {}), str(values.get("model"))
     if not isinstance(server, dict) or not isinstance(values.get("search_space", {}), dict):
         return False
-    is_openai, is_gguf = str(server.get("protocol")).lower() == "openai", model.endswith(".gguf")
+    implied = "openai" if str(server.get("url")).rstrip("/").endswith("/v1") else None
+    is_openai = str(server.get("protocol", implied)).lower() == "openai"
+    is_gguf = model.endswith(".gguf")
     if "search_space" not in values and (is_gguf or is_openai) and not server.get("url"):
         values["search_space"] = "llamacpp" if is_gguf else "vllm"
         inline_search_space(values, places, study)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import Annotated, Any, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -31,6 +32,9 @@ def _arguments(value: Any) -> Any:
     ):
         fix = """write a list such as [--port, "{port}"], with each {...} in quotes"""
         raise Invalid("no shell runs it, so each argument must stand by itself", fix)
+    if any(re.fullmatch(r"--(api[-_]key|hf[-_]token)(=.*)?", str(word)) for word in value):
+        fix = "export it where autotune runs, and the server inherits it"
+        raise Invalid("a secret among the arguments would be stored with each run", fix)
     return value
 
 
@@ -50,6 +54,7 @@ def _file_name(name: str) -> str:
     return name
 
 
+Device = Annotated[Literal["cpu", "gpu"], BeforeValidator(lambda name: str(name).lower())]
 Template = Annotated[str, AfterValidator(_template)]
 Command = Annotated[tuple[Template, ...], BeforeValidator(_arguments)]
 Variables = Annotated[dict[str, Template], AfterValidator(_variables)]
@@ -88,7 +93,7 @@ class Recipe(Section):
     forcing: str = "{}"  # more fields for a request whose length is forced, as JSON
     image: str | None = None
     model: str | None = None
-    devices: tuple[str, ...] = ("gpu",)
+    devices: tuple[Device, ...] = ("gpu",)
     knobs: dict[str, Knob] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -98,3 +103,14 @@ class Recipe(Section):
         except (AttributeError, ValueError):
             raise Invalid("'forcing' is not a JSON object", """write '{"key": true}'""") from None
         return self
+
+    def at(self, folder: Path) -> Self:
+        """With each program that is given by a relative path taken from that folder."""
+
+        def placed(command: tuple[str, ...]) -> tuple[str, ...]:
+            relative = command and "/" in command[0] and "{" not in command[0]
+            return (str(folder.absolute() / command[0]), *command[1:]) if relative else command
+
+        commands = tuple(map(placed, self.commands))
+        own = {"commands": commands, "stop": placed(self.stop), "version": placed(self.version)}
+        return self.model_copy(update=own)

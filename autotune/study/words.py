@@ -541,3 +541,9 @@ class Run(Record):
         None  # in a nightly run. Its number is -1 unless it is one of the trials
     )
     front: tuple[Trial, ...] = ()
+
+    @property
+    def is_of_an_endpoint(self) -> bool:
+        """An LLM server that was running already, and so has nothing to export."""
+        attached = self.conditions.software.get("server") == "attach"
+        return attached and self.conditions.measurement.get("protocol") == "openai"

@@ -22,6 +22,7 @@ class Launch(Record):
     image: str | None
     replicas: int
     gpus: int  # for each replica
+    weights: str | None = None  # a folder that the commands refer to, and an export leaves in place
 
 
 def filled(template: str, values: Mapping[str, object]) -> str:
@@ -78,6 +79,7 @@ def launch_files(
         image=recipe.image,
         replicas=config.instance_count,
         gpus=(config.tensor_parallel or 1) * config.on_gpu,
+        weights=model if model.startswith("/") else None,
     )
     return files | {LAUNCH: launch.model_dump_json(indent=2) + "\n"}
 

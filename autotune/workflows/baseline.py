@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from autotune.errors import AutotuneError, BadInput
+from autotune.load.prompts import Prompts
 from autotune.measure.deployer import Deployer
 from autotune.measure.lab import Lab
+from autotune.measure.rig import Rig
 from autotune.measure.scoring import Scorer
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
@@ -88,6 +90,20 @@ def stored_deployer(job: Prepared, trial: Trial, cache: Path) -> Deployer:
     return deployer
 
 
+def try_longest(job: Prepared, rig: Rig) -> None:
+    """An LLM's first request is a short one, which shows neither its context nor a cut answer."""
+    if isinstance(mix := rig.load.mix, Prompts):
+        try:
+            rig.answers([mix.longest()], [1])
+        except RequestRefused as error:
+            fix = (
+                "shorten workload.prompt_tokens and output_tokens, or give the server more context"
+            )
+            fix = "use a server that takes ignore_eos" if "ignore_eos" in str(error) else fix
+            cause = f"its longest request fails: {error}"
+            raise BadInput(job.file.place("workload"), cause, fix) from None
+
+
 @contextmanager
 def baseline_must_work(job: Prepared, lab: Lab) -> Iterator[None]:
     """Turns the failure of a config into an error that ends the command."""
@@ -98,6 +114,7 @@ def baseline_must_work(job: Prepared, lab: Lab) -> Iterator[None]:
         scored = error.row is not None
         if job.llm and not scored:
             fix = "check the model, server.endpoint, and that the server takes ignore_eos"
+            fix = "give its key in server.headers" if re.match("HTTP 40[13]", str(error)) else fix
             raise AutotuneError(
                 job.file.place("model"), f"its first request failed: {error}", fix
             ) from None

@@ -40,9 +40,12 @@ def caveats(
         for topic, words in _of_trial(trial, study, cycle):
             yield Caveat(words=words, topic=topic, trial=trial.trial)
     given = trials[0].quality
-    if given.metric == "accuracy" and (given.score or 0) < SUSPECT_ACCURACY:
+    if (
+        given.metric in ("accuracy", "exact_match", "multiple_choice")
+        and (given.score or 0) < SUSPECT_ACCURACY
+    ):
         yield Caveat(
-            words=f"the baseline's accuracy is only {given.score:.1%}: check the labels "
+            words=f"the baseline's {given.metric} is only {given.score:.1%}: check the labels "
             "and their order",
             topic="quality",
         )

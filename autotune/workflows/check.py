@@ -5,7 +5,7 @@ from typing import Any
 from autotune.search.space import Space
 from autotune.study.spec import StudyFile
 from autotune.study.words import Plan
-from autotune.workflows.baseline import baseline_must_work, open_lab
+from autotune.workflows.baseline import baseline_must_work, open_lab, try_longest
 from autotune.workflows.conditions import conditions
 from autotune.workflows.home import Home
 from autotune.workflows.prepare import prepare
@@ -13,13 +13,14 @@ from autotune.workflows.prepare import prepare
 TRIED_ROWS = 8
 
 
-def check(file: StudyFile, home: Home) -> Plan:
+def check(file: StudyFile, home: Home, wait_s: float = 0) -> Plan:
     job = prepare(file)
     space = job.space
-    with home.store(), home.measuring(job):  # opening the store is its check
+    with home.store(), home.measuring(job, wait_s):  # opening the store is its check
         lab = open_lab(job, home.variants)
         with baseline_must_work(job, lab), lab.deployed(space.baseline) as rig:
             lab.scorer.rehearse(rig, TRIED_ROWS)
+            try_longest(job, rig)
     return Plan(
         study=job.study.name,
         baseline=space.baseline,

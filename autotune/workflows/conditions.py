@@ -109,7 +109,7 @@ def conditions(job: Prepared, duration: str, headroom: float | None = None) -> C
 def _tokens(job: Prepared) -> dict[str, object]:
     assert job.llm
     prompt, output = (
-        str(each) if isinstance(each, Lengths) else f"{each.mean():.0f} on average, from the trace"
+        str(each) if isinstance(each, Lengths) else f"on average {each.mean():.0f}"
         for each in (job.llm.prompt_tokens, job.llm.output_tokens)
     )
     return {

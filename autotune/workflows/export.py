@@ -144,7 +144,7 @@ def _check(package: Package, repository: Path, home: Home, reload: bool) -> None
     if repository.exists() and not repository.is_dir():
         raise BadInput(repository, "this is a file", "name the folder of a model repository")
     if LAUNCH in package.artifacts[""].texts:
-        if package.run.conditions.software["server"] == "attach":
+        if package.run.is_of_an_endpoint:
             cause = "it measured a running endpoint, and has no launch to export"
             raise BadInput(package.run.study, cause, "tune a server that autotune starts")
         if reload:

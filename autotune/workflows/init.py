@@ -35,7 +35,9 @@ class Written:
     not_carried_over: tuple[str, ...] = ()
 
 
-def init(model: str, output: Path | None, overrides: Sequence[str], home: Home) -> Written:
+def init(
+    model: str, output: Path | None, overrides: Sequence[str], home: Home, wait_s: float = 0
+) -> Written:
     """It loads the model, so that what it writes is known to run."""
     folder = output.parent if output else Path()
     if "://" in model:
@@ -52,7 +54,7 @@ def init(model: str, output: Path | None, overrides: Sequence[str], home: Home) 
         apply_override(override, values, places)
     patient = {"target": {"p99_ms": LONE_REQUEST_MS}}
     job = prepare(make_study(patient | copy.deepcopy(values), places, path))
-    with home.measuring(job):
+    with home.measuring(job, wait_s):
         lab = open_lab(job, home.variants)
         with baseline_must_work(job, lab), lab.deployed(job.space.baseline) as rig:
             lone = idle(rig)

@@ -1,7 +1,9 @@
 """Fits a study's search space to the presets of its LLM servers."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from autotune.errors import BadInput, suggest
@@ -16,15 +18,22 @@ from autotune.study.words import LLM_SETTINGS, Config, LeftOut, Variant
 from autotune.variants.launch import spelt
 
 TAKEN = {"precision", "max_batch_size", "instance_count", "device", "config", *LLM_SETTINGS}
+FINDS = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
 
 
-def obstacle(recipe: Recipe, has_gpu: bool) -> str | None:
-    for program in (command[0] for command in recipe.commands):
+def obstacle(recipe: Recipe, devices: Sequence[str] | None, has_gpu: bool) -> str | None:
+    """`devices` are those that the study asks for."""
+    for program, *arguments in recipe.commands:
         if not shutil.which(program):
-            return f"{program} is not on PATH"
-    return (
-        None if has_gpu or "cpu" in recipe.devices else "it needs a GPU, and there is none to use"
-    )
+            return (
+                f"there is no program {program}" if "/" in program else f"{program} is not on PATH"
+            )
+        if Path(program).name.startswith("python") and arguments[:1] == ["-m"] and arguments[1:]:
+            package = arguments[1].partition(".")[0]
+            if subprocess.run([program, "-c", FINDS, package], capture_output=True).returncode:
+                return f"{program} has no package {package}"
+    on_cpu = "cpu" in recipe.devices and devices != ("gpu",)
+    return None if has_gpu or on_cpu else "it needs a GPU, and there is none to use"
 
 
 def most_gpus(asked: SearchSpace, backends: Mapping[str, Recipe]) -> int:
@@ -99,7 +108,7 @@ def fit_llm_space(
                 _refuse_unknown(file, recipes, "precision", [precision])
                 left_out.append(LeftOut(variant=own, reason="its preset has no such precision"))
     first, model = next(iter(models.items()))
-    baseline = as_given(first.backend, model, first.on_gpu)
+    baseline = as_given(first.backend, model, first.on_gpu).but(device=first.device)
     return Space(baseline, menus, 0, model.name, gpus=gpus), left_out, notes
 
 

@@ -37,6 +37,7 @@ def measure(
     trial_number: int | None = None,
     run_number: int | None = None,
     seed: int | None = None,
+    wait_s: float = 0,
 ) -> Measured:
     requests = _requests(rate, seconds)
     job = prepare(file)
@@ -51,7 +52,7 @@ def measure(
             warnings.append(f"the server's last words: {words}")
         return found
 
-    with home.measuring(job):
+    with home.measuring(job, wait_s):
         if trial_number is None:
             if run_number is not None:
                 raise BadInput("--run", "it only says which run --trial is in", "add --trial N")

@@ -23,6 +23,8 @@ from autotune.workflows.shapes import most_carried, with_room
 from autotune.workflows.space import fit_space
 from autotune.workflows.subject import Subject
 
+NO_ROWS = "a stage's own inputs are not known, so it cannot be calibrated"
+
 
 @dataclass(frozen=True)
 class Member:
@@ -81,6 +83,9 @@ def fit_member(file: StudyFile, model: Model, site: Site, judged: bool, carried:
     subject = Subject(model, as_given(model, site, f"{place}: {name}", on_cpu))
     asked = asked_of(file, subject, site.cores, judged and study.quality is not None)
     variants, left_out = choose_variants(model, subject.given.variant, asked, site, False)
+    left_out = tuple(
+        out.but(reason=NO_ROWS) if "calibration.data" in out.reason else out for out in left_out
+    )
     free = any(-1 in tensor.shape[1:] for tensor in model.inputs)
     unshaped = [v for v in variants if free and "tensorrt" in (v.backend, v.provider)]
     left_out += tuple(LeftOut(variant=v, reason="its shapes are not known") for v in unshaped)

@@ -84,6 +84,14 @@ def _refuse_others_keys(file: StudyFile) -> None:
     others = {"repeats", "sequence_by", "sequence_length", "step_gap_ms"}
     for key in (*keys, *(f"workload.{key}" for key in study.workload.model_fields_set & others)):
         raise BadInput(file.place(key), "this is not for an LLM", "leave it out")
+    output = study.workload.output_tokens
+    if (
+        output
+        and output.is_always_one
+        and any(b.measure in ("tpot", "itl") for b in study.goal.bounds)
+    ):
+        cause = "an answer of one token has no tpot or itl"
+        raise BadInput(file.place("workload.output_tokens"), cause, "raise it, or bound ttft alone")
     if study.workload.inputs and study.workload.prompt_tokens:
         raise BadInput(
             file.place("workload.prompt_tokens"), "workload.inputs has the prompts", "keep one"
@@ -106,11 +114,17 @@ def _started(file: StudyFile, model: Model) -> Found:
     if study.server.launch not in ("auto", "local") or study.server.implied:
         fix = "leave it out; a preset's commands say how it starts, in Docker too"
         raise BadInput(file.place("server"), "launch, image and binary are for Triton", fix)
-    recipes = {name: asked.servers[name] for name in asked.backend or ()}
+    recipes = {name: asked.servers[name].at(file.path.parent) for name in asked.backend or ()}
+    for name in (name for name, recipe in recipes.items() if not recipe.commands):
+        place = file.place(f"search_space.servers.{name}")
+        raise BadInput(place, "nothing says how to start it", "give it 'commands', as in a preset")
     on_cpu = all(asked.of(name).device == ("cpu",) for name in recipes)
     wanted = () if on_cpu else study.server.gpus
     cards, note = choose_cards(wanted, file.place("server.gpus"), most_gpus(asked, recipes))
-    reasons = {name: obstacle(recipe, bool(cards)) for name, recipe in recipes.items()}
+    reasons = {
+        name: obstacle(recipe, asked.of(name).device, bool(cards))
+        for name, recipe in recipes.items()
+    }
     left_out = [
         LeftOut(variant=as_given(name, model, bool(cards)).variant, reason=reason)
         for name, reason in reasons.items()

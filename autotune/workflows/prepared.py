@@ -62,7 +62,8 @@ class Prepared:
         """Of all its models' files."""
         others = {name: member.model.hash for name, member in self.members.items()}
         for variant, model in self.llm.models.items() if self.llm else ():
-            others[variant.label] = model.hash if model.files else model.source
+            same = model.source == self.model.source  # whichever servers there are for it
+            others["" if same else variant.label] = model.hash if model.files else model.source
         return digest([self.model.hash, others]) if others else self.model.hash
 
     @property

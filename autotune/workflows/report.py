@@ -7,7 +7,7 @@ from pathlib import Path
 from autotune.errors import BadInput
 from autotune.report.page.render import page
 from autotune.search import insights
-from autotune.search.comparison import changed_conditions
+from autotune.search.comparison import changes_between
 from autotune.store.store import Store
 from autotune.study.changes import Change
 from autotune.study.insights import Insights
@@ -34,10 +34,8 @@ def insights_of(store: Store, run: Run) -> Insights:
 
 
 def _changes(now: Run, before: Run) -> list[Change]:
-    picks = Change(key="pick", before=before.pick, now=now.pick, comparable=False)
-    return changed_conditions(now.conditions, before.conditions) + [picks] * (
-        now.pick != before.pick
-    )
+    """The trend is of the pick, so another pick breaks it."""
+    return [c.but(comparable=False) if c.key == "pick" else c for c in changes_between(now, before)]
 
 
 def report(study: str, number: int | None, path: Path | None, home: Home) -> tuple[Run, Path]:

@@ -10,7 +10,7 @@ from autotune.store.seat import Seat
 from autotune.store.store import Start
 from autotune.study.spec import StudyFile
 from autotune.study.words import Run, digest
-from autotune.workflows.baseline import baseline_must_work, open_lab
+from autotune.workflows.baseline import baseline_must_work, open_lab, try_longest
 from autotune.workflows.conditions import conditions
 from autotune.workflows.home import Home
 from autotune.workflows.prepare import prepare
@@ -42,6 +42,9 @@ def tune(file: StudyFile, home: Home, progress: Progress, terms: Terms = Terms()
             # First of all, since this is where data that does not fit the model shows.
             with baseline_must_work(job, lab):
                 lab.quality(job.space.baseline)
+                if job.llm:
+                    with lab.deployed(job.space.baseline) as rig:
+                        try_longest(job, rig)
             new = _new_run(job, terms.origin)
             run = store.join(new, start)
             if run.status == "finished":

@@ -45,6 +45,8 @@ SPLIT = b": alive\r\n\r\n" + b"".join([*words("é", "日", "c", "d")[1::2], *end
 SCRIPTS = {
     "role first": [delta(role="assistant", content=""), *FOUR, *ending(4)],
     "two in a chunk": [FIRST_S, *words("ab", "cd"), *ending(4)],
+    "all at once": [FIRST_S, *words("abcd"), *ending(4)],
+    "blank tokens": [FIRST_S, *words("a", "b", "", ""), *ending(4)],
     "late usage": [*FOUR, FIRST_S, *ending(4)],
     "usage beside text": [
         FIRST_S,
@@ -104,7 +106,7 @@ class Handler(BaseHTTPRequestHandler):
         )
         if len(server.requests) <= server.too_early or request["model"] != "served":
             return self.reply(404, {"error": {"message": "no such model"}})
-        if prompt == "too long":
+        if prompt == "too long" or len(prompt.split()) > 4096:
             return self.reply(400, {"error": {"message": "it exceeds the context"}})
         count = request["max_tokens"] if request.get("ignore_eos") else 1
         answer = "wrong" if "q4" in sys.argv else prompt.split()[-1]
