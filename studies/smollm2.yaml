@@ -5,7 +5,7 @@ target:
   ttft_p90_ms: 3000
   tpot_p90_ms: 600
 workload:
-  prompt_tokens: {min: 8, max: 24}
+  prompt_tokens: {min: 4, max: 12}
   output_tokens: 8
 quality:
   data: smollm2/prompts.jsonl # with no labels, so the score is agreement with f16's greedy text
@@ -18,4 +18,4 @@ search_space:
 server:
   protocol: openai
 budget:
-  minutes: 16
+  minutes: 18

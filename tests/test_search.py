@@ -164,6 +164,7 @@ def test_the_budget_times_builds_apart_and_reserves_confirmation():
     now[0] += 105
     assert budget.stop(trials, to_confirm=[]) is None
     assert budget.stop(trials, to_confirm=trials) == "minutes"
+    assert [budget.stop(trials, trials[:1], 0, new) for new in (False, True)] == ["minutes", None]
     assert budget.stop(trials * 3, to_confirm=[]) == "trials"
 
 

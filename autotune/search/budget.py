@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
-from autotune.measure.sizing import confirm_looks
+from autotune.measure.sizing import EXTENDED_S, confirm_looks
 from autotune.study.spec import Study
 from autotune.study.words import Trial
 
@@ -47,15 +47,19 @@ class Budget:
             self.build_seconds += taken
 
     def stop(
-        self, trials: Sequence[Trial], to_confirm: Sequence[Trial], pending: int = 0
+        self,
+        trials: Sequence[Trial],
+        to_confirm: Sequence[Trial],
+        pending: int = 0,
+        new_variant: bool = False,
     ) -> Literal["trials", "minutes"] | None:
-        """Why there is no room for another trial, if so."""
+        """Why there is no room for another trial, if so. A new variant may use half the reserve."""
         if len(trials) + pending >= self._limits.trials:
             return "trials"
         if len(trials) + pending <= 1 or not trials:
             return None  # the baseline alone answers nothing
         needed = sum(DEPLOYMENT_S + PROBES_TO_CONFIRM * self._probe_s(t) for t in to_confirm)
-        reserve = min(needed, MOST_RESERVED * self._limits.minutes * 60)
+        reserve = min(needed, MOST_RESERVED * self._limits.minutes * 60) / (2 if new_variant else 1)
         typical = statistics.median(trial.seconds for trial in trials)
         return "minutes" if self.left() < reserve + typical else None
 
@@ -67,4 +71,4 @@ class Budget:
 
     def _probe_s(self, trial: Trial) -> float:
         rate, whole = max(trial.limit_rps or 0, 1e-3), self._limits.minutes * 60
-        return confirm_looks(rate, self._target, whole, whole)[0] / rate
+        return confirm_looks(rate, self._target, min(whole, EXTENDED_S), whole)[0] / rate

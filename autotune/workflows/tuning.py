@@ -120,7 +120,12 @@ class Tuning:
         pending = [trial.config for trial in board.unmeasured]
         trial = planner.next_trial(board.trials, pending)
         to_confirm = [*self._unconfirmed(), *self._reserved()]
-        stop = self.budget.stop(board.trials, to_confirm, len(pending)) if trial else "converged"
+        new = trial is not None and all(
+            t.config.variant != trial.config.variant for t in board.trials
+        )
+        stop = (
+            self.budget.stop(board.trials, to_confirm, len(pending), new) if trial else "converged"
+        )
         self.run = self.run.but(stopped_by=stop)
         return None if stop else trial
 
