@@ -1,16 +1,18 @@
 """The real embedded Triton, laid out or running as a user's own would be; and labs on it."""
 
+import random
 import shutil
+import socket
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from autotune.serving import wheel
-from autotune.serving.launched import free_port
+from autotune.serving.launched import free_ports
 from autotune.serving.process import Guarded, scratch_folder, server_environment
 from autotune.serving.triton import Endpoint
 from autotune.study.reader import read_study
@@ -95,7 +97,7 @@ class Running:
 @contextmanager
 def running_triton(repository, *flags, gpu=None):
     scratch, name = scratch_folder(), f"autotune_{uuid.uuid4().hex}"
-    ports = {kind: free_port() for kind in ("http", "grpc", "metrics")}
+    ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
     repository.mkdir(exist_ok=True)
     command = [
         str(install_triton(scratch)),
@@ -111,6 +113,18 @@ def running_triton(repository, *flags, gpu=None):
         eventually(lambda: process.exit_code() is not None or running.http.metadata())
         assert process.exit_code() is None, process.output()
         yield running
+
+
+def first_of_free_ports(count):
+    """In a row, and below those that the kernel gives to clients: after a load test thousands of
+    them stay taken for a minute."""
+    clients = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    while True:
+        first = random.randrange(clients // 2, clients - count)
+        with suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
 
 
 def eventually(condition):

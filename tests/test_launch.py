@@ -118,8 +118,8 @@ def test_a_container_is_on_loopback_and_passes_over_a_taken_port(tmp_path, docke
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "a,b:c"))
     lab, baseline = lab_for(tmp_path, server={"image": IMAGE, "backend_config": "python,a=b"})
     with launched.socket.create_server(("127.0.0.1", 0)) as taken:
-        ports = [launched.free_port(), taken.getsockname()[1]]
-        monkeypatch.setattr(launched, "free_port", ports.pop)
+        ports = [launched.free_ports(2), [taken.getsockname()[1], 0]]
+        monkeypatch.setattr(launched, "free_ports", lambda count: ports.pop())
         with lab.deployed(baseline) as rig:
             run = docker.runs[-1]
             assert run.publish == [f"127.0.0.1:{rig.deployment.address[1]}:8000"]

@@ -14,7 +14,6 @@ import yaml
 
 from autotune.errors import BadInput
 from autotune.export.launcher import launchers
-from autotune.serving.launched import free_port
 from autotune.serving.server import ConfigFailed
 from autotune.serving.triton import Endpoint
 from autotune.study.presets import preset_recipe
@@ -23,7 +22,7 @@ from autotune.variants.launch import Launch
 from autotune.workflows.baseline import open_lab
 from autotune.workflows.prepare import prepare
 from tests.postgres import tool
-from tests.servers import eventually, install_triton, nothing_left
+from tests.servers import eventually, first_of_free_ports, install_triton, nothing_left
 from tests.stand_ins import executable, script
 from tests.stand_ins.openai_server import serving
 
@@ -46,10 +45,8 @@ def write(folder, **keys):
 
 @contextmanager
 def served(path):
-    port = free_port()
-    with subprocess.Popen(
-        [path], env=os.environ | {"PORT": str(port)}, stderr=subprocess.DEVNULL
-    ) as process:
+    port = first_of_free_ports(3)  # replicas take the next ones
+    with subprocess.Popen([path], env=os.environ | {"PORT": str(port)}) as process:
         endpoint = Endpoint(("127.0.0.1", port))
 
         def ready():

@@ -114,12 +114,16 @@ def test_a_generator_that_cannot_keep_up_gets_more_processes(tmp_path):
     assert probe.client_limited and (times.scheduled <= times.sent).all()
 
 
+def test_the_ports_of_one_start_differ():
+    assert len(set(launched.free_ports(400))) == 400
+
+
 def test_a_port_that_is_taken_is_passed_over(tmp_path, monkeypatch):
     known_model(tmp_path / "m")
     lab, baseline = lab_for(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        ports = [launched.free_port(), taken.getsockname()[1]]
-        monkeypatch.setattr(launched, "free_port", ports.pop)
+        ports = [launched.free_ports(2), [taken.getsockname()[1], 0]]
+        monkeypatch.setattr(launched, "free_ports", lambda count: ports.pop())
         with lab.deployed(baseline) as rig:
             assert rig.deployment.address != taken.getsockname()
 

@@ -12,7 +12,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -251,7 +251,7 @@ class LaunchedServer(ABC):
         raise AutotuneError(self.place, cause, self.remedy)
 
     def _new_start(self, card: Card | None, more: Sequence[str]) -> Start:
-        scratch, identity, port = scratch_folder(), f"autotune_{uuid.uuid4().hex}", free_port()
+        scratch, identity = scratch_folder(), f"autotune_{uuid.uuid4().hex}"
         (scratch / "models").mkdir()
         flags = (
             f"--id={identity}",
@@ -264,7 +264,8 @@ class LaunchedServer(ABC):
             "--allow-metrics=false",
             "--log-info=false",
         )
-        ports = port, free_port() if self.wire.name == "grpc" else port
+        http, grpc = free_ports(2)
+        ports = http, grpc if self.wire.name == "grpc" else http
         return Start(scratch, identity, ports, card.gpu.uuid if card else None, flags)
 
     def _lay_out(self, folder: Path, files: Files) -> None:
@@ -290,7 +291,8 @@ def _came_up(process: Guarded, endpoint: Endpoint, identity: str) -> bool:
     return False
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])
+def free_ports(count: int) -> list[int]:
+    """All are held until the last is chosen, or the kernel may give the same one twice."""
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]

@@ -21,7 +21,7 @@ from autotune.load.generator import closed_loop
 from autotune.load.transport import Address, Ledger, Wire
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import Model
-from autotune.serving.launched import LOOPBACK, PORT_TRIES, free_port
+from autotune.serving.launched import LOOPBACK, PORT_TRIES, free_ports
 from autotune.serving.process import Guarded, ending, scratch_folder, server_environment
 from autotune.serving.remote import reach
 from autotune.serving.server import ConfigFailed, FellBack, Files, Folder, RequestRefused, Totals
@@ -160,7 +160,7 @@ class StartedOpenAi(_OpenAi):
         cards = self._cards[: launch.replicas * launch.gpus]
         read = partial(_read_all, cards)
         before, began = read() if cards else None, time.monotonic()
-        addresses = [(LOOPBACK, free_port()) for _ in range(launch.replicas)]
+        addresses = [(LOOPBACK, port) for port in free_ports(launch.replicas)]
         up, deadline = OpenAiDeployment(addresses[0], None), began + self._spec.load_timeout_s
         for number, address in enumerate(addresses):
             own = cards[number * launch.gpus : (number + 1) * launch.gpus]

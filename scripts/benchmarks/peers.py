@@ -15,7 +15,7 @@ from pathlib import Path
 import yaml
 
 from autotune.serving import wheel
-from autotune.serving.launched import LOOPBACK, free_port
+from autotune.serving.launched import LOOPBACK, free_ports
 from autotune.serving.process import Guarded, server_environment
 from autotune.serving.triton import Endpoint
 
@@ -58,7 +58,7 @@ def install(folder: Path) -> Tools:
 @contextmanager
 def triton(repository: Path, scratch: Path) -> Iterator[dict[str, int]]:
     """With the flags that autotune's own server has, and the ports that Model Analyzer needs."""
-    ports = {name: free_port() for name in ("http", "grpc", "metrics")}
+    ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
     root, identity = wheel.find_server(), f"autotune_{uuid.uuid4().hex}"
     wheel.link_backends(root, scratch / "backends")
     command = [
