@@ -28,6 +28,7 @@ SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 NIGHTLY = ("nightly", "s.yaml", "--export-to", "live")
 BALLAST_MB = 60  # so that writing an export takes long enough to be hit
 CLEANUP_S = 20
+LATEST_KILL_S = 40  # past the longest step that starts over, or later steps would never be hit
 
 
 class Bench:
@@ -108,7 +109,7 @@ def main() -> int:
             bench.check()
 
         while kills.total() < options.kills - in_exports:
-            kill(NIGHTLY, chance.uniform(0.5, 16))
+            kill(NIGHTLY, chance.uniform(0.5, LATEST_KILL_S))
         ended = bench.start(*NIGHTLY).wait() in (0, 4)
         bench.check()
         while kills.total() < options.kills:
