@@ -48,7 +48,7 @@ def folder_model(tmp_path, config="", file="model.onnx"):
 
 
 def offered(model, site, asked=EVERYTHING):
-    kept, left_out = choose_variants(model, as_given(model, site).variant, asked, site, True)
+    kept, left_out = choose_variants(model, as_given(model, site).variant, asked, site, None)
     return kept, {out.variant.label: out.reason for out in left_out}
 
 

@@ -13,7 +13,7 @@ from autotune.study.space import SearchSpace
 from autotune.study.words import Variant
 from autotune.variants.backend import Unbuildable
 from autotune.variants.builder import Builder
-from autotune.variants.catalogue import choose_variants
+from autotune.variants.catalogue import NO_CALIBRATION, choose_variants
 from autotune.variants.quantize import for_cpu
 from tests.models import classifier, known_model, save_graph
 
@@ -29,7 +29,7 @@ def chosen(path, half_precisions=(), can_calibrate=True):
         backend=["onnxruntime", "openvino"], precision=["fp32", "bf16", "fp16", "int8"]
     )
     kept, left_out = choose_variants(
-        model, as_given(model, site).variant, asked, site, can_calibrate
+        model, as_given(model, site).variant, asked, site, None if can_calibrate else NO_CALIBRATION
     )
     return [variant.label for variant in kept], {out.variant.label: out.reason for out in left_out}
 

@@ -56,7 +56,7 @@ class Judge:
             return whole
         groups, sides = self.groups[: len(ours)], (ours, theirs, truth(self.metric))
         slices = {
-            str(name): self._slice([side[groups == name] for side in sides], sampled)
+            str(name): self._slice(*(side[groups == name] for side in sides), sampled=sampled)
             for name in np.unique(groups)
         }
         whole, sign = whole.but(slices=slices), 1 if self.metric.higher_is_better else -1
@@ -68,8 +68,7 @@ class Judge:
             return whole.but(verdict=verdict, deciding_slice=worst, rows_to_decide=None)
         return whole
 
-    def _slice(self, sides: list[Array], sampled: bool) -> Slice:
-        ours, theirs, truth = sides
+    def _slice(self, ours: Array, theirs: Array, truth: Array, *, sampled: bool) -> Slice:
         with contextlib.suppress(MetricFailed):
             if len(ours) > 1:
                 return Slice(**dict(compare(self.metric, ours, theirs, truth, self.bar, sampled)))

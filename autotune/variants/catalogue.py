@@ -22,6 +22,7 @@ BACKENDS = {
     "pytorch": pytorch_backend.BACKEND,
     "tensorrt": tensorrt_backend.BACKEND,
 }
+NO_CALIBRATION = "static {precision} needs real rows to calibrate on: set calibration.data"
 
 
 def is_converted(variant: Variant, model: Model) -> bool:
@@ -30,15 +31,16 @@ def is_converted(variant: Variant, model: Model) -> bool:
 
 
 def choose_variants(
-    model: Model, given: Variant, asked: ModelSpace, site: Site, can_calibrate: bool
+    model: Model, given: Variant, asked: ModelSpace, site: Site, no_rows: str | None
 ) -> tuple[tuple[Variant, ...], tuple[LeftOut, ...]]:
+    """`no_rows` says why a {precision} cannot be calibrated, where there are no rows for it."""
     backends = asked.backend or [given.backend]
     # A preset names backends for several kinds of model.
     readers = [
         name for name in backends if name in BACKENDS and BACKENDS[name].reads == model.backend
     ]
     reasons = {
-        variant: None if variant == given else _obstacle(variant, model, site, can_calibrate)
+        variant: None if variant == given else _obstacle(variant, model, site, no_rows)
         for backend in readers or backends
         for variant in _asked_of(backend, model, given, asked, site)
     }
@@ -75,7 +77,7 @@ def _asked_of(
                     )
 
 
-def _obstacle(variant: Variant, model: Model, site: Site, can_calibrate: bool) -> str | None:
+def _obstacle(variant: Variant, model: Model, site: Site, no_rows: str | None) -> str | None:
     if not model.convertible or model.torch == "compiled":
         kind = "an AOTInductor package" if model.torch else f"a {model.backend} model"
         return f"{kind} is tuned on its serving knobs alone"
@@ -103,6 +105,6 @@ def _obstacle(variant: Variant, model: Model, site: Site, can_calibrate: bool) -
             return f"this {backend.package} has no CUDA support: {CUDA_BUILDS[variant.backend]}"
     if reason := backend.obstacle(variant, site):
         return reason
-    if converted and variant.quantization == "static" and not can_calibrate:
-        return f"static {variant.precision} needs real rows to calibrate on: set calibration.data"
+    if converted and variant.quantization == "static" and no_rows:
+        return no_rows.format(precision=variant.precision)
     return None

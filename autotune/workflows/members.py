@@ -82,10 +82,7 @@ def fit_member(file: StudyFile, model: Model, site: Site, judged: bool, carried:
     on_cpu = space is not None and space.of(model.backend).device == ("cpu",)
     subject = Subject(model, as_given(model, site, f"{place}: {name}", on_cpu))
     asked = asked_of(file, subject, site.cores, judged and study.quality is not None)
-    variants, left_out = choose_variants(model, subject.given.variant, asked, site, False)
-    left_out = tuple(
-        out.but(reason=NO_ROWS) if "calibration.data" in out.reason else out for out in left_out
-    )
+    variants, left_out = choose_variants(model, subject.given.variant, asked, site, NO_ROWS)
     free = any(-1 in tensor.shape[1:] for tensor in model.inputs)
     unshaped = [v for v in variants if free and "tensorrt" in (v.backend, v.provider)]
     left_out += tuple(LeftOut(variant=v, reason="its shapes are not known") for v in unshaped)

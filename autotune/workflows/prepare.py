@@ -14,7 +14,7 @@ from autotune.quality.judge import make_judge
 from autotune.search.space import Space
 from autotune.study.spec import Study, StudyFile
 from autotune.study.words import LLM_SETTINGS
-from autotune.variants.catalogue import choose_variants, is_converted
+from autotune.variants.catalogue import NO_CALIBRATION, choose_variants, is_converted
 from autotune.workflows.members import Member, asked_of, fit_member, open_members
 from autotune.workflows.prepare_llm import prepare_llm
 from autotune.workflows.prepared import Prepared
@@ -57,9 +57,8 @@ def prepare(file: StudyFile) -> Prepared:
 
     asked = asked_of(file, main, site.cores, data.evaluation is not None)
     calibrated = data.with_calibration()
-    variants, left_out = choose_variants(
-        model, main.given.variant, asked, site, calibrated.calibration is not None
-    )
+    no_rows = NO_CALIBRATION if calibrated.calibration is None else None
+    variants, left_out = choose_variants(model, main.given.variant, asked, site, no_rows)
     if not variants and not own:
         reasons = "; ".join(dict.fromkeys(out.reason for out in left_out))
         fix = "; ".join(["add a device, a backend or a precision that can run here", *choice.notes])
