@@ -21,18 +21,18 @@ spec:
           containers:
             - name: autotune
               image: your-triton-with-autotune
-              workingDir: /work
+              workingDir: /data
               # The repository is a folder of the volume, so that exports can be staged beside it.
-              command: [sh, -c, "exec autotune nightly studies/*.yaml --export-to /work/models"]
+              command: [sh, -c, "exec autotune nightly studies/*.yaml --export-to /data/models"]
               envFrom:
                 - secretRef: {name: autotune, optional: true}
               resources:
                 limits: {nvidia.com/gpu: 1}
               volumeMounts:
-                - {name: work, mountPath: /work}
+                - {name: data, mountPath: /data}
                 - {name: shm, mountPath: /dev/shm}
           volumes:
-            - name: work
+            - name: data
               persistentVolumeClaim: {claimName: autotune}
             - name: shm
               emptyDir: {medium: Memory}
