@@ -28,6 +28,12 @@ def known_model(folder, max_batch_size=8, extra="", **settings):
     return folder
 
 
+def gpu_model(folder, **settings):
+    """KIND_MODEL leaves the device to the model, so the real server loads it without a GPU."""
+    config = known_model(folder / "m", gpu_ledger=folder / "gpu", **settings) / "config.pbtxt"
+    config.write_text(config.read_text().replace("KIND_CPU", "KIND_MODEL"))
+
+
 def known_data(path, rows=400):
     """Rows that a model which echoes its input classifies without fault."""
     inputs = np.random.default_rng(0).normal(size=(rows, CLASSES)).astype(np.float32)

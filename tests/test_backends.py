@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from autotune.errors import BadInput
 from autotune.model import pbtxt
-from autotune.model.backends import accelerator, served_as, without_runner
+from autotune.model.backends import accelerator, overwritten_cuda_options, served_as, without_runner
 from autotune.model.fields import set_field
 from autotune.model.knobs import for_measuring, render
 from autotune.model.placement import as_given
@@ -22,7 +22,7 @@ from autotune.study.site import Gpu, Site
 from autotune.study.space import SearchSpace
 from autotune.study.values import Invalid
 from autotune.variants import runner
-from autotune.variants.catalogue import choose_variants
+from autotune.variants.catalogue import build_order, choose_variants
 from tests import records
 from tests.conftest import SHARED_DATA
 from tests.models import classifier, write_study
@@ -216,6 +216,45 @@ def test_a_ready_plan(tmp_path):
     assert open_model("m/1/model.plan", tmp_path, "model").backend == "tensorrt"
     with pytest.raises(BadInput, match="a TensorRT plan needs a GPU"):
         as_given(model, Site(2, backends=NGC))
+
+
+def test_the_likeliest_winners_are_built_first(tmp_path):
+    kept, _ = offered(folder_model(tmp_path), ngc())
+    engines = [v.precision for v in sorted(kept, key=build_order) if v.backend == "tensorrt"]
+    assert engines == ["fp16", "int8", "fp8", "bf16", "tf32", "fp32"]
+    assert min(kept, key=build_order).label == "tensorrt fp16"
+
+
+def test_an_older_triton_is_asked_only_for_what_it_has(tmp_path):
+    model = folder_model(tmp_path)
+    kept, why = offered(model, ngc(triton=(2, 44)))
+    for label in ("onnxruntime cuda fp32", "onnxruntime tensorrt bf16"):
+        assert "Triton 2.44 is too old" in why[label]
+        assert label not in offered(model, ngc(triton=(2, 71)))[1]
+    [half] = (variant for variant in kept if variant.label == "onnxruntime cuda fp16")
+    assert accelerator(served_as(model.config, half), "cuda") is None
+
+
+@pytest.mark.parametrize(("size", "graphed"), [(4, [1, 2, 3, 4]), (128, [*range(1, 33), 128])])
+def test_cuda_graphs_are_captured_for_each_small_batch(size, graphed):
+    config = records.config(size, backend="tensorrt", runtime="native", device="gpu")
+    config = config.but(threads_per_instance=None, cuda_graphs=True)
+    text = render(pbtxt.parse("max_batch_size: 4"), config)
+    assert [spec.batch_size for spec in pbtxt.parse(text).optimization.cuda.graph_spec] == graphed
+    assert render(pbtxt.parse(text), config) == text
+
+
+def test_the_runner_reads_the_cuda_providers_options_where_triton_does():
+    config = pbtxt.parse("""optimization { execution_accelerators { gpu_execution_accelerator {
+      name: "cuda" parameters { key: "use_tf32" value: "0" }
+      parameters { key: "gpu_mem_limit" value: "5" }
+      parameters { key: "cudnn_conv_algo_search" value: "DEFAULT" } } } }
+      parameters { key: "cudnn_conv_algo_search" value { string_value: "1" } }""")
+    [(_, options)] = runner.gpu_providers(
+        MessageToDict(config, preserving_proto_field_name=True), 0
+    )
+    assert options == {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC", "device_id": 0}
+    assert overwritten_cuda_options(config) == ["cudnn_conv_algo_search", "gpu_mem_limit"]
 
 
 def test_the_runner_takes_its_providers_from_the_same_block(tmp_path):

@@ -3,6 +3,7 @@
 import pytest
 
 from autotune.errors import BadInput
+from autotune.report.changes import comparison_facts
 from autotune.search.comparison import compare_runs
 from autotune.search.picking import picked
 from autotune.store.store import Store
@@ -48,6 +49,20 @@ def test_a_looser_bar_is_listed_as_a_change():
     )
     [change] = compare_runs(now, before).changes
     assert (change.key, change.before, change.now) == ("quality.max_drop", "1%", "5%")
+
+
+def test_a_comparison_says_that_the_baseline_differs():
+    before, now = (
+        finished(trial(1), baseline=trial(0, batch=batch, instances=instances))
+        for batch, instances in ((1, 1), (4, 2))
+    )
+    found = compare_runs(now, before)
+    assert (found.outcome, [change.key for change in found.changes]) == ("same", ["baseline"])
+    assert comparison_facts(found)["baseline"] == (
+        "it differs, so the gains of the two runs cannot be compared: onnxruntime fp32, batch 4, "
+        "2 instances x 1 thread\nwas onnxruntime fp32, batch 1, 1 instance x 1 thread"
+    )
+    assert "baseline" not in comparison_facts(compare_runs(now, now))
 
 
 def test_compare_exits_with_4_in_each_format(cli, tmp_path):

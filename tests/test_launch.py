@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from contextlib import ExitStack
 
 import pytest
 
@@ -21,6 +22,7 @@ from tests.servers import (
     job_for,
     lab_for,
     nothing_left,
+    running_triton,
     study_in,
 )
 from tests.stand_ins.docker import IMAGE, Docker
@@ -180,6 +182,49 @@ def test_a_server_reads_the_tensors_that_a_config_leaves_out(tmp_path):
         )
     lab, baseline = lab_for(tmp_path, quality=QUALITY)
     assert (baseline.max_batch_size, lab.quality(baseline).score) == (6, 1)
+
+
+ADDS_BATCHING = """
+    @staticmethod
+    def auto_complete_config(config):
+        config.set_max_batch_size(6)
+        config.set_dynamic_batching()
+        return config
+"""
+
+
+@pytest.mark.parametrize("launch", ["embedded", "docker", "attach"])
+def test_a_full_config_gets_what_its_backend_adds_in_each_launch_mode(tmp_path, launch, request):
+    with (known_model(tmp_path / "m", max_batch_size=0) / "1" / "model.py").open("a") as code:
+        code.write(ADDS_BATCHING)
+    with ExitStack() as stack:
+        server = {"launch": launch}
+        if launch == "docker":
+            request.getfixturevalue("docker")
+        if launch == "attach":
+            explicit = running_triton(tmp_path / "none", "--model-control-mode=explicit")
+            server = {"url": stack.enter_context(explicit).url, "backends": "python"}
+            server["allow_shared"] = True
+        lab, baseline = lab_for(tmp_path, quality=QUALITY, server=server)
+        assert (baseline.max_batch_size, baseline.dynamic_batching) == (6, True)
+        assert lab.quality(baseline).score == 1
+
+
+def test_an_engine_that_outgrows_the_gpu_is_built_for_smaller_batches(
+    tmp_path, triton, monkeypatch
+):
+    Nvml(monkeypatch, tmp_path / "gpu", [Device()])
+    classifier(tmp_path / "m.onnx")
+    server = {"binary": str(triton), "trtexec": str(triton.with_name("trtexec"))}
+    space = {"backend": "tensorrt", "max_batch_size": [8, 16, 24, 64]}
+    monkeypatch.setenv("MOST_BATCH", "30")
+    job = job_for(tmp_path, "m.onnx", server=server, search_space=space)
+    [variant] = job.space.variants
+    built = build(job, variant, tmp_path / "cache", 600)
+    engine = json.loads((built.folder / "1" / "model.plan").read_text())
+    assert (built.most_batch, engine["flags"]["maxShapes"]) == (24, "x:24x32")
+    assert job.space.menus[variant].up_to(built.most_batch).batch_sizes == [8, 16, 24]
+    assert job.server.site.triton == (2, 51)
 
 
 def test_a_rate_limiter_is_obeyed(tmp_path):

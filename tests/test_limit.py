@@ -3,7 +3,7 @@ import pytest
 from autotune.measure.confirm import confirm
 from autotune.measure.drift import drift, widened
 from autotune.measure.limit import estimate_limit, next_rate
-from autotune.measure.sizing import confirm_looks, confirm_rule
+from autotune.measure.sizing import confirm_looks, confirm_rule, search_requests
 from autotune.study.target import Target
 from tests.records import probe
 
@@ -96,7 +96,20 @@ def test_a_confirmation_ends_at_the_first_look_that_decides():
 
 
 def test_a_confirmation_covers_the_whole_of_a_trace():
-    assert confirm_looks(200, TARGET, share_s=60, most_s=600, cycle=9000) == [9000]
+    assert confirm_looks(200, TARGET, share_s=60, most_s=600, least=9000) == [9000]
+
+
+@pytest.mark.parametrize("rate", [200, 20_000, 50_000])
+def test_a_probe_lasts_its_seconds_at_any_rate(rate):
+    assert confirm_looks(rate, TARGET, share_s=60, most_s=600)[0] == 5 * rate
+    assert search_requests(rate, TARGET, most_s=20) >= 2 * rate
+
+
+def test_a_confirmation_that_is_held_cannot_pass_sooner():
+    earlier = [probe(95, True, 100)]
+    _, held = confirm(FakeProber(100), earlier, TARGET, lambda _: 0, 7, 60, lambda: 600, hold_s=60)
+    assert held.requests == 6000
+    assert confirm_looks(100, TARGET, share_s=60, most_s=600, least=6000) == [6000]
 
 
 def test_a_close_race_gets_a_second_probe_and_a_lost_one_no_precision():

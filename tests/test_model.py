@@ -11,9 +11,10 @@ from autotune.model.source import open_model
 from autotune.serving.numpy_guard import check_python_model
 from autotune.serving.server import ConfigFailed
 from autotune.serving.triton import check_effective
-from autotune.study.site import Site
+from autotune.study.site import Gpu, Site
 from tests import records
 from tests.models import classifier, known_model, save_graph
+from tests.servers import job_for
 
 USERS_CONFIG = """
 name: "m" platform: "onnxruntime_onnx" max_batch_size: 16 default_model_filename: "net.onnx"
@@ -31,10 +32,55 @@ def opened(path):
     return open_model(str(path), path.parent, "model")
 
 
-def test_an_onnx_file_is_served_one_request_at_a_time(tmp_path):
+def test_an_onnx_file_has_tritons_defaults(tmp_path):
     model = opened(classifier(tmp_path / "my net.onnx"))
     assert (model.name, model.inputs[0].shape) == ("my_net", (1, 32))
-    assert as_given(model, Site(4)) == records.config(batch=1, threads_per_instance=4)
+    expected = records.config(batch=4, instances=2, threads_per_instance=4)
+    assert as_given(model, Site(4)) == expected
+    native = Site(4, backends=frozenset({"onnxruntime"}))
+    assert as_given(model, native) == expected.but(runtime="native")
+    on_gpu = as_given(model, Site(4, gpu=Gpu()))
+    assert str(on_gpu) == "onnxruntime cuda tf32, batch 4, 1 instance"
+
+
+@pytest.mark.parametrize(
+    ("config", "size", "merges"),
+    [
+        ("max_batch_size: 16", 16, True),
+        ("max_batch_size: 1", 1, False),
+        ('input { name: "x" data_type: TYPE_FP32 dims: [32] }', 4, True),
+        ('input { name: "x" data_type: TYPE_FP32 dims: [-1, 32] }', 0, False),
+        (
+            'max_batch_size: 16 input { name: "x" data_type: TYPE_FP32 dims: [32] }'
+            'output { name: "scores" data_type: TYPE_FP32 dims: [4] }',
+            16,
+            False,
+        ),
+    ],
+)
+def test_a_partial_config_is_completed_as_the_backend_does(tmp_path, config, size, merges):
+    classifier(tmp_path / "m" / "1" / "model.onnx")
+    (tmp_path / "m" / "config.pbtxt").write_text(config)
+    baseline = as_given(opened(tmp_path / "m"), Site(2))
+    assert (baseline.max_batch_size, baseline.dynamic_batching) == (size, merges)
+
+
+@pytest.mark.parametrize(("size", "rows"), [(0, 1), (16, 16)])
+def test_the_servers_own_default_batch_size_counts(tmp_path, size, rows):
+    classifier(tmp_path / "m.onnx")
+    server = {"backend_config": f"onnxruntime,default-max-batch-size={size}"}
+    assert job_for(tmp_path, "m.onnx", server=server).space.baseline.batch_rows == rows
+
+
+@pytest.mark.parametrize(
+    ("backend", "asks", "instances"),
+    [("tensorrt", True, 1), ("openvino", True, 1), ("tensorflow", True, 2), ("python", False, 1)],
+)
+def test_which_full_configs_a_server_may_still_add_to(tmp_path, backend, asks, instances):
+    config = known_model(tmp_path / "m") / "config.pbtxt"
+    config.write_text(config.read_text().replace("python", backend).replace("count: 1", ""))
+    model = opened(tmp_path / "m")
+    assert (model.server_may_complete, pbtxt.instance_count(model.config)) == (asks, instances)
 
 
 def test_a_fixed_batch_axis_cannot_batch(tmp_path):

@@ -8,12 +8,12 @@ from autotune.errors import AutotuneError, BadInput
 from autotune.hardware.meter import Meter, Reading
 from autotune.hardware.nvml import choose_card
 from autotune.hardware.prometheus import RemoteCard
-from autotune.measure import calibration
 from autotune.measure.burst import first_sound, recovery
-from autotune.study.words import Trial
+from autotune.measure.confirm import confirming_probe
+from autotune.study.words import GpuUse, Trial
 from autotune.workflows.caveats import caveats
 from tests import records
-from tests.models import classifier, known_model
+from tests.models import classifier, gpu_model, known_model
 from tests.servers import job_for, lab_for, tuned
 from tests.stand_ins.nvml import Device, Nvml
 
@@ -23,12 +23,6 @@ FIRST, SECOND = "GPU-aaaa-1", "GPU-bbbb-2"
 @pytest.fixture
 def nvml(monkeypatch, tmp_path):
     return lambda *devices, **keys: Nvml(monkeypatch, tmp_path / "gpu", devices, **keys)
-
-
-def gpu_model(folder, **settings):
-    """KIND_MODEL leaves the device to the model, so the real server loads it without a GPU."""
-    config = known_model(folder / "m", gpu_ledger=folder / "gpu", **settings) / "config.pbtxt"
-    config.write_text(config.read_text().replace("KIND_CPU", "KIND_MODEL"))
 
 
 def chosen(asked=None):
@@ -75,6 +69,7 @@ def test_mig_and_unsupported_counters_are_null(nvml):
 
     names = ["MemoryInfo", "PowerUsage", "TotalEnergyConsumption", "UtilizationRates"]
     names += [
+        "ClockInfo",
         "ComputeRunningProcesses",
         "CurrentClocksEventReasons",
         "CurrentClocksThrottleReasons",
@@ -87,6 +82,59 @@ def test_an_old_driver_tells_of_throttling_by_the_former_name(nvml):
     missing = {"CurrentClocksEventReasons": pynvml.NVML_ERROR_FUNCTION_NOT_FOUND}
     nvml(Device(reasons=0x1 | 0x4 | 0x20, errors=missing))
     assert use_of(choose_card(None, "")[0]).throttling == ("power cap", "thermal")
+
+
+@pytest.mark.parametrize(
+    ("reasons", "words"),
+    [
+        (0x8, "under hardware slowdown"),
+        (0x20, "under thermal slowdown"),
+        (0x8 | 0x40, "under thermal slowdown"),
+        (0x8 | 0x80, "under a power brake"),
+        (0x1 | 0x2 | 0x4, None),
+    ],
+)
+def test_each_slowdown_disturbs_a_probe(nvml, reasons, words):
+    nvml(Device(reasons=reasons))
+    assert use_of(choose_card(None, "")[0]).disturbance == words
+
+
+def test_means_leave_out_the_readings_that_still_hold_the_quiet_before_a_probe():
+    readings = [
+        Reading(t / 4, power_w=min(400, 100 + 75 * t), sm_clock_mhz=mhz)
+        for t, mhz in enumerate([345, 345, 1980, 1980, 1980, 1900, 1700, 345])
+    ]
+    use = Meter(lambda: readings[0], readings[0]).use(readings, rps=100)
+    assert (use.power_w, use.sm_clock_mhz, use.lowest_sm_clock_mhz) == (400, 1860, 1700)
+
+
+def warnings_of(trial):
+    found = caveats(records.run(), [trial], [], records.study(), 0)
+    return " ".join(caveat.words for caveat in found)
+
+
+@pytest.mark.parametrize(("busy", "warned"), [(0.2, True), (0.8, False), (None, False)])
+def test_a_gpu_that_is_mostly_idle_at_the_limit_is_not_what_was_measured(busy, warned):
+    probes = [
+        records.probe(50, gpu=GpuUse(utilization=busy and 0.1)),
+        records.probe(100, gpu=GpuUse(utilization=busy)),
+    ]
+    words = warnings_of(records.trial(0, device="gpu").but(probes=probes))
+    assert ("only 20% busy at its limit" in words, "front end" in words) == (warned, warned)
+
+
+@pytest.mark.parametrize(("lag_ms", "warned"), [(2, False), (8, True)])
+def test_lag_that_is_too_small_to_limit_the_rate_is_still_told(lag_ms, warned):
+    probe = records.probe(100, purpose="confirm")
+    probe = probe.but(send_lag_ms=probe.send_lag_ms.but(p99=lag_ms))
+    trial = records.trial(0).but(probes=[probe], latency_ms=probe.latency_ms)
+    assert ("generator's own lag was 8 ms" in warnings_of(trial)) == warned
+
+
+def test_an_engine_over_the_memory_constraint_is_put_down_to_its_profile():
+    engine = records.trial(0, backend="tensorrt", device="gpu").failed("constraint", "large")
+    assert "lower search_space.max_batch_size" in warnings_of(engine)
+    assert "max_batch_size" not in warnings_of(records.trial(0).failed("constraint", "large"))
 
 
 def test_energy_is_timed_between_the_counters_steps():
@@ -130,7 +178,8 @@ def test_a_backlog_takes_time_to_clear(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_on_a_gpu(tmp_path, nvml, cli):
+def test_a_run_on_a_gpu(tmp_path, nvml, cli, monkeypatch):
+    monkeypatch.setattr("autotune.search.budget.GPU_HOLD_S", 12)
     nvml(Device(reasons=0x4))
     gpu_model(tmp_path, gpu_mb=700, base_ms=20, max_batch_size=1)
     run = tuned(
@@ -150,6 +199,9 @@ def test_a_run_on_a_gpu(tmp_path, nvml, cli):
     winner, rps = result["front"][0], run.front[0].throughput_rps
     assert (winner["config"]["device"], winner["gpu"]["throttling"]) == ("gpu", ["power cap"])
     assert (winner["gpu"]["utilization"], winner["gpu"]["power_w"]) == (0.75, 200)
+    assert (winner["gpu"]["sm_clock_mhz"], winner["gpu"]["memory_clock_mhz"]) == (1980, 2619)
+    held = confirming_probe(run.front[0])
+    assert held.requests >= 11.9 * held.offered_rps and winner["setup_s"] > 0
     assert winner["gpu"]["joules_per_request"] == pytest.approx(200 / rps, rel=0.2)
     assert winner["cost_per_million_requests"] == pytest.approx(1000 / rps, rel=0.01)
     assert winner["latency_split_ms"]["compute"] >= 20 and winner["cold_start_s"] > 0
@@ -217,13 +269,3 @@ def test_the_real_server_refuses_a_gpu_that_it_cannot_see(tmp_path, nvml, monkey
     monkeypatch.setattr("autotune.serving.embedded.distribution", lambda name: (f"{name}-gpu", "1"))
     with pytest.raises(AutotuneError, match="KIND_GPU but no GPUs are available"):
         tuned(tmp_path, "m.onnx")
-
-
-@pytest.mark.slow
-def test_warming_up_on_a_gpu_meets_batch_sizes_between_the_ramps(tmp_path, nvml):
-    nvml(Device())
-    gpu_model(tmp_path, gpu_mb=700, base_ms=60)
-    lab, baseline = lab_for(tmp_path)
-    with lab.deployed(baseline.but(dynamic_batching=True)) as rig:
-        calibration.ramp(rig)
-        assert len(rig.deployment.totals().batches) >= 6

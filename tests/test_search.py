@@ -168,6 +168,18 @@ def test_the_budget_times_builds_apart_and_reserves_confirmation():
     assert budget.stop(trials * 3, to_confirm=[]) == "trials"
 
 
+def test_the_budget_reserves_the_time_that_deployments_took_and_a_gpu_winners_hold():
+    now = [0.0]
+    budget = Budget(records.study(budget={"minutes": 10}), clock=lambda: now[0])
+    quick = [records.trial(0, rps=2000).but(seconds=5)] * 2
+    slow = [trial.but(setup_s=40) for trial in quick]
+    on_gpu = [records.trial(0, rps=2000, device="gpu").but(seconds=5)] * 2
+    now[0] = 520
+    assert [budget.stop(t, t) for t in (quick, slow, on_gpu)] == [None, "minutes", "minutes"]
+    assert (budget.hold_s(quick[0]), budget.hold_s(on_gpu[0])) == (0, 60)
+    assert budget.confirm_share(slow[:1]) == (80 - 40) / 2
+
+
 def test_the_nearest_miss_and_what_to_relax():
     slow = records.trial(0).but(missed_ms={"p99_ms": 200}).failed("target", "slow")
     large = records.trial(1, memory=110).failed("constraint", "large")

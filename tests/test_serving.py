@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 
 from autotune.load.http import HttpTransport
 from autotune.load.kserve import GRPC, HTTP
+from autotune.load.processes import Senders
 from autotune.measure import calibration
 from autotune.measure.rig import Rig
 from autotune.serving import launched
@@ -107,9 +108,11 @@ def test_a_generator_that_cannot_keep_up_gets_more_processes(tmp_path):
 
     load = replace(lab.deployer.load, wire=replace(HTTP, connect=Laborious))
     with nothing_left(), lab.deployed(baseline) as rig, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("autotune.measure.rig.BUSY", 0.01)
-        growing = Rig(rig.deployment, baseline, replace(load, processes=(1, 4)))
+        patch.setattr("autotune.load.processes.BUSY", 0.01)
+        growing = Rig(rig.deployment, baseline, replace(load, senders=Senders(1, 4)))
         probe, times = growing.probe(5000, 200, 0, "search")
+        later = Rig(rig.deployment, baseline, growing.load)
+        assert later.send(load.mix.traffic(load.pattern, 5000, 20, 0), None).processes == 4
     assert (probe.client_processes, probe.requests, probe.errors) == (4, 200, 0)
     assert probe.client_limited and (times.scheduled <= times.sent).all()
 

@@ -131,6 +131,44 @@ def test_a_build_that_trtexec_refuses_is_left_out_in_its_words(model, tmp_path):
         engine(outdated, model, "fp16")
 
 
+@pytest.mark.slow
+def test_an_engine_has_only_the_outputs_that_the_config_lists(tmp_path):
+    x, y, z = ((name, TensorProto.FLOAT, ["n", 2]) for name in "xyz")
+    nodes = [helper.make_node("Relu", ["x"], ["y"]), helper.make_node("Neg", ["x"], ["z"])]
+    save_graph(tmp_path / "m" / "1" / "model.onnx", nodes, [x], [y, z])
+    (tmp_path / "m" / "config.pbtxt").write_text(
+        'output { name: "z" data_type: TYPE_FP32 dims: 2 }'
+    )
+    built = builder(tmp_path / "cache").build(open_model("m", tmp_path, ""), variant("fp32"), 600)
+    assert json.loads((built.folder / "1" / "model.plan").read_text())["outputs"] == ["z"]
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_which_layers_are_fed_rounded_values(tmp_path, precision):
+    """An image model's first layer, a residual block, and a transformer's kind of skip."""
+    random = np.random.default_rng(1)
+    shapes = {"stem": (16, 3, 7, 7), "kernel": (16, 16, 1, 1), "weight": (64, 64)}
+    weights = {n: random.normal(0, 0.1, shape).astype(np.float32) for n, shape in shapes.items()}
+    steps = [
+        ("Conv", ["x", "stem"], "first"),
+        ("Conv", ["first", "kernel"], "second"),
+        ("Add", ["second", "first"], "block"),
+        ("Flatten", ["block"], "flat"),
+        ("MatMul", ["flat", "weight"], "product"),
+        ("Add", ["product", "flat"], "y"),
+    ]
+    nodes = [helper.make_node(kind, ins, [out], name=out) for kind, ins, out in steps]
+    ends = [("x", TensorProto.FLOAT, ["n", 3, 8, 8])], [("y", TensorProto.FLOAT, ["n", 64])]
+    path = save_graph(tmp_path / "m.onnx", nodes, *ends, weights)
+    quantize.for_tensorrt(path, tmp_path / "q.onnx", tmp_path, [{"x": r} for r in ROWS], precision)
+    quantized = onnx.load(tmp_path / "q.onnx")
+    graph = quantized.graph
+    rounded = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    fed = {node.name.partition("_")[0] for node in graph.node if rounded & set(node.input)}
+    assert fed == {"second", "block", "product"} | ({"first"} if precision == "int8" else set())
+    assert trtexec.check_qdq(quantized) == {precision}
+
+
 def test_a_static_graph_is_given_no_shapes(tmp_path):
     model = open_model(str(classifier(tmp_path / "m.onnx", batch=1)), tmp_path, "model")
     profile = shape_profile(model, [Rows.of("rows", {"x": np.ones((5, 1, 32))})], [0])

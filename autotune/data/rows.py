@@ -1,6 +1,7 @@
 """Requests, with any labels: all of a file's rows, or a choice of them in any order."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
@@ -41,6 +42,12 @@ class Rows:
         kinds = np.frombuffer(column.kinds, np.int32)[self.positions]
         counts = np.bincount(kinds[kinds != ABSENT], minlength=len(column.shapes))
         return [column.shapes[kind] for kind in np.argsort(-counts, kind="stable") if counts[kind]]
+
+    def row_sizes(self, name: str) -> Array:
+        """Count the values that each row has for an input, its first axis apart; 0 if absent."""
+        column = self.columns[name]
+        sizes = np.array([*(math.prod(shape[1:]) for shape in column.shapes), 0])  # ABSENT is -1
+        return np.take(sizes, np.frombuffer(column.kinds, np.int32)[self.positions])
 
     def take(self, rows: Array | slice) -> Self:
         names = ("positions", "labels", "groups", "sequences")

@@ -9,6 +9,10 @@ from itertools import pairwise
 
 from autotune.study.words import GpuUse
 
+# NVML's utilisation and power are means over up to this long, so the first readings of a probe
+# still hold some of the quiet before it.
+AVERAGED_S = 1.0
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -19,6 +23,8 @@ class Reading:
     energy_j: float | None = None  # a running total
     throttling: frozenset[str] | None = None
     processes: dict[int, float] | None = None  # by id, the memory of each; 0 where it is not told
+    sm_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
 
 
 def together(readings: Sequence[Reading]) -> Reading:
@@ -40,6 +46,8 @@ def together(readings: Sequence[Reading]) -> Reading:
         energy_j=total("energy_j"),
         throttling=frozenset[str]().union(*reasons) if reasons else None,
         processes=None if readings[0].processes is None else processes,
+        sm_clock_mhz=_mean([reading.sm_clock_mhz for reading in readings]),
+        memory_clock_mhz=_mean([reading.memory_clock_mhz for reading in readings]),
     )
 
 
@@ -87,7 +95,10 @@ class Meter:
         ours = self._ours(readings)
         peak = _most([self._held(reading, ours) for reading in readings])
         self._peak_mb = _most([self._peak_mb, peak])
-        watts, loaded = _watts(readings), readings[1:]
+        # The last reading is taken once the load has ended.
+        watts, during = _watts(readings), readings[1:-1] or readings[1:]
+        loaded = [r for r in during if r.at >= readings[0].at + AVERAGED_S] or during[-1:]
+        clocks = [r.sm_clock_mhz for r in loaded if r.sm_clock_mhz is not None]
         reasons = [r.throttling for r in readings if r.throttling is not None]
         running = [set(r.processes) for r in readings if r.processes is not None]
         return GpuUse(
@@ -97,6 +108,9 @@ class Meter:
             joules_per_request=float(f"{watts / rps:.4g}") if watts and rps else None,
             throttling=sorted(frozenset[str]().union(*reasons)) if reasons else None,
             other_processes=len(set[int]().union(*running) - ours) if running else None,
+            sm_clock_mhz=_mean(clocks),
+            lowest_sm_clock_mhz=min(clocks, default=None),
+            memory_clock_mhz=_mean([reading.memory_clock_mhz for reading in loaded]),
         )
 
     def _ours(self, readings: Sequence[Reading]) -> set[int]:

@@ -77,6 +77,10 @@ class Card:
             if reasons is None
             else frozenset(name for bits, name in THROTTLING.items() if reasons & bits),
             processes=None if running is None else dict(held),
+            sm_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, self._whole, pynvml.NVML_CLOCK_SM),
+            memory_clock_mhz=_ask(
+                pynvml.nvmlDeviceGetClockInfo, self._whole, pynvml.NVML_CLOCK_MEM
+            ),
         )
 
     def _memory(self) -> Any:

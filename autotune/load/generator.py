@@ -133,6 +133,7 @@ def closed_loop(
     decision: Decision | None = None
     with closing(transport), prompt():
         start = heard = perf_counter()
+        cpu_before = process_time()
         while len(sent) < count or transport.in_flight:
             index, waiting = len(sent), transport.in_flight
             if index < count and waiting < min(concurrency[index], transport.capacity):
@@ -148,6 +149,7 @@ def closed_loop(
                     transport.abandon(stuck, f"no answer within {stall_s * 1e3:g} ms")
                 decision = "hopeless"
                 break
+        cpu_s = process_time() - cpu_before
     times = np.array(sent) - start
     ended = np.array(ledger.ended[: len(sent)]) - start
-    return Timestamps(times, times, ended, ledger, start, decision)
+    return Timestamps(times, times, ended, ledger, start, decision, cpu_s=cpu_s)

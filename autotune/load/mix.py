@@ -34,6 +34,14 @@ class Mix:
         """For the study's own model, and new to its cache."""
         return self.payloads
 
+    def for_each_model(self, requests: int) -> Payloads:
+        """Return so many requests for each model that takes traffic, one model after another."""
+        return _first(self.own(requests), requests)
+
+
+def _first(payloads: Payloads, count: int) -> list[bytes]:
+    return [payloads[index % len(payloads)] for index in range(count)]
+
 
 @dataclass
 class Shares(Mix):
@@ -49,6 +57,10 @@ class Shares(Mix):
 
     def unscheduled(self, requests: int) -> Payloads:
         return self._of(self._owners(requests, 0))
+
+    def for_each_model(self, requests: int) -> Payloads:
+        sets = (self.payloads, *self.others.values())
+        return [payload for own in sets for payload in _first(own, requests)]
 
     def _owners(self, requests: int, seed: int) -> Array:
         owners = np.searchsorted(

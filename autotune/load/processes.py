@@ -1,6 +1,7 @@
 """One schedule sent by several processes, each taking every n-th request."""
 
 import ctypes
+import math
 import mmap
 import multiprocessing
 import os
@@ -21,6 +22,25 @@ from autotune.study.arrays import Array
 
 PR_SET_PDEATHSIG = 1
 DECISIONS: tuple[Decision | None, ...] = (None, "enough", "hopeless")
+# A generator that lags while this busy needs more processes. One that lags idle was kept waiting.
+BUSY = 0.5
+
+
+@dataclass
+class Senders:
+    """Chooses the number of processes for a rate, by what earlier probes of the run have cost."""
+
+    fewest: int = 1
+    most: int = 1
+    _rps_each: float = math.inf
+
+    def needed(self, rps: float) -> int:
+        return max(self.fewest, min(self.most, math.ceil(rps / self._rps_each)))
+
+    def learn(self, times: Timestamps) -> None:
+        """Note what one process can send, if these were busy enough to show it."""
+        if times.cpu_s / times.processes > BUSY * times.sent.max():
+            self._rps_each = BUSY * len(times.sent) / times.cpu_s
 
 
 @dataclass

@@ -1,5 +1,6 @@
-"""Warms a deployment up, and learns from that what the simulation needs to know of it."""
+"""Learns what the simulation needs to know of a deployment, from a second or two of requests."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,9 +8,10 @@ from scipy.special import ndtri
 
 from autotune.load.generator import Timestamps
 from autotune.load.summary import quantile, timings
-from autotune.measure.rig import SAFE_CONCURRENCY, Rig
+from autotune.measure.rig import Rig
+from autotune.measure.warmup import warm_up
 from autotune.simulation.batcher import Batcher
-from autotune.simulation.curve import ENOUGH_EXECUTIONS, pooled
+from autotune.simulation.curve import ENOUGH_EXECUTIONS, BatchTimes, pooled
 from autotune.study.arrays import Array
 from autotune.study.target import MEASURES, Bound
 from autotune.study.words import Timing
@@ -20,6 +22,8 @@ ROUNDS = 3
 # Instances that slow each other by less than this factor are simulated as simply slower.
 CONTENDING = 1.5
 MOST_JITTER = 1.0
+# A closed loop whose one process is this busy shows the generator's limit, and not the server's.
+SATURATED = 0.8
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,18 @@ class Idle:
     missed: tuple[Bound, float] | None  # a bound that even they are over, and their median there
 
 
+@dataclass(frozen=True)
+class Ramp:
+    """The best rate that a closed loop reached, and whether the generator held that down."""
+
+    rps: float
+    client_limited: bool
+
+
 def idle(rig: Rig) -> Idle:
-    first = rig.closed([1] * 2, own=True).latency_ms.min()
+    warm_up(rig)
+    # An LLM's requests take seconds each, so it gets the fewest.
+    first = math.inf if rig.config.continuous_batching else rig.closed([1], own=True).latency_ms[0]
     rig.batches()
     times = rig.closed([1] * int(np.clip(IDLE_S * 1e3 / first, *IDLE_REQUESTS)), own=True)
     latency = times.latency_ms
@@ -59,19 +73,17 @@ def _medians(times: Timestamps) -> dict[str, float]:
     return {m: quantile(found, 0.5) for m in measures if len(found := timings(times, m, every))}
 
 
-def ramp(rig: Rig) -> float:
-    """Runs batches of growing size on all instances. Returns the best rate that was reached."""
+def ramp(rig: Rig) -> Ramp:
+    """Warm the deployment, and then run batches of growing size on all instances."""
+    warm_up(rig)
     instances, top = rig.config.instance_count, rig.saturating_concurrency
-    parts = rig.config.parts.values()
-    searches = any(part.on_gpu and part.backend != "tensorrt" for part in parts)
-    if searches and not (rig.warm or rig.config.continuous_batching):
-        _meet_each_size(rig)
-    watched, best, flat = rig.load.target.watched, 0.0, 0
+    watched, best, flat, saturated = rig.load.target.watched, 0.0, 0, False
     gaps = [bound for bound in rig.load.target.bounds if bound.measure in ("tpot", "itl")]
     for level in sorted({min(instances * 2**power, top) for power in range(top.bit_length() + 1)}):
         # An LLM's request is many steps long itself.
         times = rig.closed([level] * (1 if rig.config.continuous_batching else ROUNDS) * level)
         rate = len(times.ended) / float(times.ended.max())
+        saturated = times.cpu_s > SATURATED * times.ended.max()
         best, flat = max(best, rate), (flat + 1) * (rate < 1.15 * best)
         if flat == 2 and rig.config.continuous_batching:  # more would only queue, for minutes
             break
@@ -80,45 +92,59 @@ def ramp(rig: Rig) -> float:
             medians.get(b.measure, 0) > b.ms * (1 if b in gaps else 3) for b in (watched, *gaps)
         ):
             break
-    rig.warm = True
-    return best
+    return Ramp(best, saturated)
 
 
-def _meet_each_size(rig: Rig) -> None:
-    """cuDNN searches for its kernels at each new shape, which must not fall within a probe. Idle
-    instances may each take one request at once, and the rest then merge."""
-    instances = rig.config.instance_count
-    for size in range(2, min(rig.config.most_merged, SAFE_CONCURRENCY) + 1):
-        for _ in range(instances):
-            rig.closed([size + instances] * (size + instances))
-    rig.batches()
-
-
-def loaded(rig: Rig, lone: Timing) -> tuple[Timing, float]:
-    """The timing of every batch size, given that of lone requests; and the best rate reached."""
-    reached_rps = ramp(rig)
+def loaded(rig: Rig, lone: Timing) -> tuple[Timing, Ramp]:
+    """Find the timing of every batch size, given that of lone requests, and ramp the load."""
+    reached = ramp(rig)
     ramped = lone.but(batch_ms=rig.batches())
     instances, lone_ms = rig.config.instance_count, lone.batch_ms[1][0]
     # One request for each instance, too far apart to merge, and all within a lone one's time.
-    gap_ms = lone_ms / (4 * instances)
-    openers = np.arange(instances) * gap_ms
-    contention = rig.simulated and _contention(rig, openers, lone_ms)
+    openers = np.arange(instances) * lone_ms / (4 * instances)
+    contention = _contention(rig, openers, lone_ms) if rig.simulated else 0.0
+    if rig.simulated and rig.config.overlaps_batches:
+        return lone.but(batch_ms=_timed_alone(rig, lone), contention=contention), reached
     if not contention:
-        return ramped, reached_rps
+        return ramped, reached
+    shared = lone.but(batch_ms=_timed_behind(rig, openers, lone, contention), contention=contention)
+    explains_ramp = reached.rps <= 1.15 * Batcher(rig.config, shared).capacity_rps
+    return shared if explains_ramp else ramped, reached
 
-    # Under contention the ramp's times include waits. Behind the openers, a batch runs alone.
-    waited_ms, alone = contention * (instances - 1) * lone_ms, lone.batch_ms
-    most = rig.config.largest_batch
+
+def _sample_sizes(most: int) -> list[int]:
     sizes = {most, *(m * 2**power for m in (2, 3) for power in range(most.bit_length()))}
-    for wanted in sorted(n for n in sizes if 1 < n <= most):
-        rig.timed(np.append(openers, [instances * gap_ms] * wanted))
+    return sorted(n for n in sizes if 1 < n <= most)
+
+
+def _timed_alone(rig: Rig, lone: Timing) -> BatchTimes:
+    """Time a sample of batch sizes with nothing else running, so that none waits for another."""
+    times = lone.batch_ms
+    for requests in _sample_sizes(rig.config.largest_batch):
+        for _ in range(math.ceil(ENOUGH_EXECUTIONS / rig.config.instance_count)):
+            rig.run_batches(requests * rig.config.rows_per_request, alone=True)
+        ran = rig.batches()
+        times = pooled(times, ran)
+        if max((ms for ms, _ in ran.values()), default=0) > rig.load.target.longest_ms:
+            break
+    return times
+
+
+def _timed_behind(rig: Rig, openers: Array, lone: Timing, contention: float) -> BatchTimes:
+    """Time a sample of batch sizes on instances that share a device.
+
+    The ramp's times include waits for the device. So each instance is first given one request, and
+    the batch that queues behind those waits a known time.
+    """
+    instances, lone_ms, times = len(openers), lone.batch_ms[1][0], lone.batch_ms
+    waited_ms = contention * (instances - 1) * lone_ms
+    for wanted in _sample_sizes(rig.config.largest_batch):
+        rig.timed(np.append(openers, [instances * openers[1]] * wanted))
         size, (ms, _) = max(rig.batches().items())
-        alone = pooled(alone, {size: (max(lone_ms, ms - waited_ms), ENOUGH_EXECUTIONS)})
+        times = pooled(times, {size: (max(lone_ms, ms - waited_ms), ENOUGH_EXECUTIONS)})
         if ms - waited_ms > rig.load.target.longest_ms:
             break
-    shared = lone.but(batch_ms=alone, contention=contention)
-    explains_ramp = reached_rps <= 1.15 * Batcher(rig.config, shared).capacity_rps
-    return shared if explains_ramp else ramped, reached_rps
+    return times
 
 
 def _contention(rig: Rig, openers: Array, lone_ms: float) -> float:
@@ -128,9 +154,14 @@ def _contention(rig: Rig, openers: Array, lone_ms: float) -> float:
     if instances == 1 or rig.config.queue_delay_us:
         return 0.0
     for _ in range(ROUNDS):
-        ended_ms = rig.timed(openers).ended * 1e3
-        if max(rig.batches(), default=0) == 1:  # none merged
-            turns.append(float(np.ptp(ended_ms)) / (instances - 1) / lone_ms)
+        times = rig.timed(openers)
+        sent, ended = (
+            np.ptp(t) * 1e3 / (instances - 1) / lone_ms for t in (times.sent, times.ended)
+        )
+        merged = max(rig.batches(), default=0) != 1
+        # A quick model can answer in less than a send takes, which would look like taking turns.
+        if not merged and sent * instances < CONTENDING / 2:
+            turns.append(float(ended))
         if turns and turns[-1] * instances < CONTENDING:
             return 0.0
     return round(min(1.0, *turns), 3) if turns else 0.0

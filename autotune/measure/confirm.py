@@ -53,10 +53,12 @@ def confirm(
     first_seed: int,
     share_s: float,
     seconds_left: Callable[[], float],
+    hold_s: float = 0,
 ) -> tuple[list[Probe], Probe | None]:
     """The probes made, and the one to report: when none passed, the fastest below every miss.
 
     `headroom` gives the margin below the limit, in the light of this config's probes so far.
+    A probe does not pass before `hold_s`, unless `share_s` is less.
     """
     made: list[Probe] = []
 
@@ -68,7 +70,9 @@ def confirm(
 
     def attempt(rate: float) -> Probe:
         proof_s = min(patience_s(), max(seconds_left(), LONGEST_OVERRUN_S))
-        looks = confirm_looks(rate, target, share_s, proof_s, prober.cycle)
+        looks = confirm_looks(
+            rate, target, share_s, proof_s, max(prober.cycle, round(rate * hold_s))
+        )
         seed = first_seed + len(earlier) + len(made)
         made.append(prober.probe(rate, looks[-1], seed, "confirm", confirm_rule(looks, target)))
         return made[-1]

@@ -1,6 +1,7 @@
 """Puts configs on the server, and loads nothing that is already there."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -72,8 +73,11 @@ class Deployer:
         same_but_instances = rig and rig.config.but(instance_count=config.instance_count) == config
         resizable = same_but_instances and not cold and not cached
         if rig and resizable and rig.deployment.resize(text, request):
-            return Rig(rig.deployment, config, self.load)
+            resized = Rig(rig.deployment, config, self.load)
+            resized.load_s = rig.load_s  # a load from nothing would take at least about that
+            return resized
         cache_bytes = self._sized_cache(config) if cached else 0
+        began = time.monotonic()
         self._take_down()
         built = self.built[config.variant]
         members = [
@@ -89,7 +93,9 @@ class Deployer:
             members,
             cache_bytes,
         )
-        return Rig(self._stack.enter_context(deploying), config, self.load)
+        rig = Rig(self._stack.enter_context(deploying), config, self.load)
+        rig.load_s = time.monotonic() - began
+        return rig
 
     def _sized_cache(self, config: Config) -> int:
         """Too small for half the requests, so that only the stated repeats are ever hits."""

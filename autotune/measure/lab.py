@@ -44,6 +44,7 @@ class Lab:
     scorer: Scorer
     neighbours: dict[str, Scorer] = field(default_factory=dict)  # of those that share the device
     cache: Path | None = None  # for the examples
+    batcher_is_forced: bool = False  # the server adds a dynamic batcher to a config that has none
     announce: Callable[[str], None] = lambda activity: None
     seconds_left: Callable[[], float] = lambda: math.inf
     _examples: dict[object, str | None] = field(default_factory=dict)
@@ -58,7 +59,10 @@ class Lab:
     def quality(self, config: Config) -> Quality:
         """Of the config's variant, scored once. The baseline's must be asked for first."""
         if config.answers not in self._scores:
-            with self.deployed(config.unbatched) as rig:
+            unbatched = config.unbatched
+            if self.batcher_is_forced:
+                unbatched = unbatched.but(dynamic_batching=config.dynamic_batching)
+            with self.deployed(unbatched) as rig:
                 self.announce(f"scoring {len(self.scorer.rows)} rows")
                 self._ask_neighbours(Scorer.alone, rig)
                 found = self.scorer.alone(rig)
@@ -75,18 +79,21 @@ class Lab:
             if trial.quality.verdict == "fail":
                 return trial.failed("quality", _over_the_bar(trial.quality, trial.quality))
             with self.deployed(trial.config) as rig:
-                trial, reached_rps = self._warm_up(rig, self._with_own_examples(rig, trial))
+                trial, reached = self._warm_up(rig, self._with_own_examples(rig, trial))
                 if trial.feasible and check_batching:
                     trial = self._check_batching(rig, trial)
                 if trial.feasible:
                     bar_rps = bar(_weighed(rig, trial))
-                    trial = self._find_limit(rig, trial, reached_rps, bar_rps)
+                    trial = self._find_limit(rig, trial, reached, bar_rps)
                 return self._weigh(rig, trial)
         except ConfigFailed as error:
             return trial.failed(error.failure, str(error))
 
-    def confirm(self, trial: Trial, others: Sequence[Trial], share_s: float) -> Trial:
-        """`others` show the machine's drift. `share_s` is the time for one confirming probe."""
+    def confirm(
+        self, trial: Trial, others: Sequence[Trial], share_s: float, hold_s: float = 0
+    ) -> Trial:
+        """Confirm a trial's throughput, in probes of up to `share_s` that try to last `hold_s`.
+        `others` show the machine's drift."""
         try:
             trial = self._scored(trial)  # another worker may have measured it
             if trial.quality.verdict == "fail":
@@ -96,7 +103,7 @@ class Lab:
                 if trial.quality.batched is None:
                     trial = self._check_batching(rig, trial)
                 if trial.feasible:
-                    trial = self._confirm_throughput(rig, trial, others, share_s)
+                    trial = self._confirm_throughput(rig, trial, others, share_s, hold_s)
                 if trial.feasible and self.study.workload.expected_rps:
                     trial = self._at_expected_load(rig, trial, self.study.workload.expected_rps)
                 return self._weigh(rig, trial)
@@ -133,7 +140,7 @@ class Lab:
         most = 2 if rig.config.continuous_batching else EXAMPLES  # an LLM's each take seconds
         rows = {s.name: s.rows.take(slice(most)) for s in (self.scorer, *self.neighbours.values())}
         where = rig.load.wire, rig.deployment.address
-        return keep_examples(self.cache, *where, rows, rig.load.timeout_s) if self.cache else None
+        return keep_examples(self.cache, *where, rows, rig.patience_s) if self.cache else None
 
     def _with_own_examples(self, rig: Rig, trial: Trial) -> Trial:
         """Any of an LLM's knobs may change its kernels, and with them its greedy text."""
@@ -150,7 +157,7 @@ class Lab:
             except ConfigFailed as error:
                 raise ConfigFailed(error.failure, f"{name}: {error}") from None
 
-    def _warm_up(self, rig: Rig, trial: Trial) -> tuple[Trial, float]:
+    def _warm_up(self, rig: Rig, trial: Trial) -> tuple[Trial, calibration.Ramp]:
         self.announce("warming up")
         idle = calibration.idle(rig)
         trial = trial.but(
@@ -164,9 +171,10 @@ class Lab:
             takes = " takes" if bound.measure == "latency" else f"'s {bound.measure} is"
             words = f"it meets the target at no rate: a lone request{takes} {ms:.3g} ms"
             trial = trial.but(missed_ms={bound.key: round(ms, 3)})
-            return trial.failed("target", words).but(limit_rps=0.0, limited_by="target"), 0.0
-        timing, reached_rps = calibration.loaded(rig, idle.timing)
-        return trial.but(timing=timing), reached_rps
+            trial = trial.failed("target", words).but(limit_rps=0.0, limited_by="target")
+            return trial, calibration.Ramp(0.0, False)
+        timing, reached = calibration.loaded(rig, idle.timing)
+        return trial.but(timing=timing, setup_s=round(rig.load_s + rig.warmup_s, 2)), reached
 
     def _check_batching(self, rig: Rig, trial: Trial) -> Trial:
         if trial.config.most_merged == 1 or trial.config.continuous_batching:
@@ -180,14 +188,18 @@ class Lab:
         words = _over_the_bar(trial.quality, check)
         return trial.failed("batching", f"in batches of up to {check.largest_batch}, {words}")
 
-    def _find_limit(self, rig: Rig, trial: Trial, reached_rps: float, bar_rps: float) -> Trial:
+    def _find_limit(
+        self, rig: Rig, trial: Trial, reached: calibration.Ramp, bar_rps: float
+    ) -> Trial:
         assert trial.timing is not None
         prober, target = Prober(rig, trial.timing), self.study.goal
         own = prober.predicted_limit() if rig.simulated else None
         most_s = max(2.0, self.study.budget.minutes * 60 * PROBE_SHARE)
-        rate: float | None = UNSIMULATED_START * reached_rps
+        rate: float | None = UNSIMULATED_START * reached.rps
         if own is not None:
-            rate = min(own, reached_rps * RAMP_SHORTFALL) * AIM or reached_rps / 4
+            # A ramp has one process, and a probe may have more.
+            senders = rig.load.senders.most if reached.client_limited else 1
+            rate = min(own, reached.rps * RAMP_SHORTFALL * senders) * AIM or reached.rps / 4
         probes: list[Probe] = []
         while rate:
             self.announce(f"probing {rate:.4g} requests/s")
@@ -209,7 +221,7 @@ class Lab:
         return trial if trial.limit_rps else _never_met(trial, target)
 
     def _confirm_throughput(
-        self, rig: Rig, trial: Trial, others: Sequence[Trial], share_s: float
+        self, rig: Rig, trial: Trial, others: Sequence[Trial], share_s: float, hold_s: float
     ) -> Trial:
         assert trial.timing is not None
         self.announce("confirming on a fresh schedule")
@@ -220,7 +232,7 @@ class Lab:
             return widened(target.headroom, drift([probes, *(other.probes for other in others)]))
 
         made, passed = confirm(
-            prober, trial.probes, target, headroom, seed, share_s, self.seconds_left
+            prober, trial.probes, target, headroom, seed, share_s, self.seconds_left, hold_s
         )
         trial = _with_probes(trial, made)
         if passed is None:

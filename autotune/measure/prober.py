@@ -32,7 +32,8 @@ class Prober:
         probe, times = rig.probe(rate, requests, seed, purpose, rule)
         if not rig.simulated:
             return probe
-        if not self.timing.contention:  # otherwise these times include waits for the device
+        # Otherwise the batches' times include waits for the device.
+        if not (self.timing.contention or rig.config.overlaps_batches):
             ran = rig.batches()
             (last_rps, before), self._last = self._last, (rate, ran)
             # With several instances, a change of load alone can change how long a batch takes.

@@ -7,7 +7,9 @@ from autotune.study.target import Target
 
 FEWEST_USEFUL = 20
 FEWEST_BRIEF = 120
-MOST_WANTED = 50_000
+# A probe grows past its least duration, to span a long target, only up to this many requests.
+MOST_FOR_SPAN = 50_000
+MOST_REQUESTS = 5_000_000  # what the generator may hold in memory
 # A search probe is hopeless once its misses are this many times what the target allows.
 HOPELESS = 8
 # A confirmation that has not proved the target may go on to this multiple, within this time.
@@ -26,7 +28,8 @@ def fewest_to_prove(target: Target) -> int:
 
 def _spanning(rate: float, target: Target, seconds: float, targets: int) -> float:
     # Misses come in bursts that last some multiple of the target, so a probe spans many of those.
-    return min(rate * max(seconds, targets * target.longest_ms / 1e3), MOST_WANTED)
+    spanning = min(rate * targets * target.longest_ms / 1e3, MOST_FOR_SPAN)
+    return min(max(rate * seconds, spanning), MOST_REQUESTS)
 
 
 def search_requests(rate: float, target: Target, most_s: float, brief: bool = False) -> int:
@@ -39,19 +42,20 @@ def search_requests(rate: float, target: Target, most_s: float, brief: bool = Fa
 
 
 def confirm_looks(
-    rate: float, target: Target, share_s: float, most_s: float, cycle: int = 0
+    rate: float, target: Target, share_s: float, most_s: float, least: int = 0
 ) -> list[int]:
     """The counts at which a confirmation may pass, the last being its end.
 
-    Within `share_s`; or within `most_s`, if it takes that to prove the percentile at all.
+    They are within `share_s`; or within `most_s`, if it takes that to prove the percentile at all.
+    The first is `least` or more, where `share_s` allows.
     """
     fewest = fewest_to_prove(target)
-    wanted = max(fewest, cycle, _spanning(rate, target, 5, 50))
+    wanted = max(fewest, least, _spanning(rate, target, 5, 50))
     first = max(FEWEST_USEFUL, min(fewest, rate * most_s), min(wanted, rate * share_s))
     last = max(first, rate * min(share_s, EXTENDED_S))
     # As it sends, the generator sees only one kind of bound, and cannot pass the others early.
     multiples = LOOKS if target.is_plain or len(target.bounds) == 1 else LOOKS[1:2]
-    return sorted({round(min(first * multiple, last)) for multiple in multiples})
+    return sorted({round(min(first * multiple, last, MOST_REQUESTS)) for multiple in multiples})
 
 
 def search_rule(requests: int, target: Target) -> Sequential:

@@ -29,6 +29,13 @@ BY_SUFFIX = {
 }
 UNCAST = "as_saved"
 RUNNER_PARAMETERS = ("runner_backend", "runner_precision", "runner_threads")
+# Triton takes these options of the CUDA provider from `parameters`, or else from its own defaults.
+CUDA_PARAMETERS = (
+    "arena_extend_strategy",
+    "cudnn_conv_algo_search",
+    "do_copy_in_default_stream",
+    "gpu_mem_limit",
+)
 
 
 def named_backend(config: ModelConfig) -> str:
@@ -39,6 +46,11 @@ def accelerator(config: ModelConfig, name: str) -> dict[str, str] | None:
     """The parameters of one of ONNX Runtime's GPU providers, if the config asks for it."""
     asked = config.optimization.execution_accelerators.gpu_execution_accelerator
     return next((dict(entry.parameters) for entry in asked if entry.name == name), None)
+
+
+def overwritten_cuda_options(config: ModelConfig) -> list[str]:
+    """List the options of the config's cuda accelerator that have no effect there."""
+    return [name for name in CUDA_PARAMETERS if name in (accelerator(config, "cuda") or {})]
 
 
 def served_as(
@@ -100,7 +112,11 @@ def _set_provider(
         return
     options: dict[str, Any] = accelerator(given, variant.provider) or {}
     if variant.provider == "cuda":
-        options["use_tf32"] = "0" if variant.precision == "fp32" else "1"
+        options.pop("use_tf32", None)
+        if variant.precision == "fp32":
+            options["use_tf32"] = "0"
+        if not options:  # it is the default provider, and an older Triton refuses its name
+            return
     else:
         # The precision is in the graph as well, which is where TensorRT 11 takes it from.
         options["precision_mode"] = str(variant.precision).upper().replace("TF32", "FP32")

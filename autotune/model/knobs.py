@@ -10,6 +10,7 @@ from autotune.model.fields import set_field
 from autotune.model.pbtxt import Group, ModelConfig
 from autotune.study.words import Config
 
+MOST_GRAPHED_BATCH = 32  # in a larger one, launching its kernels is little of a batch's time
 THREADS = {
     "onnxruntime": "intra_op_thread_count",
     "openvino": "INFERENCE_NUM_THREADS",
@@ -39,6 +40,17 @@ def render(given: ModelConfig, config: Config) -> str:
     if config.cuda_graphs is not None:
         tuned.optimization.cuda.graphs = config.cuda_graphs
     specs = tuned.optimization.cuda.graph_spec
+    if (
+        config.cuda_graphs
+        and config.batch_rows > 1
+        and not (specs or given.optimization.cuda.graphs)
+    ):
+        # Beside a batcher Triton would capture only sizes 1 and the largest, and a graph serves
+        # its own size alone.
+        largest = config.max_batch_size
+        preferred = tuned.dynamic_batching.preferred_batch_size
+        for size in sorted({*range(1, min(largest, MOST_GRAPHED_BATCH) + 1), *preferred, largest}):
+            specs.add(batch_size=size)
     for index in reversed(range(len(specs))):
         if specs[index].batch_size > config.max_batch_size:
             del specs[index]

@@ -68,8 +68,8 @@ def asks_for_gpu(group: Any) -> bool:
 
 
 def instance_count(config: ModelConfig, on_gpu: bool = False) -> int:
-    """On one device. On the CPU, Triton gives its ONNX Runtime backend two unless told."""
-    default = 2 if config.backend == "onnxruntime" and not on_gpu else 1
+    """On one device. On the CPU, Triton gives two backends two instances unless told."""
+    default = 2 if config.backend in ("onnxruntime", "tensorflow") and not on_gpu else 1
     groups = [g for g in config.instance_group if not (on_gpu and g.kind == Group.KIND_CPU)]
     counts = (
         sum(group.count or default for group in groups if gpu in (group.gpus or [gpu]))

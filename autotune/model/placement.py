@@ -8,6 +8,8 @@ from autotune.model.source import Model
 from autotune.study.site import Site
 from autotune.study.words import Config, Variant
 
+# Left to itself, PyTorch has cuDNN compute fp32 convolutions in tf32, and nothing else.
+TF32_CONVOLUTIONS = "cudnn"
 CUDA_BUILDS = {
     "onnxruntime": "pip uninstall onnxruntime; then, " + install_command("embedded-gpu"),
     "pytorch": "install a CUDA build of torch",
@@ -67,6 +69,8 @@ def as_given(model: Model, site: Site, place: str = "model", prefer_cpu: bool = 
     )
     if on_gpu and model.graph:
         variant = _with_provider(variant, model, site)
+    if on_gpu and model.convolves and model.precision == "fp32" and site.gpu and site.gpu.has_tf32:
+        variant = variant.but(provider=TF32_CONVOLUTIONS, precision="tf32")
     sequenced = config.HasField("sequence_batching")
     threaded = model.convertible and not on_gpu
     return Config(

@@ -18,6 +18,7 @@ from autotune.study.words import digest
 
 KINDS = "give an .onnx or .plan file, hf://ORG/REPO/FILE.onnx, or a Triton model folder"
 EXPORT_FILES = ("config.pbtxt", "autotune-manifest.json")
+DEFAULT_MAX_BATCH_SIZE = 4  # Triton's, for an ONNX model that can batch and states no limit
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class Model:
     files: dict[str, Path]  # by path in the model folder, config.pbtxt apart
     graph: Graph | None = None  # of an ONNX model
     torch: str | None = None  # the kind of a PyTorch model: script, exported or compiled
+    convolves: bool = False  # a PyTorch model has convolutions
+    has_default_batch: bool = False  # its max_batch_size is Triton's default, and not its own
+    is_given_a_batcher: bool = False  # the server adds a dynamic batcher whenever it has none
     notes: tuple[str, ...] = ()
     given_precision: str | None = None
     generative: bool = False  # an LLM: its requests are prompts, whatever its server's tensors
@@ -96,6 +100,16 @@ class Model:
     def precision(self) -> str | None:
         return self.graph.precision if self.graph else self.given_precision
 
+    @property
+    def server_may_complete(self) -> bool:
+        """Whether only a server can tell what its backend would add to the config."""
+        if not (self.config.input and self.config.output):
+            return True
+        if self.backend == "python":
+            code = (path.read_bytes() for path in self.files.values() if path.suffix == ".py")
+            return any(b"auto_complete_config" in text for text in code)
+        return self.backend not in ("ensemble", "onnxruntime", "pytorch")
+
     @cached_property
     def hash(self) -> str:
         return digest(hashes(self.files))
@@ -107,10 +121,21 @@ class Model:
         for name in ("input", "output"):
             config.ClearField(name)
             getattr(config, name).extend(getattr(served, name))
-        if served.HasField("dynamic_batching"):
+        if served.HasField("dynamic_batching") and not config.HasField("sequence_batching"):
             config.dynamic_batching.SetInParent()
         if served.model_transaction_policy.decoupled:
             config.model_transaction_policy.decoupled = True
+        added = config.HasField("dynamic_batching") and not self.config.HasField("dynamic_batching")
+        return replace(self, config=config, is_given_a_batcher=added)
+
+    def with_default_batch(self, size: int) -> "Model":
+        """Return it as a server that was started with that default-max-batch-size completes it."""
+        if not self.has_default_batch:
+            return self
+        config = pbtxt.copy(self.config)
+        config.max_batch_size = max(1, size)  # 0 and 1 alike run each request by itself
+        if size <= 1 and not config.dynamic_batching.ByteSize():
+            config.ClearField("dynamic_batching")
         return replace(self, config=config)
 
 
@@ -141,7 +166,7 @@ def open_model(
         elif backend == "pytorch" and like:
             config = _plain_config(path.stem, backend)
             model = _with_torch(Model(source, path, None, 1, config, {}), path)
-            model = model.completed(like.config)
+            model = replace(model.completed(like.config), is_given_a_batcher=False)
         elif backend == "pytorch":
             fix = f"put it in a folder as 1/model{path.suffix}, with a config.pbtxt that does"
             raise BadInput(place, "a PyTorch file does not declare its inputs and outputs", fix)
@@ -162,7 +187,6 @@ def safe_name(name: str) -> str:
 def _plain_config(name: str, backend: str) -> pbtxt.ModelConfig:
     config = pbtxt.empty()
     config.name, config.backend = safe_name(name), backend
-    config.instance_group.add(count=1)
     return config
 
 
@@ -173,9 +197,9 @@ def _onnx_files(path: Path, graph: Graph, version: int) -> dict[str, Path]:
 
 def _from_onnx(source: str, path: Path, name: str, revision: str | None) -> Model:
     graph, config = read_graph(path), _plain_config(name, "onnxruntime")
-    config.max_batch_size = int(graph.batchable)
-    _declare_tensors(config, graph)
-    return Model(source, path, revision, 1, config, _onnx_files(path, graph, 1), graph)
+    return _auto_completed(
+        Model(source, path, revision, 1, config, _onnx_files(path, graph, 1), graph)
+    )
 
 
 def _declare_tensors(config: pbtxt.ModelConfig, graph: Graph) -> None:
@@ -205,8 +229,8 @@ def _from_folder(source: str, folder: Path, pinned: int | None) -> Model:
     if config.backend == "onnxruntime" and plain:
         path = _main_file(config, home, "model.onnx")
         graph = read_graph(path)
-        _auto_complete(config, graph)
-        model = replace(model, files=shared | _onnx_files(path, graph, version), graph=graph)
+        files = shared | _onnx_files(path, graph, version)
+        model = _auto_completed(replace(model, files=files, graph=graph))
     elif config.backend == "pytorch" and plain and not config.runtime.endswith(".py"):
         model = _with_torch(model, _main_file(config, home, "model.pt", "model.pt2"))
         if not config.input or not config.output:
@@ -246,22 +270,37 @@ def _main_file(config: pbtxt.ModelConfig, home: Path, *usual: str) -> Path:
 
 
 def _with_torch(model: Model, path: Path) -> Model:
-    kind, precision = read_archive(path)
-    if kind == "compiled":
+    archive = read_archive(path)
+    if archive.kind == "compiled":
         model.config.platform = "torch_aoti"
-    name = f"{model.version}/model.{'pt' if kind == 'script' else 'pt2'}"
-    return replace(model, files=model.files | {name: path}, torch=kind, given_precision=precision)
+    name = f"{model.version}/model.{'pt' if archive.kind == 'script' else 'pt2'}"
+    return replace(
+        model,
+        files=model.files | {name: path},
+        torch=archive.kind,
+        given_precision=archive.precision,
+        convolves=archive.convolves,
+    )
 
 
-def _auto_complete(config: pbtxt.ModelConfig, graph: Graph) -> None:
-    """As Triton's ONNX Runtime backend does, when inputs or outputs are not declared."""
+def _auto_completed(model: Model) -> Model:
+    """Fill in the model's config as Triton's ONNX Runtime backend does when its inputs or its
+    outputs are not declared. The runner needs this too, so no server is asked."""
+    config, graph = model.config, model.graph
+    assert graph is not None
     if config.input and config.output:
-        return
-    if graph.batchable and not (config.max_batch_size or config.input or config.output):
-        config.max_batch_size = 4
-    if config.max_batch_size > 1:
+        return model
+    # Triton would fail a tensor that is declared with its batch axis. We serve it unbatched.
+    ranks = {tensor.name: len(tensor.shape) for tensor in (*graph.inputs, *graph.outputs)}
+    declared = (*config.input, *config.output)
+    has_axis = any(len(t.dims) == ranks.get(t.name) and not t.HasField("reshape") for t in declared)
+    by_default = graph.batchable and not (config.max_batch_size or has_axis)
+    if by_default:
+        config.max_batch_size = DEFAULT_MAX_BATCH_SIZE
+    if graph.batchable and config.max_batch_size > 1:
         config.dynamic_batching.SetInParent()
     _declare_tensors(config, graph)
+    return replace(model, has_default_batch=by_default)
 
 
 def _check_tensors(config: pbtxt.ModelConfig, place: Path, graph: Graph | None) -> None:

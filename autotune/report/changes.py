@@ -38,9 +38,20 @@ def comparison_facts(found: Comparison) -> dict[str, str]:
         "winner": f"{now}, as before" if now == before else f"{now}\nwas {before}",
         "new on the front": "\n".join(str(trial.config) for trial in found.joined),
         "off the front": "\n".join(str(trial.config) for trial in found.left),
-        "conditions": change_words(found.changes, "\n") or "the same",
+        "baseline": _baseline_words(found),
+        "conditions": change_words([c for c in found.changes if c.key != "baseline"], "\n")
+        or "the same",
     }
     return {name: words for name, words in rows.items() if words}
+
+
+def _baseline_words(found: Comparison) -> str:
+    """Say that the runs' baselines differ; or nothing, where they do not."""
+    for change in found.changes:
+        if change.key == "baseline":
+            words = "it differs, so the gains of the two runs cannot be compared"
+            return f"{words}: {change.now}\nwas {change.before}"
+    return ""
 
 
 def change_words(changes: Sequence[Change], between: str = "; ") -> str:
@@ -71,4 +82,6 @@ def night_facts(night: Night) -> dict[str, str]:
         rows |= {name: _measured(trial) for name, trial in trials.items() if trial}
     if found := night.comparison:
         rows[f"since run {found.against.run}"] = OUTCOMES[found.outcome]
+        if words := _baseline_words(found):
+            rows[f"baseline since run {found.against.run}"] = words
     return rows | ({"path": night.path} if night.path else {})

@@ -171,6 +171,7 @@ def gpu_words(use: GpuUse) -> str:
     parts = {
         "{} MB at peak": use.peak_memory_mb,
         "{}% busy": use.utilization and use.utilization * 100,
+        "{} MHz": use.sm_clock_mhz,
         "{} W": use.power_w,
         "{} J per request": use.joules_per_request,
         "{} other process(es)": use.other_processes or None,

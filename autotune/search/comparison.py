@@ -81,7 +81,7 @@ def changed_conditions(now: Conditions, before: Conditions) -> list[Change]:
 
 
 def changes_between(now: Run, before: Run) -> list[Change]:
-    """Of the conditions, and of the rules by which a winner is chosen."""
+    """List what changed in the conditions, the baseline, and the rules that choose a winner."""
     ours, theirs = _rules(now), _rules(before)
     return changed_conditions(now.conditions, before.conditions) + [
         Change(key=key, before=theirs.get(key), now=ours.get(key), comparable=True)
@@ -94,7 +94,8 @@ def _rules(run: Run) -> dict[str, Any]:
     bar = (run.spec.get("quality") or {}).get("max_drop")
     shown = bar and (f"{bar['amount'] * 100:g}%" if bar["relative"] else bar["amount"])
     limits = _flat(run.spec.get("constraints") or {}, "constraints.")
-    return {"pick": run.pick, "quality.max_drop": shown, **dict(limits)}
+    baseline = run.baseline and str(run.baseline.config)
+    return {"baseline": baseline, "pick": run.pick, "quality.max_drop": shown, **dict(limits)}
 
 
 def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,7 @@
 """The values that one variant's knobs may take, and the config that each choice of them gives."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autotune.study.space import Knobs
@@ -35,6 +35,13 @@ class Menu:
     @property
     def batch_sizes(self) -> list[int]:
         return [size or self.given.max_batch_size for size in self.knobs["max_batch_size"]]
+
+    def up_to(self, most_batch: int | None) -> "Menu":
+        """Return it without the batch sizes above that one."""
+        if most_batch is None:
+            return self
+        sizes = tuple(size for size in self.batch_sizes if size <= most_batch)
+        return replace(self, knobs=self.knobs | {"max_batch_size": sizes})
 
     def config(self, knobs: Sequence[int | None], settings: Mapping[str, Any]) -> Config:
         """Choices that would serve alike give one and the same config. A setting that is not

@@ -1,8 +1,8 @@
 """The configs that a run may try."""
 
 import itertools
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from autotune.search.menu import Menu
@@ -26,9 +26,6 @@ class Space:
     @property
     def variants(self) -> tuple[Variant, ...]:
         return tuple(self.menus)
-
-    def only(self, variants: Container[Variant]) -> "Space":
-        return replace(self, menus={v: menu for v, menu in self.menus.items() if v in variants})
 
     def _menu(self, config: Config) -> Menu:
         """The baseline's variant need not be in the space."""

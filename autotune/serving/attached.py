@@ -22,7 +22,8 @@ from autotune.serving.guest import SPEC_VARIABLE, Guest
 from autotune.serving.process import Guarded, scratch_folder
 from autotune.serving.remote import reach
 from autotune.serving.server import ConfigFailed, Files, Folder, Totals
-from autotune.serving.triton import Control, check_on_gpu, wire_for
+from autotune.serving.timeouts import LoadTimeouts
+from autotune.serving.triton import Control, check_on_gpu, triton_release, wire_for
 from autotune.study.site import Gpu, Site
 from autotune.study.spec import StudyFile
 
@@ -36,6 +37,7 @@ class AttachedDeployment:
     address: tuple[str, int]
     meter: Meter | None
     cold_start_s: float | None
+    patience_s: float
     _totals: Callable[[], Totals]
     wire: Wire | None = None
 
@@ -61,6 +63,7 @@ class AttachedServer:
         self._place = file.place("server.url")
         remote = self._remote = reach(self._spec, file.place("server"))
         self._guest = Guest(remote, f"autotune_{uuid.uuid4().hex[:12]}", self._spec.load_timeout_s)
+        self._timeouts = LoadTimeouts(self._spec.load_timeout_s)
         self.expect(None)
         self._traffic = self._others_requests(BadInput)
         self._check_explicit()
@@ -97,7 +100,8 @@ class AttachedServer:
 
     @cached_property
     def site(self) -> Site:
-        return Site(0, backends=self._backends(), gpu=self._gpu(), own_python=False)
+        release = triton_release(self.software["triton"])
+        return Site(0, backends=self._backends(), gpu=self._gpu(), own_python=False, triton=release)
 
     @contextlib.contextmanager
     def deploy(
@@ -114,19 +118,26 @@ class AttachedServer:
         if on_gpu:
             read = self._card.read if self._card else lambda: Reading(time.monotonic())
             meter = Meter(read, Reading(time.monotonic(), used_mb=0), every_s=SCRAPE_EVERY_S)
+        patience_s = self._patience_s(config)
         with self._visiting():
             began = time.monotonic()
-            self._guest.load(config, _contents(files))
-            self._control.prove(config, request, self._spec.load_timeout_s)
+            self._guest.load(config, _contents(files), patience_s)
+            self._control.prove(config, request, patience_s)
             cold_start_s = round(time.monotonic() - began, 3)
             if meter:
                 check_on_gpu(config, meter, 0, METRICS_LAG_S)
-            yield AttachedDeployment(self._control.inference, meter, cold_start_s, self._totals)
+            address = self._control.inference
+            yield AttachedDeployment(address, meter, cold_start_s, patience_s, self._totals)
 
     def complete(self, config: pbtxt.ModelConfig, files: Files) -> pbtxt.ModelConfig:
+        config = for_measuring(pbtxt.text(config), self._gpu_number)
         with self._visiting():
-            self._guest.load(for_measuring(pbtxt.text(config), self._gpu_number), _contents(files))
+            self._guest.load(config, _contents(files), self._patience_s(config))
             return self._control.effective()
+
+    def _patience_s(self, config: pbtxt.ModelConfig) -> float:
+        """Give each load a first load's time, since an upload's speed says little of the next."""
+        return self._timeouts.seconds(None, [config], self.site.gpu is not None)
 
     @contextlib.contextmanager
     def _visiting(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ import psutil
 
 from autotune.errors import AutotuneError, BadInput
 from autotune.hardware.nvml import Card
-from autotune.serving.launched import LOOPBACK, START_TIMEOUT_S, LaunchedServer, Start
+from autotune.serving.launched import LOOPBACK, LaunchedServer, Start
 from autotune.serving.process import NO_TELEMETRY, Guarded, scratch_folder
 from autotune.serving.trtexec import USUAL_PLACE, find_trtexec
 from autotune.study.spec import StudyFile
@@ -42,8 +42,10 @@ def _ask(*arguments: str) -> str:
         )
     except FileNotFoundError:
         raise DockerFailed("Docker is not installed") from None
-    except (OSError, subprocess.TimeoutExpired):
-        raise DockerFailed("Docker does not answer") from None
+    except OSError as error:
+        raise DockerFailed(f"Docker cannot be run: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise DockerFailed(f"Docker did not answer in {ANSWER_TIMEOUT_S} s") from None
     if done.returncode:
         raise DockerFailed(" ".join(done.stderr.split())[:300])
     return done.stdout.strip()
@@ -92,7 +94,11 @@ class DockerServer(LaunchedServer):
     def _names(self) -> frozenset[str]:
         listing = ["/opt/tritonserver/backends"]
         with self._run(scratch_folder(), ["--entrypoint=ls"], listing) as process:
-            if process.exit_code(START_TIMEOUT_S) != 0:
+            code = process.exit_code(self._start_timeout_s)
+            if code is None:
+                cause = f"a container of it did not run in {self._start_timeout_s:g} s"
+                raise AutotuneError(self.place, cause, "raise server.load_timeout_s")
+            if code:
                 cause = f"its backends cannot be listed: {' '.join(process.output()[-2:])}"
                 raise AutotuneError(self.place, cause, "name an image of Triton")
             return frozenset(line for line in process.output() if " " not in line)

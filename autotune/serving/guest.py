@@ -37,7 +37,7 @@ class Guest:
         self._remote, self.name, self._patience_s = remote, name, patience_s
         self._control = Control(remote.http, name, HTTP, remote.http.address)
 
-    def load(self, config: pbtxt.ModelConfig, files: Mapping[str, bytes]) -> None:
+    def load(self, config: pbtxt.ModelConfig, files: Mapping[str, bytes], timeout_s: float) -> None:
         """The name must be free: new bytes under an unchanged config would be ignored. They go as
         version 1, so that one good load can mend what any failed one has left."""
         config.name = self.name
@@ -45,10 +45,10 @@ class Guest:
         text = json_format.MessageToJson(config, preserving_proto_field_name=True)
         named = {"file:" + re.sub(r"^\d+/", "1/", path): data for path, data in files.items()}
         if sum(map(len, files.values())) > MOST_HTTP_BYTES:
-            self._load_over_grpc(text, named)
+            self._load_over_grpc(text, named, timeout_s)
             return
         encoded = {path: base64.b64encode(data).decode() for path, data in named.items()}
-        self._control.load(self._patience_s, {"config": text} | encoded)
+        self._control.load(timeout_s, {"config": text} | encoded)
 
     def has_backend(self, backend: str) -> bool:
         """No call lists a server's backends, so this has it load a model that does nothing."""
@@ -98,9 +98,10 @@ class Guest:
         return True
 
     def _load_nothing(self, backend: str) -> None:
-        self.load(pbtxt.parse(f'backend: "{backend}" {NOTHING_CONFIG}'), NOTHING)
+        config = pbtxt.parse(f'backend: "{backend}" {NOTHING_CONFIG}')
+        self.load(config, NOTHING, self._patience_s)
 
-    def _load_over_grpc(self, config: str, files: dict[str, bytes]) -> None:
+    def _load_over_grpc(self, config: str, files: dict[str, bytes], timeout_s: float) -> None:
         from tritonclient import grpc
         from tritonclient.utils import InferenceServerException
 
@@ -123,11 +124,12 @@ class Guest:
         headers = {name.lower(): value for name, value in access.headers}
         try:
             with client:
-                client.load_model(self.name, headers, config, files, self._patience_s)
+                client.load_model(self.name, headers, config, files, timeout_s)
         except InferenceServerException as error:
-            late = "DEADLINE_EXCEEDED" in str(error.status())
-            words = access.scrubbed(str(error.message()))
-            raise ConfigFailed("hang" if late else "load", words) from None
+            if "DEADLINE_EXCEEDED" in str(error.status()):
+                words = f"the server did not load it in {timeout_s:g} s"
+                raise ConfigFailed("hang", words) from None
+            raise ConfigFailed("load", access.scrubbed(str(error.message()))) from None
 
 
 if __name__ == "__main__":

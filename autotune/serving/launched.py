@@ -5,7 +5,6 @@ what a backend sets once for each process, and recovers from any crash or hang i
 Only the number of instances changes in place.
 """
 
-import math
 import re
 import socket
 import time
@@ -30,15 +29,22 @@ from autotune.model.knobs import for_measuring, is_rate_limited
 from autotune.model.source import Model
 from autotune.serving.process import Guarded, ending, scratch_folder
 from autotune.serving.server import ConfigFailed, Files, Folder, Totals
-from autotune.serving.triton import Control, Endpoint, check_effective, check_on_gpu, wire_for
+from autotune.serving.timeouts import LoadTimeouts
+from autotune.serving.triton import (
+    Control,
+    Endpoint,
+    check_effective,
+    check_on_gpu,
+    triton_release,
+    wire_for,
+)
 from autotune.study.server import ServerSpec
 from autotune.study.site import Site
 from autotune.variants.backend import Trtexec
 
 LOOPBACK = "127.0.0.1"
-START_TIMEOUT_S = 120
+START_TIMEOUT_S = 120  # or server.load_timeout_s, if that is longer
 PORT_TRIES = 5
-LEAST_LOAD_TIMEOUT_S = 20
 REMOVAL_S = 1.2  # what Triton takes to remove a Python instance
 
 
@@ -71,21 +77,22 @@ class LaunchedDeployment:
         family: Callable[[], list[psutil.Process]],
         control: Control,
         repository: Path,
+        timeout_s: Callable[[Sequence[pbtxt.ModelConfig]], float],
     ) -> None:
         self.address, self.control, self._members = control.inference, control, list[Control]()
         self.wire: Wire | None = None
         self.meter: Meter | None = None
         self.cold_start_s: float | None = None
         self.family, self.repository, self._process = family, repository, process
-        self._instances, self._patience_s = 0, 0.0
+        self._instances, self._timeout_s, self.patience_s = 0, timeout_s, 0.0
 
     def load(
         self,
         config: pbtxt.ModelConfig,
         request: bytes | None,
-        patience_s: float,
         members: Sequence[pbtxt.ModelConfig] = (),
     ) -> None:
+        patience_s = self.patience_s = self._timeout_s([*members, config])
         self._members = [replace(self.control, name=member.name) for member in members]
         models = [*zip(self._members, members, strict=True), (self.control, config)]
         for control, own in models:
@@ -104,7 +111,7 @@ class LaunchedDeployment:
             words = "; ".join(filter(None, (str(error).strip(), logged)))
             raise type(error)(error.failure, words.replace(f"{self.repository}/", "")) from None
         self.cold_start_s = None if self._instances else round(time.monotonic() - began, 3)
-        self._instances, self._patience_s = pbtxt.instance_count(config), patience_s
+        self._instances = pbtxt.instance_count(config)
         placed = [own for _, own in models if any(map(pbtxt.asks_for_gpu, own.instance_group))]
         if self.meter and len({own.backend for own in placed}) <= 1:
             check_on_gpu([*placed, config][0], self.meter, before_mb)
@@ -122,7 +129,7 @@ class LaunchedDeployment:
             return False
         if removed * REMOVAL_S > (self.cold_start_s or 0):
             return False
-        self.load(config, request, self._patience_s)
+        self.load(config, request)
         return True
 
     def memory_mb(self) -> float | None:
@@ -146,9 +153,9 @@ class LaunchedServer(ABC):
 
     def __init__(self, spec: ServerSpec, card: Card | None = None) -> None:
         self.wire, self.card = wire_for(spec.protocol), card
-        self._protocol, self._load_timeout_s = spec.protocol, spec.load_timeout_s
-        self._backend_config = spec.backend_config
-        self._slowest_load_s: dict[tuple[Path, ...], float] = {}
+        self._protocol, self._backend_config = spec.protocol, spec.backend_config
+        self._timeouts = LoadTimeouts(spec.load_timeout_s)
+        self._start_timeout_s = max(START_TIMEOUT_S, spec.load_timeout_s)
 
     @abstractmethod
     def _start(self, start: Start) -> Guarded: ...
@@ -166,12 +173,15 @@ class LaunchedServer(ABC):
     @cached_property
     def site(self) -> Site:
         host, trtexec = read_host(), self.trtexec
+        offers = self._offers()
+        has_providers = self.card and "onnxruntime" in offers.get("backends", ())
         return Site(
             host.cores,
             host.half_precisions,
             gpu=self.card.gpu if self.card else None,
             tensorrt=trtexec.version if trtexec else None,
-            **self._offers(),
+            triton=triton_release(self.software["triton"]) if has_providers else None,
+            **offers,
         )
 
     @property
@@ -180,7 +190,7 @@ class LaunchedServer(ABC):
 
     @cached_property
     def software(self) -> dict[str, str]:
-        with self._started("none", {}, on_gpu=self.card is not None) as deployment:
+        with self._started("none", {}, on_gpu=False) as deployment:
             triton = str(deployment.control.endpoint.metadata().get("version"))
         engines = {"tensorrt": self.trtexec.version} if self.trtexec else {}
         return {"server": self.launch, "triton": triton} | engines
@@ -200,9 +210,6 @@ class LaunchedServer(ABC):
         cache_bytes: int = 0,
     ) -> Iterator[LaunchedDeployment]:
         variant = (*files.values(), *(file for m in members for file in m.files.values()))
-        slowest = self._slowest_load_s.get(variant, 0)
-        # Once a variant has loaded, a config of it that takes twenty times as long has hung.
-        patience = round(max(LEAST_LOAD_TIMEOUT_S, 20 * slowest)) if slowest else math.inf
         config = for_measuring(config_pbtxt, cached=cache_bytes > 0)
         others = [for_measuring(member.config_pbtxt) for member in members]
         # Triton ignores a config's rate limiter without this.
@@ -211,37 +218,45 @@ class LaunchedServer(ABC):
             *["--rate-limit=execution_count"] * any(map(is_rate_limited, (config, *others))),
             *[f"--cache-config=local,size={cache_bytes}"] * (cache_bytes > 0),
         ]
-        with self._started(name, files, on_gpu, flags) as deployment:
+        with self._started(name, files, on_gpu, flags, variant) as deployment:
             for member in members:
                 self._lay_out(deployment.repository / member.name, member.files)
-            deployment.load(config, request, min(patience, self._load_timeout_s), others)
-            self._slowest_load_s[variant] = max(slowest, deployment.cold_start_s or 0)
+            deployment.load(config, request, others)
+            self._timeouts.record(variant, [*others, config], deployment.cold_start_s or 0)
             yield deployment
 
     def complete(self, config: pbtxt.ModelConfig, files: Files) -> pbtxt.ModelConfig:
         with self._started(config.name, files, self.card is not None) as started:
-            started.load(for_measuring(pbtxt.text(config)), None, self._load_timeout_s)
+            started.load(for_measuring(pbtxt.text(config)), None)
             return started.control.effective()
 
     @contextmanager
     def _started(
-        self, name: str, files: Files, on_gpu: bool, flags: Sequence[str] = ()
+        self,
+        name: str,
+        files: Files,
+        on_gpu: bool,
+        flags: Sequence[str] = (),
+        variant: tuple[Path, ...] = (),
     ) -> Iterator[LaunchedDeployment]:
         if on_gpu and self.card is None:
             raise ConfigFailed("load", "it was to run on a GPU, and the server has none")
         card = self.card if on_gpu else None
+        timeout_s = partial(self._timeouts.seconds, variant, on_gpu=on_gpu)
         for _ in range(PORT_TRIES):
             before, start = card and card.read(), self._new_start(card, flags)
             with self._start(start) as process:
                 endpoint = Endpoint((LOOPBACK, start.ports[0]))
-                if not _came_up(process, endpoint, start.identity):
+                if not _came_up(process, endpoint, start.identity, self._start_timeout_s):
                     words = " ".join(process.output()[-3:])
+                    if process.exit_code() is None:
+                        words = f"it had not answered after {self._start_timeout_s:g} s. {words}"
                     if re.search("already (in use|allocated)", " ".join(process.output())):
                         continue
                     break
                 control = Control(endpoint, name, self.wire, (LOOPBACK, start.ports[1]))
                 repository, family = start.scratch / "models", partial(self._family, process, start)
-                deployment = LaunchedDeployment(process, family, control, repository)
+                deployment = LaunchedDeployment(process, family, control, repository, timeout_s)
                 self._lay_out(repository / name, files)
                 if card and before:
                     deployment.meter = Meter(card.read, before, _ids(deployment.family))
@@ -282,9 +297,9 @@ def _ids(family: Callable[[], list[psutil.Process]]) -> Callable[[], set[int]]:
     return lambda: {process.pid for process in family()}
 
 
-def _came_up(process: Guarded, endpoint: Endpoint, identity: str) -> bool:
+def _came_up(process: Guarded, endpoint: Endpoint, identity: str, timeout_s: float) -> bool:
     """Another process may take the port first, so the answer must carry our id."""
-    deadline = time.monotonic() + START_TIMEOUT_S
+    deadline = time.monotonic() + timeout_s
     while process.exit_code(0.02) is None and time.monotonic() < deadline:
         if endpoint.metadata().get("name") == identity:
             return True

@@ -40,6 +40,7 @@ UNREADY = re.compile(r"HTTP (404|429|503)|cannot connect|cut off")
 class OpenAiDeployment:
     address: Address
     wire: Wire | None
+    patience_s: float
     processes: list[Guarded] = field(default_factory=list)
     meter: Meter | None = None
     cold_start_s: float | None = None
@@ -161,7 +162,8 @@ class StartedOpenAi(_OpenAi):
         read = partial(_read_all, cards)
         before, began = read() if cards else None, time.monotonic()
         addresses = [(LOOPBACK, port) for port in free_ports(launch.replicas)]
-        up, deadline = OpenAiDeployment(addresses[0], None), began + self._spec.load_timeout_s
+        up = OpenAiDeployment(addresses[0], None, self._spec.load_timeout_s)
+        deadline = began + up.patience_s
         for number, address in enumerate(addresses):
             own = cards[number * launch.gpus : (number + 1) * launch.gpus]
             up.processes += _replica(
@@ -217,8 +219,8 @@ class AttachedOpenAi(_OpenAi):
         members: Sequence[Folder] = (),
         cache_bytes: int = 0,
     ) -> Iterator[OpenAiDeployment]:
-        up = OpenAiDeployment(self._endpoint.address, None)
-        up.answer(self.wire, request, time.monotonic() + self._spec.load_timeout_s)
+        up = OpenAiDeployment(self._endpoint.address, None, self._spec.load_timeout_s)
+        up.answer(self.wire, request, time.monotonic() + up.patience_s)
         yield up
 
 

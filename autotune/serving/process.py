@@ -102,7 +102,7 @@ def run_command(command: Sequence[str], timeout_s: float, folder: Path) -> str |
     with Guarded(command, folder) as process:
         code = process.exit_code(timeout_s)
         if code is None:
-            return f"the build was stopped after {timeout_s:.0f} s, by budget.build_minutes"
+            return f"the build was stopped after {timeout_s:.0f} s: raise budget.build_minutes"
         if code > 0 and process.output():
             return process.output()[-1][:1000]
         return f"the build {ending(code)}" if code else None

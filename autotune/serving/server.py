@@ -61,6 +61,7 @@ class Deployment(Protocol):
     wire: Wire | None  # its own, where the server's does not know how to reach it
     meter: Meter | None  # None on the CPU
     cold_start_s: float | None  # None once it has been resized
+    patience_s: float  # how long it may take over a load, or a request that is not being timed
 
     def resize(self, config_pbtxt: str, request: bytes) -> bool:
         """Changes the number of instances in place, with the checks of `Server.deploy`. False,

@@ -1,6 +1,7 @@
 """Controls a running Triton over HTTP, however it was started and whatever carries the requests."""
 
 import json
+import re
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from autotune.serving.server import ConfigFailed, FellBack, RequestRefused, Tota
 from autotune.study.words import Failure
 
 CONTROL_TIMEOUT_S = 20.0
+CONNECT_TIMEOUT_S = 10.0
 PHASES = ("compute_input", "compute_infer", "compute_output")
 # A process that computes on a GPU has a context there, which takes well over this.
 LEAST_CONTEXT_MB = 32
@@ -47,7 +49,9 @@ class Endpoint:
             else urllib3.HTTPConnectionPool(host, port)
         )
         method, headers = "GET" if body is None else "POST", dict(access.headers)
-        url, limits = access.prefix + path, urllib3.Timeout(min(timeout_s, 10), read=timeout_s)
+        # urllib3 sends a body under the connect timeout, and a body may be a whole model.
+        connect_s = timeout_s if body else min(timeout_s, CONNECT_TIMEOUT_S)
+        url, limits = access.prefix + path, urllib3.Timeout(connect=connect_s, read=timeout_s)
         try:
             with pool:
                 answer = pool.request(
@@ -125,6 +129,12 @@ class Control:
             compute_ms(requests),
             int(requests.get("cache_hit", {}).get("count", 0)),
         )
+
+
+def triton_release(version: str) -> tuple[int, int] | None:
+    """Return the major and minor numbers of a version such as 2.73.0dev."""
+    match = re.match(r"(\d+)\.(\d+)", version)
+    return (int(match[1]), int(match[2])) if match else None
 
 
 def wire_for(protocol: str, access: Access = OPEN, model: Model | None = None) -> Wire:

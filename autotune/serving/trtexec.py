@@ -7,6 +7,7 @@ from pathlib import Path
 
 from autotune.serving.process import Guarded, ending, scratch_folder
 from autotune.variants.backend import Trtexec
+from autotune.variants.tensorrt_backend import OUT_OF_MEMORY
 
 USUAL_PLACE = Path("/usr/src/tensorrt/bin")
 HELP_TIMEOUT_S = 120
@@ -29,7 +30,7 @@ def find_trtexec(
         with start(flags, folder) as process:
             code = process.exit_code(timeout_s)
             if code is None:
-                yield f"trtexec was stopped after {timeout_s:.0f} s, by budget.build_minutes"
+                yield f"trtexec was stopped after {timeout_s:.0f} s: raise budget.build_minutes"
             else:
                 yield f"trtexec {ending(code)}: {_first_errors(process)}" if code else None
 
@@ -39,4 +40,5 @@ def find_trtexec(
 def _first_errors(process: Guarded) -> str:
     lines = process.output(whole=True)
     errors = [line.partition("[E] ")[2] for line in lines if "[E] " in line]
-    return "; ".join(errors[:2] or lines[-2:])[:1000]
+    causes = [error for error in errors if OUT_OF_MEMORY.search(error)][:1]
+    return "; ".join(dict.fromkeys([*causes, *errors[:2]] or lines[-2:]))[:1000]

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from autotune.study.values import File, Invalid, Positive, Section, listed, one_of
 
 LAUNCHES = ("embedded", "local", "docker", "attach")
+DEFAULT_LOAD_TIMEOUT_S = 300
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 SECRET_HEADER = re.compile(
     r"(?i)auth|cookie|credential|jwt|key|pass|secret|session|signature|token"
@@ -85,7 +86,7 @@ class ServerSpec(Section):
     launch: Annotated[str, one_of("auto", *LAUNCHES)] = "auto"
     protocol: Annotated[str, one_of("http", "grpc", "openai")] = "http"
     endpoint: Annotated[str, one_of("chat", "completions")] = "chat"
-    load_timeout_s: Annotated[Positive, Field(le=86_400)] = 300
+    load_timeout_s: Annotated[Positive, Field(le=86_400)] = DEFAULT_LOAD_TIMEOUT_S
     gpus: Annotated[tuple[str, ...] | None, BeforeValidator(_gpus)] = None
     price_per_hour: Positive | None = None
     backend_config: Annotated[tuple[BackendSetting, ...], BeforeValidator(listed)] = ()
@@ -109,6 +110,13 @@ class ServerSpec(Section):
     def implied(self) -> dict[str, str]:
         """Each launch mode that has a key of its own set, and that key."""
         return {m: key for m, keys in KEYS_OF.items() for key in keys[::-1] if getattr(self, key)}
+
+    @property
+    def onnx_default_batch(self) -> int | None:
+        """The default-max-batch-size that backend_config gives ONNX Runtime, if it gives one."""
+        pattern = r"onnxruntime,default-max-batch-size=([0-9]{1,4})"
+        found = (re.fullmatch(pattern, setting) for setting in reversed(self.backend_config))
+        return next((int(match[1]) for match in found if match), None)
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:

@@ -31,6 +31,7 @@ class Site:
     own_python: bool = True  # Python models run in this interpreter's environment
     cpu_only: frozenset[str] = frozenset()  # the runner's libraries that were built without CUDA
     tensorrt: str | None = None  # the version of the server's trtexec
+    triton: tuple[int, ...] | None = None  # its release, where a backend's options depend on it
     other_gpus: tuple[Gpu, ...] = ()  # of the same kind, for an LLM
 
     def runtime(self, backend: str) -> str:

@@ -175,6 +175,11 @@ class Budget(Section):
     trials: Count = 40
     build_minutes: Annotated[Positive, Field(le=10_000)] = 30
 
+    @property
+    def copy_s(self) -> float:
+        """The time for copying a model as it is, which even the smallest budget must allow."""
+        return max(3600, self.build_minutes * 60)
+
 
 def _printable(name: str) -> str:
     if not name.strip() or not name.replace("\u200d", "").isprintable() or len(name) > 200:

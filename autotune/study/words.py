@@ -27,6 +27,13 @@ SETTINGS = (
     "priority",
     *LLM_SETTINGS,
 )
+# The reasons for which a GPU protects itself by cutting its clocks. A power cap is not among
+# them, since it is how a healthy GPU runs at full load.
+SLOWDOWNS = {
+    "thermal": "under thermal slowdown",
+    "power brake": "under a power brake",
+    "hardware slowdown": "under hardware slowdown",
+}
 USUAL_SEQUENCES = 256  # about what an LLM server runs at once, unless it is told
 
 
@@ -50,7 +57,7 @@ class Variant(Record):
     backend: str
     runtime: Literal["runner", "native"] = "runner"
     device: str = "cpu"
-    provider: str | None = None  # ONNX Runtime's, on a GPU
+    provider: str | None = None  # ONNX Runtime's on a GPU, or the library that lowers PyTorch's
     precision: str | None = None  # unknown for a model that is tuned on its serving knobs alone
     quantization: str | None = None
     name: str | None = None  # of one that the user built
@@ -67,8 +74,14 @@ class Variant(Record):
 
     @property
     def always_batches(self) -> bool:
-        """Triton gives these backends a dynamic batcher unasked, wherever one can merge."""
-        return self.runtime == "native" and self.backend in ("tensorrt", "openvino")
+        """Whether Triton adds a dynamic batcher unasked, wherever one can merge."""
+        return self.backend == "tensorrt"
+
+    @property
+    def overlaps_batches(self) -> bool:
+        """Whether an instance takes its next batch before the last has ended. Under load, Triton's
+        statistics then count the wait for the earlier batch as part of the later one."""
+        return self.backend == "tensorrt"
 
 
 class Config(Variant):
@@ -121,6 +134,15 @@ class Config(Variant):
     @property
     def most_merged(self) -> int:
         return max(part.largest_batch for part in self.parts.values())
+
+    @property
+    def most_rows(self) -> int:
+        """The rows in the largest batch that any of its models may merge."""
+        return max(part.batch_rows for part in self.parts.values())
+
+    @property
+    def most_instances(self) -> int:
+        return max(part.instance_count for part in self.parts.values())
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -240,11 +262,15 @@ class GpuUse(Record):
     joules_per_request: float | None = None
     throttling: tuple[str, ...] | None = None
     other_processes: int | None = None
+    sm_clock_mhz: float | None = None
+    lowest_sm_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
 
     @property
     def disturbance(self) -> str | None:
-        if "thermal" in (self.throttling or ()):
-            return "under thermal slowdown"
+        for reason, words in SLOWDOWNS.items():
+            if reason in (self.throttling or ()):
+                return words
         return "beside another process on the GPU" if self.other_processes else None
 
 
@@ -422,6 +448,7 @@ class Trial(Observed):
     bottleneck: str | None = None  # the stage where requests queued longest, at its limit
     idle_latency_ms: float | None = None
     cold_start_s: float | None = None  # from the call to load it until its first answer
+    setup_s: float | None = None  # to start its server, load it and warm it up
     cost_per_million_requests: float | None = None
     cost_per_million_tokens: float | None = None  # of output
     burst: Burst | None = None  # for the winner alone

@@ -16,6 +16,10 @@ class Unbuildable(Exception):
     """The variant is left out. The message is the reason."""
 
 
+class OutOfMemory(Unbuildable):
+    """An engine's build ran out of the GPU's memory, and a smaller one might not."""
+
+
 @dataclass(frozen=True)
 class Backend:
     reads: str  # the backend whose models it can be given

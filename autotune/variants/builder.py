@@ -18,11 +18,11 @@ from autotune.model.files import sha256
 from autotune.model.source import Model
 from autotune.study.site import Site
 from autotune.study.words import Record, Variant, digest
-from autotune.variants.backend import Trtexec, Unbuildable
+from autotune.variants.backend import OutOfMemory, Trtexec, Unbuildable
 from autotune.variants.cache import Built, intact_files, keep, new_scratch, variant_folder
-from autotune.variants.catalogue import BACKENDS, is_converted
-from autotune.variants.profile import graph_shape
-from autotune.variants.tensorrt_backend import trtexec_flags
+from autotune.variants.catalogue import BACKENDS, is_converted, needs_strict_fp32
+from autotune.variants.profile import graph_shape, shape_profile
+from autotune.variants.tensorrt_backend import OUT_OF_MEMORY, trtexec_flags
 
 # Runs a command within a time limit in seconds, then removes a folder, however the caller ends.
 # Returns None on success, and otherwise what went wrong.
@@ -37,6 +37,7 @@ class BuildJob(Record):
     files: dict[str, Path]
     calibration: Path | None
     destination: Path
+    outputs: tuple[str, ...] = ()  # the graph's to keep, where it must lose the others
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,13 @@ class Builder:
             ["numpy", *([package] if package else [])] if package or not model.convertible else []
         )
         libraries = [*needs, *(["onnx", "onnxruntime"] if convert else [])]
+        outputs = _outputs_to_keep(model, variant)
         key = digest(
             {
                 "source": model.hash,
                 "variant": variant.model_dump(),
                 "as_given": as_given,
+                "outputs": outputs,
                 "recipe": [sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
                 "libraries": list(map(distribution, libraries)),
                 "calibration": None if rows is None else rows.hash,
@@ -85,6 +88,7 @@ class Builder:
                 files=model.files,
                 calibration=None if rows is None else _save(rows, model, scratch / "rows.npz"),
                 destination=self.cache / key,
+                outputs=outputs,
             )
             (scratch / "job.json").write_text(job.model_dump_json())
             worker = [sys.executable, "-P", "-m", "autotune.variants.worker"]
@@ -92,12 +96,37 @@ class Builder:
 
         files = self.cached(key, in_a_worker, deadline)
         uncast = bool(model.torch) and variant.precision == model.precision
+        uncast &= not needs_strict_fp32(model, variant, self.site)
         config = served_as(model.config, variant, as_given or uncast, profile)
         pins = self._pins(needs, variant) if config.backend == "python" else ()
         built = Built(key, variant_folder(self.cache, key), files, pins, config)
         if variant.backend == "tensorrt" and model.graph:
             return self._engine(built, variant, str(model.version), profile or {}, deadline)
         return built
+
+    def build_largest(
+        self,
+        model: Model,
+        variant: Variant,
+        timeout_s: float,
+        calibration: Rows | None,
+        sets: Sequence[Rows],
+        batch_sizes: Sequence[int],
+    ) -> Built:
+        """Build for the shapes in `sets`, at as many of the batch sizes as the GPU has room for."""
+        deadline, sizes = time.monotonic() + timeout_s, sorted(set(batch_sizes))
+        while True:
+            profile, seconds = shape_profile(model, sets, sizes), deadline - time.monotonic()
+            try:
+                built = self.build(model, variant, seconds, False, calibration, profile)
+            except OutOfMemory:
+                sizes = [size for size in sizes if 0 < size <= sizes[-1] // 2]
+                if not sizes:
+                    raise
+            else:
+                return replace(
+                    built, most_batch=sizes[-1] if sizes[-1] < max(batch_sizes) else None
+                )
 
     def _engine(
         self, graph: Built, variant: Variant, version: str, profile: Profile, deadline: float
@@ -116,6 +145,8 @@ class Builder:
             if timings.exists():
                 shutil.copyfile(timings, scratch / "timing.cache")
             with trtexec.run(flags, seconds, scratch) as fault:
+                if fault and OUT_OF_MEMORY.search(fault):
+                    raise OutOfMemory(fault)
                 if fault or not (scratch / "model.plan").exists():
                     return fault or "trtexec wrote no engine"
                 (scratch / "model.plan").rename(folder / "model.plan")
@@ -148,6 +179,14 @@ class Builder:
                 for name in modules
             )
         return tuple("==".join(found) for name in modules if (found := distribution(name)))
+
+
+def _outputs_to_keep(model: Model, variant: Variant) -> tuple[str, ...]:
+    """Return the declared outputs if the graph has others, since Triton's TensorRT backend loads
+    only a config that lists all of an engine's. Otherwise return none."""
+    declared = tuple(output.name for output in model.config.output)
+    partial = model.graph is not None and len(declared) < len(model.graph.outputs)
+    return declared if partial and variant.backend == "tensorrt" else ()
 
 
 def _save(rows: Rows, model: Model, path: Path) -> Path:

@@ -31,6 +31,7 @@ class Built:
     texts: Callable[[Config], dict[str, str]] = (
         lambda _: {}
     )  # the files that a config has its own of
+    most_batch: int | None = None  # where an engine could not be built for all the sizes asked
 
 
 def variant_folder(cache: Path, key: str) -> Path:

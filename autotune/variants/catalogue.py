@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from autotune.errors import distribution, install_command
-from autotune.model.placement import CUDA_BUILDS
+from autotune.model.placement import CUDA_BUILDS, TF32_CONVOLUTIONS
 from autotune.model.source import Model
 from autotune.study.site import Site
 from autotune.study.space import ModelSpace
@@ -23,11 +23,26 @@ BACKENDS = {
     "tensorrt": tensorrt_backend.BACKEND,
 }
 NO_CALIBRATION = "static {precision} needs real rows to calibrate on: set calibration.data"
+# By the chance of winning: fp16 is fast and seldom fails on quality, and 8 bits are faster but may.
+LIKELIEST_FIRST = ("fp16", "int8", "fp8", "bf16", "tf32", "fp32")
+
+
+def build_order(variant: Variant) -> tuple[int, bool]:
+    """Give the key that sorts the likeliest winners first, in case the time for builds runs out."""
+    known = variant.precision in LIKELIEST_FIRST
+    rank = LIKELIEST_FIRST.index(str(variant.precision)) if known else 0
+    return rank, variant.backend != "tensorrt"
 
 
 def is_converted(variant: Variant, model: Model) -> bool:
     """TF32 is a way to compute an fp32 model."""
     return (variant.precision or "").replace("tf32", "fp32") != (model.precision or "")
+
+
+def needs_strict_fp32(model: Model, variant: Variant, site: Site) -> bool:
+    """Whether PyTorch would compute part of this fp32 variant in tf32, unless it is told not to."""
+    lowers = model.convolves and variant.on_gpu and site.gpu is not None and site.gpu.has_tf32
+    return lowers and variant.precision == "fp32"
 
 
 def choose_variants(
@@ -57,6 +72,13 @@ def _asked_of(
     runtime = given.runtime if own else site.runtime(backend)
     for device in asked.device or [given.device if given.device in possible else possible[0]]:
         on_gpu = device == "gpu"
+        if own and on_gpu and given.provider == TF32_CONVOLUTIONS:
+            # The native backend computes in no other way, so there it stands for both precisions.
+            stands_in = runtime == "native" and {"fp32", "tf32"} & set(asked.precision or ())
+            if stands_in or not asked.precision:
+                yield given
+            if not asked.precision:
+                continue
         provided = on_gpu and backend == "onnxruntime" and model.graph
         usual = given.precision if device == given.device else model.precision
         for provider in (asked.provider or [given.provider or "cuda"]) if provided else [None]:
@@ -105,6 +127,8 @@ def _obstacle(variant: Variant, model: Model, site: Site, no_rows: str | None) -
             return f"this {backend.package} has no CUDA support: {CUDA_BUILDS[variant.backend]}"
     if reason := backend.obstacle(variant, site):
         return reason
+    if variant.runtime == "native" and needs_strict_fp32(model, variant, site):
+        return "Triton's PyTorch backend cannot be kept from computing convolutions in tf32"
     if converted and variant.quantization == "static" and no_rows:
         return no_rows.format(precision=variant.precision)
     return None

@@ -1,6 +1,6 @@
 """Walks, upgrades and saves ONNX graphs. Runs in the build process."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
@@ -14,6 +14,14 @@ def is_large(model: onnx.ModelProto) -> bool:
 
 def save(model: onnx.ModelProto, path: Path) -> None:
     onnx.save(model, path, save_as_external_data=is_large(model), location=f"{path.name}.data")
+
+
+def keep_outputs(path: Path, names: Sequence[str]) -> None:
+    """Remove a graph's other outputs, in place. TensorRT drops the layers that only fed them."""
+    model = onnx.load(path, load_external_data=False)
+    for output in [output for output in model.graph.output if output.name not in names]:
+        model.graph.output.remove(output)
+    onnx.save(model, path)
 
 
 def at_least_opset(model: onnx.ModelProto, needed: int, wanted: int = 0) -> onnx.ModelProto:

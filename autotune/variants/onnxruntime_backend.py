@@ -25,8 +25,16 @@ OBSTACLES = {
     ("tensorrt", "fp8"): "Triton cannot ask ONNX Runtime's TensorRT provider for fp8",
 }
 
+# The first Triton whose own backend might take the option that each of these needs.
+FIRST_RELEASES = {("cuda", "fp32"): (2, 47), ("tensorrt", "bf16"): (2, 65)}
+
 
 def obstacle(variant: Variant, site: Site) -> str | None:
+    first = FIRST_RELEASES.get((str(variant.provider), str(variant.precision)))
+    if first and variant.runtime == "native" and site.triton and site.triton < first:
+        return "Triton {}.{} is too old to be asked for it: use {}.{} or later".format(
+            *site.triton, *first
+        )
     if variant.provider == "tensorrt":
         if variant.precision == "fp32" and site.gpu and site.gpu.has_tf32:
             return "ONNX Runtime's TensorRT provider would compute it in tf32"

@@ -5,6 +5,7 @@ leaves a transformer's output uncorrelated with the original. These recipes touc
 with a weight, and scale each output channel apart.
 """
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ SURVEYED_ROWS = 32
 MOST_ROUNDING_NOISE = 0.1
 LARGEST_INT8, LARGEST_FP8 = 127, 448
 KINDS = ["MatMul", "Gemm", "Conv"]
+# TensorRT's fp8 convolutions take channels in multiples of 16, and filters of up to 32 values.
+FP8_CHANNELS, FP8_MOST_FILTER = 16, 32
 
 
 def for_cpu(source: Path, target: Path, scratch: Path, calibration: Feeds | None) -> None:
@@ -59,7 +62,8 @@ def for_tensorrt(source: Path, target: Path, scratch: Path, rows: Feeds, precisi
     model = at_least_opset(onnx.load(source), FP8_OPSET)
     named, layers, common = _prepared(model, scratch, KINDS)
     # fp8 spans the outliers that int8 cannot.
-    chosen = list(layers) if precision == "fp8" else _without_outliers(named, layers, rows)
+    fp8 = precision == "fp8"
+    chosen = _with_fp8_kernels(model, layers) if fp8 else _without_outliers(named, layers, rows)
     quantization.quantize_static(
         named,
         scratch / "int8.onnx",
@@ -78,9 +82,49 @@ def for_tensorrt(source: Path, target: Path, scratch: Path, rows: Feeds, precisi
         **common,
     )
     model = onnx.load(scratch / "int8.onnx")
-    if precision == "fp8":
+    _round_only_for(model, set(chosen))
+    if fp8:
         _to_fp8(model)
     save(model, target)
+
+
+def _with_fp8_kernels(model: onnx.ModelProto, layers: dict[str, str]) -> list[str]:
+    """List the layers that TensorRT can compute in fp8. An image model's first is not one."""
+    shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+
+    def has_kernel(node: onnx.NodeProto) -> bool:
+        if node.op_type != "Conv":
+            return True
+        outputs, inputs, *window = shapes[node.input[1]]
+        aligned = outputs % FP8_CHANNELS == 0 and inputs % FP8_CHANNELS == 0
+        return aligned and math.prod(window) <= FP8_MOST_FILTER
+
+    chosen = [node.name for node in model.graph.node if node.name in layers and has_kernel(node)]
+    if not chosen:
+        raise Unbuildable("TensorRT has no fp8 kernel for the shape of any of its convolutions")
+    return chosen
+
+
+def _round_only_for(model: onnx.ModelProto, chosen: set[str]) -> None:
+    """Give each node but the chosen layers its exact input back.
+
+    ONNX Runtime rounds a tensor for all of its readers, a transformer's skip connections too. Only
+    the skip that is added to a quantized convolution stays rounded, since TensorRT fuses the two.
+    """
+    makers = {name: node for node in model.graph.node for name in node.output}
+    exact = {
+        node.output[0]: makers[node.input[0]].input[0]
+        for node in model.graph.node
+        if node.op_type == "DequantizeLinear"
+        and getattr(makers.get(node.input[0]), "op_type", "") == "QuantizeLinear"
+    }
+    for node in model.graph.node:
+        feeders = (makers[name] for name in node.input if name in makers)
+        fused = node.op_type == "Add" and any(
+            feeder.op_type == "Conv" and feeder.name in chosen for feeder in feeders
+        )
+        if node.name not in chosen and not fused:
+            node.input[:] = [exact.get(name, name) for name in node.input]
 
 
 def _to_fp8(model: onnx.ModelProto) -> None:

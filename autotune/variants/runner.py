@@ -3,11 +3,12 @@
 This file is exported as model.py, so it imports nothing from autotune. It reads these parameters
 of config.pbtxt: runner_backend, runner_precision, runner_threads and runner_pads. A KIND_GPU
 instance runs on its GPU or fails to load, and there it takes ONNX Runtime's providers from the
-`optimization` block.
+`optimization` block, and their options as Triton's own backend does.
 """
 
 import json
 import os
+import re
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +28,13 @@ USE_DLPACK = int(np.__version__.split(".")[0]) >= 2
 Array = np.ndarray[Any, Any]
 Arrays = dict[str, Array]
 Engine = Callable[[Arrays], list[Array]]
+# Triton takes these options of the CUDA provider from `parameters` alone, some of them by number.
+CUDA_PARAMETERS = {
+    "arena_extend_strategy": ("kNextPowerOfTwo", "kSameAsRequested"),
+    "cudnn_conv_algo_search": ("EXHAUSTIVE", "HEURISTIC", "DEFAULT"),
+    "do_copy_in_default_stream": (),
+    "gpu_mem_limit": (),
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,14 @@ def gpu_providers(config: dict[str, Any], gpu: int) -> list[tuple[str, dict[str,
         entry["name"]: dict(entry.get("parameters", {}), device_id=gpu)
         for entry in accelerators.get("gpu_execution_accelerator", ())
     }
-    providers = [("CUDAExecutionProvider", asked.get("cuda", {"device_id": gpu}))]
+    cuda = asked.get("cuda", {"device_id": gpu})
+    for name, choices in CUDA_PARAMETERS.items():
+        cuda.pop(name, None)
+        if value := config.get("parameters", {}).get(name, {}).get("string_value"):
+            if choices and value not in map(str, range(len(choices))):
+                raise RuntimeError(f"{name} is {value}, and must be 0 to {len(choices) - 1}")
+            cuda[name] = choices[int(value)] if choices else value
+    providers = [("CUDAExecutionProvider", cuda)]
     if options := asked.get("tensorrt"):
         if (mode := options.pop("precision_mode", "FP32")) != "FP32":
             options[f"trt_{mode.lower()}_enable"] = "True"
@@ -120,32 +135,84 @@ def load_openvino(instance: Instance) -> Engine:
     return infer
 
 
-def _position(name: str, otherwise: int) -> int:
-    """Triton numbers a PyTorch model's tensors in their names, as in INPUT__0."""
-    _, mark, number = name.rpartition("__")
-    return int(number) if mark and number.isdecimal() else otherwise
+def _positions(names: list[str]) -> list[int]:
+    """Number a PyTorch model's tensors as Triton does: by their names if all are like INPUT__0,
+    and otherwise in the config's order."""
+    numbers = [name.rpartition("__")[2] if "__" in name else "" for name in names]
+    return list(map(int, numbers) if all(map(str.isdecimal, numbers)) else range(len(names)))
 
 
-def pytorch_module(folder: Path, device: Any) -> tuple[Any, list[str]]:
-    """The model, and the names of its arguments where it tells them."""
+def _leaves(value: Any, path: str) -> dict[str, Any]:
+    """Flatten tuples, lists and dictionaries, under names such as RESULT[scores][0]."""
+    if not isinstance(value, dict | list | tuple):
+        return {path: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {n: leaf for key, inner in items for n, leaf in _leaves(inner, f"{path}[{key}]").items()}
+
+
+def _ordered(inputs: list[str], *namings: list[str]) -> list[str]:
+    """Put the inputs in the order of the first naming that they follow, or else by position."""
+    for names in namings:
+        if set(names[: len(inputs)]) == set(inputs):
+            return names[: len(inputs)]
+    return [name for _, name in sorted(zip(_positions(inputs), inputs, strict=True))]
+
+
+def _script(path: Path, device: Any, dtype: Any, inputs: list[str]) -> Callable[[Arrays], Any]:
+    """Load TorchScript, as a function of its tensors by their names in the config."""
     import torch
 
-    if (folder / "model.pt").exists():
-        script = torch.jit.load(str(folder / "model.pt"), map_location=device)
-        return script.eval(), [a.name for a in script.forward.schema.arguments[1:]]
-    path = str(folder / "model.pt2")
+    module = torch.jit.load(str(path), map_location=device).eval()
+    if dtype:
+        module.to(dtype)
+    arguments = module.forward.schema.arguments[1:]
+    if len(arguments) == 1 and isinstance(arguments[0].type, torch.DictType):
+        return lambda tensors: module(tensors)
+    order = _ordered(inputs, [argument.name for argument in arguments])
+    return lambda tensors: module(*(tensors[name] for name in order))
+
+
+def _program(path: Path, device: Any, dtype: Any, inputs: list[str]) -> Callable[[Arrays], Any]:
+    """Load a .pt2 archive, as a function of its tensors by their names in the config."""
+    import torch
+    from torch.export.passes import move_to_device_pass
+    from torch.utils import _pytree as pytree
+
     with zipfile.ZipFile(path) as archive:
         compiled = any("aotinductor/" in name for name in archive.namelist())
     if compiled:  # its device and its precision are built in
-        package = torch._inductor.aoti_load_package(path)
-        built_for = package.get_metadata().get("AOTI_DEVICE_KEY", device.type)
+        module, arguments = torch._inductor.aoti_load_package(str(path)), []
+        built_for = module.get_metadata().get("AOTI_DEVICE_KEY", device.type)
         if built_for != device.type:
             raise RuntimeError(f"it was compiled for {built_for}, and is to run on {device.type}")
-        return package, []
-    from torch.export.passes import move_to_device_pass
+        layout = pytree.treespec_loads(module.loader.get_call_spec()[0])
+    else:
+        program = move_to_device_pass(torch.export.load(str(path)), device)
+        module, arguments = program.module(), list(program.graph_signature.user_inputs)
+        layout = program.call_spec.in_spec
+        if dtype:
+            module.to(dtype)
+    args, kwargs = pytree.tree_unflatten(list(range(layout.num_leaves)), layout)
+    order = _ordered(inputs, arguments, list(_leaves(args, "ARGS") | _leaves(kwargs, "KWARGS")))
 
-    program = move_to_device_pass(torch.export.load(path), device)
-    return program.module(), list(program.graph_signature.user_inputs)
+    def call(tensors: Arrays) -> Any:
+        args, kwargs = pytree.tree_unflatten([tensors[name] for name in order], layout)
+        return module(*args, **kwargs)
+
+    return call
+
+
+def _picked(results: Any, outputs: list[str]) -> list[Any]:
+    """Find each output among a model's results: by its key, by its path, or by its position."""
+    leaves = _leaves(results, "RESULT")
+    known = leaves | (results if isinstance(results, dict) else {})
+    if all(name in known for name in outputs):
+        return [known[name] for name in outputs]
+    # A dictionary's order is not one that the config's may be trusted to follow.
+    if isinstance(results, dict) and not all(re.search(r"__\d+$", name) for name in outputs):
+        raise RuntimeError(f"the model's outputs are {list(results)}, and the config's {outputs}")
+    tensors = list(leaves.values())
+    return [tensors[position] for position in _positions(outputs)]
 
 
 def load_pytorch(instance: Instance) -> Engine:
@@ -155,34 +222,28 @@ def load_pytorch(instance: Instance) -> Engine:
         raise RuntimeError("PyTorch cannot use the GPU, and would fall back to the CPU")
     if instance.threads:
         torch.set_num_threads(instance.threads)
-    if instance.precision == "tf32":  # convolutions have it by default
-        torch.backends.cuda.matmul.allow_tf32 = True
+    if instance.precision in ("fp32", "tf32"):  # by default only convolutions have tf32
+        allowed = instance.precision == "tf32"
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
     device = torch.device("cpu" if instance.gpu is None else f"cuda:{instance.gpu}")
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(instance.precision)
-    module, arguments = pytorch_module(instance.folder, device)
-    if dtype:
-        module.to(dtype)
-    inputs = instance.names("input")
-    if arguments[: len(inputs)] and set(arguments[: len(inputs)]) == set(inputs):
-        order = arguments[: len(inputs)]
+    script, inputs = instance.folder / "model.pt", instance.names("input")
+    if script.exists():
+        call = _script(script, device, dtype, inputs)
     else:
-        order = sorted(inputs, key=lambda name: _position(name, inputs.index(name)))
+        call = _program(instance.folder / "model.pt2", device, dtype, inputs)
     floats = {"TYPE_FP16": torch.float16, "TYPE_FP32": torch.float32, "TYPE_FP64": torch.float64}
-    outputs = [(o["name"], floats.get(o["data_type"])) for o in instance.config["output"]]
+    outputs = instance.names("output")
+    kinds = [floats.get(output["data_type"]) for output in instance.config["output"]]
+
+    def on_device(array: Array) -> Any:
+        tensor = torch.tensor(array, device=device)
+        return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
 
     def infer(feed: Arrays) -> list[Array]:
-        tensors = (torch.tensor(feed[name], device=device) for name in order)
         with torch.inference_mode():
-            results = module(
-                *(t.to(dtype) if dtype and t.is_floating_point() else t for t in tensors)
-            )
-        if isinstance(results, torch.Tensor):
-            results = [results]
-        by_name = isinstance(results, dict)
-        return [
-            results[name if by_name else _position(name, index)].to("cpu", kind).numpy()
-            for index, (name, kind) in enumerate(outputs)
-        ]
+            results = _picked(call({name: on_device(feed[name]) for name in inputs}), outputs)
+        return [result.to("cpu", kind).numpy() for result, kind in zip(results, kinds, strict=True)]
 
     return infer
 

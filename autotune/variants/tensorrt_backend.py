@@ -1,10 +1,14 @@
 """TensorRT engines. The precision is in the graph, which is all that version 11 goes by."""
 
+import re
+
 from autotune.model.backends import Profile, shapes_text
 from autotune.study.site import Site
 from autotune.study.words import Variant
 from autotune.variants.backend import Backend, Unbuildable, release
 
+# How TensorRT and CUDA word it.
+OUT_OF_MEMORY = re.compile(r"(?i)out ?of ?memory|insufficient (workspace|memory)")
 STRONGLY_TYPED_FROM = (10, 12)
 # Before that, a type in the graph must be allowed by a flag too. Layers that are not quantized are
 # fp16. A bare --int8 would invent ranges, and is harmless here since the graph has its own.

@@ -26,6 +26,10 @@ def build(job: BuildJob, scratch: Path) -> None:
         (model / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, model / name)
         (model / name).chmod(source.stat().st_mode & 0o111 | 0o644)
+    if job.outputs:
+        from autotune.variants.graphs import keep_outputs
+
+        keep_outputs(folder / "model.onnx", job.outputs)
     # OpenVINO lowers the precision of an fp32 graph itself.
     if job.convert and (variant.on_gpu or variant.quantization):
         _convert(folder, scratch, job)

@@ -20,7 +20,6 @@ from autotune.variants.backend import Unbuildable
 from autotune.variants.builder import Builder
 from autotune.variants.cache import Built, variant_folder
 from autotune.variants.llm import build_llm
-from autotune.variants.profile import shape_profile
 from autotune.workflows.members import Member
 from autotune.workflows.prepared import Prepared
 from autotune.workflows.traffic import make_load
@@ -37,17 +36,17 @@ def build(
     model, data, space = own.model, own.data, own.space
     if variant == space.baseline.variant or variant in job.own_variants:
         return builder.build(job.own_variants.get(variant, model), variant, timeout_s, True)
-    profile = None
-    if "tensorrt" in (variant.backend, variant.provider):
-        sets = [rows for rows in (data.workload, data.evaluation) if rows is not None]
-        profile = shape_profile(model, sets, space.menus[variant].batch_sizes)
-    return builder.build(model, variant, timeout_s, False, data.calibration, profile)
+    if "tensorrt" not in (variant.backend, variant.provider):
+        return builder.build(model, variant, timeout_s, False, data.calibration)
+    sets = [rows for rows in (data.workload, data.evaluation) if rows is not None]
+    sizes = space.menus[variant].batch_sizes
+    return builder.build_largest(model, variant, timeout_s, data.calibration, sets, sizes)
 
 
 def open_lab(job: Prepared, cache: Path) -> Lab:
     try:
         built = {
-            name: {part.variant: build(job, part.variant, cache, 3600, name)}
+            name: {part.variant: build(job, part.variant, cache, job.study.budget.copy_s, name)}
             for name, part in job.space.baseline.parts.items()
         }
     except Unbuildable as error:
@@ -61,7 +60,9 @@ def open_lab(job: Prepared, cache: Path) -> Lab:
         for name, member in job.members.items()
         if name in job.study.shared_with
     }
-    return Lab(job.study, deployer, Scorer(job.model, rows, job.judge), neighbours, cache)
+    # A server that we start has auto-complete turned off.
+    forced = job.model.is_given_a_batcher and job.server.software["server"] == "attach"
+    return Lab(job.study, deployer, Scorer(job.model, rows, job.judge), neighbours, cache, forced)
 
 
 def stored_deployer(job: Prepared, trial: Trial, cache: Path) -> Deployer:
@@ -144,8 +145,7 @@ def baseline_must_work(job: Prepared, lab: Lab) -> Iterator[None]:
         raise AutotuneError(job.file.place("model"), cause, fix) from None
     except ConfigFailed as error:
         fix = {
-            "hang": "mend the model; if it is only slow, raise server.load_timeout_s or "
-            "workload.timeout_ms",
+            "hang": "mend the model; if it is only slow, raise server.load_timeout_s",
             "quality": "give real requests in workload.inputs" if made_up else "check the data",
         }.get(error.failure, "mend the model, so that it serves as it is given")
         cause = f"the model as given does not work: {error}"

@@ -8,10 +8,13 @@ from autotune.measure.drift import widened
 from autotune.measure.sizing import fewest_to_prove
 from autotune.search.forecast import forecasts_miss
 from autotune.study.spec import Study
-from autotune.study.words import Caveat, Run, Trial
+from autotune.study.words import Caveat, Probe, Run, Trial
 
 SUSPECT_ACCURACY = 0.1
 BUFFERED = 1.5  # tokens in a chunk
+GPU_ADVICE = "free the GPU, or check its cooling and power supply"
+MOSTLY_IDLE = 0.5  # the GPU's utilisation
+NOTABLE_LAG = 0.1  # the share of the target that the generator's own lag takes
 
 
 def confirmed_durations(trials: Sequence[Trial]) -> str:
@@ -64,6 +67,12 @@ def caveats(
         yield Caveat(
             words=f"trial {trial.trial} ({trial.config}) failed: {trial.reason}. Do not "
             "deploy its like"
+        )
+    for trial in [t for t in trials if t.failure == "constraint" and _is_built_engine(t)][:1]:
+        yield Caveat(
+            words="an engine takes the memory of the largest batch that it was built for, whatever "
+            f"its config: to fit trial {trial.trial}'s like, lower search_space.max_batch_size",
+            topic="memory",
         )
     if unconfirmed:
         numbers = ", ".join(str(trial.trial) for trial in unconfirmed)
@@ -147,7 +156,7 @@ def _of_trial(trial: Trial, study: Study, cycle: int) -> Iterator[tuple[str, str
     if disturbed := next((p.disturbed for p in trial.probes[::-1] if p.disturbed), None):
         yield (
             "throughput",
-            (f"it was measured {disturbed}, also when repeated: free or cool the GPU"),
+            (f"it was measured {disturbed}, also when repeated: {GPU_ADVICE}"),
         )
     unknown = [key for key, most in study.constraints if most and getattr(trial, key) is None]
     for key in (key for key in unknown if trial.config.uses_gpu or key == "host_memory_mb"):
@@ -170,6 +179,11 @@ def _of_trial(trial: Trial, study: Study, cycle: int) -> Iterator[tuple[str, str
             "throughput",
             ("the load generator lagged, so its throughput is a lower bound: give it a free core"),
         )
+    elif probe and (lag_ms := _notable_lag_ms(probe, study)):
+        words = f"the load generator's own lag was {lag_ms:.2g} ms of its tail latency"
+        yield "throughput", f"{words}: give it a free core, or raise workload.client_processes"
+    if idle := _idle_gpu_words(trial):
+        yield "throughput", idle
     tokens = trial.tokens
     if (
         tokens
@@ -211,3 +225,29 @@ def _of_trial(trial: Trial, study: Study, cycle: int) -> Iterator[tuple[str, str
             "quality",
             (f"its answers were checked in batches of up to {checked}, and load formed {formed}"),
         )
+
+
+def _is_built_engine(trial: Trial) -> bool:
+    """Whether it is an engine of ours. A user's plan has a name, or no known precision."""
+    config = trial.config
+    in_tensorrt = "tensorrt" in (config.backend, config.provider)
+    return in_tensorrt and config.precision is not None and config.name is None
+
+
+def _notable_lag_ms(probe: Probe, study: Study) -> float | None:
+    bound = study.goal.watched
+    lag_ms: float | None = getattr(probe.send_lag_ms, bound.percentile)
+    return lag_ms if lag_ms and lag_ms > NOTABLE_LAG * bound.ms else None
+
+
+def _idle_gpu_words(trial: Trial) -> str | None:
+    """Say so if the GPU had little to do at the highest rate that met the target."""
+    met = [p for p in trial.probes if p.met_target and p.gpu and p.gpu.utilization is not None]
+    busy = max((p.gpu.utilization or 0 for p in met if p.gpu), default=None)
+    if busy is None or busy >= MOSTLY_IDLE or trial.limited_by == "budget":
+        return None
+    return (
+        f"the GPU was only {busy:.0%} busy at its limit, so what was measured is the server's "
+        "front end, the host code around the model or the client, and precisions may tie: try "
+        "more instances, smaller requests or 'server.protocol: grpc'"
+    )

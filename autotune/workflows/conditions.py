@@ -87,7 +87,8 @@ def conditions(job: Prepared, duration: str, headroom: float | None = None) -> C
             "protocol": server.wire.name,
             "generator": "on the server's host" if server.site.cores else f"on {platform.node()}",
             "launch": job.launch,
-            "warmup": f"a ramp through the batch sizes, then up to {WARMUP_SHARE:.0%} more load",
+            "warmup": "the largest batch and first calls on each instance, a ramp, and "
+            f"up to {WARMUP_SHARE:.0%} more load",
             "duration": duration,
             "headroom": round(headroom or study.target.headroom, 3),
             "seed": study.seed,

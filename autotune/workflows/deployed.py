@@ -20,7 +20,6 @@ from autotune.workflows.subject import as_variant
 
 NAME = "deployed"
 NUMBER = -1  # it is no trial of the run's
-BUILD_S = 3600
 
 
 def deployed_trial(job: Prepared, lab: Lab, folder: Path, cache: Path) -> Trial:
@@ -40,7 +39,8 @@ def deployed_trial(job: Prepared, lab: Lab, folder: Path, cache: Path) -> Trial:
                 found = as_variant(job.file, NAME, model, job.model, job.server, job.data.workload)
                 model, given = found.model, found.given
             parts[name] = given
-            built[name][given.variant] = builder.build(model, given.variant, BUILD_S, as_given=True)
+            seconds = job.study.budget.copy_s
+            built[name][given.variant] = builder.build(model, given.variant, seconds, as_given=True)
     except (BadInput, Unbuildable) as error:
         words = error.cause if isinstance(error, BadInput) else str(error)
         return Trial(trial=NUMBER, config=job.space.baseline.but(name=NAME)).failed("load", words)

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from autotune.errors import AutotuneError, BadInput
 from autotune.measure.calibration import ramp
 from autotune.measure.rig import Rig
-from autotune.measure.sizing import fewest_to_prove
+from autotune.measure.sizing import MOST_REQUESTS, fewest_to_prove
 from autotune.serving.server import ConfigFailed
 from autotune.study.spec import MOST_RPS, StudyFile
 from autotune.study.words import Conditions, Probe, Trial
 from autotune.workflows.baseline import baseline_must_work, open_lab, stored_deployer
+from autotune.workflows.caveats import GPU_ADVICE
 from autotune.workflows.conditions import conditions
 from autotune.workflows.home import Home
 from autotune.workflows.prepare import prepare
 from autotune.workflows.prepared import Prepared
 
-MOST_REQUESTS = 5_000_000
 MOST_SECONDS = 86_400
 
 
@@ -73,7 +73,7 @@ def measure(
             f"workload.timeout_ms, and {found.unsent} requests timed out unsent. Try a lower --rate"
         )
     if found.disturbed:
-        warnings.append(f"it was measured {found.disturbed}, twice: free or cool the GPU")
+        warnings.append(f"it was measured {found.disturbed}, twice: {GPU_ADVICE}")
     if found.client_limited:
         warnings.append("the generator lagged, so part of this latency is not the server's")
     if requests < (fewest := fewest_to_prove(job.study.goal)):

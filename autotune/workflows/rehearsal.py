@@ -52,8 +52,7 @@ def rehearse(
             holding_all(devices_of(server, on_gpu), run.study, wait_s),
             server.deploy(main.name, main.files, main.config_pbtxt, request, on_gpu, members) as up,
         ):
-            wire, patience_s = up.wire or server.wire, file.study.server.load_timeout_s
-            check_examples(examples, main.name, wire, up.address, patience_s)
+            check_examples(examples, main.name, up.wire or server.wire, up.address, up.patience_s)
     except ConfigFailed as error:
         cause = f"it fails in a scratch server, so nothing was changed: {error}"
         raise AutotuneError(

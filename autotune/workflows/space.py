@@ -7,6 +7,7 @@ from autotune.data.rows import Rows
 from autotune.data.sets import DataSets
 from autotune.errors import BadInput, suggest
 from autotune.model import pbtxt
+from autotune.model.backends import CUDA_PARAMETERS
 from autotune.model.fields import set_field
 from autotune.model.placement import own_threads
 from autotune.model.source import Model
@@ -82,7 +83,8 @@ def _without_effect(asked: ModelSpace, menus: dict[Variant, Menu]) -> Iterator[s
         ):
             yield f"preferred batch sizes above {largest} do nothing: raise max_batch_size"
         for path in menu.settings if variant.runtime == "runner" else ():
-            providers = variant.on_gpu and "execution_accelerators" in path
+            is_option = path.removeprefix("parameters.") in CUDA_PARAMETERS
+            providers = variant.provider and ("execution_accelerators" in path or is_option)
             if path.startswith(("optimization.", "parameters.")) and not providers:
                 yield f"the runner does not read {path}: use a server with the native backend"
 

@@ -2,12 +2,14 @@
 
 import contextlib
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from autotune.data.rows import Rows
 from autotune.errors import BadInput, require
 from autotune.model import pbtxt
+from autotune.model.backends import overwritten_cuda_options
 from autotune.model.knobs import render
 from autotune.model.llm import open_llm
 from autotune.model.placement import CUDA_BUILDS, as_given, leaves_device_open
@@ -58,27 +60,29 @@ def open_subjects(
     choice = choose_server(file, in_python, wanted)
     server, place = choice.server, file.place("model")
     server.expect(model)
-    members = {name: _completed(m, server, f"{place}: {name}") for name, m in members.items()}
-    model = replace(
-        _completed(model, server, place), members={n: members[n] for n in model.members}
-    )
+    completed = partial(_completed, server, study.server.onnx_default_batch)
+    members = {name: completed(m, f"{place}: {name}") for name, m in members.items()}
+    model = replace(completed(model, place), members={n: members[n] for n in model.members})
     server.expect(model)  # it may have turned out to be decoupled
-    own = {name: _completed(m, server, file.place(f"variants.{name}")) for name, m in own.items()}
+    own = {name: completed(m, file.place(f"variants.{name}")) for name, m in own.items()}
     return model, members, own, choice
 
 
-def _completed(model: Model, server: Server, place: str) -> Model:
+def _completed(server: Server, default_batch: int | None, model: Model, place: str) -> Model:
+    """Return the model with all that a Triton would add to its config if left to itself."""
     site = server.site
     if site.own_python:
         check_python_model(model, np.__version__)
     if as_given(model, site, place).runtime == "runner" and site.own_python:
         backend = BACKENDS[model.backend]
         require(str(backend.package), backend.extra, place)
-    if model.config.input and model.config.output:
+    if default_batch is not None:
+        model = model.with_default_batch(default_batch)
+    if not model.server_may_complete:
         return model
     try:
         model, words = model.completed(server.complete(model.config, model.files)), ""
-    except ConfigFailed as error:
+    except ConfigFailed as error:  # if its tensors are known, the baseline will show this fault
         words = f": {error}"
     if not (model.config.input and model.config.output):
         cause = f"inputs or outputs are not declared, and the server cannot find them out{words}"
@@ -117,6 +121,11 @@ def placed(file: StudyFile, model: Model, server: Server, rows: Rows, place: str
             notes.append("the runner ignores the 'optimization' block of config.pbtxt on the CPU")
         if model.graph and given.precision == "fp16":
             notes.append("the model's weights are fp16, which ONNX Runtime widens to fp32 on a CPU")
+    if ignored := overwritten_cuda_options(model.config) if given.on_gpu else []:
+        notes.append(
+            f"Triton overwrites the cuda accelerator's {', '.join(ignored)}: to have an effect, "
+            "give them under 'parameters'"
+        )
     if file.study.workload.repeats:
         given = given.but(response_cache=model.config.response_cache.enable)
     return Subject(model, given.but(rows_per_request=mean_carried(model, rows)), tuple(notes))

@@ -6,8 +6,10 @@ from autotune.errors import BadInput
 from autotune.hardware.host import usable_cores
 from autotune.load.mix import Mix, Repeats, Shares
 from autotune.load.payloads import MOST_ROTATION_ROWS, encode_rotation
+from autotune.load.processes import Senders
 from autotune.load.prompts import Prompts
 from autotune.load.sequences import Sequences
+from autotune.load.stacking import make_stacker
 from autotune.measure.rig import Load
 from autotune.workflows.prepared import Llm, Prepared
 
@@ -18,10 +20,15 @@ def make_load(job: Prepared) -> Load:
     study, asked = job.study, job.study.workload.client_processes
     # The generator shares the host, so unless told otherwise it leaves half to the server. The
     # steps of a sequence must leave from one process.
-    processes = (1, 1) if job.model.stateful else (asked or 1, asked or max(1, usable_cores() // 2))
+    most = asked or max(1, usable_cores() // 2)
+    senders = Senders() if job.model.stateful else Senders(asked or 1, most)
+    wire, stacker = job.server.wire, None
+    # A stacked request would be a step of a sequence, a hit in the cache, or for one model alone.
+    if not (job.llm or job.model.stateful or study.workload.repeats or study.shared_with):
+        stacker = make_stacker(wire, job.model.name, job.data.workload)
     timeout_s = study.timeout_ms / 1e3
     return Load(
-        job.server.wire, _mix(job), job.pattern, study.goal, timeout_s, processes, job.simulated
+        wire, _mix(job), job.pattern, study.goal, timeout_s, senders, job.simulated, stacker
     )
 
 

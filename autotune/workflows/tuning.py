@@ -29,9 +29,10 @@ from autotune.search.space import Space
 from autotune.store import dashboard
 from autotune.store.seat import Board, Seat
 from autotune.store.store import Store
-from autotune.study.words import Config, LeftOut, Run, Trial
+from autotune.study.words import Config, LeftOut, Run, Trial, Variant
 from autotune.variants.backend import Unbuildable
-from autotune.variants.cache import mark_used
+from autotune.variants.cache import Built, mark_used
+from autotune.variants.catalogue import build_order
 from autotune.workflows.baseline import build
 from autotune.workflows.caveats import caveats, confirmed_durations, of_note
 from autotune.workflows.conditions import conditions
@@ -136,7 +137,8 @@ class Tuning:
     def _build_variants(self) -> Space:
         job, deployer, left_out = self.job, self.lab.deployer, list(self.job.left_out)
         spaces, built = {"": job.space} | job.space.members, {"": deployer.built} | deployer.members
-        for name, variant in ((name, v) for name, space in spaces.items() for v in space.variants):
+        wanted = [(name, variant) for name, space in spaces.items() for variant in space.variants]
+        for name, variant in sorted(wanted, key=lambda pair: build_order(pair[1])):
             if variant in built[name]:
                 continue
             self._announce(" ".join(filter(None, ("building", name, variant.label))))
@@ -146,9 +148,13 @@ class Tuning:
             except Unbuildable as error:
                 _unless_the_disk_is_full(str(error))
                 left_out.append(LeftOut(variant=variant, reason=str(error), member=name or None))
+                continue
+            if most := built[name][variant].most_batch:
+                reason = f"for batches above {most}, its build ran out of the GPU's memory"
+                left_out.append(LeftOut(variant=variant, reason=reason, member=name or None))
         self.run = self.run.but(left_out=left_out)
-        members = {name: space.only(built[name]) for name, space in job.space.members.items()}
-        return replace(job.space.only(deployer.built), members=members)
+        members = {name: _as_built(space, built[name]) for name, space in job.space.members.items()}
+        return replace(_as_built(job.space, deployer.built), members=members)
 
     def _waiting(self) -> list[Trial]:
         """The winner and the baseline are confirmed even past the time."""
@@ -163,7 +169,14 @@ class Tuning:
         others = [other for other in self._trials if other.trial != trial.trial]
         if trial.status == "confirmed":
             self._redone.add(trial.trial)
-        return self._work_on(trial, partial(self.lab.confirm, trial, others, share_s), release)
+        hold_s = self._hold_s(trial)
+        confirm = partial(self.lab.confirm, trial, others, max(share_s, hold_s), hold_s)
+        return self._work_on(trial, confirm, release)
+
+    def _hold_s(self, trial: Trial) -> float:
+        """Return how long a confirmation must last: only the leader's is held, and in time."""
+        leads = [leader.trial for leader in self._front(self._trials)[:1]] == [trial.trial]
+        return min(self.budget.hold_s(trial), max(0.0, self.budget.left())) if leads else 0.0
 
     def _unconfirmed(self) -> list[Trial]:
         """The front to be, and then the baseline. Measuring that again may show a drift which
@@ -173,10 +186,10 @@ class Tuning:
 
     def _is_due_again(self, trial: Trial) -> bool:
         probe = confirming_probe(trial)
-        in_time = probe and self.budget.left() > 2 * probe.seconds
-        return bool(
-            in_time and trial.trial not in self._redone and lacks_margin(trial, self._headroom())
-        )
+        if probe is None or trial.trial in self._redone or self.budget.left() <= 2 * probe.seconds:
+            return False
+        # It may have come to lead only after a brief confirmation.
+        return lacks_margin(trial, self._headroom()) or probe.seconds < self._hold_s(trial) / 2
 
     def _headroom(self) -> float:
         return widened(self.job.study.target.headroom, drift(t.probes for t in self._trials))
@@ -291,6 +304,12 @@ class Tuning:
 
     def _announce(self, activity: str) -> None:
         self.progress.show(self._status(activity))
+
+
+def _as_built(space: Space, built: dict[Variant, Built]) -> Space:
+    """Keep only the variants that were built, at the batch sizes that they take."""
+    menus = {v: menu.up_to(built[v].most_batch) for v, menu in space.menus.items() if v in built}
+    return replace(space, menus=menus)
 
 
 def _unless_the_disk_is_full(reason: str) -> None:

@@ -21,6 +21,8 @@ class Device:
     name: str = "Stand-in GPU"
     capability: tuple = (9, 0)
     watts: float = 200
+    busy_percent: int = 75
+    sm_mhz: int = 1980
     reasons: int = 0
     strangers: dict = field(default_factory=dict)  # by id, the megabytes of each
     errors: dict = field(default_factory=dict)  # by the function's name after nvmlDeviceGet
@@ -45,7 +47,8 @@ class Nvml:
             "EnforcedPowerLimit": lambda d: 700_000,
             "PowerUsage": lambda d: int(d.watts * 1e3),
             "TotalEnergyConsumption": lambda d: int(time.monotonic() * d.watts * 1e3),
-            "UtilizationRates": lambda d: SimpleNamespace(gpu=75, memory=10),
+            "UtilizationRates": lambda d: SimpleNamespace(gpu=d.busy_percent, memory=10),
+            "ClockInfo": lambda d, kind: d.sm_mhz if kind == pynvml.NVML_CLOCK_SM else 2619,
             "CurrentClocksEventReasons": lambda d: d.reasons,
             "CurrentClocksThrottleReasons": lambda d: d.reasons,
             "MigMode": self._mig_mode,

@@ -1,6 +1,7 @@
 """trtexec's checks of its flags and of a graph. Its "engine" is a record of the build, in JSON.
 
-TENSORRT is the version as trtexec prints it, and CAPABILITY the GPU's, as in 89.
+TENSORRT is the version as trtexec prints it, and CAPABILITY the GPU's, as in 89. A profile for
+batches above MOST_BATCH runs out of memory.
 """
 
 import json
@@ -93,6 +94,9 @@ def build(flags):
     halves = {onnx.TensorProto.FLOAT16: "fp16", onnx.TensorProto.BFLOAT16: "bf16"}
     types = check_qdq(model) | {halves.get(t.data_type) for t in model.graph.initializer} - {None}
     check_shapes(model, flags)
+    batches = map(int, re.findall(r":(\d+)(?:x|,|$)", flags.get("maxShapes", "")))
+    if max(batches, default=0) > float(os.environ.get("MOST_BATCH", "inf")):
+        raise Refused("Error Code 2: OutOfMemory (Requested size was 94489280512 bytes.)")
     capability = int(os.environ.get("CAPABILITY", 90))
     if ("fp8" in types and capability < 89) or ("bf16" in types and capability < 80):
         raise Refused("this precision needs hardware that supports it")
@@ -104,6 +108,7 @@ def build(flags):
     earlier = timings.read_text() if timings.exists() else ""
     timings.write_text(earlier + "+")
     record = {"flags": flags, "types": sorted(types), "earlier_builds": len(earlier)}
+    record["outputs"] = [output.name for output in model.graph.output]
     record["gpu"] = os.environ["CUDA_VISIBLE_DEVICES"]
     Path(flags["saveEngine"]).write_text(json.dumps(record))
 
