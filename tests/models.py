@@ -116,6 +116,44 @@ def torch_classifier(folder, file, width=512, output="scores"):
     return folder
 
 
+def torch_convolutions(folder, side=64):
+    """A TorchScript stack of convolutions, with random images in requests.npz beside its folder.
+    Returns the network and those images."""
+    import torch
+
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(inputs, 64, 3, padding=1) for inputs in (3, 64, 64)]
+    network = torch.nn.Sequential(*layers, torch.nn.AdaptiveMaxPool2d(1), torch.nn.Flatten()).eval()
+    images = torch.randn(8, 3, side, side)
+    (folder / "1").mkdir(parents=True)
+    torch.jit.trace(network, images).save(str(folder / "1" / "model.pt"))
+    np.savez(folder.with_name("requests.npz"), x=images.numpy())
+    (folder / "config.pbtxt").write_text(
+        f'max_batch_size: 32 input {{ name: "x" data_type: TYPE_FP32 dims: [3, {side}, {side}] }}\n'
+        'output { name: "y" data_type: TYPE_FP32 dims: [64] }\n'
+    )
+    return network, images
+
+
+def onnx_convolutions(path):
+    """An image model's first layer and a residual block, with a second output that can be left
+    out of a config. Random images are in requests.npz beside the file."""
+    random = np.random.default_rng(0)
+    shapes = {"stem": (64, 3, 7, 7), "kernel": (64, 64, 3, 3)}
+    weights = {n: random.normal(0, 0.05, shape).astype(np.float32) for n, shape in shapes.items()}
+    nodes = [
+        helper.make_node("Conv", ["x", "stem"], ["first"], pads=[3] * 4),
+        helper.make_node("Conv", ["first", "kernel"], ["second"], pads=[1] * 4),
+        helper.make_node("Add", ["second", "first"], ["block"]),
+        helper.make_node("GlobalMaxPool", ["block"], ["y"]),
+        helper.make_node("GlobalAveragePool", ["block"], ["mean"]),
+    ]
+    outputs = [(name, TensorProto.FLOAT, ["n", 64, 1, 1]) for name in ("y", "mean")]
+    save_graph(path, nodes, [("x", TensorProto.FLOAT, ["n", 3, 128, 128])], outputs, weights)
+    np.savez(path.with_name("requests.npz"), x=random.normal(size=(32, 3, 128, 128)).astype("f"))
+    return path
+
+
 def write_study(path, **keys):
     """On the embedded server, whatever else this machine has, unless the keys name another."""
     server = keys.get("server", {})

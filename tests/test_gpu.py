@@ -1,16 +1,29 @@
 """The real GPU, with whichever of the real servers this machine has. scripts/gpu-check.sh runs
 these. Each skips with the name of what is missing."""
 
+import shutil
+
+import numpy as np
 import pytest
 
 from autotune.errors import distribution, installed
 from autotune.hardware.nvml import choose_card
+from autotune.measure import calibration
+from autotune.measure.warmup import warm_up
+from autotune.model import pbtxt
 from autotune.serving.docker import DockerFailed, newest_image
 from autotune.serving.local import INSTALLATION, find_binary
 from autotune.serving.server import FellBack
 from autotune.workflows.baseline import build, open_lab
 from tests.conftest import VISIBLE_GPUS
-from tests.models import classifier, classifier_data, known_model, torch_classifier
+from tests.models import (
+    classifier,
+    classifier_data,
+    known_model,
+    onnx_convolutions,
+    torch_classifier,
+    torch_convolutions,
+)
 from tests.servers import QUALITY, job_for, lab_for, running_triton
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -130,3 +143,133 @@ def test_openvinos_own_backend(tmp_path, native):
 def test_pytorchs_own_backend(tmp_path, native, cuda_torch):
     torch_classifier(tmp_path / "m", "model.pt", output="scores__0")
     assert serves_each(tmp_path, "m", native) == ["fp32"]
+
+
+# What autotune assumes of CUDA, cuDNN and the native backends, which only a GPU can settle. A
+# failure below means that a statement in docs/gpu.md is wrong.
+IMAGES = {"inputs": "requests.npz"}
+
+
+def lab_and_configs(folder, model, **keys):
+    """Return a lab in which every variant is built, the baseline, and the space's configs."""
+    job = job_for(folder, model, **{"workload": IMAGES} | keys)
+    lab = open_lab(job, folder / "cache")
+    for variant in job.space.variants:
+        lab.deployer.built[variant] = build(job, variant, folder / "cache", 120)
+    return lab, job.space.baseline, list(job.space.configs())
+
+
+def engines(folder, server, **space):
+    onnx_convolutions(folder / "m.onnx")
+    space = {"backend": "tensorrt", "precision": "fp16", "instance_count": 1} | space
+    lab, _, configs = lab_and_configs(folder, "m.onnx", server=server, search_space=space)
+    return lab, configs
+
+
+def first_answer(rig, request):
+    wire = rig.load.wire
+    return wire.decode(rig.answers([wire.encode("m", request)], [1])[0])
+
+
+def test_smaller_batches_fit_in_the_memory_of_the_largest_and_clocks_are_read(
+    tmp_path, embedded, cuda_torch
+):
+    torch_convolutions(tmp_path / "m", side=224)
+    lab, baseline, _ = lab_and_configs(tmp_path, "m")
+    with lab.deployed(baseline.but(dynamic_batching=True, instance_count=2)) as rig:
+        rig.run_batches(32)
+        largest_mb = rig.deployment.meter.held_mb()
+        warm_up(rig)
+        ran = {size: count for size, (_, count) in rig.deployment.totals().batches.items()}
+        use = rig.probe(200, 400, 0, "measure")[0].gpu
+    assert use.peak_memory_mb < 2 * largest_mb
+    assert all(ran[size] == 2 for size in set(range(2, 32)) - rig.cold_sizes)
+    assert 0 < use.lowest_sm_clock_mhz <= use.sm_clock_mhz and use.other_processes == 0
+
+
+def test_pytorch_convolves_in_tf32_unless_the_variant_is_fp32(tmp_path, card, embedded, cuda_torch):
+    if not card.gpu.has_tf32:
+        pytest.skip("this machine lacks a GPU with tf32")
+    network, images = torch_convolutions(tmp_path / "m")
+    space = {"precision": "fp32", "instance_count": 1}
+    lab, baseline, [exact] = lab_and_configs(tmp_path, "m", search_space=space)
+    right, errors = network.double()(images.double()).detach().numpy(), []
+    for config in (baseline, exact):
+        with lab.deployed(config) as rig:
+            found = first_answer(rig, {"x": images.numpy()})["y"]
+        errors.append(np.linalg.norm(found - right) / np.linalg.norm(right))
+    assert baseline.label == "pytorch cudnn tf32"
+    assert errors[0] > 10 * errors[1]
+
+
+def test_a_bare_onnx_files_baseline_is_what_the_backend_makes_of_it(tmp_path, native):
+    classifier(tmp_path / "m.onnx")
+    job = job_for(tmp_path, "m.onnx", server=native | {"gpus": "none"})
+    served = job.server.complete(pbtxt.parse('name: "m" backend: "onnxruntime"'), job.model.files)
+    ours = job.space.baseline
+    assert (ours.max_batch_size, ours.dynamic_batching, ours.instance_count) == (
+        served.max_batch_size,
+        served.HasField("dynamic_batching"),
+        served.instance_group[0].count,
+    )
+
+
+def test_a_plan_without_a_batch_limit_takes_its_engines(tmp_path, native):
+    lab, [config] = engines(tmp_path, native, max_batch_size=16)
+    given = pbtxt.parse(lab.deployer.artifact(config).config_pbtxt)
+    for field in ("name", "max_batch_size", "dynamic_batching"):
+        given.ClearField(field)
+    shutil.copytree(lab.deployer.built[config.variant].folder, tmp_path / "plan")
+    (tmp_path / "plan" / "config.pbtxt").write_text(pbtxt.text(given))
+    baseline = job_for(tmp_path, "plan", server=native).space.baseline
+    assert (baseline.max_batch_size, baseline.dynamic_batching) == (16, True)
+
+
+def test_fp8_convolutions_graphs_and_a_part_of_the_outputs_are_served(tmp_path, native, card):
+    if card.gpu.compute_capability < (8, 9):
+        pytest.skip("this machine lacks a GPU with fp8")
+    file = onnx_convolutions(tmp_path / "m.onnx")
+    (tmp_path / "m" / "1").mkdir(parents=True)
+    file.rename(tmp_path / "m" / "1" / "model.onnx")
+    (tmp_path / "m" / "config.pbtxt").write_text(
+        'output { name: "y" data_type: TYPE_FP32 dims: [64, 1, 1] }'
+    )
+    space = {"backend": "tensorrt", "precision": "fp8", "max_batch_size": 8, "cuda_graphs": True}
+    lab, baseline, [engine] = lab_and_configs(tmp_path, "m", server=native, search_space=space)
+    request, answers = {"x": np.load(tmp_path / "requests.npz")["x"][:3]}, []
+    for config in (baseline, engine):
+        with lab.deployed(config) as rig:
+            answers.append(first_answer(rig, request))
+    assert list(answers[1]) == ["y"]
+    assert np.linalg.norm(answers[1]["y"] - answers[0]["y"]) < 0.1 * np.linalg.norm(answers[0]["y"])
+
+
+def test_an_engines_memory_is_that_of_its_largest_batch(tmp_path, native):
+    lab, configs = engines(tmp_path, native, max_batch_size=[2, 128])
+    held_mb = []
+    for config in configs:
+        with lab.deployed(config) as rig:
+            held_mb.append(rig.deployment.meter.held_mb())
+    assert held_mb[0] > held_mb[1] / 2
+
+
+def test_an_engines_lone_batches_explain_its_rate_under_load(tmp_path, native):
+    lab, [config] = engines(tmp_path, native, max_batch_size=16)
+    with lab.deployed(config) as rig:
+        timing, reached = calibration.loaded(rig, calibration.idle(rig).timing)
+    assert reached.rps <= 2 * 16 / timing.batch_ms[16][0] * 1e3
+
+
+def test_the_cuda_provider_plans_its_convolutions_again_at_each_change_of_size(tmp_path, native):
+    onnx_convolutions(tmp_path / "m.onnx")
+    lab, baseline, _ = lab_and_configs(tmp_path, "m.onnx", server=native, search_space={})
+    mean_ms = []
+    with lab.deployed(baseline) as rig:
+        warm_up(rig)
+        for sizes in ([3] * 40, [3, 4] * 20):
+            rig.run_batches(3)
+            rig.batches()
+            for size in sizes:
+                rig.run_batches(size)
+            mean_ms.append(rig.batches()[3][0])
+    assert mean_ms[1] > 1.2 * mean_ms[0]
