@@ -1,9 +1,12 @@
 """The errors that users see. Each has a place, a cause and a fix, and carries its exit code."""
 
+from __future__ import annotations  # a bundle's host check imports this under older Pythons
+
 import contextlib
 import difflib
 import importlib.metadata
 import importlib.util
+import os
 from collections.abc import Iterable
 
 
@@ -18,7 +21,7 @@ class AutotuneError(Exception):
         return type(self), (self.place, self.cause, self.fix)
 
     @classmethod
-    def of(cls, error: OSError) -> "AutotuneError":
+    def of(cls, error: OSError) -> AutotuneError:
         fix = "check that path, its permissions, and the free space"
         return cls(error.filename or "autotune", error.strerror or str(error), fix)
 
@@ -56,6 +59,11 @@ def distribution(module: str) -> tuple[str, str] | None:
 
 
 def install_command(extra: str) -> str:
+    """Say how to add one of autotune's extras to this installation."""
+    if os.environ.get("AUTOTUNE_BUNDLE"):  # an offline bundle's commands set it
+        if extra == "torch":
+            return "a bundle never holds torch, so set PYTHON to an interpreter that has it"
+        return f"make the bundle again, and give scripts/bundle.sh the option --extra {extra}"
     # The name "autotune" on PyPI is not this project, so the command goes by path.
     return f"in a clone of autotune, run: pip install '.[{extra}]'"
 

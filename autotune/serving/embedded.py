@@ -39,5 +39,5 @@ class EmbeddedServer(LaunchedServer):
         binary = os.fspath(self._root / "bin" / "tritonserver")
         folders = f"--backend-directory={backends}", f"--cache-directory={self._root / 'caches'}"
         command = [binary, *folders, *start.on_this_host]
-        environment = wheel.environment() | server_environment(start.gpu)
+        environment = wheel.environment(start.scratch) | server_environment(start.gpu)
         return Guarded(command, start.scratch, environment, start.identity)
