@@ -28,7 +28,7 @@ def main() -> int:
                 target={"p99_ms": 20},
                 quality={"data": "eval.npz", "labels": "label"},
                 search_space={"precision": "fp16", "max_batch_size": 32, "instance_count": [1, 2]},
-                server={"launch": "auto"},
+                server={"launch": "embedded"},
                 budget={"minutes": 1},
             )
             try:
@@ -45,7 +45,7 @@ def main() -> int:
             return subprocess.call(
                 command, env=os.environ | {"AUTOTUNE_HOME": str(folder / "home")}
             )
-    print("skipped the study: this machine lacks onnxruntime-gpu, a CUDA torch and a native Triton")
+    print("skipped the study: this machine has neither onnxruntime-gpu nor a CUDA torch")
     return 0
 
 
