@@ -73,6 +73,7 @@ class Job:
         runs = [result] if result else (self._autotune("list", stop_at) or {}).get("runs", [])
         numbers = [run["run"] for run in runs if run["study"] == self.model]
         if not numbers:
+            self.commands.note(f"{self.model}: no stored run was found to report")
             return
         run = ("--run", numbers[-1])
         self._autotune("trials", stop_at, self.model, *run)

@@ -26,7 +26,7 @@ SIZES = {
     ("banking77", "gpu"): Sizes(20, (8, 32, 128), (1, 2, 4)),
     ("banking77", "cpu"): Sizes(50, (8, 32, 128), (1, 2)),
     ("resnet50", "gpu"): Sizes(50, (8, 16, 32), (1, 2, 4), images=256, image_side=224),
-    ("resnet50", "cpu"): Sizes(250, (8, 16, 32), (1, 2), images=128, image_side=64),
+    ("resnet50", "cpu"): Sizes(500, (4, 8, 16), (1, 2), images=128, image_side=64),
 }
 QUALITY = {
     "banking77": {"labels": "label", "metric": "accuracy"},

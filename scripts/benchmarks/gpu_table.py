@@ -35,12 +35,16 @@ def _config(trial: dict) -> str:
     )
 
 
+def _rate(rps: float) -> str:
+    return f"{rps:,.0f}" if rps >= 100 else f"{rps:.3g}"
+
+
 def _throughput(trial: dict) -> str:
     if trial["status"] == "infeasible":
         return f"none: {trial['reason']}"
     if trial["status"] != "confirmed":
-        return f"not confirmed; its limit was estimated at {trial['limit_rps']:,.0f} requests/s"
-    words = f"{trial['throughput_rps']:,.0f} requests/s, p99 {_p99(trial)}"
+        return f"not confirmed; its limit was estimated at {_rate(trial['limit_rps'])} requests/s"
+    words = f"{_rate(trial['throughput_rps'])} requests/s, p99 {_p99(trial)}"
     if limit := LOWER_BOUNDS.get(trial["limited_by"]):
         words += f" (a lower bound, set by {limit})"
     return words
@@ -80,10 +84,12 @@ def _quality(baseline: dict, winner: dict) -> str:
 
 
 def _replay(probe: dict) -> str:
+    verdict = "missed"
+    if probe["met_target"]:
+        verdict = "held" if probe["proven"] else "held, though not with 99% confidence"
     return (
-        f"{'held' if probe['met_target'] else 'missed'}: p99 {_p99(probe)} at "
-        f"{probe['offered_rps']:,.0f} requests/s, over {probe['requests']:,} requests with "
-        f"{probe['errors']} errors"
+        f"{verdict}: p99 {_p99(probe)} at {_rate(probe['offered_rps'])} requests/s, "
+        f"over {probe['requests']:,} requests with {probe['errors']} errors"
     )
 
 
@@ -95,7 +101,7 @@ def _rows(outcome: Outcome) -> Rows:
     if baseline:
         yield from _trial_rows("baseline", baseline)
     if baseline and winner:
-        yield from _trial_rows("winner" if "run" in steps else "best before the stop", winner)
+        yield from _trial_rows("winner" if "run" in steps else "leading trial", winner)
         yield "gain", _gain(baseline, winner)
         yield "quality", _quality(baseline, winner)
     if "export" in steps:
@@ -103,7 +109,7 @@ def _rows(outcome: Outcome) -> Rows:
     if "measure" in steps:
         yield "replay", _replay(steps["measure"])
     if winner and (bare := steps.get("bare")):
-        yield "bare rate", f"{bare['rps']:,.0f} rows/s, at batch {bare['batch_size']}"
+        yield "bare rate", f"{_rate(bare['rps'])} rows/s, at batch {bare['batch_size']}"
         yield "winner's share of the bare rate", f"{winner['throughput_rps'] / bare['rps']:.1%}"
     if run := steps.get("run"):
         yield "confirmation", run["conditions"]["measurement"]["duration"]

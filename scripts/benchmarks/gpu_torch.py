@@ -70,6 +70,8 @@ def save(
 
 
 def _build_banking77(banking77: Path, work: Path, device: str) -> str:
+    # Its steps are too small to gain from threads, which stall each other on a busy machine.
+    torch.set_num_threads(1)
     train, test = read_banking77(banking77)
     model, ids, labels = gpu_transformer.build(train, test, TORCH_DEVICES[device])
     outputs = save(model, {"input_ids": ids, "label": labels}, work, "banking77", device)
