@@ -13,7 +13,7 @@ STARTUPS_PER_DEPLOYMENT = 1.5
 # Two fall past the study's budget, to confirm its result. Then export, replay and the bare loop.
 DEPLOYMENTS_AFTER_BUDGET = 5
 # Five commands start, the last probes end past the budget, and the replay and the bare loop run.
-OTHER_S = 35 + REPLAY_S
+OTHER_S = 55 + REPLAY_S
 LEAST_BUDGET_S = 20
 
 
