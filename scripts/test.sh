@@ -5,5 +5,5 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/install.sh dev
 scripts/install-tools.sh
-# Most of the time goes to models that sleep, so two files run at once. -n0 turns that off.
-exec "${VENV:-.venv}/bin/python" -m pytest -n2 --dist=loadfile "$@"
+# Most of the time goes to models that sleep, so four files run at once. -n0 turns that off.
+exec "${VENV:-.venv}/bin/python" -m pytest -n4 --dist=loadfile "$@"

@@ -108,7 +108,9 @@ def running_triton(repository, *flags, gpu=None):
         *(f"--{kind}-port={port}" for kind, port in ports.items()),
         *map(str, flags),
     ]
-    with Guarded(command, scratch, wheel.environment() | server_environment(gpu), name) as process:
+    with Guarded(
+        command, scratch, wheel.environment(scratch) | server_environment(gpu), name
+    ) as process:
         running = Running(ports, process)
         eventually(lambda: process.exit_code() is not None or running.http.metadata())
         assert process.exit_code() is None, process.output()

@@ -1,6 +1,7 @@
 """The real GPU, with whichever of the real servers this machine has. scripts/gpu-check.sh runs
 these. Each skips with the name of what is missing."""
 
+import os
 import shutil
 
 import numpy as np
@@ -52,6 +53,8 @@ def embedded():
 
 @pytest.fixture
 def image():
+    if not os.environ.get("GPU_CHECK_DOCKER"):
+        pytest.skip("this check asks Docker for a Triton image only if GPU_CHECK_DOCKER is set")
     try:
         return {"image": newest_image()}
     except DockerFailed as error:

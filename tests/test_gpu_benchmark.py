@@ -176,7 +176,7 @@ def trial(number, precision, rps, status="confirmed", **fields):
     quality = {"metric": "accuracy", "score": 0.9 + delta, "delta": delta, "rows": 3080}
     return {
         "trial": number,
-        "config": {"precision": precision, **knobs},
+        "config": {"precision": precision, "provider": None, **knobs},
         "status": status,
         "throughput_rps": rps if confirmed else None,
         "latency_ms": {"p99": 12.34} if confirmed else None,

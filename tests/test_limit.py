@@ -35,6 +35,11 @@ def test_a_target_met_at_no_rate():
     assert estimate_limit(search(100, 0, fits=False)).rps == 0
 
 
+def test_a_lucky_pass_alone_gives_a_finite_interval():
+    limit = estimate_limit([probe(100, True, 50)])
+    assert (limit.rps, limit.interval, limit.limited_by) == (50, (0, 100), "budget")
+
+
 def test_a_probe_cut_short_never_settles_the_limit():
     assert next_rate([probe(105, False, 100, cut_short=True)]) == pytest.approx(96)
 

@@ -154,6 +154,21 @@ def test_a_variant_that_fails_on_quality_is_tried_once():
     assert [trial.config.variant for trial in trials].count(INT8) == 1
 
 
+@pytest.mark.parametrize("failure", ["target", "batching"])
+def test_the_search_goes_on_past_a_baseline_that_fails(failure):
+    def measure(trial):
+        if failure == "batching" and trial.config.largest_batch > 1:
+            return trial.failed(failure, "its rows mix")
+        if trial.trial == 0:
+            stalled = measured(trial, lambda size: 500)
+            return stalled.failed(failure, "it meets the target at no rate")
+        return measured(trial)
+
+    given = records.config(batch=4, instances=2, threads_per_instance=2)
+    trials = search(space(given, max_batch_size=[1, 4, 8], instance_count=[1, 2]), measure)
+    assert best(trials).config.largest_batch == (1 if failure == "batching" else 8)
+
+
 def test_the_budget_times_builds_apart_and_reserves_confirmation():
     now = [0.0]
     budget = Budget(records.study(budget={"minutes": 2, "trials": 3}), clock=lambda: now[0])

@@ -218,12 +218,13 @@ def test_a_model_wrong_in_large_batches_reaches_the_front_only_in_small_ones(cli
 
 @pytest.mark.parametrize("mixes_rows", [True, False])
 def test_int8_reaches_the_front_batched_only_when_it_is_sound(cli, tmp_path, mixes_rows):
-    classifier(tmp_path / "m.onnx", mixes_rows=mixes_rows, width=200_000)
+    classifier(tmp_path / "m" / "1" / "model.onnx", mixes_rows=mixes_rows, width=200_000)
+    (tmp_path / "m" / "config.pbtxt").write_text("max_batch_size: 1 instance_group { count: 1 }")
     classifier_data(tmp_path / "eval.npz")
     space = {"precision": "int8", "quantization": "dynamic", "max_batch_size": 8}
     write_study(
         tmp_path / "s.yaml",
-        model="m.onnx",
+        model="m",
         target={"p90_ms": 200},
         quality=QUALITY,
         search_space=space,

@@ -22,7 +22,7 @@ from autotune.serving.timeouts import LoadTimeouts
 from autotune.serving.triton import Endpoint
 from autotune.study.words import Config
 from tests.models import gpu_model, known_model
-from tests.servers import lab_for
+from tests.servers import QUALITY, lab_for
 from tests.stand_ins.nvml import Device, Nvml
 
 
@@ -126,7 +126,7 @@ def test_slow_first_calls_on_each_instance_are_not_timed(tmp_path, delay_us):
 
 @pytest.mark.slow
 def test_on_a_gpu_each_instance_runs_each_size_from_the_largest_down(tmp_path, gpu):
-    gpu_model(tmp_path, gpu_mb=700, max_batch_size=12, batch_log=tmp_path / "log")
+    gpu_model(tmp_path, gpu_mb=700, base_ms=60, max_batch_size=12, batch_log=tmp_path / "log")
     lab, baseline = lab_for(tmp_path)
     with lab.deployed(baseline.but(dynamic_batching=True, instance_count=3)) as rig:
         (tmp_path / "log").write_text("")
@@ -136,6 +136,17 @@ def test_on_a_gpu_each_instance_runs_each_size_from_the_largest_down(tmp_path, g
     for rows in runs:
         assert rows[0] == 12
         assert list(dict.fromkeys(n for n in rows if n > 1)) == list(range(12, 1, -1))
+
+
+@pytest.mark.slow
+def test_on_a_gpu_a_variant_is_scored_row_by_row_where_it_will_be_measured(tmp_path, gpu):
+    gpu_model(tmp_path, gpu_mb=700, wrong_at=2)
+    lab, baseline = lab_for(tmp_path, quality=QUALITY)
+    config = baseline.but(dynamic_batching=True)
+    with lab.deployer.keeping():
+        assert lab.quality(config).score == 1
+        with lab.deployed(config) as rig:
+            assert rig.deployment.totals().requests >= 400
 
 
 @pytest.mark.slow

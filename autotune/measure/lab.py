@@ -59,10 +59,7 @@ class Lab:
     def quality(self, config: Config) -> Quality:
         """Of the config's variant, scored once. The baseline's must be asked for first."""
         if config.answers not in self._scores:
-            unbatched = config.unbatched
-            if self.batcher_is_forced:
-                unbatched = unbatched.but(dynamic_batching=config.dynamic_batching)
-            with self.deployed(unbatched) as rig:
+            with self.deployed(self._for_scoring(config)) as rig:
                 self.announce(f"scoring {len(self.scorer.rows)} rows")
                 self._ask_neighbours(Scorer.alone, rig)
                 found = self.scorer.alone(rig)
@@ -129,6 +126,19 @@ class Lab:
                 calibration.ramp(rig)
             yield rig
 
+    def _for_scoring(self, config: Config) -> Config:
+        """Choose the config on which to score a variant with no requests merging.
+
+        Without a batcher, all its instances can score at once. With one, rows go one at a time,
+        which on a GPU is still quicker than loading the variant a second time.
+        """
+        parts = config.parts.values()
+        if config.uses_gpu and not any(p.queue_delay_us or p.response_cache for p in parts):
+            return config
+        if self.batcher_is_forced:
+            return config.unbatched.but(dynamic_batching=config.dynamic_batching)
+        return config.unbatched
+
     def _scored(self, trial: Trial) -> Trial:
         """With this worker's own files, and their quality."""
         quality, config = self.quality(trial.config), trial.config
@@ -159,13 +169,14 @@ class Lab:
 
     def _warm_up(self, rig: Rig, trial: Trial) -> tuple[Trial, calibration.Ramp]:
         self.announce("warming up")
-        idle = calibration.idle(rig)
+        if not trial.config.continuous_batching:  # each instance allocates much at its first call
+            rig.one_by_one(rig.load.mix.for_each_model(trial.config.most_instances))
         trial = trial.but(
-            idle_latency_ms=round(idle.latency_ms, 3),
             idle_host_memory_mb=rig.deployment.memory_mb(),
             idle_gpu_memory_mb=meter.held_mb() if (meter := rig.deployment.meter) else None,
-            timing=idle.timing,
         )
+        idle = calibration.idle(rig)
+        trial = trial.but(idle_latency_ms=round(idle.latency_ms, 3), timing=idle.timing)
         if idle.missed:
             bound, ms = idle.missed
             takes = " takes" if bound.measure == "latency" else f"'s {bound.measure} is"

@@ -111,6 +111,7 @@ def estimate_limit(probes: Sequence[Probe]) -> Limit:
     low, high = _bracket(probes)
     if not low:
         # The time ran out on the way down; confirmation will show whether the estimate holds.
+        high = high if high < math.inf else max(probe.offered_rps for probe in probes)
         estimate = min(probes[-1].limit_estimate_rps or 0.0, high)
         return Limit(estimate, (0.0, high), "budget" if estimate else "target")
     if math.isinf(high):

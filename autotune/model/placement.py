@@ -11,7 +11,8 @@ from autotune.study.words import Config, Variant
 # Left to itself, PyTorch has cuDNN compute fp32 convolutions in tf32, and nothing else.
 TF32_CONVOLUTIONS = "cudnn"
 CUDA_BUILDS = {
-    "onnxruntime": "pip uninstall onnxruntime; then, " + install_command("embedded-gpu"),
+    "onnxruntime": "replace onnxruntime by its GPU build, since the two conflict; "
+    + install_command("embedded-gpu"),
     "pytorch": "install a CUDA build of torch",
 }
 

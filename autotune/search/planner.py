@@ -183,11 +183,12 @@ class Planner:
         """Lower precisions come first: a short budget should find the likeliest gain."""
         found = [config for config in self._last_front if self._is_open(config, trials)]
         for variant in sorted(self._space.variants, key=lambda v: v.precision in ("fp32", "tf32")):
-            # The baseline's settings may be none of the space's, and then it says little of them.
+            # The baseline says little of the space if it failed, or if its settings are not there.
             menu = self._space.menus[variant]
             begun = (c for c in self._pending if c != self._space.baseline)
             known = any(c.variant == variant for c in (*found, *begun)) or any(
-                t.trial or not menu.settings for t in _anchors(trials, variant.label)
+                t.trial or (t.feasible and not menu.settings)
+                for t in _anchors(trials, variant.label)
             )
             candidates = [] if known else [c for c in self._grid if c.label == variant.label]
             cores = 0 if variant.on_gpu else self._space.cores

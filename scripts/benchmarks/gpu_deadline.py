@@ -10,8 +10,8 @@ REPLAY_S = 10
 OVERRUN = 1.3
 # A deployment starts a server, and then PyTorch in each instance, and warms them up.
 STARTUPS_PER_DEPLOYMENT = 1.5
-# Two fall past the study's budget, to confirm its result. Then export, replay and the bare loop.
-DEPLOYMENTS_AFTER_BUDGET = 5
+# The winner's burst may fall past the study's budget. Then come export, replay and the bare loop.
+DEPLOYMENTS_AFTER_BUDGET = 4
 # Five commands start, the last probes end past the budget, and the replay and the bare loop run.
 OTHER_S = 55 + REPLAY_S
 LEAST_BUDGET_S = 20

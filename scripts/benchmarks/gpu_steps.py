@@ -92,7 +92,8 @@ class Job:
         self._autotune("measure", stop_at, study, *trial, *replay)
         stored = self.outcome.steps.get("run") or self.outcome.steps["trials"]
         gpu = stored["conditions"]["hardware"].get("gpu") or {}
-        alike = {"precision": winner["config"]["precision"], "gpu": gpu.get("uuid")}
+        alike = {key: winner["config"][key] for key in ("precision", "provider")}
+        alike["gpu"] = gpu.get("uuid")
         self._step("bare", lambda: self.commands.torch(stop_at, "bare", **alike, **self._place()))
 
     def _place(self) -> dict[str, object]:

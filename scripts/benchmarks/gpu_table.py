@@ -6,8 +6,8 @@ from scripts.benchmarks.gpu_steps import Outcome
 from scripts.benchmarks.gpu_studies import BASELINE_BATCH_SIZE
 
 METHOD = f"""\
-The baseline is the model in fp32, with dynamic batching of up to {BASELINE_BATCH_SIZE} requests and
-Triton's defaults otherwise; its `config.pbtxt` is below. A throughput is a rate of Poisson arrivals
+The baseline is the fp32 model, with dynamic batching of up to {BASELINE_BATCH_SIZE} requests and
+all other defaults; its `config.pbtxt` is below. A throughput is a rate of Poisson arrivals
 at which the target was confirmed, with the load generator on the same machine. The replay offers
 the winner that rate again, in a new server and on a new schedule. The bare rate is the same saved
 model in a PyTorch loop, at the winner's precision and its own best batch size, with its inputs
@@ -20,6 +20,7 @@ LOWER_BOUNDS = {"client": "the load generator", "budget": "the time to confirm i
 GPU_FIGURES = (
     ("utilization", "{:.0%} busy"),
     ("peak_memory_mb", "{:,.0f} MB"),
+    ("sm_clock_mhz", "{:,.0f} MHz"),
     ("power_w", "{:.0f} W"),
     ("joules_per_request", "{:.3g} J a request"),
 )
@@ -29,8 +30,9 @@ Rows = Iterator[tuple[str, str]]
 
 def _config(trial: dict) -> str:
     config = trial["config"]
+    precision = "tf32 in convolutions" if config["provider"] == "cudnn" else config["precision"]
     return (
-        f"{config['precision']}, batch {config['max_batch_size']}, "
+        f"{precision}, batch {config['max_batch_size']}, "
         f"delay {config['queue_delay_us']} us, {config['instance_count']} instance(s)"
     )
 
@@ -153,7 +155,9 @@ def _sweep(outcome: Outcome) -> str:
     """Say what the search space was, and which of its precisions the run did not reach."""
     space = outcome.study["search_space"]
     left_out = {x["variant"]["precision"] for x in outcome.steps.get("run", {}).get("left_out", ())}
-    tried = {trial["config"]["precision"] for trial in outcome.trials}
+    tried = {
+        trial["config"]["precision"] for trial in outcome.trials if not trial["config"]["provider"]
+    }
     knobs = "; ".join(f"{knob} {', '.join(map(str, values))}" for knob, values in space.items())
     words = f"Search space: {knobs}. Budget: {outcome.study['budget']['minutes']} minutes."
     if unavailable := [name for name in space["precision"] if name in left_out]:

@@ -132,15 +132,20 @@ def rows_per_second(
 
 
 @torch.inference_mode()
-def bare(model: str, work: str, device: str, precision: str, gpu: str | None) -> dict:
+def bare(
+    model: str, work: str, device: str, precision: str, provider: str | None, gpu: str | None
+) -> dict:
     """Time the saved model in a plain loop, at each batch size, on rows already on the device.
 
     `gpu` is the UUID of the one that autotune chose, since a machine may have several.
+    A `provider` of "cudnn" is PyTorch's default, which has tf32 in convolutions alone.
     """
     if gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu  # read when CUDA is first used
     place, dtype = TORCH_DEVICES[device], DTYPES.get(precision, torch.float32)
-    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    tf32 = precision == "tf32"
+    torch.backends.cudnn.allow_tf32 = tf32
+    torch.backends.cuda.matmul.allow_tf32 = tf32 and provider != "cudnn"
     module = torch.jit.load(str(gpu_studies.model_file(Path(work), model)), map_location=place)
     module.to(dtype)
     with np.load(gpu_studies.rows_file(Path(work), model)) as columns:

@@ -74,7 +74,7 @@ def triton(repository: Path, scratch: Path) -> Iterator[dict[str, int]]:
         *(f"--{name}-port={port}" for name, port in ports.items()),
     ]
     with Guarded(
-        command, scratch, wheel.environment() | server_environment(None), identity
+        command, scratch, wheel.environment(scratch) | server_environment(None), identity
     ) as server:
         address = (LOOPBACK, ports["http"])
         while Endpoint(address).metadata().get("name") != identity:
