@@ -63,8 +63,8 @@ class Benchmark:
     def tune_and_replay(self, study: Path, seed: int) -> tuple[ours.Tuned, dict]:
         tuned = ours.tune(study, self.home, seed)
         rate = tuned.winner["throughput_rps"]
-        with ours.deployed(study, self.home, tuned.winner["config"]) as rig:
-            p99 = ours.replay_p99(rig, rate, round(rate * self.options.seconds), 100 + seed)
+        with ours.deployed(study, self.home, tuned.winner["config"]) as session:
+            p99 = ours.replay_p99(session, rate, round(rate * self.options.seconds), 100 + seed)
         run = {"to_winner_s": tuned.to_winner_s, "whole_s": tuned.whole_s, "rps": rate}
         run |= {"drift": tuned.result["drift"], "config": tuned.winner["config"]}
         run["trial_seconds"] = [trial["seconds"] for trial in tuned.trials]
@@ -94,8 +94,8 @@ class Benchmark:
         )
         config = like | {key: found[key] for key in like.keys() & found.keys()}
         rate = found["reported_rps"]
-        with ours.deployed(study, self.home, config) as rig:
-            p99 = ours.replay_p99(rig, rate, round(rate * self.options.seconds), 100)
+        with ours.deployed(study, self.home, config) as session:
+            p99 = ours.replay_p99(session, rate, round(rate * self.options.seconds), 100)
         return found | {"config": config, "replay_p99_ms": p99}
 
     def known(self, name: str) -> dict:
@@ -120,9 +120,9 @@ class Benchmark:
             )
         like = tuned.winner["config"]
         config = like | {"max_batch_size": best[0], "instance_count": best[1]}
-        with ours.deployed(study, self.home, config) as rig:
+        with ours.deployed(study, self.home, config) as session:
             [spot] = ours.replayed_limits(
-                [rig], [limits[best]], TARGET_MS, self.options.seconds / 2
+                [session], [limits[best]], TARGET_MS, self.options.seconds / 2
             )
         return {
             "runs": runs,
@@ -180,8 +180,8 @@ class Benchmark:
         study = self.study("linear", self.known_folder("linear"), SPACE)
         winner = ours.tune(study, self.home, seed=20).winner
         seconds, logs = 60, self.work / "loadgen"
-        with ours.deployed(study, self.home, winner["config"]) as rig:
-            return generators.loadgen(rig, winner["throughput_rps"], TARGET_MS, seconds, logs)
+        with ours.deployed(study, self.home, winner["config"]) as session:
+            return generators.loadgen(session, winner["throughput_rps"], TARGET_MS, seconds, logs)
 
     def large(self) -> dict:
         model = self.known_folder("linear")
@@ -211,11 +211,11 @@ class Benchmark:
                 server={"protocol": protocol},
                 workload={"client_processes": 1},
             )
-            with ours.deployed(study, self.home, config) as rig:
-                found["lag"][protocol] = generators.send_lag(rig, 4000, seconds)
+            with ours.deployed(study, self.home, config) as session:
+                found["lag"][protocol] = generators.send_lag(session, 4000, seconds)
                 if protocol == "http":
                     found["cpu"] = generators.cpu_per_request(
-                        self.tools, rig, "echo", 2000, seconds
+                        self.tools, session, "echo", 2000, seconds
                     )
         return found
 

@@ -12,10 +12,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from autotune.measure.rig import Rig
+from autotune.kinds.baseline import build, open_lab
+from autotune.kinds.prepare import prepare
+from autotune.measure.session import Session
 from autotune.study.reader import read_study
-from autotune.workflows.baseline import build, open_lab
-from autotune.workflows.prepare import prepare
 
 STUDY = Path(__file__).parents[1] / "studies" / "smollm2.yaml"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,17 +27,17 @@ KEYS = [
 ]
 
 
-def ours(rig: Rig, seed: int) -> tuple[float, ...]:
-    probe = rig.probe(RATE, REQUESTS, seed, "measure")[0]
+def ours(session: Session, seed: int) -> tuple[float, ...]:
+    probe = session.probe(RATE, REQUESTS, seed, "measure")[0]
     assert not probe.errors
     return probe.ttft_ms.p50, probe.tpot_ms.p50, probe.tokens.prompt
 
 
-def theirs(rig: Rig, seed: int, folder: Path) -> tuple[float, ...]:
+def theirs(session: Session, seed: int, folder: Path) -> tuple[float, ...]:
     """What it calls inter-token latency is a request's mean gap: our TPOT."""
     flags = (
         f"profile -m smol --tokenizer {TOKENIZER} --endpoint-type chat --streaming --ui none "
-        f"--url http://127.0.0.1:{rig.deployment.address[1]} --request-rate {RATE} "
+        f"--url http://127.0.0.1:{session.deployment.address[1]} --request-rate {RATE} "
         f"--arrival-pattern constant --request-count {REQUESTS} --isl {PROMPT} --osl {OUTPUT} "
         "--extra-inputs ignore_eos:true --extra-inputs temperature:0 --use-server-token-count "
         f"--no-gpu-telemetry --no-server-metrics --random-seed {seed} --workers-max 1"
@@ -54,8 +54,8 @@ def main(folder: Path) -> None:
     job = prepare(read_study(STUDY, KEYS))
     lab, [config] = open_lab(job, folder), job.space.configs()
     lab.deployer.built[config.variant] = build(job, config.variant, folder, 600)
-    with lab.deployed(config) as rig:
-        rounds = [(ours(rig, seed), theirs(rig, seed, folder)) for seed in range(ROUNDS)]
+    with lab.deployed(config) as session:
+        rounds = [(ours(session, seed), theirs(session, seed, folder)) for seed in range(ROUNDS)]
     for index, name in enumerate(("median TTFT, ms", "median TPOT, ms", "prompt tokens")):
         sides = [[round(each[side][index], 1) for each in rounds] for side in (0, 1)]
         ratio = statistics.median(sides[0]) / statistics.median(sides[1])

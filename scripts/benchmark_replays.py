@@ -42,9 +42,9 @@ def benchmark(folder: Path, name: str, options: argparse.Namespace) -> bool:
     )
     met = {}
     for factor in (1, OVERLOAD):
-        with ours.deployed(study, folder / "home", config) as rig:
+        with ours.deployed(study, folder / "home", config) as session:
             rate, seeds = reported * factor, range(options.replays)
-            tails = [ours.replay_p99(rig, rate, options.requests, seed) for seed in seeds]
+            tails = [ours.replay_p99(session, rate, options.requests, seed) for seed in seeds]
         met[factor] = sum(tail <= TARGET_MS for tail in tails)
         print(
             f"  at {factor:g}x: met in {met[factor]} of {options.replays} replays of "

@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from autotune.errors import BadInput, installed
+from autotune.kinds.prepare import prepare
 from autotune.study.reader import read_study
-from autotune.workflows.prepare import prepare
 from tests.models import classifier, classifier_data, torch_classifier, write_study
 
 WIDTH = 65_536

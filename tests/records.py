@@ -2,8 +2,12 @@
 
 from datetime import UTC, datetime
 
+from autotune.records.config import Config
+from autotune.records.probe import Percentiles, Probe
+from autotune.records.quality import Quality
+from autotune.records.run import Conditions, Run
+from autotune.records.trial import Trial
 from autotune.study.spec import Study
-from autotune.study.words import Conditions, Config, Percentiles, Probe, Quality, Run, Trial
 
 CONDITIONS = Conditions(
     model={"name": "m", "version": 1, "source": "m", "revision": None, "origin": None, "hash": "0"},

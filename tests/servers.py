@@ -11,15 +11,15 @@ from pathlib import Path
 
 import psutil
 
+from autotune.kinds.baseline import open_lab
+from autotune.kinds.prepare import prepare
+from autotune.ops.home import Home
+from autotune.ops.progress import Silent
 from autotune.serving import wheel
 from autotune.serving.launched import free_ports
 from autotune.serving.process import Guarded, scratch_folder, server_environment
 from autotune.serving.triton import Endpoint
 from autotune.study.reader import read_study
-from autotune.workflows.baseline import open_lab
-from autotune.workflows.home import Home
-from autotune.workflows.prepare import prepare
-from autotune.workflows.progress import Silent
 from autotune.workflows.tune import tune
 from tests.models import known_data, write_study
 from tests.stand_ins import executable, script

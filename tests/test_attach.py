@@ -10,10 +10,10 @@ import pytest
 import trustme
 
 from autotune.errors import BadInput
+from autotune.kinds.baseline import build, open_lab
 from autotune.load.mix import Traffic
+from autotune.records.trial import Trial
 from autotune.serving import attached, guest
-from autotune.study.words import Trial
-from autotune.workflows.baseline import build, open_lab
 from tests.models import classifier, classifier_data, known_model
 from tests.servers import QUALITY, eventually, job_for, lab_for, running_triton, study_in
 from tests.stand_ins.gateway import Gateway
@@ -106,9 +106,9 @@ def test_a_refused_token_is_not_quoted(tmp_path, gateway, monkeypatch):
     known_model(tmp_path / "m")
     server = {"url": gateway.url, "headers": BEARER, "ca_file": "ca.pem", "backends": "python"}
     lab, baseline = lab_for(tmp_path, server=server)
-    with lab.deployed(baseline) as rig:
+    with lab.deployed(baseline) as session:
         gateway.token = "revoked"
-        sent = rig.send(Traffic(np.zeros(1), rig.load.mix.payloads), None, checked=False)
+        sent = session.send(Traffic(np.zeros(1), session.load.mix.payloads), None, checked=False)
         gateway.token = TOKEN
     assert sent.ledger.errors[0] == "HTTP 401: Bearer *** is not known here"
     monkeypatch.setenv("TRITON_TOKEN", "wrong-token")
@@ -163,7 +163,7 @@ def test_it_finds_the_backends_and_new_weights_replace_the_old(tmp_path, triton)
     lab, narrow = open_lab(job, tmp_path / "cache"), job.space.variants[-1]
     lab.deployer.built[narrow] = build(job, narrow, tmp_path / "cache", 600)
     assert lab.quality(job.space.baseline).score > 0.95
-    assert lab.quality(job.space.menus[narrow].given).verdict == "fail"
+    assert lab.quality(job.space.by_variant[narrow].given).verdict == "fail"
 
 
 def test_a_failed_load_leaves_the_server_ready(tmp_path, triton):
@@ -179,10 +179,10 @@ def test_live_traffic_is_refused_unless_allowed(tmp_path, triton, monkeypatch):
     lab, baseline = lab_for(tmp_path, server=server)
     with (
         pytest.raises(BadInput, match="live traffic, to m version 1"),
-        lab.deployed(baseline) as rig,
+        lab.deployed(baseline) as session,
     ):
         triton.http.json("/v2/models/m/infer", ROW)
-        rig.probe(100, 10, 0, "search")
+        session.probe(100, 10, 0, "search")
     monkeypatch.setattr(attached, "QUIET_S", 2)
     with traffic(triton):
         with pytest.raises(BadInput, match=r"server\.allow_shared"):

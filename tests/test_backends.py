@@ -13,7 +13,7 @@ from autotune.model.fields import set_field
 from autotune.model.knobs import for_measuring, render
 from autotune.model.placement import as_given
 from autotune.model.source import open_model
-from autotune.search.menu import Limits, make_menu
+from autotune.search.choices import VariantLimits, make_choices
 from autotune.search.space import Space
 from autotune.serving.server import ConfigFailed
 from autotune.serving.triton import check_effective
@@ -112,10 +112,10 @@ def test_every_generated_config_parses_and_names_its_variant(tmp_path):
         queue_timeout_us="50ms",
     )
     for variant in offered(model, site)[0]:
-        limits = Limits(threaded=not variant.on_gpu, cores=6)
-        menu, _ = make_menu(baseline.but(**dict(variant)), asked, limits)
+        limits = VariantLimits(threaded=not variant.on_gpu, cores=6)
+        options, _ = make_choices(baseline.but(**dict(variant)), asked, limits)
         space, base = (
-            Space(baseline, {variant: menu}, 6),
+            Space(baseline, {variant: options}, 6),
             served_as(model.config, variant, False, PROFILE),
         )
         for config in space.configs():

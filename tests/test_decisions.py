@@ -3,9 +3,9 @@
 import pytest
 
 from autotune.errors import BadInput
+from autotune.ranking.comparison import compare_runs
+from autotune.ranking.picking import picked
 from autotune.report.changes import comparison_facts
-from autotune.search.comparison import compare_runs
-from autotune.search.picking import picked
 from autotune.store.store import Store
 from autotune.workflows.nightly import challenge
 from tests import records

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from autotune.workflows import shipping
-from autotune.workflows.prepare import prepare
+from autotune.kinds.prepare import prepare
+from autotune.ops import shipping
 from tests.models import known_data, known_model, write_study
 from tests.python_models import ensemble
 from tests.servers import QUALITY, study_in

@@ -9,13 +9,13 @@ import pytest
 
 from autotune.errors import distribution, installed
 from autotune.hardware.nvml import choose_card
+from autotune.kinds.baseline import build, open_lab
 from autotune.measure import calibration
 from autotune.measure.warmup import warm_up
 from autotune.model import pbtxt
 from autotune.serving.docker import DockerFailed, newest_image
 from autotune.serving.local import INSTALLATION, find_binary
 from autotune.serving.server import FellBack
-from autotune.workflows.baseline import build, open_lab
 from tests.conftest import VISIBLE_GPUS
 from tests.models import (
     classifier,
@@ -76,9 +76,9 @@ def serves_each(folder, model, server, **space):
     assert lab.quality(job.space.baseline).score > 0.95
     for config in job.space.configs():
         lab.deployer.built[config.variant] = build(job, config.variant, folder / "cache", 120)
-        with lab.deployed(config) as rig:
-            assert lab.scorer.batched(rig).score > 0.9, config
-            probe, _ = rig.probe(200, 200, 0, "measure")
+        with lab.deployed(config) as session:
+            assert lab.scorer.batched(session).score > 0.9, config
+            probe, _ = session.probe(200, 200, 0, "measure")
         assert probe.errors == 0 and (not config.on_gpu or probe.gpu.peak_memory_mb > 0), config
     return [variant.precision for variant in job.space.variants]
 
@@ -169,9 +169,9 @@ def engines(folder, server, **space):
     return lab, configs
 
 
-def first_answer(rig, request):
-    wire = rig.load.wire
-    return wire.decode(rig.answers([wire.encode("m", request)], [1])[0])
+def first_answer(session, request):
+    wire = session.load.wire
+    return wire.decode(session.answers([wire.encode("m", request)], [1])[0])
 
 
 def test_smaller_batches_fit_in_the_memory_of_the_largest_and_clocks_are_read(
@@ -179,14 +179,14 @@ def test_smaller_batches_fit_in_the_memory_of_the_largest_and_clocks_are_read(
 ):
     torch_convolutions(tmp_path / "m", side=224)
     lab, baseline, _ = lab_and_configs(tmp_path, "m")
-    with lab.deployed(baseline.but(dynamic_batching=True, instance_count=2)) as rig:
-        rig.run_batches(32)
-        largest_mb = rig.deployment.meter.held_mb()
-        warm_up(rig)
-        ran = {size: count for size, (_, count) in rig.deployment.totals().batches.items()}
-        use = rig.probe(200, 400, 0, "measure")[0].gpu
+    with lab.deployed(baseline.but(dynamic_batching=True, instance_count=2)) as session:
+        session.run_batches(32)
+        largest_mb = session.deployment.meter.held_mb()
+        warm_up(session)
+        ran = {size: count for size, (_, count) in session.deployment.totals().batches.items()}
+        use = session.probe(200, 400, 0, "measure")[0].gpu
     assert use.peak_memory_mb < 2 * largest_mb
-    assert all(ran[size] == 2 for size in set(range(2, 32)) - rig.cold_sizes)
+    assert all(ran[size] == 2 for size in set(range(2, 32)) - session.cold_sizes)
     assert 0 < use.lowest_sm_clock_mhz <= use.sm_clock_mhz and use.other_processes == 0
 
 
@@ -198,8 +198,8 @@ def test_pytorch_convolves_in_tf32_unless_the_variant_is_fp32(tmp_path, card, em
     lab, baseline, [exact] = lab_and_configs(tmp_path, "m", search_space=space)
     right, errors = network.double()(images.double()).detach().numpy(), []
     for config in (baseline, exact):
-        with lab.deployed(config) as rig:
-            found = first_answer(rig, {"x": images.numpy()})["y"]
+        with lab.deployed(config) as session:
+            found = first_answer(session, {"x": images.numpy()})["y"]
         errors.append(np.linalg.norm(found - right) / np.linalg.norm(right))
     assert baseline.label == "pytorch cudnn tf32"
     assert errors[0] > 10 * errors[1]
@@ -241,8 +241,8 @@ def test_fp8_convolutions_graphs_and_a_part_of_the_outputs_are_served(tmp_path, 
     lab, baseline, [engine] = lab_and_configs(tmp_path, "m", server=native, search_space=space)
     request, answers = {"x": np.load(tmp_path / "requests.npz")["x"][:3]}, []
     for config in (baseline, engine):
-        with lab.deployed(config) as rig:
-            answers.append(first_answer(rig, request))
+        with lab.deployed(config) as session:
+            answers.append(first_answer(session, request))
     assert list(answers[1]) == ["y"]
     assert np.linalg.norm(answers[1]["y"] - answers[0]["y"]) < 0.1 * np.linalg.norm(answers[0]["y"])
 
@@ -251,15 +251,15 @@ def test_an_engines_memory_is_that_of_its_largest_batch(tmp_path, native):
     lab, configs = engines(tmp_path, native, max_batch_size=[2, 128])
     held_mb = []
     for config in configs:
-        with lab.deployed(config) as rig:
-            held_mb.append(rig.deployment.meter.held_mb())
+        with lab.deployed(config) as session:
+            held_mb.append(session.deployment.meter.held_mb())
     assert held_mb[0] > held_mb[1] / 2
 
 
 def test_an_engines_lone_batches_explain_its_rate_under_load(tmp_path, native):
     lab, [config] = engines(tmp_path, native, max_batch_size=16)
-    with lab.deployed(config) as rig:
-        timing, reached = calibration.loaded(rig, calibration.idle(rig).timing)
+    with lab.deployed(config) as session:
+        timing, reached = calibration.loaded(session, calibration.idle(session).timing)
     assert reached.rps <= 2 * 16 / timing.batch_ms[16][0] * 1e3
 
 
@@ -267,12 +267,12 @@ def test_the_cuda_provider_plans_its_convolutions_again_at_each_change_of_size(t
     onnx_convolutions(tmp_path / "m.onnx")
     lab, baseline, _ = lab_and_configs(tmp_path, "m.onnx", server=native, search_space={})
     mean_ms = []
-    with lab.deployed(baseline) as rig:
-        warm_up(rig)
+    with lab.deployed(baseline) as session:
+        warm_up(session)
         for sizes in ([3] * 40, [3, 4] * 20):
-            rig.run_batches(3)
-            rig.batches()
+            session.run_batches(3)
+            session.batches()
             for size in sizes:
-                rig.run_batches(size)
-            mean_ms.append(rig.batches()[3][0])
+                session.run_batches(size)
+            mean_ms.append(session.batches()[3][0])
     assert mean_ms[1] > 1.2 * mean_ms[0]

@@ -8,8 +8,8 @@ from onnx import TensorProto, helper
 
 from autotune.errors import BadInput
 from autotune.export.native import make_native
+from autotune.kinds.baseline import open_lab
 from autotune.variants import runner
-from autotune.workflows.baseline import open_lab
 from tests.models import classifier, classifier_data, known_model, save_graph
 from tests.servers import QUALITY, job_for, trials_of, tuned
 
@@ -77,7 +77,7 @@ def test_requests_that_carry_a_batch(tmp_path):
     assert (batched.quality.batched.score, batched.quality.batched.largest_batch) == (1, 4)
     assert job_for(
         tmp_path, quality=QUALITY, search_space={"max_batch_size": 2}
-    ).space.menus.popitem()[1].batch_sizes == [3]
+    ).space.by_variant.popitem()[1].batch_sizes == [3]
 
     np.savez(tmp_path / "eval.npz", INPUT=np.ones((9, 5, 4)), x=np.ones((9, 5, 32)))
     with pytest.raises(BadInput, match="carries 5 rows, and max_batch_size is 4"):
@@ -131,11 +131,14 @@ def test_sequences_of_mixed_length_are_padded_into_batches(tmp_path):
 @pytest.mark.parametrize(("masked", "verdict"), [(True, "pass"), (False, "fail")])
 def test_padding_is_checked_and_not_taken_on_trust(tmp_path, masked, verdict):
     job = job_for(tmp_path, "m.onnx", quality=pooling_model(tmp_path, masked) | {"max_drop": 0.05})
-    lab, menu = open_lab(job, tmp_path / "cache"), job.space.menus[job.space.baseline.variant]
-    assert menu.settings == {"pad_batches": (True, False)}
+    lab, options = (
+        open_lab(job, tmp_path / "cache"),
+        job.space.by_variant[job.space.baseline.variant],
+    )
+    assert options.settings == {"pad_batches": (True, False)}
     lab.quality(job.space.baseline)
-    with lab.deployed(menu.config([8, 50_000, 1, None], {})) as rig:
-        assert lab.scorer.batched(rig).verdict == verdict
+    with lab.deployed(options.config([8, 50_000, 1, None], {})) as session:
+        assert lab.scorer.batched(session).verdict == verdict
 
 
 def test_a_model_with_no_mask_is_not_padded(tmp_path):

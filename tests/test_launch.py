@@ -8,12 +8,12 @@ from contextlib import ExitStack
 import pytest
 
 from autotune.errors import AutotuneError, BadInput
+from autotune.kinds.baseline import build, open_lab
 from autotune.model import pbtxt
 from autotune.model.files import files_under
 from autotune.serving import choice, launched
 from autotune.serving.choice import choose_launch
 from autotune.study.server import ServerSpec
-from autotune.workflows.baseline import build, open_lab
 from tests.models import classifier, classifier_data, known_model
 from tests.servers import (
     QUALITY,
@@ -85,9 +85,9 @@ def test_a_backend_that_the_server_has_is_used_natively(tmp_path, server, protoc
     config = pbtxt.parse(artifact.config_pbtxt)
     assert config.backend == "onnxruntime" and artifact.requirements == ()
     assert config.parameters["intra_op_thread_count"].string_value == "3"
-    with nothing_left(), lab.deployed(baseline.unbatched) as rig:
-        assert lab.scorer.alone(rig).score > 0.95
-        assert rig.deployment.memory_mb() > 10 and rig.deployment.cold_start_s > 0
+    with nothing_left(), lab.deployed(baseline.unbatched) as session:
+        assert lab.scorer.alone(session).score > 0.95
+        assert session.deployment.memory_mb() > 10 and session.deployment.cold_start_s > 0
     assert job.server.software["triton"] == "2.51.0"
 
 
@@ -122,9 +122,9 @@ def test_a_container_is_on_loopback_and_passes_over_a_taken_port(tmp_path, docke
     with launched.socket.create_server(("127.0.0.1", 0)) as taken:
         ports = [launched.free_ports(2), [taken.getsockname()[1], 0]]
         monkeypatch.setattr(launched, "free_ports", lambda count: ports.pop())
-        with lab.deployed(baseline) as rig:
+        with lab.deployed(baseline) as session:
             run = docker.runs[-1]
-            assert run.publish == [f"127.0.0.1:{rig.deployment.address[1]}:8000"]
+            assert run.publish == [f"127.0.0.1:{session.deployment.address[1]}:8000"]
             assert (run.gpus, run.pull, run.shm_size) == (None, "never", "1g")
             assert "--backend-config=python,a=b" in run.command
             assert not any(path.is_symlink() for path in (tmp_path / "a,b:c").rglob("*"))
@@ -223,7 +223,7 @@ def test_an_engine_that_outgrows_the_gpu_is_built_for_smaller_batches(
     built = build(job, variant, tmp_path / "cache", 600)
     engine = json.loads((built.folder / "1" / "model.plan").read_text())
     assert (built.most_batch, engine["flags"]["maxShapes"]) == (24, "x:24x32")
-    assert job.space.menus[variant].up_to(built.most_batch).batch_sizes == [8, 16, 24]
+    assert job.space.by_variant[variant].up_to(built.most_batch).batch_sizes == [8, 16, 24]
     assert job.server.site.triton == (2, 51)
 
 
@@ -231,8 +231,8 @@ def test_a_rate_limiter_is_obeyed(tmp_path):
     known_model(tmp_path / "m", max_batch_size=0, base_ms=100)
     lab, baseline = lab_for(tmp_path)
     limiter = {"instance_group.rate_limiter": '{ resources { name: "r" count: 1 } }'}
-    with lab.deployed(baseline.but(instance_count=4, fields=limiter)) as rig:
-        assert rig.closed([4] * 4).ended.max() >= 0.4
+    with lab.deployed(baseline.but(instance_count=4, fields=limiter)) as session:
+        assert session.closed([4] * 4).ended.max() >= 0.4
 
 
 def test_knobs_that_would_do_nothing_are_named(tmp_path):

@@ -122,11 +122,11 @@ def test_a_close_race_gets_a_second_probe_and_a_lost_one_no_precision():
     assert [next_rate(first, bar) for bar in (50, 99, 150)] == [None, 96, None]
     assert next_rate(first * 2, 99) is None
     loose = [probe(100, False), probe(75, True)]
-    assert next_rate(loose, bar_rps=120) is None
-    assert 75 < next_rate(loose, bar_rps=80) < 100
+    assert next_rate(loose, rate_to_beat=120) is None
+    assert 75 < next_rate(loose, rate_to_beat=80) < 100
     unsettled = [probe(50, True)]
-    rate = round(next_rate(unsettled, bar_rps=123.4567), 3)
-    assert next_rate([*unsettled, probe(rate, False)], bar_rps=123.4567) is None
+    rate = round(next_rate(unsettled, rate_to_beat=123.4567), 3)
+    assert next_rate([*unsettled, probe(rate, False)], rate_to_beat=123.4567) is None
 
 
 def test_drift_widens_the_headroom():

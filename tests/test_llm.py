@@ -14,13 +14,13 @@ import yaml
 
 from autotune.errors import BadInput
 from autotune.export.launcher import launchers
+from autotune.kinds.baseline import open_lab
+from autotune.kinds.prepare import prepare
 from autotune.serving.server import ConfigFailed
 from autotune.serving.triton import Endpoint
 from autotune.study.presets import preset_recipe
 from autotune.study.reader import read_study
 from autotune.variants.launch import Launch
-from autotune.workflows.baseline import open_lab
-from autotune.workflows.prepare import prepare
 from tests.postgres import tool
 from tests.servers import eventually, first_of_free_ports, install_triton, nothing_left
 from tests.stand_ins import executable, script
@@ -174,8 +174,8 @@ def test_each_preset_starts_with_its_flags(tmp_path, monkeypatch, preset, expect
     assert preset != "trtllm" or yaml.safe_load(texts["options.yaml"]) == {
         "kv_cache_config": {"enable_block_reuse": False}
     }
-    with nothing_left(), lab.deployed(config) as rig:
-        assert rig.probe(20, 5, 0, "measure")[0].tokens.output == 4
+    with nothing_left(), lab.deployed(config) as session:
+        assert session.probe(20, 5, 0, "measure")[0].tokens.output == 4
     files = launchers(launch.but(replicas=2, gpus=2))
     subprocess.run(["bash", "-n"], input=files["serve.sh"], text=True, check=True)
     compose = [tool("docker-compose"), "-f", "-", "config", "--format", "json"]

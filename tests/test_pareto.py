@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.search.pareto import covers, dominates, front_trials, point_of
+from autotune.ranking.pareto import covers, dominates, front_trials, point_of
 from tests.records import trial
 
 OBJECTIVES = ("throughput", "quality", "memory")

@@ -7,11 +7,11 @@ import pytest
 
 from autotune.errors import BadInput
 from autotune.model import pbtxt
+from autotune.ops.home import Home
+from autotune.records.trial import Trial
 from autotune.search.climber import Climber
 from autotune.search.joint import JointSpace
-from autotune.study.words import Trial
 from autotune.workflows.check import check
-from autotune.workflows.home import Home
 from tests.models import classifier, classifier_data, known_model
 from tests.python_models import TENSORS, caller, ensemble
 from tests.servers import QUALITY, job_for, lab_for, running_triton, study_in, trials_of, tuned
@@ -147,8 +147,8 @@ def test_a_neighbour_fails_a_config_by_its_target_or_its_answers(tmp_path):
     others["slow"]["target"] = {"p50_ms": 20}
     lab, baseline = lab_for(tmp_path, shared_with=others)
     lab.quality(baseline)
-    with lab.deployed(baseline) as rig:
-        probe = rig.probe(20, 20, 0, "measure")[0]
+    with lab.deployed(baseline) as session:
+        probe = session.probe(20, 20, 0, "measure")[0]
     assert not probe.met_target and probe.others_latency_ms["slow"].p50 >= 40
     batched = {"slow": baseline.members["slow"].but(dynamic_batching=True)}
     trial = lab.measure(Trial(trial=1, config=baseline.but(members=batched)), check_batching=True)

@@ -8,19 +8,19 @@ import pytest
 
 from autotune.errors import BadInput
 from autotune.export.native import make_native
+from autotune.kinds.baseline import build, open_lab
 from autotune.model import pbtxt
 from autotune.model.backends import served_as
 from autotune.model.knobs import render
 from autotune.model.placement import as_given
 from autotune.model.source import open_model
+from autotune.records.config import Variant
 from autotune.serving.process import run_command
 from autotune.study.site import Gpu, Site
 from autotune.study.space import ModelSpace
-from autotune.study.words import Variant
 from autotune.variants import runner
 from autotune.variants.builder import Builder
 from autotune.variants.catalogue import choose_variants
-from autotune.workflows.baseline import build, open_lab
 from tests import records
 from tests.models import classifier_data, torch_classifier
 from tests.servers import QUALITY, job_for
@@ -44,9 +44,11 @@ def test_each_precision_is_served_and_scored(tmp_path, file):
     assert lab.deployer.artifact(baseline).requirements[1].startswith("torch==")
     half = baseline.but(precision="bf16" if file == "model.pt" else "fp16", dynamic_batching=True)
     lab.deployer.built[half.variant] = build(job, half.variant, tmp_path / "cache", 600)
-    with lab.deployed(half) as rig:
-        assert lab.scorer.batched(rig).score > 0.95
-        scores = rig.load.wire.decode(rig.answers(rig.load.mix.payloads[:1], [1])[0])["scores"]
+    with lab.deployed(half) as session:
+        assert lab.scorer.batched(session).score > 0.95
+        scores = session.load.wire.decode(session.answers(session.load.mix.payloads[:1], [1])[0])[
+            "scores"
+        ]
     assert scores.dtype == "float32" and (scores.view("uint32") & 0x1FFF == 0).all()
 
 
@@ -87,8 +89,8 @@ def test_a_model_saved_in_bf16_is_known_as_that_and_never_cast(tmp_path, torch, 
     assert [v.label for v in job.space.variants] == ["pytorch bf16"]
     assert "already bf16" in job.left_out[0].reason
     lab = open_lab(job, tmp_path / "cache")
-    with lab.deployed(job.space.baseline) as rig:
-        assert rig.probe(100, 5, 0, "measure")[0].errors == 0
+    with lab.deployed(job.space.baseline) as session:
+        assert session.probe(100, 5, 0, "measure")[0].errors == 0
 
 
 def test_a_native_export_is_refused_where_the_runner_casts(tmp_path):

@@ -6,7 +6,7 @@ from autotune.errors import BadInput
 from autotune.export import repository
 from autotune.export.repository import opened, refuse_source
 from autotune.export.swapping import swap_in
-from autotune.workflows.home import Home
+from autotune.ops.home import Home
 from autotune.workflows.rollback import rollback
 
 

@@ -10,8 +10,9 @@ from autotune.hardware.nvml import choose_card
 from autotune.hardware.prometheus import RemoteCard
 from autotune.measure.burst import first_sound, recovery
 from autotune.measure.confirm import confirming_probe
-from autotune.study.words import GpuUse, Trial
-from autotune.workflows.caveats import caveats
+from autotune.records.probe import GpuUse
+from autotune.records.trial import Trial
+from autotune.tuning.caveats import caveats
 from tests import records
 from tests.models import classifier, gpu_model, known_model
 from tests.servers import job_for, lab_for, tuned
@@ -170,8 +171,8 @@ def test_recovery_is_at_the_first_window_that_meets_the_target():
 def test_a_backlog_takes_time_to_clear(tmp_path):
     known_model(tmp_path / "m", max_batch_size=0, base_ms=50)
     lab, baseline = lab_for(tmp_path, target={"p90_ms": 200}, workload={"arrivals": "constant"})
-    with lab.deployed(baseline) as rig:
-        burst = recovery(rig, 15, 0, most_s=8)
+    with lab.deployed(baseline) as session:
+        burst = recovery(session, 15, 0, most_s=8)
     # 1.3 s at 30 a second leaves 13 waiting, and at most 5 a second are spare.
     assert (burst.rps, burst.seconds, burst.failure) == (30, 1.3, None)
     assert burst.recovery_s is None or 1.5 < burst.recovery_s < burst.watched_s
@@ -179,7 +180,7 @@ def test_a_backlog_takes_time_to_clear(tmp_path):
 
 @pytest.mark.slow
 def test_a_run_on_a_gpu(tmp_path, nvml, cli, monkeypatch):
-    monkeypatch.setattr("autotune.search.budget.GPU_HOLD_S", 12)
+    monkeypatch.setattr("autotune.tuning.budget.GPU_HOLD_S", 12)
     nvml(Device(reasons=0x4))
     gpu_model(tmp_path, gpu_mb=700, base_ms=20, max_batch_size=1)
     run = tuned(
@@ -217,10 +218,10 @@ def test_a_disturbed_probe_is_repeated_once_and_then_flagged(tmp_path, nvml, hos
     [device] = nvml(Device(host_ids=host_ids)).devices
     gpu_model(tmp_path, gpu_mb=700)
     lab, baseline = lab_for(tmp_path)
-    with lab.deployed(baseline) as rig:
+    with lab.deployed(baseline) as session:
 
         def probe():
-            found, _ = rig.probe(200, 20, 0, "search")
+            found, _ = session.probe(200, 20, 0, "search")
             return found
 
         calm = probe()
@@ -228,14 +229,14 @@ def test_a_disturbed_probe_is_repeated_once_and_then_flagged(tmp_path, nvml, hos
         device.strangers = {7: 50}
         beside = probe()
         assert (beside.repeated, beside.disturbed) == (True, "beside another process on the GPU")
-        device.strangers, device.reasons, send = {}, 0x40, rig.send
+        device.strangers, device.reasons, send = {}, 0x40, session.send
         assert probe().disturbed == "under thermal slowdown"
 
         def cooling(*arguments, **keys):
             device.reasons = 0
             return send(*arguments, **keys)
 
-        rig.send = cooling
+        session.send = cooling
         cooled = probe()
         assert (cooled.repeated, cooled.disturbed) == (True, None)
     trial = records.trial(0).but(probes=[beside])

@@ -12,15 +12,15 @@ from autotune.data.generated import generate_rows
 from autotune.data.rows import Rows
 from autotune.data.sets import DataSets
 from autotune.errors import BadInput
+from autotune.kinds.defaults import default_search_space
+from autotune.kinds.space import fit_space
+from autotune.kinds.subject import PlacedModel
 from autotune.model import pbtxt
 from autotune.model.backends import named_backend
 from autotune.model.knobs import render
 from autotune.model.placement import as_given
 from autotune.model.source import Model
-from autotune.search.defaults import default_search_space
 from autotune.study.site import Gpu, Site
-from autotune.workflows.space import fit_space
-from autotune.workflows.subject import Subject
 from tests import records
 from tests.conftest import SHARED_DATA
 
@@ -32,7 +32,7 @@ def configs_of(config):
     """On a server that has its backend, and a GPU."""
     model = Model("m", Path(), None, 1, config, {})
     site, study = Site(8, backends=frozenset({model.backend}), gpu=Gpu()), records.study()
-    subject = Subject(model, baseline := as_given(model, site))
+    subject = PlacedModel(model, baseline := as_given(model, site))
     rows = generate_rows(model.inputs, 0) if model.inputs else Rows.of("", {"x": np.ones((1, 1))})
     asked = default_search_space(baseline, study, site.cores, False)
     file, data = SimpleNamespace(study=study), DataSets(rows, None, None, ())

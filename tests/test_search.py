@@ -2,18 +2,18 @@
 
 import pytest
 
+from autotune.kinds.defaults import default_search_space
 from autotune.load.schedule import Pattern
-from autotune.search.budget import Budget
-from autotune.search.defaults import default_search_space
+from autotune.ranking.nearest_miss import nearest_miss
+from autotune.records.trial import Timing, Trial
+from autotune.search.choices import VariantLimits, make_choices
 from autotune.search.forecast import forecasts_miss
-from autotune.search.menu import Limits, make_menu
-from autotune.search.nearest_miss import nearest_miss
 from autotune.search.planner import Planner
 from autotune.search.space import Space
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.limit import simulated_limit
 from autotune.study.space import SearchSpace
-from autotune.study.words import Timing, Trial
+from autotune.tuning.budget import Budget
 from tests import records
 
 BASELINE = records.config(batch=1, threads_per_instance=2)
@@ -23,12 +23,12 @@ PATTERN = Pattern().schedule(1, 4000, seed=1)
 
 
 def space(baseline=BASELINE, variants=None, can_batch=True, **asked):
-    limits = Limits(None if can_batch else "no", threaded=True, cores=2)
-    menus = {
-        variant: make_menu(baseline.but(**dict(variant)), SearchSpace(**asked), limits)[0]
+    limits = VariantLimits(None if can_batch else "no", threaded=True, cores=2)
+    choices = {
+        variant: make_choices(baseline.but(**dict(variant)), SearchSpace(**asked), limits)[0]
         for variant in variants or [baseline.variant]
     }
-    return Space(baseline, menus, cores=2)
+    return Space(baseline, choices, cores=2)
 
 
 def measured(trial, time_ms=lambda size: 6 + size / 2):

@@ -15,10 +15,10 @@ from autotune.load.http import HttpTransport
 from autotune.load.kserve import GRPC, HTTP
 from autotune.load.processes import Senders
 from autotune.measure import calibration
-from autotune.measure.rig import Rig
+from autotune.measure.session import Session
+from autotune.records.trial import Trial
 from autotune.serving import launched
 from autotune.serving.server import ConfigFailed, RequestRefused
-from autotune.study.words import Trial
 from tests.models import known_model, save_graph, write_study
 from tests.servers import QUALITY, eventually, lab_for, nothing_left, orphaned_memory
 
@@ -33,15 +33,16 @@ def wire(request):
 def test_it_listens_on_loopback_and_forms_real_batches(tmp_path, wire):
     known_model(tmp_path / "m", base_ms=20)
     lab, baseline = lab_for(tmp_path, server={"protocol": wire.name})
-    with nothing_left(), lab.deployed(baseline.but(dynamic_batching=True)) as rig:
+    with nothing_left(), lab.deployed(baseline.but(dynamic_batching=True)) as session:
         sockets = [c for p in psutil.Process().children(True) for c in p.net_connections()]
         assert {c.laddr.ip.removeprefix("::ffff:") for c in sockets if c.status == "LISTEN"} == {
             "127.0.0.1"
         }
-        rig.answers(
-            rig.load.mix.payloads, [rig.saturating_concurrency] * len(rig.load.mix.payloads)
+        session.answers(
+            session.load.mix.payloads,
+            [session.saturating_concurrency] * len(session.load.mix.payloads),
         )
-        batches = rig.batches()
+        batches = session.batches()
     assert max(batches) == 8
     assert batches[8][0] >= 20
 
@@ -51,8 +52,8 @@ def test_memory_is_of_one_config_alone(tmp_path):
     lab, baseline = lab_for(tmp_path)
 
     def memory(instances):
-        with lab.deployed(baseline.but(instance_count=instances)) as rig:
-            return rig.deployment.memory_mb()
+        with lab.deployed(baseline.but(instance_count=instances)) as session:
+            return session.deployment.memory_mb()
 
     before, large, after = memory(1), memory(4), memory(1)
     assert large > 1.3 * before
@@ -80,8 +81,8 @@ def test_a_variant_that_is_plainly_bad_is_failed_on_its_first_rows(tmp_path):
     lab, baseline = lab_for(tmp_path, quality=QUALITY)
     lab.quality(baseline)
     for instances, verdict, rows in ((2, "fail", 128), (1, "pass", 400)):
-        with lab.deployed(baseline.but(instance_count=instances)) as rig:
-            quality = lab.scorer.alone(rig)
+        with lab.deployed(baseline.but(instance_count=instances)) as session:
+            quality = lab.scorer.alone(session)
         assert (quality.verdict, quality.rows) == (verdict, rows)
 
 
@@ -90,8 +91,8 @@ def test_calibration_tells_whether_instances_contend(tmp_path, shares_device):
     device = {"device": tmp_path / "device.lock"} if shares_device else {}
     known_model(tmp_path / "m", max_batch_size=2, base_ms=250, **device)
     lab, baseline = lab_for(tmp_path, target={"p99_ms": 5000})
-    with lab.deployed(baseline.but(instance_count=3, dynamic_batching=True)) as rig:
-        timing, _ = calibration.loaded(rig, calibration.idle(rig).timing)
+    with lab.deployed(baseline.but(instance_count=3, dynamic_batching=True)) as session:
+        timing, _ = calibration.loaded(session, calibration.idle(session).timing)
     assert timing.contention == pytest.approx(shares_device, abs=0.25)
 
 
@@ -107,11 +108,11 @@ def test_a_generator_that_cannot_keep_up_gets_more_processes(tmp_path):
             super().send(index, payload)
 
     load = replace(lab.deployer.load, wire=replace(HTTP, connect=Laborious))
-    with nothing_left(), lab.deployed(baseline) as rig, pytest.MonkeyPatch.context() as patch:
+    with nothing_left(), lab.deployed(baseline) as session, pytest.MonkeyPatch.context() as patch:
         patch.setattr("autotune.load.processes.BUSY", 0.01)
-        growing = Rig(rig.deployment, baseline, replace(load, senders=Senders(1, 4)))
+        growing = Session(session.deployment, baseline, replace(load, senders=Senders(1, 4)))
         probe, times = growing.probe(5000, 200, 0, "search")
-        later = Rig(rig.deployment, baseline, growing.load)
+        later = Session(session.deployment, baseline, growing.load)
         assert later.send(load.mix.traffic(load.pattern, 5000, 20, 0), None).processes == 4
     assert (probe.client_processes, probe.requests, probe.errors) == (4, 200, 0)
     assert probe.client_limited and (times.scheduled <= times.sent).all()
@@ -127,8 +128,8 @@ def test_a_port_that_is_taken_is_passed_over(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ports = [launched.free_ports(2), [taken.getsockname()[1], 0]]
         monkeypatch.setattr(launched, "free_ports", lambda count: ports.pop())
-        with lab.deployed(baseline) as rig:
-            assert rig.deployment.address != taken.getsockname()
+        with lab.deployed(baseline) as session:
+            assert session.deployment.address != taken.getsockname()
 
 
 @pytest.mark.parametrize(
@@ -175,9 +176,9 @@ def test_requests_that_a_full_queue_sheds_are_misses_and_still_get_scored(tmp_pa
     known_model(tmp_path / "m", base_ms=4, extra=policy)
     lab, baseline = lab_for(tmp_path, quality=QUALITY, server={"protocol": wire.name})
     lab.quality(baseline)
-    with lab.deployed(baseline) as rig:
-        probe, _ = rig.probe(5000, 200, 0, "search")
-        assert lab.scorer.batched(rig).score == 1
+    with lab.deployed(baseline) as session:
+        probe, _ = session.probe(5000, 200, 0, "search")
+        assert lab.scorer.batched(session).score == 1
     assert probe.errors and not probe.met_target
     assert "queue size" in probe.first_error
 
@@ -185,10 +186,10 @@ def test_requests_that_a_full_queue_sheds_are_misses_and_still_get_scored(tmp_pa
 def test_a_server_killed_under_load(tmp_path, wire):
     known_model(tmp_path / "m")
     lab, baseline = lab_for(tmp_path, server={"protocol": wire.name})
-    with nothing_left(), lab.deployed(baseline) as rig:
+    with nothing_left(), lab.deployed(baseline) as session:
         psutil.Process().children()[0].children()[0].kill()
         with pytest.raises(ConfigFailed, match="killed, as happens when memory runs out"):
-            rig.probe(100, 50, 0, "search")
+            session.probe(100, 50, 0, "search")
 
 
 def test_the_runner_returns_each_request_its_own_tensors(tmp_path, wire):
@@ -217,9 +218,9 @@ def test_the_runner_returns_each_request_its_own_tensors(tmp_path, wire):
         tmp_path, "m.onnx", workload={"inputs": "r.npz"}, server={"protocol": wire.name}
     )
     config = baseline.but(max_batch_size=6, dynamic_batching=True, queue_delay_us=500_000)
-    with lab.deployed(config) as rig:
-        answers = rig.answers([wire.encode("m", request) for request in requests], [8] * 8)
-        assert max(rig.batches()) > 3
+    with lab.deployed(config) as session:
+        answers = session.answers([wire.encode("m", request) for request in requests], [8] * 8)
+        assert max(session.batches()) > 3
     for request, answer in zip(requests, map(wire.decode, answers), strict=True):
         for name, array in request.items():
             assert answer[f"{name}_out"].dtype == array.dtype

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from autotune.load.schedule import Pattern
+from autotune.records.trial import Timing
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.curve import curve_ms, pooled
 from autotune.simulation.limit import fit_scale, simulated_limit
-from autotune.study.words import Timing
 from tests.records import config
 
 LINE = Timing(batch_ms={n: (4 + n, 50) for n in range(1, 9)}, overhead_ms=0)

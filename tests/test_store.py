@@ -15,11 +15,11 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from autotune.errors import AutotuneError, BadInput
+from autotune.records.trial import Artifact, Trial
 from autotune.store import connect, dashboard, database, tables
+from autotune.store.lease import WorkerLease
 from autotune.store.pruning import prune_store
-from autotune.store.seat import Seat
 from autotune.store.store import Store
-from autotune.study.words import Artifact, Trial
 from autotune.variants.cache import mark_used, sweep
 from tests import records
 
@@ -87,7 +87,7 @@ def test_what_is_not_there(store, tmp_path):
     run = store.add(records.run("intents"))
     with pytest.raises(BadInput, match="did you mean 'intents'"):
         store.find("intent")
-    with Seat(store.database, run.run), pytest.raises(BadInput, match=r"1 \(running\)"):
+    with WorkerLease(store.database, run.run), pytest.raises(BadInput, match=r"1 \(running\)"):
         store.find("intents")
     assert store.find("intents", 1).status == "interrupted"
 
@@ -99,12 +99,12 @@ def test_workers_that_start_together_share_one_run_and_no_trial(url):
         together.wait()
         with Store(url, create=True) as store:
             run = store.join(records.run(), store.start("s", fresh=False))
-            with Seat(store.database, run.run) as seat:
+            with WorkerLease(store.database, run.run) as lease:
                 for delay in range(12):
-                    if trial := seat.claim_new(
+                    if trial := lease.claim_new(
                         Trial(trial=0, config=records.config(delay=delay)), 10
                     ):
-                        seat.save(run, trial)
+                        lease.save(run, trial)
             return run
 
     with Store(url, create=True), ThreadPoolExecutor(4) as pool:
@@ -117,7 +117,10 @@ def test_workers_that_start_together_share_one_run_and_no_trial(url):
 
 def test_a_trial_is_taken_over_once_its_worker_is_silent(store):
     run, new = store.add(records.run()), Trial(trial=7, config=records.config())
-    with Seat(store.database, run.run) as first, Seat(store.database, run.run) as second:
+    with (
+        WorkerLease(store.database, run.run) as first,
+        WorkerLease(store.database, run.run) as second,
+    ):
         trial = first.claim_new(new, 9)
         assert (trial.trial, second.claim_new(new, 9)) == (0, None)
         assert second.look().in_hand == [trial] and not second.look().orphans

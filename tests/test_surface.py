@@ -10,11 +10,12 @@ from typer.main import get_command
 
 import autotune
 from autotune.cli.commands import app
+from autotune.records.base import digest
+from autotune.records.changes import Night
+from autotune.records.config import Config
 from autotune.report import documents
 from autotune.report.metrics import metrics_text
 from autotune.report.records import records as csv_records
-from autotune.study.changes import Night
-from autotune.study.words import Config, digest
 from tests import records
 
 SCHEMA = Path(__file__).parents[1] / "docs" / "study.schema.json"

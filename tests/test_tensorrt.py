@@ -12,15 +12,15 @@ from onnx.reference import ReferenceEvaluator
 
 from autotune.data.rows import Rows
 from autotune.model.source import open_model
+from autotune.records.config import Variant
 from autotune.serving.process import Guarded, run_command
 from autotune.serving.trtexec import find_trtexec
 from autotune.study.site import Gpu, Site
-from autotune.study.words import Variant
 from autotune.variants import half, quantize
 from autotune.variants.backend import Unbuildable
+from autotune.variants.backends.tensorrt import trtexec_flags
 from autotune.variants.builder import Builder
 from autotune.variants.profile import shape_profile
-from autotune.variants.tensorrt_backend import trtexec_flags
 from tests.models import classifier, save_graph
 from tests.stand_ins import script, trtexec
 

@@ -10,8 +10,8 @@ from autotune.load.evidence import Sequential
 from autotune.load.schedule import Pattern
 from autotune.load.sequences import Sequences
 from autotune.model import pbtxt
+from autotune.ops.home import Home
 from autotune.workflows.check import check
-from autotune.workflows.home import Home
 from tests.models import known_model
 from tests.python_models import accumulator, streamer
 from tests.servers import QUALITY, job_for, lab_for, study_in, trials_of, tuned
@@ -62,9 +62,9 @@ def test_sequences_that_a_probe_cuts_off_give_up_their_slots(tmp_path):
     write_steps(tmp_path)
     workload = {"sequence_by": "call", "step_gap_ms": 300}
     lab, baseline = lab_for(tmp_path, quality=SUMS, workload=workload, server={"protocol": "grpc"})
-    with lab.deployed(baseline) as rig:
-        assert rig.probe(20, 400, 0, "search", Sequential(0.001, 2, []))[0].cut_short
-        assert lab.scorer.alone(rig).score == 0
+    with lab.deployed(baseline) as session:
+        assert session.probe(20, 400, 0, "search", Sequential(0.001, 2, []))[0].cut_short
+        assert lab.scorer.alone(session).score == 0
 
 
 def test_the_steps_of_a_sequence_keep_their_order_and_their_gap():

@@ -7,10 +7,10 @@ from autotune.data.rows import Rows
 from autotune.hardware.host import usable_cores
 from autotune.model.placement import as_given
 from autotune.model.source import open_model
+from autotune.records.config import Variant
 from autotune.serving.process import run_command
 from autotune.study.site import Site
 from autotune.study.space import SearchSpace
-from autotune.study.words import Variant
 from autotune.variants.backend import Unbuildable
 from autotune.variants.builder import Builder
 from autotune.variants.catalogue import NO_CALIBRATION, choose_variants

@@ -70,13 +70,13 @@ def export(
 ) -> None:
     """Write the winner, or another trial, as REPOSITORY/<model name>/."""
     from autotune.cli.output import print_json, print_line, print_warnings
+    from autotune.ops.home import find_home
     from autotune.report import documents
-    from autotune.workflows.export import Choice, Manner, export
-    from autotune.workflows.home import find_home
+    from autotune.workflows.export import Choice, ExportOptions, export
 
     server = _endpoint(reload, headers)
-    manner = Manner(native, alias, dry_run, verify, server, overrides or (), wait * 60)
-    done = export(name, repository, find_home(store), Choice(run, trial, pick, rate), manner)
+    options = ExportOptions(native, alias, dry_run, verify, server, overrides or (), wait * 60)
+    done = export(name, repository, find_home(store), Choice(run, trial, pick, rate), options)
     print_warnings(done.warnings)
     if as_json:
         print_json(
@@ -110,8 +110,8 @@ def rollback(
 ) -> None:
     """Put back what the last export replaced."""
     from autotune.cli.output import print_json, print_line
+    from autotune.ops.home import find_home
     from autotune.report import documents
-    from autotune.workflows.home import find_home
     from autotune.workflows.rollback import rollback
 
     done = rollback(model, find_home(), _endpoint(reload, headers))
@@ -152,16 +152,19 @@ def nightly(
     """Run studies, compare each with its last run, and export what clearly wins."""
     from autotune.cli.output import print_json, print_page, print_warnings
     from autotune.cli.progress import console_progress
+    from autotune.ops.home import find_home
+    from autotune.ops.notify import Notices
+    from autotune.records.changes import Night
     from autotune.report import documents, tables
-    from autotune.study.changes import Night
-    from autotune.workflows.export import Manner
-    from autotune.workflows.home import find_home
+    from autotune.workflows.export import ExportOptions
     from autotune.workflows.nightly import Plan, nightly
-    from autotune.workflows.notify import Notices
 
     if reload and not repository:
         raise BadInput("--reload", "nothing would be exported", "add --export-to REPOSITORY")
-    home, manner = find_home(store), Manner(reload=_endpoint(reload, headers), wait_s=wait * 60)
+    home, options = (
+        find_home(store),
+        ExportOptions(reload=_endpoint(reload, headers), wait_s=wait * 60),
+    )
     folder = home.folder / "nightly"
     notices = Notices(
         summary or folder / "summary.md", metrics or folder / "autotune.prom", webhook
@@ -172,7 +175,7 @@ def nightly(
         notices.write([*done, night])
         print_warnings([f"{night.study}: {night.reason}", *notices.finish([*done, night])])
 
-    plan = Plan(home, console_progress, overrides or (), repository, manner, ray, stopped)
+    plan = Plan(home, console_progress, overrides or (), repository, options, ray, stopped)
     for night in nightly(studies, plan):
         done.append(night)
         print_warnings(f"{night.study}: {warning}" for warning in night.warnings)
@@ -205,8 +208,8 @@ def prune(
     from dataclasses import asdict
 
     from autotune.cli.output import print_json, print_line
+    from autotune.ops.home import find_home
     from autotune.report import documents
-    from autotune.workflows.home import find_home
     from autotune.workflows.prune import prune
 
     freed = prune(find_home(store), keep, forget, dry_run)

@@ -58,8 +58,8 @@ def init(
 ) -> None:
     """Write a commented study, fitted to a model and this machine."""
     from autotune.cli.output import print_json, print_line, print_warnings
+    from autotune.ops.home import find_home
     from autotune.report import documents
-    from autotune.workflows.home import find_home
     from autotune.workflows.init import from_model_analyzer, init
 
     if model and not analyzer:
@@ -95,8 +95,8 @@ def check(
     from autotune.study.reader import read_study
 
     file = read_study(study, overrides or ())
+    from autotune.ops.home import find_home
     from autotune.workflows.check import check
-    from autotune.workflows.home import find_home
 
     checked = check(file, find_home(store), wait * 60)
     print_warnings(checked.warnings)
@@ -122,19 +122,19 @@ def run(
     file = read_study(study, overrides or ())
     from autotune.cli.output import print_line
     from autotune.cli.progress import console_progress
-    from autotune.workflows.home import find_home
+    from autotune.ops.home import find_home
     from autotune.workflows.report import report
-    from autotune.workflows.tune import Terms, tune
+    from autotune.workflows.tune import RunOptions, tune
 
-    home, terms = find_home(store), Terms(fresh, wait * 60)
+    home, options = find_home(store), RunOptions(fresh, wait * 60)
     try:
         with console_progress() as progress:
             if ray is None:
-                finished = tune(file, home, progress, terms)
+                finished = tune(file, home, progress, options)
             else:
                 from autotune.workflows.fleet import tune_on_ray
 
-                finished, *others = tune_on_ray(ray, file, home, progress, terms)
+                finished, *others = tune_on_ray(ray, file, home, progress, options)
                 for other in others:
                     progress.note(f"other hardware has a run of its own: see --run {other.run}")
     except (KeyboardInterrupt, SystemExit):
@@ -164,9 +164,9 @@ def measure(
 ) -> None:
     """One probe of the baseline, or of a trial."""
     from autotune.cli.output import print_json, print_page, print_warnings
+    from autotune.ops.home import find_home
     from autotune.report import documents, tables
     from autotune.study.reader import read_study
-    from autotune.workflows.home import find_home
     from autotune.workflows.measure import measure
 
     file = read_study(study, overrides or ())

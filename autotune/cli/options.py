@@ -11,7 +11,7 @@ MOST = 2**31 - 1
 
 
 def _studies(context: typer.Context, incomplete: str) -> list[str]:
-    from autotune.workflows.home import find_home
+    from autotune.ops.home import find_home
 
     try:
         with find_home(context.params.get("store")).store() as store:

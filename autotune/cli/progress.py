@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from rich.live import Live
 
 from autotune.cli.output import console
+from autotune.ops.progress import Status
+from autotune.records.trial import Trial
 from autotune.report.text import change, facts, figure, plain
-from autotune.study.words import Trial
-from autotune.workflows.progress import Status
 
 
 def _clock(seconds: float) -> str:

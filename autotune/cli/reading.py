@@ -29,8 +29,8 @@ def list_runs(
 ) -> None:
     """List the runs in the store."""
     from autotune.cli.output import print_json, print_page
+    from autotune.ops.home import find_home
     from autotune.report import documents, tables
-    from autotune.workflows.home import find_home
 
     with find_home(store).store() as opened:
         runs = opened.runs(name)
@@ -50,7 +50,7 @@ def front(
     as_markdown: AsMarkdown = False,
 ) -> None:
     """Show a run's front beside its baseline."""
-    from autotune.workflows.home import find_home
+    from autotune.ops.home import find_home
 
     home, form = find_home(store), one_format(json=as_json, csv=as_csv, markdown=as_markdown)
     with home.store() as opened:
@@ -69,8 +69,8 @@ def trials(
 ) -> None:
     """Show each config that a run measured, and why any was infeasible."""
     from autotune.cli.output import print_json, print_page
+    from autotune.ops.home import find_home
     from autotune.report import documents, tables
-    from autotune.workflows.home import find_home
 
     form = one_format(json=as_json, csv=as_csv, markdown=as_markdown)
     with find_home(store).store() as opened:
@@ -94,8 +94,8 @@ def report(
 ) -> None:
     """Write a run as one page that works offline."""
     from autotune.cli.output import print_json, print_line
+    from autotune.ops.home import find_home
     from autotune.report import documents
-    from autotune.workflows.home import find_home
     from autotune.workflows.report import report
 
     found, path = report(name, run, output, find_home(store))
@@ -118,9 +118,9 @@ def compare(
 ) -> None:
     """Say what changed between two runs. Exits with 4 on a regression."""
     from autotune.cli.output import print_json, print_page
+    from autotune.ops.home import find_home
     from autotune.report import documents, markdown, tables
     from autotune.workflows.compare import compare
-    from autotune.workflows.home import find_home
 
     form = one_format(json=as_json, markdown=as_markdown)
     found = compare(name, find_home(store), run, against)

@@ -12,8 +12,9 @@ import typer
 from autotune.errors import NothingMeetsStudy
 
 if TYPE_CHECKING:
-    from autotune.study.words import Run, Trial
-    from autotune.workflows.home import Home
+    from autotune.ops.home import Home
+    from autotune.records.run import Run
+    from autotune.records.trial import Trial
 
 
 def print_result(run: "Run", home: "Home", form: str, flags: Sequence[str]) -> None:

@@ -14,7 +14,8 @@ from autotune.export.launcher import launchers
 from autotune.export.native import make_native, native_warnings
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
-from autotune.study.words import Artifact, Run, Trial
+from autotune.records.run import Run
+from autotune.records.trial import Artifact, Trial
 from autotune.variants.cache import variant_folder
 from autotune.variants.launch import LAUNCH, Launch
 

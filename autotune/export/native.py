@@ -8,8 +8,8 @@ from autotune.model import pbtxt
 from autotune.model.backends import UNCAST, without_runner
 from autotune.model.knobs import set_threads
 from autotune.model.pytorch import read_archive, script_result_type
-from autotune.study.words import Config
-from autotune.variants.onnxruntime_backend import gather_weights
+from autotune.records.config import Config
+from autotune.variants.backends.onnxruntime import gather_weights
 
 FILES = ("model.onnx", "model.xml", "model.pt", "model.pt2")
 AOTI_NAME = re.compile(r"(INPUT|OUTPUT)__\d+|(ARGS|KWARGS|RESULT)(\[[^\]]+\])*")

@@ -23,7 +23,7 @@ WORDS = re.findall(
     sense plan interest death class field role rate heart show light voice mind price report
     son view town road arm value model season tax star table court cost figure street image
     phone data cover land wall test film north love step tree source bed window floor plant
-    fire bank west sport board rest goal blood sound page red good new first last long great
+    fire bank west sport snapshot rest goal blood sound page red good new first last long great
     little old big high small large next early young few bad""",
 )
 NONCE_WORDS = 4

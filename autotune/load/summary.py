@@ -7,9 +7,9 @@ import numpy as np
 
 from autotune.load.evidence import allowed_misses
 from autotune.load.generator import Timestamps
+from autotune.records.probe import Percentiles, Probe, Tokens
 from autotune.study.arrays import Array
 from autotune.study.target import MEASURES, PERCENTILES, Bound, Measure, Target
-from autotune.study.words import Percentiles, Probe, Tokens
 
 # The generator is the limit when its own lag uses up this share of the target.
 CLIENT_SHARE = 0.25

@@ -7,11 +7,11 @@ import numpy as np
 
 from autotune.load.evidence import Decision
 from autotune.load.summary import timings
-from autotune.measure.rig import Rig
+from autotune.measure.session import Session
 from autotune.measure.sizing import FEWEST_USEFUL
+from autotune.records.trial import Burst
 from autotune.serving.server import ConfigFailed
 from autotune.study.arrays import Array
-from autotune.study.words import Burst
 
 SPANNED_TARGETS = 5
 MOST_WATCHED = 30  # times the burst's length
@@ -46,9 +46,9 @@ def first_sound(late: Array, after: int, window: int, allowed: int) -> int | Non
     return next((after + int(index) for index in np.flatnonzero(sound[after:])), None)
 
 
-def recovery(rig: Rig, rps: float, seed: int, most_s: float) -> Burst:
+def recovery(session: Session, rps: float, seed: int, most_s: float) -> Burst:
     """The workload's own arrivals, at the throughput before the burst and after it."""
-    load, bound = rig.load, rig.load.target.watched
+    load, bound = session.load, session.load.target.watched
     quantile, bound_ms = bound.quantile, bound.ms
     seconds = burst_seconds(rps, bound_ms)
     watched = max(2 * seconds, min(MOST_WATCHED * seconds, most_s, MOST_REQUESTS / rps))
@@ -61,7 +61,7 @@ def recovery(rig: Rig, rps: float, seed: int, most_s: float) -> Burst:
     burst = Burst(rps=round(2 * rps, 2), seconds=seconds, recovery_s=None, watched_s=0)
     try:
         rule = _Recovered(bound_ms / 1e3, after, window, allowed, bound.measure == "ttft")
-        sent = rig.send(replace(steady, schedule=schedule), rule)
+        sent = session.send(replace(steady, schedule=schedule), rule)
     except ConfigFailed as error:
         return burst.but(failure=str(error))
     late = timings(sent, bound.measure, np.arange(len(sent.ended))) > bound_ms

@@ -8,13 +8,13 @@ from scipy.special import ndtri
 
 from autotune.load.generator import Timestamps
 from autotune.load.summary import quantile, timings
-from autotune.measure.rig import Rig
+from autotune.measure.session import Session
 from autotune.measure.warmup import warm_up
+from autotune.records.trial import Timing
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.curve import ENOUGH_EXECUTIONS, BatchTimes, pooled
 from autotune.study.arrays import Array
 from autotune.study.target import MEASURES, Bound
-from autotune.study.words import Timing
 
 IDLE_REQUESTS = (5, 40)
 IDLE_S = 0.25
@@ -44,15 +44,19 @@ class Ramp:
     client_limited: bool
 
 
-def idle(rig: Rig) -> Idle:
-    warm_up(rig)
+def idle(session: Session) -> Idle:
+    warm_up(session)
     # An LLM's requests take seconds each, so it gets the fewest.
-    first = math.inf if rig.config.continuous_batching else rig.closed([1], own=True).latency_ms[0]
-    rig.batches()
-    times = rig.closed([1] * int(np.clip(IDLE_S * 1e3 / first, *IDLE_REQUESTS)), own=True)
+    first = (
+        math.inf
+        if session.config.continuous_batching
+        else session.closed([1], own=True).latency_ms[0]
+    )
+    session.batches()
+    times = session.closed([1] * int(np.clip(IDLE_S * 1e3 / first, *IDLE_REQUESTS)), own=True)
     latency = times.latency_ms
-    waited = rig.config.queue_delay_us / 1e3 if rig.config.largest_batch > 1 else 0
-    executing = max((ms for ms, _ in rig.batches().values()), default=1e-3)
+    waited = session.config.queue_delay_us / 1e3 if session.config.largest_batch > 1 else 0
+    executing = max((ms for ms, _ in session.batches().values()), default=1e-3)
     low, median, high = np.quantile(latency, [0.25, 0.5, 0.75], method="nearest")
     timing = Timing(
         batch_ms={1: (executing, len(latency))},
@@ -60,7 +64,7 @@ def idle(rig: Rig) -> Idle:
         # Triton reports only means, so the spread is taken from outside, by the quartiles.
         jitter=round(min(MOST_JITTER, (high - low) / (2 * ndtri(0.75)) / executing), 3),
     )
-    medians, own = _medians(times), (b for b in rig.load.target.bounds if not b.model)
+    medians, own = _medians(times), (b for b in session.load.target.bounds if not b.model)
     missed = [(b, medians[b.measure]) for b in own if medians.get(b.measure, 0) > b.ms]
     return Idle(float(median), timing, medians, min(missed, key=lambda m: m[0].ms, default=None))
 
@@ -73,19 +77,21 @@ def _medians(times: Timestamps) -> dict[str, float]:
     return {m: quantile(found, 0.5) for m in measures if len(found := timings(times, m, every))}
 
 
-def ramp(rig: Rig) -> Ramp:
+def ramp(session: Session) -> Ramp:
     """Warm the deployment, and then run batches of growing size on all instances."""
-    warm_up(rig)
-    instances, top = rig.config.instance_count, rig.saturating_concurrency
-    watched, best, flat, saturated = rig.load.target.watched, 0.0, 0, False
-    gaps = [bound for bound in rig.load.target.bounds if bound.measure in ("tpot", "itl")]
+    warm_up(session)
+    instances, top = session.config.instance_count, session.saturating_concurrency
+    watched, best, flat, saturated = session.load.target.watched, 0.0, 0, False
+    gaps = [bound for bound in session.load.target.bounds if bound.measure in ("tpot", "itl")]
     for level in sorted({min(instances * 2**power, top) for power in range(top.bit_length() + 1)}):
         # An LLM's request is many steps long itself.
-        times = rig.closed([level] * (1 if rig.config.continuous_batching else ROUNDS) * level)
+        times = session.closed(
+            [level] * (1 if session.config.continuous_batching else ROUNDS) * level
+        )
         rate = len(times.ended) / float(times.ended.max())
         saturated = times.cpu_s > SATURATED * times.ended.max()
         best, flat = max(best, rate), (flat + 1) * (rate < 1.15 * best)
-        if flat == 2 and rig.config.continuous_batching:  # more would only queue, for minutes
+        if flat == 2 and session.config.continuous_batching:  # more would only queue, for minutes
             break
         medians = _medians(times)
         if any(
@@ -95,20 +101,22 @@ def ramp(rig: Rig) -> Ramp:
     return Ramp(best, saturated)
 
 
-def loaded(rig: Rig, lone: Timing) -> tuple[Timing, Ramp]:
+def loaded(session: Session, lone: Timing) -> tuple[Timing, Ramp]:
     """Find the timing of every batch size, given that of lone requests, and ramp the load."""
-    reached = ramp(rig)
-    ramped = lone.but(batch_ms=rig.batches())
-    instances, lone_ms = rig.config.instance_count, lone.batch_ms[1][0]
+    reached = ramp(session)
+    ramped = lone.but(batch_ms=session.batches())
+    instances, lone_ms = session.config.instance_count, lone.batch_ms[1][0]
     # One request for each instance, too far apart to merge, and all within a lone one's time.
     openers = np.arange(instances) * lone_ms / (4 * instances)
-    contention = _contention(rig, openers, lone_ms) if rig.simulated else 0.0
-    if rig.simulated and rig.config.overlaps_batches:
-        return lone.but(batch_ms=_timed_alone(rig, lone), contention=contention), reached
+    contention = _contention(session, openers, lone_ms) if session.simulated else 0.0
+    if session.simulated and session.config.overlaps_batches:
+        return lone.but(batch_ms=_timed_alone(session, lone), contention=contention), reached
     if not contention:
         return ramped, reached
-    shared = lone.but(batch_ms=_timed_behind(rig, openers, lone, contention), contention=contention)
-    explains_ramp = reached.rps <= 1.15 * Batcher(rig.config, shared).capacity_rps
+    shared = lone.but(
+        batch_ms=_timed_behind(session, openers, lone, contention), contention=contention
+    )
+    explains_ramp = reached.rps <= 1.15 * Batcher(session.config, shared).capacity_rps
     return shared if explains_ramp else ramped, reached
 
 
@@ -117,20 +125,20 @@ def _sample_sizes(most: int) -> list[int]:
     return sorted(n for n in sizes if 1 < n <= most)
 
 
-def _timed_alone(rig: Rig, lone: Timing) -> BatchTimes:
+def _timed_alone(session: Session, lone: Timing) -> BatchTimes:
     """Time a sample of batch sizes with nothing else running, so that none waits for another."""
     times = lone.batch_ms
-    for requests in _sample_sizes(rig.config.largest_batch):
-        for _ in range(math.ceil(ENOUGH_EXECUTIONS / rig.config.instance_count)):
-            rig.run_batches(requests * rig.config.rows_per_request, alone=True)
-        ran = rig.batches()
+    for requests in _sample_sizes(session.config.largest_batch):
+        for _ in range(math.ceil(ENOUGH_EXECUTIONS / session.config.instance_count)):
+            session.run_batches(requests * session.config.rows_per_request, alone=True)
+        ran = session.batches()
         times = pooled(times, ran)
-        if max((ms for ms, _ in ran.values()), default=0) > rig.load.target.longest_ms:
+        if max((ms for ms, _ in ran.values()), default=0) > session.load.target.longest_ms:
             break
     return times
 
 
-def _timed_behind(rig: Rig, openers: Array, lone: Timing, contention: float) -> BatchTimes:
+def _timed_behind(session: Session, openers: Array, lone: Timing, contention: float) -> BatchTimes:
     """Time a sample of batch sizes on instances that share a device.
 
     The ramp's times include waits for the device. So each instance is first given one request, and
@@ -138,27 +146,27 @@ def _timed_behind(rig: Rig, openers: Array, lone: Timing, contention: float) -> 
     """
     instances, lone_ms, times = len(openers), lone.batch_ms[1][0], lone.batch_ms
     waited_ms = contention * (instances - 1) * lone_ms
-    for wanted in _sample_sizes(rig.config.largest_batch):
-        rig.timed(np.append(openers, [instances * openers[1]] * wanted))
-        size, (ms, _) = max(rig.batches().items())
+    for wanted in _sample_sizes(session.config.largest_batch):
+        session.timed(np.append(openers, [instances * openers[1]] * wanted))
+        size, (ms, _) = max(session.batches().items())
         times = pooled(times, {size: (max(lone_ms, ms - waited_ms), ENOUGH_EXECUTIONS)})
-        if ms - waited_ms > rig.load.target.longest_ms:
+        if ms - waited_ms > session.load.target.longest_ms:
             break
     return times
 
 
-def _contention(rig: Rig, openers: Array, lone_ms: float) -> float:
+def _contention(session: Session, openers: Array, lone_ms: float) -> float:
     """Batches that take turns on a device end one turn apart. 0 when that does not show clearly
     each time: a machine whose speed swings can feign it once."""
     instances, turns = len(openers), []
-    if instances == 1 or rig.config.queue_delay_us:
+    if instances == 1 or session.config.queue_delay_us:
         return 0.0
     for _ in range(ROUNDS):
-        times = rig.timed(openers)
+        times = session.timed(openers)
         sent, ended = (
             np.ptp(t) * 1e3 / (instances - 1) / lone_ms for t in (times.sent, times.ended)
         )
-        merged = max(rig.batches(), default=0) != 1
+        merged = max(session.batches(), default=0) != 1
         # A quick model can answer in less than a send takes, which would look like taking turns.
         if not merged and sent * instances < CONTENDING / 2:
             turns.append(float(ended))

@@ -8,9 +8,10 @@ from autotune.load.evidence import Rule, allowed_misses
 from autotune.load.summary import Purpose
 from autotune.measure.limit import estimate_limit
 from autotune.measure.sizing import FEWEST_USEFUL, confirm_looks, confirm_rule, fewest_to_prove
+from autotune.records.probe import Probe
+from autotune.records.trial import Trial
 from autotune.simulation.limit import Bounds
 from autotune.study.target import Target
-from autotune.study.words import Probe, Trial
 
 STEPS_DOWN = (0.03, 0.05, 0.08, 0.15, 0.25, 0.4)
 # A pass that moves the right rate by this factor, up or down, is followed by one probe there.

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from autotune.measure.rig import Load, Rig
+from autotune.measure.session import Load, Session
 from autotune.model.knobs import render
+from autotune.records.base import digest
+from autotune.records.config import Config, Variant
+from autotune.records.trial import Artifact, Trial
 from autotune.serving.server import Folder, Server
 from autotune.study.arrays import Array
-from autotune.study.words import Artifact, Config, Trial, Variant, digest
 from autotune.variants.cache import Built
 
 SAMPLED = 32
@@ -23,7 +25,7 @@ class Deployer:
         self._server, self.load, self.built = server, load, built
         self.members: dict[str, dict[Variant, Built]] = {}  # each before any that calls it
         self._stack, self._keeping = ExitStack(), False
-        self._rig: Rig | None = None
+        self._rig: Session | None = None
         self._cache_bytes = 0
 
     def artifact(self, config: Config) -> Artifact:
@@ -53,7 +55,7 @@ class Deployer:
             self._take_down()
 
     @contextmanager
-    def deployed(self, config: Config, cold: bool = False) -> Iterator[Rig]:
+    def deployed(self, config: Config, cold: bool = False) -> Iterator[Session]:
         """With `cold`, one that was loaded from nothing, and so has a cold start to tell."""
         sound = False
         try:
@@ -64,17 +66,23 @@ class Deployer:
             if not (sound and self._keeping):
                 self._take_down()
 
-    def _bring_up(self, config: Config, cold: bool) -> Rig:
-        rig = self._rig
-        if rig and rig.config == config and not (cold and rig.deployment.cold_start_s is None):
-            return rig
+    def _bring_up(self, config: Config, cold: bool) -> Session:
+        session = self._rig
+        if (
+            session
+            and session.config == config
+            and not (cold and session.deployment.cold_start_s is None)
+        ):
+            return session
         artifact, request = self.artifact(config), self.load.mix.payloads[0]
         text, cached = artifact.config_pbtxt, config.response_cache
-        same_but_instances = rig and rig.config.but(instance_count=config.instance_count) == config
+        same_but_instances = (
+            session and session.config.but(instance_count=config.instance_count) == config
+        )
         resizable = same_but_instances and not cold and not cached
-        if rig and resizable and rig.deployment.resize(text, request):
-            resized = Rig(rig.deployment, config, self.load)
-            resized.load_s = rig.load_s  # a load from nothing would take at least about that
+        if session and resizable and session.deployment.resize(text, request):
+            resized = Session(session.deployment, config, self.load)
+            resized.load_s = session.load_s  # a load from nothing would take at least about that
             return resized
         cache_bytes = self._sized_cache(config) if cached else 0
         began = time.monotonic()
@@ -93,16 +101,16 @@ class Deployer:
             members,
             cache_bytes,
         )
-        rig = Rig(self._stack.enter_context(deploying), config, self.load)
-        rig.load_s = time.monotonic() - began
-        return rig
+        session = Session(self._stack.enter_context(deploying), config, self.load)
+        session.load_s = time.monotonic() - began
+        return session
 
     def _sized_cache(self, config: Config) -> int:
         """Too small for half the requests, so that only the stated repeats are ever hits."""
         if not self._cache_bytes:
-            rig = self._rig = self._rig or self._bring_up(config.unbatched, cold=False)
+            session = self._rig = self._rig or self._bring_up(config.unbatched, cold=False)
             payloads = self.load.mix.payloads
-            answers = map(self.load.wire.decode, rig.answers(payloads[:SAMPLED], [1] * SAMPLED))
+            answers = map(self.load.wire.decode, session.answers(payloads[:SAMPLED], [1] * SAMPLED))
             sizes = (sum(map(_entry_bytes, answer.values())) for answer in answers)
             self._cache_bytes = CACHE_HEADER_BYTES + sum(sizes) * len(payloads) // SAMPLED // 2
         return self._cache_bytes

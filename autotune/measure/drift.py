@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from autotune.measure.limit import distance, estimate_limit, trusted, unsteadiness
-from autotune.study.words import Probe
+from autotune.records.probe import Probe
 
 COMPARABLE = 0.25  # an estimate farther than this from the rate probed says more of the simulation
 DEVIATIONS = 1.5

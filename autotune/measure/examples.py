@@ -20,9 +20,9 @@ from autotune.data.rows import Rows
 from autotune.load.generator import closed_loop
 from autotune.load.sequences import steps
 from autotune.load.transport import Address, Ledger, Wire
+from autotune.records.base import digest
 from autotune.serving.server import ConfigFailed
 from autotune.study.arrays import Array
-from autotune.study.words import digest
 
 EXAMPLES = 8
 TOLERANCE = (

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.study.words import LimitedBy, Probe
+from autotune.records.probe import Probe
+from autotune.records.trial import LimitedBy
 
 NEAR, FARTHEST = 0.15, 0.4
 AIM = 0.96  # a probe just under the limit runs to its end
@@ -58,19 +59,19 @@ def _tight(probes: Sequence[Probe]) -> float:
     return max(TIGHT_BRACKET, 1 + 1.5 / math.sqrt(max(probe.requests for probe in probes)))
 
 
-def _beaten(probes: Sequence[Probe], bar_rps: float) -> bool:
-    return _bracket(probes)[1] <= bar_rps
+def _beaten(probes: Sequence[Probe], rate_to_beat: float) -> bool:
+    return _bracket(probes)[1] <= rate_to_beat
 
 
-def may_be_brief(probes: Sequence[Probe], bar_rps: float) -> bool:
+def may_be_brief(probes: Sequence[Probe], rate_to_beat: float) -> bool:
     """Whether the next probe only serves a replay, or measures a config that has lost already."""
-    if not probes or _beaten(probes, bar_rps):
+    if not probes or _beaten(probes, rate_to_beat):
         return True
     return NEAR < distance(probes[-1]) < math.inf
 
 
-def next_rate(probes: Sequence[Probe], bar_rps: float = 0) -> float | None:
-    """None when the limit is known well enough. `bar_rps` is the limit that this config must pass
+def next_rate(probes: Sequence[Probe], rate_to_beat: float = 0) -> float | None:
+    """None when the limit is known well enough. `rate_to_beat` is the limit that this config must pass
     to join the front: a close race gets a second probe, and a lost one needs no precision."""
     last, (low, high) = probes[-1], _bracket(probes)
     hopeless = not low and [p.limit_estimate_rps for p in probes[-2:]] == [0, 0]
@@ -79,16 +80,22 @@ def next_rate(probes: Sequence[Probe], bar_rps: float = 0) -> float | None:
     # A probe cut short saw only a moment, and a moment on a shared machine can be far from typical.
     if near and not last.cut_short:
         found, once = estimate_limit(probes).rps, len(believed) == 1
-        return found * AIM if once and CLOSE[0] * bar_rps < found < CLOSE[1] * bar_rps else None
+        return (
+            found * AIM
+            if once and CLOSE[0] * rate_to_beat < found < CLOSE[1] * rate_to_beat
+            else None
+        )
     estimate = last.limit_estimate_rps or 0
     # An estimate is followed once in any case, so that a loser too is likely to get a fair figure.
-    losing = bool(low) and estimate < bar_rps and not (len(probes) < 3 and low < estimate < high)
-    if _beaten(probes, bar_rps) and (near or losing):
+    losing = (
+        bool(low) and estimate < rate_to_beat and not (len(probes) < 3 and low < estimate < high)
+    )
+    if _beaten(probes, rate_to_beat) and (near or losing):
         return None
     if high <= low * _tight(probes) or hopeless or len(probes) >= MOST_PROBES:
         return None
-    if losing and low < 0.99 * bar_rps < math.inf:
-        return 0.99 * bar_rps  # a miss there settles it, and takes a moment
+    if losing and low < 0.99 * rate_to_beat < math.inf:
+        return 0.99 * rate_to_beat  # a miss there settles it, and takes a moment
     if low < estimate < high:
         return estimate * AIM
     if not low:

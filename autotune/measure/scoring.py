@@ -11,15 +11,16 @@ from autotune.data.rows import Rows
 from autotune.load.payloads import OnDemand
 from autotune.load.sequences import steps
 from autotune.load.transport import Payloads
-from autotune.measure.rig import Rig
+from autotune.measure.session import Session
 from autotune.model.source import Model
 from autotune.quality.judge import Judge
 from autotune.quality.outputs import BadOutputs, Outputs, gather
 from autotune.quality.spool import Spool
 from autotune.quality.verdict import MetricFailed, surely_fails
+from autotune.records.quality import BatchedCheck, Quality
+from autotune.records.trial import Failure
 from autotune.serving.server import ConfigFailed, RequestRefused
 from autotune.study.arrays import Array
-from autotune.study.words import BatchedCheck, Failure, Quality
 
 UNJUDGED_ROWS = 32
 MOST_GENERATING = 32
@@ -39,24 +40,24 @@ class Scorer:
         self._reference: Outputs | None = None
         self._alone: dict[object, Outputs] = {}
 
-    def rehearse(self, rig: Rig, rows: int) -> None:
+    def rehearse(self, session: Session, rows: int) -> None:
         """Tries the metric on all the labels, with the answers to a few rows standing in. Some
         models take NaN as a missing value, so such rows are tried rather than refused."""
         tried = [*self.rows.not_finite()[:rows], *range(min(rows, len(self.rows)))]
-        outputs = self._gather(rig, self._ask(rig, tried, [1]), "quality", tried)
+        outputs = self._gather(session, self._ask(session, tried, [1]), "quality", tried)
         if self._judge:
             repeated = np.arange(len(self.rows)) % len(tried)
             standing_in = {name: rows[repeated] for name, rows in outputs.items()}
             self._judge.assess_baseline(standing_in, whole=False)
 
-    def alone(self, rig: Rig) -> Quality:
+    def alone(self, session: Session) -> Quality:
         """No requests merge, so that anyone can repeat this score. But for an LLM's, which would
         take hours so: it is scored once, under concurrent load."""
-        if not rig.config.continuous_batching:
+        if not session.config.continuous_batching:
             return self._score(
-                rig, rig.saturating_concurrency if rig.config.most_merged == 1 else 1
+                session, session.saturating_concurrency if session.config.most_merged == 1 else 1
             )
-        judge, config = self._judge, rig.config
+        judge, config = self._judge, session.config
         level = max(
             1, min(config.batch_rows * config.instance_count, MOST_GENERATING, len(self.rows) // 2)
         )
@@ -66,13 +67,15 @@ class Scorer:
             and any(m.against_baseline for m in (judge.metric, *judge.report))
         ):
             rows = range(len(self.rows))
-            earlier = self._gather(rig, self._ask(rig, rows, [max(1, level // 3)]), "quality", rows)
+            earlier = self._gather(
+                session, self._ask(session, rows, [max(1, level // 3)]), "quality", rows
+            )
             self._judge = replace(judge, earlier=earlier)
-        found = self._score(rig, level)
+        found = self._score(session, level)
         shown = found.model_dump(include={"score", "delta", "verdict", "deciding_slice"})
         return found.but(batched=BatchedCheck(largest_batch=level, rows=len(self.rows), **shown))
 
-    def _score(self, rig: Rig, level: int) -> Quality:
+    def _score(self, session: Session, level: int) -> Quality:
         count = len(self.rows)
         concurrency = [level]
         looks = {n for n in LOOKS if self._judge and self._reference and n <= count / 2}
@@ -82,13 +85,13 @@ class Scorer:
         # A stretch at a time, since an answer takes many times the room of the numbers in it.
         for start, end in pairwise(sorted({*cuts, *looks, count})):
             rows = range(start, end)
-            spool.add(self._gather(rig, self._ask(rig, rows, concurrency), "quality", rows))
+            spool.add(self._gather(session, self._ask(session, rows, concurrency), "quality", rows))
             if end in looks and (failed := self._failed_early(spool.outputs)):
                 return failed
         outputs = spool.outputs
         first, self._reference = self._reference is None, self._reference or outputs
         if self._judge is None:
-            self._alone[rig.config.answers] = outputs
+            self._alone[session.config.answers] = outputs
             return Quality()
         if first:
             return self._judge.assess_baseline(outputs)
@@ -97,19 +100,19 @@ class Scorer:
         except MetricFailed as error:
             raise ConfigFailed("quality", str(error)) from None
 
-    def batched(self, rig: Rig) -> BatchedCheck:
+    def batched(self, session: Session) -> BatchedCheck:
         """A quarter of the rows meet batches of growing size, and the rest the largest."""
-        top, count = rig.saturating_concurrency, min(len(self.rows), BATCHED_ROWS)
+        top, count = session.saturating_concurrency, min(len(self.rows), BATCHED_ROWS)
         top *= round(len(self.rows) / len(self.rows.starts()))  # a sequence's steps take turns
-        rig.batches()
+        session.batches()
         rising = np.linspace(2, top, count // 4 if count >= 8 * top else 0).round().astype(int)
         rows = [row % count for row in range(count + top)]  # so that the last have batch-mates
-        answers = self._ask(rig, rows, [*rising.tolist(), top])
-        outputs = self._gather(rig, answers[:count], "batching")
-        largest = max(rig.batches(), default=1)
+        answers = self._ask(session, rows, [*rising.tolist(), top])
+        outputs = self._gather(session, answers[:count], "batching")
+        largest = max(session.batches(), default=1)
         if self._judge is None or self._reference is None:
-            alone = self._alone.get(rig.config.answers)
-            if alone and (share := _moved(outputs, alone)) and self._repeatable(rig):
+            alone = self._alone.get(session.config.answers)
+            if alone and (share := _moved(outputs, alone)) and self._repeatable(session):
                 words = f"{share:.0%} of its answers change when batches of up to {largest} form"
                 raise ConfigFailed("batching", words)
             return BatchedCheck(largest_batch=largest, rows=count)
@@ -133,13 +136,15 @@ class Scorer:
                 return found
         return None
 
-    def _repeatable(self, rig: Rig) -> bool:
+    def _repeatable(self, session: Session) -> bool:
         rows = range(len(self.rows))
-        return not _moved(*(self._gather(rig, self._ask(rig, rows, [1]), "quality") for _ in "12"))
+        return not _moved(
+            *(self._gather(session, self._ask(session, rows, [1]), "quality") for _ in "12")
+        )
 
-    def _ask(self, rig: Rig, rows: Sequence[int], concurrency: list[int]) -> list[bytes]:
+    def _ask(self, session: Session, rows: Sequence[int], concurrency: list[int]) -> list[bytes]:
         """The last concurrency goes on to the end."""
-        encode = rig.load.wire.encode
+        encode = session.load.wire.encode
         payloads: Payloads = OnDemand(
             len(rows), lambda at: encode(self.name, self.rows.request(rows[at]))
         )
@@ -149,16 +154,16 @@ class Scorer:
             payloads = steps(payloads, np.cumsum(anew))
         levels = concurrency + concurrency[-1:] * (len(rows) - len(concurrency))
         try:
-            return rig.answers(payloads, levels)
+            return session.answers(payloads, levels)
         except RequestRefused as refusal:
             refusal.row = rows[refusal.row or 0]
             raise
 
     def _gather(
-        self, rig: Rig, answers: list[bytes], failure: Failure, rows: Sequence[int] = ()
+        self, session: Session, answers: list[bytes], failure: Failure, rows: Sequence[int] = ()
     ) -> Outputs:
         try:
-            decoded = [rig.load.wire.decode(answer) for answer in answers]
+            decoded = [session.load.wire.decode(answer) for answer in answers]
             reference = self._reference
             if reference and isinstance(rows, range):
                 reference = {name: known[rows.start :] for name, known in reference.items()}

@@ -5,8 +5,9 @@ from collections import Counter
 import numpy as np
 
 from autotune.load.generator import Timestamps
+from autotune.records.config import Config
+from autotune.records.probe import LatencySplit, Probe, Stage
 from autotune.serving.server import Totals
-from autotune.study.words import Config, LatencySplit, Probe, Stage
 
 
 def with_server_side(

@@ -3,7 +3,7 @@
 import math
 import time
 
-from autotune.measure.rig import Rig
+from autotune.measure.session import Session
 
 # TorchScript optimises over its first few calls, and a GPU's libraries load their kernels then.
 FEWEST_CALLS, MOST_CALLS = 3, 10  # for each instance
@@ -11,61 +11,63 @@ MOST_CALLS_S = 5.0  # a slow model gets no more than the fewest calls after this
 MOST_SIZES_S = 10.0  # for meeting batch sizes beforehand; the rest are met if a probe needs them
 
 
-def warm_up(rig: Rig) -> None:
+def warm_up(session: Session) -> None:
     """Warm a deployment, unless it is warm already.
 
     The largest batch goes first. An allocator that caches its blocks then fits every later batch
     into them, where rising sizes would each add blocks of their own.
     """
-    if rig.warm:
+    if session.warm:
         return
     began = time.monotonic()
-    if rig.config.continuous_batching:  # an LLM's server warms itself, and a request takes seconds
-        rig.closed([1] * (rig.config.instance_count + 1))
+    if (
+        session.config.continuous_batching
+    ):  # an LLM's server warms itself, and a request takes seconds
+        session.closed([1] * (session.config.instance_count + 1))
     else:
-        _run_extremes(rig)
-        _make_first_calls(rig)
-        if _plans_for_each_size(rig):
-            _run_each_size(rig)
-    rig.batches()  # these times must not count as the model's
-    rig.warm, rig.warmup_s = True, time.monotonic() - began
+        _run_extremes(session)
+        _make_first_calls(session)
+        if _plans_for_each_size(session):
+            _run_each_size(session)
+    session.batches()  # these times must not count as the model's
+    session.warm, session.warmup_s = True, time.monotonic() - began
 
 
-def _run_extremes(rig: Rig) -> None:
+def _run_extremes(session: Session) -> None:
     """Run the largest batch, and the longest and shortest requests, on each instance. A backend
     that builds an engine for the range of shapes that it has met then builds no more."""
-    stacker, largest = rig.load.stacker, rig.config.most_rows
-    if largest > 1 and (stacker or rig.config.uses_gpu):
-        rig.run_batches(largest, longest=True)
+    stacker, largest = session.load.stacker, session.config.most_rows
+    if largest > 1 and (stacker or session.config.uses_gpu):
+        session.run_batches(largest, longest=True)
     for request in stacker.extremes() if stacker else ():
-        rig.one_by_one([request] * rig.config.most_instances)
+        session.one_by_one([request] * session.config.most_instances)
 
 
-def _make_first_calls(rig: Rig) -> None:
+def _make_first_calls(session: Session) -> None:
     deadline = time.monotonic() + MOST_CALLS_S
     for calls in range(1, MOST_CALLS + 1):
-        rig.one_by_one(rig.load.mix.for_each_model(rig.config.most_instances))
+        session.one_by_one(session.load.mix.for_each_model(session.config.most_instances))
         if calls >= FEWEST_CALLS and time.monotonic() > deadline:
             return
 
 
-def _plans_for_each_size(rig: Rig) -> bool:
+def _plans_for_each_size(session: Session) -> bool:
     """Whether a batch is slow at a new size, as cuDNN makes it. An engine's plans are built in."""
-    return any(part.on_gpu and part.backend != "tensorrt" for part in rig.config.parts.values())
+    return any(part.on_gpu and part.backend != "tensorrt" for part in session.config.parts.values())
 
 
-def _run_each_size(rig: Rig) -> None:
+def _run_each_size(session: Session) -> None:
     """Run each batch size on each instance, from the largest that there is time for down to 2."""
-    largest = rig.config.most_rows
+    largest = session.config.most_rows
     if largest == 1:
         return
     began = time.monotonic()
-    rig.run_batches(largest)
+    session.run_batches(largest)
     row_s = (time.monotonic() - began) / largest
     # The sizes up to n hold about n squared over 2 rows.
     affordable = min(largest - 1, int(math.sqrt(2 * MOST_SIZES_S / row_s)))
-    rig.cold_sizes = set(range(2, largest))
+    session.cold_sizes = set(range(2, largest))
     for size in range(affordable, 1, -1):
-        rig.run_batches(size)
+        session.run_batches(size)
         if time.monotonic() > began + 3 * MOST_SIZES_S:
             return

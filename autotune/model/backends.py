@@ -5,7 +5,7 @@ from typing import Any
 
 from autotune.model import pbtxt
 from autotune.model.pbtxt import ModelConfig
-from autotune.study.words import Variant
+from autotune.records.config import Variant
 
 # For the bounds "min", "opt" and "max", the shape of each input that has a dynamic axis.
 Profile = Mapping[str, Mapping[str, tuple[int, ...]]]

@@ -8,7 +8,7 @@ from google.protobuf import text_format
 from autotune.model import pbtxt
 from autotune.model.fields import set_field
 from autotune.model.pbtxt import Group, ModelConfig
-from autotune.study.words import Config
+from autotune.records.config import Config
 
 MOST_GRAPHED_BATCH = 32  # in a larger one, launching its kernels is little of a batch's time
 THREADS = {

@@ -5,8 +5,8 @@ from autotune.model import pbtxt
 from autotune.model.backends import accelerator
 from autotune.model.knobs import THREADS
 from autotune.model.source import Model
+from autotune.records.config import Config, Variant
 from autotune.study.site import Site
-from autotune.study.words import Config, Variant
 
 # Left to itself, PyTorch has cuDNN compute fp32 convolutions in tf32, and nothing else.
 TF32_CONVOLUTIONS = "cudnn"

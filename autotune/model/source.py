@@ -14,7 +14,7 @@ from autotune.model.graph import Graph, read_graph
 from autotune.model.knobs import THREADS
 from autotune.model.pytorch import read_archive
 from autotune.model.signature import Tensor, tensors
-from autotune.study.words import digest
+from autotune.records.base import digest
 
 KINDS = "give an .onnx or .plan file, hf://ORG/REPO/FILE.onnx, or a Triton model folder"
 EXPORT_FILES = ("config.pbtxt", "autotune-manifest.json")

@@ -12,9 +12,9 @@ from autotune.quality.metrics import Metric, find_metric, is_one_hot
 from autotune.quality.outputs import Outputs
 from autotune.quality.texts import answers, counts_from_one
 from autotune.quality.verdict import MetricFailed, compare, score
+from autotune.records.quality import Quality, Score, Slice
 from autotune.study.arrays import Array
 from autotune.study.spec import MaxDrop, StudyFile
-from autotune.study.words import Quality, Score, Slice
 
 VERDICTS = ("fail", "inconclusive", "pass", "unchecked")  # the worst first
 MOST_SLICES = 500

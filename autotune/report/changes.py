@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from autotune.records.changes import Change, Comparison, Night
+from autotune.records.trial import Trial
 from autotune.report.text import figure, quality_words
-from autotune.study.changes import Change, Comparison, Night
-from autotune.study.words import Trial
 
 OUTCOMES = {
     "better": "An improvement, beyond noise.",

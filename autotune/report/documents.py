@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from autotune.study.changes import Comparison, Night
-from autotune.study.words import Conditions, Probe, Run, Trial
+from autotune.records.changes import Comparison, Night
+from autotune.records.probe import Probe
+from autotune.records.run import Conditions, Run
+from autotune.records.trial import Trial
 
 SCHEMA_VERSION = 1
 Document = dict[str, Any]

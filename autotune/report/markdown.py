@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from autotune.records.changes import Comparison, Night
+from autotune.records.run import Run
+from autotune.records.trial import Trial
 from autotune.report.changes import OUTCOMES, comparison_facts, difference_rows, night_facts
 from autotune.report.text import (
     bound_head,
@@ -14,9 +17,7 @@ from autotune.report.text import (
     throughput_figure,
     title_words,
 )
-from autotune.study.changes import Comparison, Night
 from autotune.study.target import observed_ms
-from autotune.study.words import Run, Trial
 
 
 def escaped(text: object) -> str:

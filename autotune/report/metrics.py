@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from autotune.errors import Regression
+from autotune.records.changes import Night
 from autotune.report.text import target_words
-from autotune.study.changes import Night
 
 HELP = {
     "autotune_nightly_success": "Whether the study found a winner, and any export went well.",

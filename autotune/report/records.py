@@ -6,8 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from autotune.records.config import Config
+from autotune.records.probe import Percentiles
+from autotune.records.run import Run
+from autotune.records.trial import Trial
 from autotune.report.text import conditions_words, printable, target_words
-from autotune.study.words import Config, Percentiles, Run, Trial
 
 KNOBS = (
     *("backend", "runtime", "device", "precision", "quantization"),

@@ -6,6 +6,11 @@ from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 
+from autotune.records.changes import Comparison, Night
+from autotune.records.config import Config
+from autotune.records.probe import GpuUse, LatencySplit, Probe
+from autotune.records.run import Conditions, LeftOut, Plan, Run
+from autotune.records.trial import Trial
 from autotune.report.changes import OUTCOMES, comparison_facts, difference_rows, night_facts
 from autotune.report.text import (
     LOWER_BOUND,
@@ -26,19 +31,7 @@ from autotune.report.text import (
     throughput_figure,
     title_words,
 )
-from autotune.study.changes import Comparison, Night
 from autotune.study.target import observed_ms
-from autotune.study.words import (
-    Conditions,
-    Config,
-    GpuUse,
-    LatencySplit,
-    LeftOut,
-    Plan,
-    Probe,
-    Run,
-    Trial,
-)
 
 Page = Iterator[RenderableType]
 KNOB_HEADS = ("variant", "batch", "delay\nms", "inst\nx thr")

@@ -7,19 +7,11 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
+from autotune.records.probe import GpuUse, LatencySplit, Observed, Percentiles, Tokens
+from autotune.records.quality import Quality
+from autotune.records.run import Conditions, Run
+from autotune.records.trial import Burst, Trial
 from autotune.study.target import Bound, Target
-from autotune.study.words import (
-    Burst,
-    Conditions,
-    GpuUse,
-    LatencySplit,
-    Observed,
-    Percentiles,
-    Quality,
-    Run,
-    Tokens,
-    Trial,
-)
 
 LOWER_BOUND = {"client": "the load generator", "budget": "the budget"}
 

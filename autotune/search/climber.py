@@ -10,13 +10,14 @@ models together, sequences and streams.
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
+from autotune.ranking.pareto import front_trials, point_of, rate_to_beat
+from autotune.records.config import Config
+from autotune.records.trial import Trial
 from autotune.search.joint import JointSpace
 from autotune.search.openings import is_open, opening
-from autotune.search.pareto import bar_rps, front_trials, point_of
 from autotune.search.sampler import MOST_DRAWS, proposals
 from autotune.search.space import Space
 from autotune.study.spec import Study
-from autotune.study.words import Config, Trial
 
 PATIENCE = 3
 
@@ -33,15 +34,15 @@ class Climber:
 
     def next_trial(self, trials: Sequence[Trial], pending: Sequence[Config] = ()) -> Trial | None:
         """None when the search has converged, but for what other workers have `pending`."""
-        if not all(part.menus for part in self._space.parts.values()):
+        if not all(part.by_variant for part in self._space.parts.values()):
             return None
         configs = chain(self._planned(trials), () if pending else self._drawn(trials))
         config = next((c for c in configs if is_open(c, trials) and c not in pending), None)
         return Trial(trial=len(trials), config=config) if config else None
 
-    def bar_rps(self, trial: Trial, trials: Sequence[Trial]) -> float:
+    def rate_to_beat(self, trial: Trial, trials: Sequence[Trial]) -> float:
         measured = [point_of(t.but(throughput_rps=None), 0) for t in trials if t.feasible]
-        return bar_rps(point_of(trial, 0), measured, self._study.objectives)
+        return rate_to_beat(point_of(trial, 0), measured, self._study.objectives)
 
     def untried(self, trials: Sequence[Trial]) -> list[Config]:
         return list(dict.fromkeys(c for c in self._planned(trials) if is_open(c, trials)))
@@ -81,6 +82,6 @@ class Climber:
 def _opening(space: Space) -> Config:
     """Of the variant as given, where the space has it."""
     given = space.baseline.variant
-    variant = given if given in space.menus else space.variants[0]
+    variant = given if given in space.by_variant else space.variants[0]
     candidates = [config for config in space.configs() if config.variant == variant]
     return opening(candidates, [], 0 if variant.on_gpu else space.cores) or candidates[0]

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from autotune.load.schedule import Pattern
 from autotune.measure.drift import drift
-from autotune.search.pareto import Point, joules_of, point
+from autotune.ranking.pareto import Point, joules_of, point
+from autotune.records.config import Config
+from autotune.records.trial import Timing, Trial
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.limit import simulated_limit
 from autotune.study.target import Target
-from autotune.study.words import Config, Timing, Trial
 
 SIMULATED_REQUESTS = 5000
 MISS = 1.25

@@ -4,8 +4,8 @@ each. A single model is the case of one part."""
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from autotune.records.config import Config
 from autotune.search.space import Space, spread
-from autotune.study.words import Config
 
 COARSE = (6, 3, 6, 3)  # the most values of each knob
 MOST_SETTINGS = 4
@@ -20,15 +20,15 @@ class JointSpace:
 
     def holds(self, config: Config) -> bool:
         return config.parts.keys() == self.parts.keys() and all(
-            part.variant in self.parts[name].menus for name, part in config.parts.items()
+            part.variant in self.parts[name].by_variant for name, part in config.parts.items()
         )
 
     def join(self, parts: Mapping[str, Config]) -> Config:
         """Choices that would serve alike give one and the same config."""
         fitted, limiter = dict(parts), parts[""].rate_limiter
         for name, part in parts.items():
-            menu = self.parts[name].menus.get(part.variant)
-            settings = menu.settings if menu else {}
+            choices = self.parts[name].by_variant.get(part.variant)
+            settings = choices.settings if choices else {}
             own = limiter if "rate_limiter" in settings else None
             priority = part.priority or settings.get("priority", [None])[0]
             fitted[name] = part.but(rate_limiter=own, priority=priority if own else None)
@@ -43,7 +43,10 @@ class JointSpace:
 
     def moved(self, config: Config, name: str, part: Config) -> Config:
         parts = config.parts | {name: part}
-        limiters = (menu.settings.get("rate_limiter", ()) for menu in self.parts[""].menus.values())
+        limiters = (
+            choices.settings.get("rate_limiter", ())
+            for choices in self.parts[""].by_variant.values()
+        )
         if part.priority not in (None, config.parts[name].priority) and True in next(limiters, ()):
             parts[""] = parts[""].but(rate_limiter=True)  # without it a priority does nothing
         return self.join(parts)
@@ -51,7 +54,7 @@ class JointSpace:
     def neighbours(self, config: Config, name: str) -> Iterator[Config]:
         """One step away on one of a part's knobs, upwards first; then with one setting changed."""
         space, part = self.parts[name], config.parts[name]
-        here = space.position(part) if part.variant in space.menus else []
+        here = space.position(part) if part.variant in space.by_variant else []
 
         def order(other: Config) -> tuple[bool, ...]:
             batch, delay, instances, _ = map(int.__sub__, space.position(other), here)
@@ -66,14 +69,17 @@ class JointSpace:
 
     @staticmethod
     def _priority(space: Space, part: Config) -> object:
-        return space.menus[part.variant].settings_of(part).get("priority")
+        return space.by_variant[part.variant].settings_of(part).get("priority")
 
 
 def _coarse(space: Space) -> Space:
-    menus = {
+    by_variant = {
         variant: replace(
-            menu, knobs=dict(zip(menu.knobs, map(spread, menu.knobs.values(), COARSE), strict=True))
+            choices,
+            knobs=dict(
+                zip(choices.knobs, map(spread, choices.knobs.values(), COARSE), strict=True)
+            ),
         )
-        for variant, menu in space.menus.items()
+        for variant, choices in space.by_variant.items()
     }
-    return replace(space, menus=menus)
+    return replace(space, by_variant=by_variant)

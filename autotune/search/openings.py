@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from autotune.study.words import Config, Trial
+from autotune.records.config import Config
+from autotune.records.trial import Trial
 
 
 def is_open(config: Config, trials: Sequence[Trial]) -> bool:

@@ -17,6 +17,9 @@ from itertools import chain, islice
 
 from autotune.load.schedule import Pattern
 from autotune.measure.drift import beyond_drift, drift
+from autotune.ranking.pareto import Point, front_trials, point_of, rate_to_beat
+from autotune.records.config import Config
+from autotune.records.trial import Trial
 from autotune.search.forecast import (
     MISS,
     Forecast,
@@ -27,11 +30,9 @@ from autotune.search.forecast import (
     same_layout,
 )
 from autotune.search.openings import is_open, opening
-from autotune.search.pareto import Point, bar_rps, front_trials, point_of
 from autotune.search.sampler import MOST_DRAWS, proposals
 from autotune.search.space import Space
 from autotune.study.spec import Study
-from autotune.study.words import Config, Trial
 
 GRID = (32, 3, 8, 3)  # the most values of each knob
 PROPOSALS = 8
@@ -71,7 +72,7 @@ class Planner:
             )
         return trial
 
-    def bar_rps(self, trial: Trial, trials: Sequence[Trial]) -> float:
+    def rate_to_beat(self, trial: Trial, trials: Sequence[Trial]) -> float:
         """The limit that this trial must pass to join the front."""
         return self._bar(point_of(trial, 0), _points(trials))
 
@@ -184,10 +185,10 @@ class Planner:
         found = [config for config in self._last_front if self._is_open(config, trials)]
         for variant in sorted(self._space.variants, key=lambda v: v.precision in ("fp32", "tf32")):
             # The baseline says little of the space if it failed, or if its settings are not there.
-            menu = self._space.menus[variant]
+            choices = self._space.by_variant[variant]
             begun = (c for c in self._pending if c != self._space.baseline)
             known = any(c.variant == variant for c in (*found, *begun)) or any(
-                t.trial or (t.feasible and not menu.settings)
+                t.trial or (t.feasible and not choices.settings)
                 for t in _anchors(trials, variant.label)
             )
             candidates = [] if known else [c for c in self._grid if c.label == variant.label]
@@ -216,7 +217,7 @@ class Planner:
         return [f for f in forecasts if -f.point.values["memory"] <= most_mb[f.config.device]]
 
     def _bar(self, newcomer: Point, measured: Sequence[Point]) -> float:
-        return bar_rps(newcomer, measured, self._study.objectives)
+        return rate_to_beat(newcomer, measured, self._study.objectives)
 
     def _fastest(self, forecasts: Sequence[Forecast], measured: Sequence[Point]) -> Config | None:
         """Of those that could join the front. Among equals the least delay, the fewest instances,

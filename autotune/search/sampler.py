@@ -9,10 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
-from autotune.search.menu import KNOBS
-from autotune.search.pareto import point_of
+from autotune.ranking.pareto import point_of
+from autotune.records.config import Config
+from autotune.records.trial import Trial
+from autotune.search.choices import KNOBS
 from autotune.search.space import Space
-from autotune.study.words import Config, Trial
 
 STARTUP_TRIALS = 4
 MOST_DRAWS = 60
@@ -35,7 +36,7 @@ def proposals(
         distributions[f"{name}variant"] = CategoricalDistribution(list(variants[name]))
         # A knob is a position in its sorted values, so that TPE knows which are neighbours.
         for knob in KNOBS:
-            most = max(len(menu.knobs[knob]) for menu in space.menus.values())
+            most = max(len(choices.knobs[knob]) for choices in space.by_variant.values())
             distributions[name + knob] = IntDistribution(0, most - 1)
     sampler = optuna.samplers.TPESampler(seed=seed + len(trials), n_startup_trials=STARTUP_TRIALS)
     study = optuna.create_study(directions=["maximize"] * len(objectives), sampler=sampler)

@@ -10,8 +10,8 @@ from autotune.hardware.meter import Meter
 from autotune.load.transport import Wire
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import Model
+from autotune.records.trial import Failure
 from autotune.study.site import Site
-from autotune.study.words import Failure
 from autotune.variants.backend import Trtexec
 
 Files = Mapping[str, Path]  # by their paths in the model's folder

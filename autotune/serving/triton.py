@@ -19,8 +19,8 @@ from autotune.load.sequences import in_sequences
 from autotune.load.transport import Address, Ledger, Wire
 from autotune.model import pbtxt
 from autotune.model.source import Model
+from autotune.records.trial import Failure
 from autotune.serving.server import ConfigFailed, FellBack, RequestRefused, Totals
-from autotune.study.words import Failure
 
 CONTROL_TIMEOUT_S = 20.0
 CONNECT_TIMEOUT_S = 10.0

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from autotune.serving.process import Guarded, ending, scratch_folder
 from autotune.variants.backend import Trtexec
-from autotune.variants.tensorrt_backend import OUT_OF_MEMORY
+from autotune.variants.backends.tensorrt import OUT_OF_MEMORY
 
 USUAL_PLACE = Path("/usr/src/tensorrt/bin")
 HELP_TIMEOUT_S = 120

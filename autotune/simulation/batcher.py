@@ -7,9 +7,10 @@ from itertools import cycle
 
 import numpy as np
 
+from autotune.records.config import Config
+from autotune.records.trial import Timing
 from autotune.simulation.curve import curve_ms
 from autotune.study.arrays import Array
-from autotune.study.words import Config, Timing
 
 JITTER_DRAWS = 2003
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from autotune.records.run import Run
+from autotune.records.trial import Trial
 from autotune.store.database import Database
-from autotune.study.words import Run, Trial
 
 KNOBS = ("max_batch_size", "queue_delay_us", "instance_count")
 

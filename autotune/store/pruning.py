@@ -6,13 +6,13 @@ from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
 
+from autotune.records.trial import Trial
 from autotune.store import dashboard
 from autotune.store.connect import sqlite_file
+from autotune.store.lease import attended
 from autotune.store.rows import read_runs
-from autotune.store.seat import attended
 from autotune.store.store import Store
 from autotune.store.tables import exports, front, runs, trials, workers
-from autotune.study.words import Trial
 
 
 @dataclass(frozen=True)

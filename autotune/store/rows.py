@@ -4,8 +4,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from autotune.records.run import Run
+from autotune.records.trial import Trial
 from autotune.store.tables import front, runs, trials
-from autotune.study.words import Run, Trial
 
 COLUMNS_ONLY = {"run", "conditions", "front"}
 

@@ -9,12 +9,14 @@ from typing import Self
 import sqlalchemy as sa
 
 from autotune.errors import BadInput, suggest
+from autotune.records.base import digest
+from autotune.records.run import Run
+from autotune.records.trial import Trial
 from autotune.store.connect import parse_url, shown, sqlite_file
 from autotune.store.database import Database
+from autotune.store.lease import attended
 from autotune.store.rows import read_runs, read_trials, run_row, write_run, write_trial
-from autotune.store.seat import attended
 from autotune.store.tables import exports, runs
-from autotune.study.words import Run, Trial, digest
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from autotune.study.words import Record
+from autotune.records.base import Record
 
 
 class Gpu(Record):

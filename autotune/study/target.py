@@ -5,8 +5,9 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
+from autotune.records.probe import Probe
+from autotune.records.trial import Trial
 from autotune.study.values import Invalid, Milliseconds, Section, Share
-from autotune.study.words import Probe, Trial
 
 Measure = Literal["latency", "ttft", "tpot", "itl"]
 MEASURES: tuple[Measure, ...] = ("latency", "ttft", "tpot", "itl")

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
+from autotune.records.config import Variant
 from autotune.study.site import Gpu, Site
-from autotune.study.words import Variant
 
 # The compute capability from which a GPU computes in each precision.
 CAPABILITIES = {"tf32": (8, 0), "fp16": (5, 3), "bf16": (8, 0), "int8": (6, 1), "fp8": (8, 9)}

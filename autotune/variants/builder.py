@@ -16,13 +16,14 @@ from autotune.hardware.host import read_host
 from autotune.model.backends import Profile, served_as
 from autotune.model.files import sha256
 from autotune.model.source import Model
+from autotune.records.base import Record, digest
+from autotune.records.config import Variant
 from autotune.study.site import Site
-from autotune.study.words import Record, Variant, digest
 from autotune.variants.backend import OutOfMemory, Trtexec, Unbuildable
+from autotune.variants.backends.tensorrt import OUT_OF_MEMORY, trtexec_flags
 from autotune.variants.cache import Built, intact_files, keep, new_scratch, variant_folder
 from autotune.variants.catalogue import BACKENDS, is_converted, needs_strict_fp32
 from autotune.variants.profile import graph_shape, shape_profile
-from autotune.variants.tensorrt_backend import OUT_OF_MEMORY, trtexec_flags
 
 # Runs a command within a time limit in seconds, then removes a folder, however the caller ends.
 # Returns None on success, and otherwise what went wrong.
@@ -72,7 +73,7 @@ class Builder:
                 "variant": variant.model_dump(),
                 "as_given": as_given,
                 "outputs": outputs,
-                "recipe": [sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
+                "recipe": [sha256(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
                 "libraries": list(map(distribution, libraries)),
                 "calibration": None if rows is None else rows.hash,
                 "checked_on": [read_host().cpu, self.site.half_precisions],

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from autotune.model.files import files_under, hashes
 from autotune.model.pbtxt import ModelConfig
-from autotune.study.words import Config, Record, Variant
+from autotune.records.base import Record
+from autotune.records.config import Config, Variant
 
 
 class Entry(Record):

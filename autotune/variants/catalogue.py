@@ -5,22 +5,18 @@ from collections.abc import Iterator
 from autotune.errors import distribution, install_command
 from autotune.model.placement import CUDA_BUILDS, TF32_CONVOLUTIONS
 from autotune.model.source import Model
+from autotune.records.config import Variant
+from autotune.records.run import LeftOut
 from autotune.study.site import Site
 from autotune.study.space import ModelSpace
-from autotune.study.words import LeftOut, Variant
-from autotune.variants import (
-    onnxruntime_backend,
-    openvino_backend,
-    pytorch_backend,
-    tensorrt_backend,
-)
 from autotune.variants.backend import gpu_obstacle
+from autotune.variants.backends import onnxruntime, openvino, pytorch, tensorrt
 
 BACKENDS = {
-    "onnxruntime": onnxruntime_backend.BACKEND,
-    "openvino": openvino_backend.BACKEND,
-    "pytorch": pytorch_backend.BACKEND,
-    "tensorrt": tensorrt_backend.BACKEND,
+    "onnxruntime": onnxruntime.BACKEND,
+    "openvino": openvino.BACKEND,
+    "pytorch": pytorch.BACKEND,
+    "tensorrt": tensorrt.BACKEND,
 }
 NO_CALIBRATION = "static {precision} needs real rows to calibrate on: set calibration.data"
 # By the chance of winning: fp16 is fast and seldom fails on quality, and 8 bits are faster but may.

@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from autotune.records.base import Record
+from autotune.records.config import Config
 from autotune.study.recipe import PLACEHOLDER, Effect, Recipe
-from autotune.study.words import Config, Record
 
 LAUNCH = "launch.json"
 

@@ -10,8 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from autotune.model.source import Model
+from autotune.records.base import digest
+from autotune.records.config import Variant
 from autotune.study.recipe import Recipe
-from autotune.study.words import Variant, digest
 from autotune.variants.backend import Unbuildable
 from autotune.variants.builder import Builder
 from autotune.variants.cache import Built, keep, variant_folder

@@ -12,10 +12,10 @@ import numpy as np
 from autotune.study.arrays import Array
 from autotune.variants import runner
 from autotune.variants.backend import Unbuildable
+from autotune.variants.backends.onnxruntime import gather_weights
 from autotune.variants.builder import BuildJob
 from autotune.variants.cache import keep
 from autotune.variants.catalogue import BACKENDS
-from autotune.variants.onnxruntime_backend import gather_weights
 
 
 def build(job: BuildJob, scratch: Path) -> None:

@@ -1,11 +1,11 @@
 """autotune compare: a run against an earlier one."""
 
 from autotune.errors import BadInput
-from autotune.search.comparison import compare_runs
+from autotune.ops.home import Home
+from autotune.ranking.comparison import compare_runs
+from autotune.records.changes import Comparison
+from autotune.records.run import Run
 from autotune.store.store import Store
-from autotune.study.changes import Comparison
-from autotune.study.words import Run
-from autotune.workflows.home import Home
 
 LOOKED_BACK = 10
 

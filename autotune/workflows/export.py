@@ -15,13 +15,14 @@ from autotune.export.repository import opened, refuse_source
 from autotune.export.swapping import swap_in
 from autotune.model import pbtxt
 from autotune.model.knobs import config_diff, is_rate_limited
-from autotune.search.picking import picked
+from autotune.ops.home import Home
+from autotune.ops.rehearsal import rehearse
+from autotune.ranking.picking import picked
+from autotune.records.run import Run
+from autotune.records.trial import Trial
 from autotune.serving.triton import Endpoint
 from autotune.store.store import Store
-from autotune.study.words import Run, Trial
 from autotune.variants.launch import LAUNCH
-from autotune.workflows.home import Home
-from autotune.workflows.rehearsal import rehearse
 
 
 class Overtaken(AutotuneError):
@@ -39,7 +40,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Manner:
+class ExportOptions:
     native: bool = False
     alias: str | None = None
     dry_run: bool = False
@@ -63,19 +64,21 @@ class Exported:
     warnings: tuple[str, ...]
 
 
-def export(study: str, repository: Path, home: Home, choice: Choice, manner: Manner) -> Exported:
+def export(
+    study: str, repository: Path, home: Home, choice: Choice, options: ExportOptions
+) -> Exported:
     with home.store() as store, home.using_cache():
         run = store.find(study, choice.run)
         trial = _chosen(store, run, choice)
-        package = Package(run, trial, home.variants, manner.native, manner.alias)
-        _check(package, repository, home, manner.reload is not None)
+        package = Package(run, trial, home.variants, options.native, options.alias)
+        _check(package, repository, home, options.reload is not None)
         names, target = (
             {package.name(part): part for part in package.artifacts},
             repository / package.name(),
         )
         strangers = list(_of_what_is_there(package, repository))
         try:
-            if manner.dry_run:
+            if options.dry_run:
                 with tempfile.TemporaryDirectory() as scratch:
                     staged = {name: Path(scratch, name) for name in names}
                     for name, part in names.items():
@@ -87,14 +90,14 @@ def export(study: str, repository: Path, home: Home, choice: Choice, manner: Man
                         n: into.stage(n, partial(package.write, part=p)) for n, p in names.items()
                     }
                     diff = _diff(package, repository, staged)
-                    if manner.verify:
-                        rehearse(package, staged, manner.overrides, manner.wait_s)
-                    if not manner.unchanged():
+                    if options.verify:
+                        rehearse(package, staged, options.overrides, options.wait_s)
+                    if not options.unchanged():
                         cause = "the deployed model was changed while the study ran"
                         raise Overtaken(target, cause, "run the study again")
                     # First, so that no kill can leave an export that a prune does not know of.
-                    store.note_export(run, trial, target.absolute(), manner.alias is not None)
-                    replaced = swap_in(into, staged, manner.reload)[target.name]
+                    store.note_export(run, trial, target.absolute(), options.alias is not None)
+                    replaced = swap_in(into, staged, options.reload)[target.name]
         except OSError as error:
             fix = "check the permissions and the free space there, then export again"
             raise AutotuneError(target, f"cannot write it: {error}", fix) from None

@@ -15,16 +15,16 @@ from typing import Any
 from autotune.errors import AutotuneError, BadInput, require
 from autotune.export.folder import read_manifest
 from autotune.model.files import files_under
+from autotune.ops import shipping
+from autotune.ops.home import Home
+from autotune.ops.isolation import in_own_process
+from autotune.ops.progress import Progress, Silent, Status
+from autotune.records.run import Run
 from autotune.serving.process import Guarded, scratch_folder
 from autotune.store.store import Store
 from autotune.study.spec import StudyFile
-from autotune.study.words import Run
 from autotune.variants.cache import intact_files, mark_used
-from autotune.workflows import shipping
-from autotune.workflows.apart import apart
-from autotune.workflows.home import Home
-from autotune.workflows.progress import Progress, Silent, Status
-from autotune.workflows.tune import Terms, tune
+from autotune.workflows.tune import RunOptions, tune
 
 POLL_S = 2
 
@@ -33,7 +33,7 @@ POLL_S = 2
 class Order:
     file: StudyFile
     store_url: str
-    terms: Terms
+    options: RunOptions
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Done:
 
 
 def tune_on_ray(
-    address: str, file: StudyFile, home: Home, progress: Progress, terms: Terms
+    address: str, file: StudyFile, home: Home, progress: Progress, options: RunOptions
 ) -> list[Run]:
     """A run for each kind of hardware, the one with the fastest winner first."""
     require("ray", "ray", "--ray")
@@ -54,15 +54,15 @@ def tune_on_ray(
         raise BadInput(
             file.place("server"), "with --ray, Ray picks the GPUs", "remove url and gpus"
         )
-    deployed = terms.deployed
+    deployed = options.deployed
     others = read_manifest(deployed).get("models", ()) if deployed else ()
     more = [deployed, *(deployed.with_name(name) for name in others)] if deployed else []
     packed = shipping.pack(shipping.study_files(file, more))
     # Ray prints its own news, such as of a dead worker, where our results go.
     with home.store(create=True) as store, home.using_cache(), redirect_stdout(sys.stderr):
         store.database.on_outage = progress.note
-        start = store.start(file.study.name, terms.fresh)
-        order = Order(file, str(home.store_url), replace(terms, start=start))
+        start = store.start(file.study.name, options.fresh)
+        order = Order(file, str(home.store_url), replace(options, start=start))
         first, shown = min([start.last_run + 1, *start.unfinished]), set[object]()
         results: list[Done | AutotuneError] = []
         for result in _workers(address, order, packed, progress):
@@ -138,17 +138,19 @@ def _work(order: Order, packed: bytes) -> Done | AutotuneError:
         if (scratch / shipping.HUB).exists():
             os.environ["HF_HUB_CACHE"] = str(scratch / shipping.HUB)
         try:
-            return apart(_tune_here, (order, scratch), multiprocessing.get_context("spawn"))
+            return in_own_process(
+                _tune_here, (order, scratch), multiprocessing.get_context("spawn")
+            )
         except AutotuneError as error:
             return error
 
 
 def _tune_here(order: Order, scratch: Path) -> Done:
-    root, terms = scratch / "root", order.terms
+    root, options = scratch / "root", order.options
     home = Home(Path(os.environ.get("AUTOTUNE_HOME") or scratch / "home"), order.store_url)
-    deployed = terms.deployed and shipping.under(root, terms.deployed)
+    deployed = options.deployed and shipping.under(root, options.deployed)
     file = shipping.relocated(order.file, root)
-    run = tune(file, home, Silent(), replace(terms, origin=root, deployed=deployed))
+    run = tune(file, home, Silent(), replace(options, origin=root, deployed=deployed))
     variants = {}
     for artifact in (trial.artifact for trial in run.front if trial.artifact):
         own = [artifact, *artifact.members.values()]

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import BadInput
+from autotune.kinds.baseline import baseline_must_work, open_lab
+from autotune.kinds.defaults import longest_delay_us
+from autotune.kinds.prepare import prepare
+from autotune.kinds.prepared import Prepared
+from autotune.kinds.shapes import can_pad
 from autotune.measure.calibration import idle
+from autotune.ops.home import Home
 from autotune.report.text import figure
-from autotune.search.defaults import longest_delay_us
 from autotune.study.model_analyzer import convert
 from autotune.study.reader import apply_override, make_study
 from autotune.study.target import Target
 from autotune.study.writer import study_text
-from autotune.workflows.baseline import baseline_must_work, open_lab
-from autotune.workflows.home import Home
-from autotune.workflows.prepare import prepare
-from autotune.workflows.prepared import Prepared
-from autotune.workflows.shapes import can_pad
 
 ROOM_TO_QUEUE = 8  # times a lone request's latency
 TARGETS_MS = [step * 10**power for power in range(1, 6) for step in (2, 5, 10)]
@@ -56,8 +56,8 @@ def init(
     job = prepare(make_study(patient | copy.deepcopy(values), places, path))
     with home.measuring(job, wait_s):
         lab = open_lab(job, home.variants)
-        with baseline_must_work(job, lab), lab.deployed(job.space.baseline) as rig:
-            lone = idle(rig)
+        with baseline_must_work(job, lab), lab.deployed(job.space.baseline) as session:
+            lone = idle(session)
     heading = [
         f"Check it with 'autotune check {path.name}', and tune with 'autotune run {path.name}'."
     ]
@@ -137,14 +137,14 @@ def _space(job: Prepared, target: dict[str, Any]) -> dict[str, Any]:
     for knob in ("backend", "precision"):
         if len(found := list(dict.fromkeys(getattr(v, knob) for v in variants if not v.name))) > 1:
             space[knob] = found
-    menu = job.space.menus[variants[0]]
-    if max(menu.batch_sizes) > 1:
+    choices = job.space.by_variant[variants[0]]
+    if max(choices.batch_sizes) > 1:
         delay = longest_delay_us(Target.model_validate(target))
-        space |= {"max_batch_size": menu.batch_sizes, "queue_delay_us": {"min": 0, "max": delay}}
-    space["instance_count"] = menu.knobs["instance_count"]
+        space |= {"max_batch_size": choices.batch_sizes, "queue_delay_us": {"min": 0, "max": delay}}
+    space["instance_count"] = choices.knobs["instance_count"]
     if can_pad(job.model) and job.space.baseline.runtime == "runner":
         space["pad_batches"] = [True, False]
-    if any("cuda_graphs" in each.settings for each in job.space.menus.values()):
+    if any("cuda_graphs" in each.settings for each in job.space.by_variant.values()):
         space["cuda_graphs"] = [False, True]
     return space
 

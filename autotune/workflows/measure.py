@@ -5,18 +5,20 @@ import math
 from dataclasses import dataclass
 
 from autotune.errors import AutotuneError, BadInput
+from autotune.kinds.baseline import baseline_must_work, open_lab, stored_deployer
+from autotune.kinds.conditions import conditions
+from autotune.kinds.prepare import prepare
+from autotune.kinds.prepared import Prepared
 from autotune.measure.calibration import ramp
-from autotune.measure.rig import Rig
+from autotune.measure.session import Session
 from autotune.measure.sizing import MOST_REQUESTS, fewest_to_prove
+from autotune.ops.home import Home
+from autotune.records.probe import Probe
+from autotune.records.run import Conditions
+from autotune.records.trial import Trial
 from autotune.serving.server import ConfigFailed
 from autotune.study.spec import MOST_RPS, StudyFile
-from autotune.study.words import Conditions, Probe, Trial
-from autotune.workflows.baseline import baseline_must_work, open_lab, stored_deployer
-from autotune.workflows.caveats import GPU_ADVICE
-from autotune.workflows.conditions import conditions
-from autotune.workflows.home import Home
-from autotune.workflows.prepare import prepare
-from autotune.workflows.prepared import Prepared
+from autotune.tuning.caveats import GPU_ADVICE
 
 MOST_SECONDS = 86_400
 
@@ -44,11 +46,11 @@ def measure(
     seed = job.study.seed if seed is None else seed
     warnings = [note for note in job.data.notes if "generated" in note]
 
-    def probe(rig: Rig) -> Probe:
+    def probe(session: Session) -> Probe:
         with contextlib.suppress(ConfigFailed):  # the probe counts the errors, and shows the first
-            ramp(rig)
-        found = rig.probe(rate, requests, seed, "measure")[0]
-        if found.errors and (words := rig.deployment.last_words()):
+            ramp(session)
+        found = session.probe(rate, requests, seed, "measure")[0]
+        if found.errors and (words := session.deployment.last_words()):
             warnings.append(f"the server's last words: {words}")
         return found
 
@@ -57,13 +59,13 @@ def measure(
             if run_number is not None:
                 raise BadInput("--run", "it only says which run --trial is in", "add --trial N")
             lab, trial = open_lab(job, home.variants), Trial(trial=0, config=job.space.baseline)
-            with baseline_must_work(job, lab), lab.deployed(trial.config) as rig:
-                found = probe(rig)
+            with baseline_must_work(job, lab), lab.deployed(trial.config) as session:
+                found = probe(session)
         else:
             trial = _stored_trial(job, home, run_number, trial_number)
             try:
-                with stored_deployer(job, trial, home.variants).deployed(trial.config) as rig:
-                    found = probe(rig)
+                with stored_deployer(job, trial, home.variants).deployed(trial.config) as session:
+                    found = probe(session)
             except ConfigFailed as error:
                 raise AutotuneError(f"trial {trial_number}", str(error), "try another") from None
 

@@ -11,22 +11,23 @@ from pathlib import Path
 from autotune.errors import AutotuneError, BadInput, NothingMeetsStudy, Regression
 from autotune.export.folder import read_manifest
 from autotune.export.repository import refuse_source
+from autotune.kinds.subject import main_model
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
-from autotune.search.comparison import deciding, difference, is_too_lossy
-from autotune.study.changes import Night
+from autotune.ops.home import Home
+from autotune.ops.isolation import in_own_process
+from autotune.ops.progress import Progress
+from autotune.ranking.comparison import deciding, difference, is_too_lossy
+from autotune.records.changes import Night
+from autotune.records.run import Run
+from autotune.records.trial import Trial
 from autotune.study.reader import read_study
 from autotune.study.spec import StudyFile
-from autotune.study.words import Run, Trial
-from autotune.workflows.apart import apart
 from autotune.workflows.compare import with_the_last
-from autotune.workflows.export import Choice, Manner, Overtaken, export
+from autotune.workflows.export import Choice, ExportOptions, Overtaken, export
 from autotune.workflows.fleet import tune_on_ray
-from autotune.workflows.home import Home
-from autotune.workflows.progress import Progress
 from autotune.workflows.report import report
-from autotune.workflows.subject import main_model
-from autotune.workflows.tune import Terms, tune
+from autotune.workflows.tune import RunOptions, tune
 
 SLACK_MINUTES = 30
 UNMEASURED = ("load", "crash", "hang")
@@ -38,7 +39,7 @@ class Plan:
     watching: Callable[[], AbstractContextManager[Progress]]
     overrides: Sequence[str] = ()
     repository: Path | None = None
-    manner: Manner = Manner()  # noqa: RUF009
+    options: ExportOptions = ExportOptions()  # noqa: RUF009
     ray: str | None = None
     on_stop: Callable[[Night], object] = lambda _: None  # a signal ends the study in hand
 
@@ -57,8 +58,10 @@ def nightly(paths: Sequence[Path], plan: Plan) -> Iterator[Night]:
                 )
             name, budget = file.study.name, file.study.budget
             most_s = 60 * (3 * budget.minutes + 2 * budget.build_minutes + SLACK_MINUTES)
-            most_s += 2 * plan.manner.wait_s
-            night = apart(_night, (file, plan), multiprocessing.get_context("fork"), most_s)
+            most_s += 2 * plan.options.wait_s
+            night = in_own_process(
+                _night, (file, plan), multiprocessing.get_context("fork"), most_s
+            )
         except AutotuneError as error:
             night = _failed(Night(study=name, action="kept", reason=""), error)
         except (KeyboardInterrupt, SystemExit):
@@ -78,19 +81,19 @@ def _night(file: StudyFile, plan: Plan) -> Night:
     home = replace(plan.home, on_outage=lambda words: print(words, file=sys.stderr))
     target = _target(file, plan.repository, home)
     live = target if target and target.exists() else None
-    terms, before = Terms(wait_s=plan.manner.wait_s, deployed=live), _state(target)
+    options, before = RunOptions(wait_s=plan.options.wait_s, deployed=live), _state(target)
     with plan.watching() as progress:
         progress.note(f"study {file.study.name}")
         run, *others = (
-            tune_on_ray(plan.ray, file, home, progress, terms)
+            tune_on_ray(plan.ray, file, home, progress, options)
             if plan.ray
-            else [tune(file, home, progress, terms)]
+            else [tune(file, home, progress, options)]
         )
     with home.store() as store:
         comparison = with_the_last(store, run)
     with suppress(OSError):  # the summary will fail too, and say so
         report(run.study, run.run, None, home)
-    challenger, reason = challenge(run, terms.deployed is not None)
+    challenger, reason = challenge(run, options.deployed is not None)
     if challenger and others:
         challenger, reason = None, "the cluster has several kinds of GPU, each with its own winner"
     regressed = comparison is not None and comparison.outcome == "worse"
@@ -116,9 +119,9 @@ def _night(file: StudyFile, plan: Plan) -> Night:
     if live and (lost := _versions_lost(live, run.conditions.model["version"])):
         words = f"but clients may ask for the deployed version {lost[0]}: export once by hand"
         return night.but(reason=f"{reason}, {words}")
-    manner = replace(plan.manner, unchanged=lambda: _state(target) == before)
+    options = replace(plan.options, unchanged=lambda: _state(target) == before)
     try:
-        done = export(run.study, plan.repository, home, Choice(run.run, challenger.trial), manner)
+        done = export(run.study, plan.repository, home, Choice(run.run, challenger.trial), options)
     except Overtaken as error:
         return night.but(reason=error.cause)
     except AutotuneError as error:

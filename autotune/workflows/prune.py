@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from autotune.ops.home import Home
 from autotune.store.pruning import prune_store
 from autotune.variants.cache import sweep
-from autotune.workflows.home import Home
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,16 @@ from itertools import pairwise
 from pathlib import Path
 
 from autotune.errors import BadInput
+from autotune.ops.home import Home
+from autotune.ops.notify import write_whole
+from autotune.ranking.comparison import changes_between
+from autotune.records.base import digest
+from autotune.records.changes import Change
+from autotune.records.insights import Insights
+from autotune.records.run import Run
 from autotune.report.page.render import page
 from autotune.search import insights
-from autotune.search.comparison import changes_between
 from autotune.store.store import Store
-from autotune.study.changes import Change
-from autotune.study.insights import Insights
-from autotune.study.words import Run, digest
-from autotune.workflows.home import Home
-from autotune.workflows.notify import write_whole
 
 MOST_RUNS = 400
 

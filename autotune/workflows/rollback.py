@@ -7,9 +7,9 @@ from autotune.errors import AutotuneError, BadInput
 from autotune.export.folder import read_manifest
 from autotune.export.repository import opened
 from autotune.export.swapping import in_order, reload
+from autotune.ops.home import Home
 from autotune.serving.server import ConfigFailed
 from autotune.serving.triton import Endpoint
-from autotune.workflows.home import Home
 
 
 @dataclass(frozen=True)

@@ -5,22 +5,23 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from autotune.search.budget import Budget
-from autotune.store.seat import Seat
+from autotune.kinds.baseline import baseline_must_work, open_lab, try_longest
+from autotune.kinds.conditions import conditions
+from autotune.kinds.prepare import prepare
+from autotune.kinds.prepared import Prepared
+from autotune.ops.home import Home
+from autotune.ops.progress import Progress, Status
+from autotune.records.base import digest
+from autotune.records.run import Run
+from autotune.store.lease import WorkerLease
 from autotune.store.store import Start
 from autotune.study.spec import StudyFile
-from autotune.study.words import Run, digest
-from autotune.workflows.baseline import baseline_must_work, open_lab, try_longest
-from autotune.workflows.conditions import conditions
-from autotune.workflows.home import Home
-from autotune.workflows.prepare import prepare
-from autotune.workflows.prepared import Prepared
-from autotune.workflows.progress import Progress, Status
-from autotune.workflows.tuning import Tuning
+from autotune.tuning.budget import Budget
+from autotune.tuning.worker import Tuning
 
 
 @dataclass(frozen=True)
-class Terms:
+class RunOptions:
     fresh: bool = False
     wait_s: float = 0  # for the device
     deployed: Path | None = None  # a model's folder, to measure too
@@ -28,13 +29,18 @@ class Terms:
     origin: Path | None = None  # for those, the folder that stands for the driver's root
 
 
-def tune(file: StudyFile, home: Home, progress: Progress, terms: Terms = Terms()) -> Run:
+def tune(
+    file: StudyFile, home: Home, progress: Progress, options: RunOptions = RunOptions()
+) -> Run:
     job = prepare(file)
     progress.note(f"server: {job.launch}")
-    with home.measuring(job, terms.wait_s, progress.note), home.store(create=True) as store:
+    with home.measuring(job, options.wait_s, progress.note), home.store(create=True) as store:
         store.database.on_outage = progress.note
-        start, budget = terms.start or store.start(job.study.name, terms.fresh), Budget(job.study)
-        earlier = [] if terms.fresh else store.finished(job.study.name, 1)
+        start, budget = (
+            options.start or store.start(job.study.name, options.fresh),
+            Budget(job.study),
+        )
+        earlier = [] if options.fresh else store.finished(job.study.name, 1)
         with budget.building():
             lab = open_lab(job, home.variants)
         lab.announce = lambda activity: progress.show(Status(activity, None, None, budget.left()))
@@ -43,17 +49,19 @@ def tune(file: StudyFile, home: Home, progress: Progress, terms: Terms = Terms()
             with baseline_must_work(job, lab):
                 lab.quality(job.space.baseline)
                 if job.llm:
-                    with lab.deployed(job.space.baseline) as rig:
-                        try_longest(job, rig)
-            new = _new_run(job, terms.origin)
+                    with lab.deployed(job.space.baseline) as session:
+                        try_longest(job, session)
+            new = _new_run(job, options.origin)
             run = store.join(new, start)
             if run.status == "finished":
                 return run
             budget.carry_on(run.search_seconds, run.build_seconds)
             paths = {"model_path": new.model_path, "member_paths": new.member_paths}
             run = run.but(status="running", spec=new.spec, **paths)
-            with Seat(store.database, run.run) as seat:
-                tuning = Tuning(job, lab, home, store, seat, progress, run, budget, terms.deployed)
+            with WorkerLease(store.database, run.run) as lease:
+                tuning = Tuning(
+                    job, lab, home, store, lease, progress, run, budget, options.deployed
+                )
                 return tuning.complete([trial.config for last in earlier for trial in last.front])
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from autotune.load.transport import Ledger
-from autotune.measure.rig import Rig
+from autotune.measure.session import Session
 from scripts.benchmarks.ours import cpu_seconds
 from scripts.benchmarks.peers import Tools
 
@@ -20,31 +20,31 @@ ROUNDS = 3
 SETTLE_S = 1.5
 
 
-def cpu_per_request(tools: Tools, rig: Rig, name: str, rate: float, seconds: float) -> dict:
+def cpu_per_request(tools: Tools, session: Session, name: str, rate: float, seconds: float) -> dict:
     """In microseconds, by turns. Start-up is left out for both."""
-    host, port = rig.deployment.address
+    host, port = session.deployment.address
     command = [tools.perf_analyzer, "-m", name, "-u", f"{host}:{port}", "-i", "http", "--async"]
     command += [f"--request-rate-range={rate}", "--request-distribution=poisson", "-p", "600000"]
     ours, theirs = [], []
     for seed in range(ROUNDS):
         before = time.process_time()
-        probe, _ = rig.probe(rate, round(rate * seconds), seed, "measure")
+        probe, _ = session.probe(rate, round(rate * seconds), seed, "measure")
         ours.append((time.process_time() - before) / (probe.requests + probe.warmup_requests))
         with subprocess.Popen(command, env=tools.environment, stdout=subprocess.DEVNULL) as peer:
             try:
                 time.sleep(SETTLE_S)
-                rig.batches()
+                session.batches()
                 before = cpu_seconds(psutil.Process(peer.pid))
                 time.sleep(seconds)
                 used = cpu_seconds(psutil.Process(peer.pid)) - before
-                theirs.append(used / sum(size * n for size, (_, n) in rig.batches().items()))
+                theirs.append(used / sum(size * n for size, (_, n) in session.batches().items()))
             finally:
                 peer.kill()
     return {"ours_us": statistics.median(ours) * 1e6, "theirs_us": statistics.median(theirs) * 1e6}
 
 
-def send_lag(rig: Rig, rate: float, seconds: float) -> dict:
-    probes = [rig.probe(rate, round(rate * seconds), n, "measure")[0] for n in range(ROUNDS)]
+def send_lag(session: Session, rate: float, seconds: float) -> dict:
+    probes = [session.probe(rate, round(rate * seconds), n, "measure")[0] for n in range(ROUNDS)]
     return {
         "p99_ms": [probe.send_lag_ms.p99 for probe in probes],
         "cpu_us": statistics.median(probe.client_cpu_us or 0 for probe in probes),
@@ -52,7 +52,7 @@ def send_lag(rig: Rig, rate: float, seconds: float) -> dict:
     }
 
 
-def loadgen(rig: Rig, rate: float, target_ms: float, seconds: float, folder: Path) -> dict:
+def loadgen(session: Session, rate: float, target_ms: float, seconds: float, folder: Path) -> dict:
     """LoadGen schedules, times and judges. Only the sockets are ours, a thread to each."""
     import mlperf_loadgen as lg
 
@@ -61,8 +61,8 @@ def loadgen(rig: Rig, rate: float, target_ms: float, seconds: float, folder: Pat
 
     def serve() -> None:
         ledger = Ledger([0.0])
-        transport = rig.load.wire.connect(rig.deployment.address, ledger, 1)
-        for payload in itertools.cycle(rig.load.mix.payloads):
+        transport = session.load.wire.connect(session.deployment.address, ledger, 1)
+        for payload in itertools.cycle(session.load.mix.payloads):
             if (query := waiting.get()) is None:
                 break
             transport.send(0, payload)

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import psutil
 
+from autotune.kinds.baseline import build, open_lab
+from autotune.kinds.prepare import prepare
 from autotune.measure.calibration import ramp
-from autotune.measure.rig import Rig
+from autotune.measure.session import Session
+from autotune.records.config import Config
 from autotune.study.reader import read_study
-from autotune.study.words import Config
-from autotune.workflows.baseline import build, open_lab
-from autotune.workflows.prepare import prepare
 
 BISECTIONS = 6
 
@@ -65,22 +65,22 @@ def tune(study: Path, home: Path, seed: int = 0) -> Tuned:
 
 
 @contextmanager
-def deployed(study: Path, home: Path, config: dict) -> Iterator[Rig]:
+def deployed(study: Path, home: Path, config: dict) -> Iterator[Session]:
     job, chosen = prepare(read_study(study)), Config(**config)
     lab = open_lab(job, home / "variants")
     lab.deployer.built[chosen.variant] = build(job, chosen.variant, home / "variants", 600)
-    with lab.deployed(chosen) as rig:
-        ramp(rig)
-        yield rig
+    with lab.deployed(chosen) as session:
+        ramp(session)
+        yield session
 
 
-def replay_p99(rig: Rig, rate: float, requests: int, seed: int) -> float:
+def replay_p99(session: Session, rate: float, requests: int, seed: int) -> float:
     """Seeds under a million are ones that no run uses."""
-    return rig.probe(rate, requests, seed, "measure")[0].latency_ms.p99 or math.inf
+    return session.probe(rate, requests, seed, "measure")[0].latency_ms.p99 or math.inf
 
 
 def replayed_limits(
-    rigs: Sequence[Rig], guesses: Sequence[float], target_ms: float, seconds: float
+    sessions: Sequence[Session], guesses: Sequence[float], target_ms: float, seconds: float
 ) -> list[float]:
     """Bisects each config's limit on one schedule, by turns, so that all meet the same machine.
 
@@ -88,9 +88,9 @@ def replayed_limits(
     """
     brackets = [[guess / 2.5, guess * 1.6] for guess in guesses]
     for _ in range(BISECTIONS):
-        for rig, bracket in zip(rigs, brackets, strict=True):
+        for session, bracket in zip(sessions, brackets, strict=True):
             rate = math.sqrt(math.prod(bracket))
-            bracket[replay_p99(rig, rate, round(rate * seconds), seed=7) > target_ms] = rate
+            bracket[replay_p99(session, rate, round(rate * seconds), seed=7) > target_ms] = rate
     return [low * (low > guess / 2.5) for (low, _), guess in zip(brackets, guesses, strict=True)]
 
 

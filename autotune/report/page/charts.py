@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from autotune.load.schedule import Pattern
+from autotune.records.insights import Insights
+from autotune.records.run import Run
+from autotune.records.trial import Trial
 from autotune.report.changes import change_words
 from autotune.report.page.summary import sides, trial_rows
 from autotune.report.text import figure, headline_bound, printable
 from autotune.simulation.batcher import Batcher
-from autotune.study.insights import Insights
 from autotune.study.target import Bound, observed_ms
-from autotune.study.words import Run, Trial
 
 Chart = dict[str, Any]
 SYMBOLS = {

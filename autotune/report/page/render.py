@@ -10,6 +10,8 @@ import jinja2
 
 from autotune import __version__
 from autotune.model.knobs import config_diff
+from autotune.records.insights import Insights
+from autotune.records.run import Run
 from autotune.report.changes import change_words
 from autotune.report.page import charts, summary
 from autotune.report.text import (
@@ -21,8 +23,6 @@ from autotune.report.text import (
     printable,
     target_words,
 )
-from autotune.study.insights import Insights
-from autotune.study.words import Run
 
 HERE = Path(__file__).parent
 

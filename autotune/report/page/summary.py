@@ -4,6 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from autotune.records.insights import Insights
+from autotune.records.probe import Percentiles
+from autotune.records.run import Run
+from autotune.records.trial import Trial
 from autotune.report.text import (
     LOWER_BOUND,
     burst_words,
@@ -16,9 +20,7 @@ from autotune.report.text import (
     token_words,
     worst_slice_words,
 )
-from autotune.study.insights import Insights
 from autotune.study.target import observed_ms
-from autotune.study.words import Percentiles, Run, Trial
 
 UNMEASURED = {
     "energy": "not measured: it needs a GPU",

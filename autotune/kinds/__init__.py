@@ -1,0 +1,1 @@
+"""All that differs between a tensor model, a pipeline and an LLM."""

@@ -1,0 +1,127 @@
+"""The conditions that go with every figure."""
+
+import platform
+
+from autotune import __version__
+from autotune.errors import distribution
+from autotune.kinds.prepared import Prepared
+from autotune.measure.session import WARMUP_SHARE
+from autotune.model import pbtxt
+from autotune.model.files import sha256
+from autotune.records.base import digest
+from autotune.records.run import Conditions
+from autotune.study.lengths import Lengths
+from autotune.variants.catalogue import BACKENDS
+
+
+def conditions(job: Prepared, duration: str, headroom: float | None = None) -> Conditions:
+    study, model, judge = job.study, job.model, job.judge
+    workload, evaluation = job.data.workload, job.data.evaluation
+    server, spaces = job.server, (job.space, *job.space.members.values())
+    variants = [variant for space in spaces for variant in (space.baseline, *space.variants)]
+    variants = [variant for variant in variants if variant.backend != "ensemble"]
+    used = {str(BACKENDS[v.backend].package) for v in variants if v.runtime == "runner"}
+    packages = ["numpy", *sorted(used)] if server.site.own_python else []
+    settings = study.server.backend_config
+    devices, gpu = sorted({variant.device for variant in variants}), server.site.gpu
+    calibration, arrivals = job.data.calibration, study.workload.arrivals
+    return Conditions(
+        model={
+            "name": model.name,
+            "version": model.version,
+            "source": model.source,
+            "revision": model.revision,
+            "origin": model.graph and model.graph.origin,
+            "hash": job.hash,
+            "config_hash": digest(pbtxt.text(model.config)),
+            "variants": {
+                variant.name: digest([own.hash, pbtxt.text(own.config)])
+                for variant, own in job.own_variants.items()
+            },
+            "has_bls": any(
+                each.calls and each.backend == "python"
+                for each in (model, *(member.model for member in job.members.values()))
+            ),
+            "members": {
+                name: digest([member.model.hash, pbtxt.text(member.model.config)])
+                for name, member in job.members.items()
+            },
+        },
+        hardware=server.hardware
+        | {
+            "device": " and ".join(devices),
+            "gpu": gpu.model_dump(mode="json") if gpu and "gpu" in devices else None,
+            "price_per_hour": study.server.price_per_hour,
+        },
+        software={"autotune": __version__, "python": platform.python_version()}
+        | server.software
+        | ({"backend_config": "; ".join(settings)} if settings else {})
+        | dict(filter(None, map(distribution, packages))),
+        workload={
+            "inputs": workload.source,
+            "hash": workload.hash,
+            "rows": len(workload),
+            "shapes": {name: _axes(workload.shapes(name)) for name in workload.columns},
+            "arrivals": str(arrivals),
+            "trace_hash": arrivals.trace and sha256(arrivals.trace),
+            "target": study.target.model_dump(exclude_none=True, exclude={"headroom"}),
+            "timeout_ms": study.timeout_ms,
+            "tokens": _tokens(job) if job.llm else None,
+            "repeats": study.workload.repeats,
+            "sequences": {
+                "mean_steps": round(len(workload) / len(workload.starts()), 1),
+                "step_gap_ms": study.workload.step_gap_ms,
+            }
+            if model.stateful
+            else None,
+            "shared_with": {
+                name: {
+                    "share": other.share,
+                    "target": {bound.key: bound.ms for bound in other.target.bounds},
+                    "hash": job.members[name].data.workload.hash,
+                }
+                for name, other in study.shared_with.items()
+            },
+        },
+        measurement={
+            "load": "open loop",
+            "protocol": server.wire.name,
+            "generator": "on the server's host" if server.site.cores else f"on {platform.node()}",
+            "launch": job.launch,
+            "warmup": "the largest batch and first calls on each instance, a ramp, and "
+            f"up to {WARMUP_SHARE:.0%} more load",
+            "duration": duration,
+            "headroom": round(headroom or study.target.headroom, 3),
+            "seed": study.seed,
+        },
+        evaluation={
+            "set": None if evaluation is None else evaluation.source,
+            "hash": None if evaluation is None else evaluation.hash,
+            "rows": None if evaluation is None else len(evaluation),
+            "metric": judge and judge.metric.name,
+            "metric_hash": judge and judge.metric.file and sha256(judge.metric.file),
+            "output": judge and judge.output,
+            "max_tokens": study.quality and study.quality.max_tokens,
+            "labels": study.quality and study.quality.labels,
+            "calibration_hash": None if calibration is None else calibration.hash,
+        },
+    )
+
+
+def _tokens(job: Prepared) -> dict[str, object]:
+    assert job.llm
+    prompt, output = (
+        str(each) if isinstance(each, Lengths) else f"on average {each.mean():.0f}"
+        for each in (job.llm.prompt_tokens, job.llm.output_tokens)
+    )
+    return {
+        "prompt": prompt if job.data.workload.source == "generated" else None,
+        "output": output,
+        "shared_prefix": job.study.workload.shared_prefix or 0,
+        "endpoint": job.study.server.endpoint if job.server.wire.name == "openai" else None,
+    }
+
+
+def _axes(shapes: list[tuple[int, ...]]) -> list[int | list[int]]:
+    """An axis that varies is its least size and its greatest."""
+    return [min(a) if min(a) == max(a) else [min(a), max(a)] for a in zip(*shapes, strict=True)]

@@ -1,0 +1,148 @@
+"""Fits a study's search space to the presets of its LLM servers."""
+
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import BadInput, suggest
+from autotune.model.source import Model
+from autotune.records.config import LLM_SETTINGS, Config, Variant
+from autotune.records.run import LeftOut
+from autotune.search.choices import KNOBS, KnobChoices, VariantLimits
+from autotune.search.space import Space
+from autotune.study.recipe import Recipe
+from autotune.study.site import Site
+from autotune.study.space import Knobs, SearchSpace
+from autotune.study.spec import StudyFile
+from autotune.variants.launch import spelt
+
+TAKEN = {"precision", "max_batch_size", "instance_count", "device", "config", *LLM_SETTINGS}
+FINDS = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
+
+
+def obstacle(recipe: Recipe, devices: Sequence[str] | None, has_gpu: bool) -> str | None:
+    """`devices` are those that the study asks for."""
+    for program, *arguments in recipe.commands:
+        if not shutil.which(program):
+            return (
+                f"there is no program {program}" if "/" in program else f"{program} is not on PATH"
+            )
+        if Path(program).name.startswith("python") and arguments[:1] == ["-m"] and arguments[1:]:
+            package = arguments[1].partition(".")[0]
+            if subprocess.run([program, "-c", FINDS, package], capture_output=True).returncode:
+                return f"{program} has no package {package}"
+    on_cpu = "cpu" in recipe.devices and devices != ("gpu",)
+    return None if has_gpu or on_cpu else "it needs a GPU, and there is none to use"
+
+
+def most_gpus(asked: SearchSpace, backends: Mapping[str, Recipe]) -> int:
+    own = (asked.of(name) for name in backends)
+    return max(max(each.tensor_parallel or [1]) * max(each.instance_count or [1]) for each in own)
+
+
+def as_given(backend: str, model: Model, on_gpu: bool, name: str | None = None) -> Config:
+    """With no knob set, so with the server's defaults."""
+    return Config(
+        backend=backend,
+        runtime="native",
+        device="gpu" if on_gpu else "cpu",
+        precision=model.precision,
+        name=name,
+        max_batch_size=0,
+        dynamic_batching=False,
+        continuous_batching=True,
+        queue_delay_us=0,
+        instance_count=1,
+    )
+
+
+def fit_llm_space(
+    file: StudyFile,
+    recipes: Mapping[str, Recipe],
+    models: Mapping[Variant, Model],
+    site: Site,
+    replicas: bool,
+) -> tuple[Space, list[LeftOut], list[str]]:
+    """`models` has each server's model as given, the baseline's first, and the user's variants."""
+    asked = file.study.search_space or SearchSpace()
+    by_variant, left_out, notes = (
+        dict[Variant, KnobChoices](),
+        list[LeftOut](),
+        list(_unused(asked)),
+    )
+    gpus = len(site.other_gpus) + 1 if site.gpu else 0
+    for variant, model in models.items():
+        knobs, recipe = asked.of(variant.backend), recipes[variant.backend]
+        given = as_given(variant.backend, model, variant.on_gpu).but(**dict(variant))
+        sizes = {"max_batch_size": knobs.max_batch_size}
+        wanted: dict[str, Any] = (
+            sizes | {name: getattr(knobs, name) for name in LLM_SETTINGS} | knobs.config
+        )
+        if knobs.tensor_parallel:
+            wanted["tensor_parallel"] = tuple(n for n in knobs.tensor_parallel if n <= max(1, gpus))
+            if wanted["tensor_parallel"] != knobs.tensor_parallel:
+                notes.append(f"tensor_parallel is kept to the {gpus} GPU(s) that there are to use")
+        settings = {}
+        for name, values in ((name, values) for name, values in wanted.items() if values):
+            if kept := tuple(value for value in values if _takes(recipe, name, value)):
+                settings[name] = kept
+            if len(kept) < len(values):
+                _refuse_unknown(
+                    file, recipes, name, [value for value in values if value not in kept]
+                )
+                lacking = (
+                    f"{name} {', '.join(spelt(v) for v in values if v not in kept)}"
+                    if kept
+                    else name
+                )
+                notes.append(
+                    f"the preset of {variant.backend} has no {lacking}, so that is not tuned"
+                )
+        counts = knobs.instance_count if replicas else None
+        chosen = {"max_batch_size": settings.pop("max_batch_size", None), "instance_count": counts}
+        values_of = {name: chosen.get(name) or (None,) for name in KNOBS}
+        for precision in (
+            [variant.precision] if variant.name else knobs.precision or [variant.precision]
+        ):
+            own = variant.but(precision=precision)
+            if precision == variant.precision or _takes(recipe, "precision", precision):
+                by_variant[own] = KnobChoices(
+                    given.but(precision=precision), values_of, settings, VariantLimits()
+                )
+            else:
+                _refuse_unknown(file, recipes, "precision", [precision])
+                left_out.append(LeftOut(variant=own, reason="its preset has no such precision"))
+    first, model = next(iter(models.items()))
+    baseline = as_given(first.backend, model, first.on_gpu).but(device=first.device)
+    return Space(baseline, by_variant, 0, model.name, gpus=gpus), left_out, notes
+
+
+def _takes(recipe: Recipe, name: str, value: object) -> bool:
+    knob = recipe.knobs.get(name)
+    return knob is not None and (not knob.values or spelt(value).lower() in knob.values)
+
+
+def _refuse_unknown(
+    file: StudyFile, recipes: Mapping[str, Recipe], name: str, values: list[Any]
+) -> None:
+    """What one server lacks is passed over. A word that none of them has is a slip."""
+    knobs = [recipe.knobs[name] for recipe in recipes.values() if name in recipe.knobs]
+    place = file.place(f"search_space.{name if name in TAKEN else f'config.{name}'}")
+    if not knobs and name not in TAKEN:
+        known = dict.fromkeys(knob for recipe in recipes.values() for knob in recipe.knobs)
+        raise BadInput(
+            place,
+            "no preset has this knob",
+            f"add it to the server's 'knobs', or {suggest(name, known)}",
+        )
+    for value in values if knobs else ():
+        if not any(_takes(recipe, name, value) for recipe in recipes.values()):
+            valid = dict.fromkeys(word for knob in knobs for word in knob.values)
+            raise BadInput(place, f"no preset has '{spelt(value)}'", suggest(spelt(value), valid))
+
+
+def _unused(asked: SearchSpace) -> Iterator[str]:
+    for name in sorted(asked.model_fields_set & (Knobs.model_fields.keys() - TAKEN)):
+        yield f"{name} is not tuned, since it is not an LLM server's knob"

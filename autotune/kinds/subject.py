@@ -1,0 +1,173 @@
+"""Opens a study's models, and brings them together with a server that can run them."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from autotune.data.rows import Rows
+from autotune.errors import BadInput, require
+from autotune.kinds.shapes import mean_carried
+from autotune.model import pbtxt
+from autotune.model.backends import overwritten_cuda_options
+from autotune.model.knobs import render
+from autotune.model.llm import open_llm
+from autotune.model.placement import CUDA_BUILDS, as_given, leaves_device_open
+from autotune.model.source import Model, open_model
+from autotune.records.config import Config
+from autotune.serving.choice import Choice, choose_server
+from autotune.serving.numpy_guard import check_python_model
+from autotune.serving.server import ConfigFailed, FellBack, Server
+from autotune.study.spec import StudyFile
+from autotune.variants.catalogue import BACKENDS
+
+
+@dataclass(frozen=True)
+class PlacedModel:
+    """A model, and the config that serves it as it is."""
+
+    model: Model
+    given: Config
+    notes: tuple[str, ...] = ()
+
+
+def main_model(file: StudyFile) -> Model:
+    study, where = file.study, (file.path.parent, file.place("model"))
+    if study.server.protocol == "openai":
+        return open_llm(study.model, *where)
+    model = open_model(study.model, *where)
+    return replace(model, generative=True) if model.backend == "vllm" else model
+
+
+def open_subjects(
+    file: StudyFile, model: Model, members: dict[str, Model]
+) -> tuple[Model, dict[str, Model], dict[str, Model], Choice]:
+    """Those models, completed by the server; the user's own variants; and the server."""
+    study, folder = file.study, file.path.parent
+    own = {
+        name: open_model(variant.model, folder, file.place(f"variants.{name}"), like=model)
+        for name, variant in study.variants.items()
+    }
+    every = (model, *members.values())
+    asked = study.search_space and (study.search_space.backend or ())
+    readers = (name for name, backend in BACKENDS.items() if backend.reads == model.backend)
+    others = {name for name in readers if asked is None or name in asked}
+    wanted = frozenset(
+        {*others, *(each.backend for each in (*every, *own.values()))} - {"ensemble"}
+    )
+    in_python = any(each.backend == "python" or each.needs_runner for each in every)
+    choice = choose_server(file, in_python, wanted)
+    server, place = choice.server, file.place("model")
+    server.expect(model)
+    completed = partial(_completed, server, study.server.onnx_default_batch)
+    members = {name: completed(m, f"{place}: {name}") for name, m in members.items()}
+    model = replace(completed(model, place), members={n: members[n] for n in model.members})
+    server.expect(model)  # it may have turned out to be decoupled
+    own = {name: completed(m, file.place(f"variants.{name}")) for name, m in own.items()}
+    return model, members, own, choice
+
+
+def _completed(server: Server, default_batch: int | None, model: Model, place: str) -> Model:
+    """Return the model with all that a Triton would add to its config if left to itself."""
+    site = server.site
+    if site.own_python:
+        check_python_model(model, np.__version__)
+    if as_given(model, site, place).runtime == "runner" and site.own_python:
+        backend = BACKENDS[model.backend]
+        require(str(backend.package), backend.extra, place)
+    if default_batch is not None:
+        model = model.with_default_batch(default_batch)
+    if not model.server_may_complete:
+        return model
+    try:
+        model, words = model.completed(server.complete(model.config, model.files)), ""
+    except ConfigFailed as error:  # if its tensors are known, the baseline will show this fault
+        words = f": {error}"
+    if not (model.config.input and model.config.output):
+        cause = f"inputs or outputs are not declared, and the server cannot find them out{words}"
+        raise BadInput(place, cause, "list them in the model's config.pbtxt")
+    return model
+
+
+def placed(file: StudyFile, model: Model, server: Server, rows: Rows, place: str) -> PlacedModel:
+    """A model that names no device takes the GPU, if it can use it and the study does not mind."""
+    site, space, notes = server.site, file.study.search_space, list(model.notes)
+    prefer_cpu = space is not None and space.of(model.backend).device == ("cpu",)
+    given = as_given(model, site, place, prefer_cpu)
+    opened = leaves_device_open(model)
+    if (
+        given.on_gpu
+        and opened
+        and model.backend == "python"
+        and not model.calls
+        and _falls_back(model, given, server, rows)
+    ):
+        given = as_given(model, site, place, prefer_cpu=True)
+        notes.append("the model puts nothing on the GPU, so it is tuned on the CPU")
+    elif site.gpu and not given.on_gpu and not prefer_cpu:
+        if opened:
+            why = f"this {model.backend} has no CUDA support: {CUDA_BUILDS[model.backend]}"
+            notes.append(f"the GPU is not used, since {why}")
+        elif model.convertible and not (space and space.device):
+            notes.append("the model as given is for the CPU: 'search_space: gpu' tries the GPU too")
+    if (
+        given.on_gpu
+        and len({group.kind == group.KIND_CPU for group in model.config.instance_group}) > 1
+    ):
+        notes.append("the model's CPU instances are left out: a throughput is of one device")
+    if given.runtime == "runner" and not given.on_gpu:
+        if model.config.HasField("optimization"):
+            notes.append("the runner ignores the 'optimization' block of config.pbtxt on the CPU")
+        if model.graph and given.precision == "fp16":
+            notes.append("the model's weights are fp16, which ONNX Runtime widens to fp32 on a CPU")
+    if ignored := overwritten_cuda_options(model.config) if given.on_gpu else []:
+        notes.append(
+            f"Triton overwrites the cuda accelerator's {', '.join(ignored)}: to have an effect, "
+            "give them under 'parameters'"
+        )
+    if file.study.workload.repeats:
+        given = given.but(response_cache=model.config.response_cache.enable)
+    return PlacedModel(model, given.but(rows_per_request=mean_carried(model, rows)), tuple(notes))
+
+
+def _falls_back(model: Model, given: Config, server: Server, rows: Rows) -> bool:
+    request, text = server.wire.encode(model.name, rows.request(0)), render(model.config, given)
+    with contextlib.suppress(ConfigFailed):  # the baseline will show it, with its place
+        try:
+            with server.deploy(model.name, model.files, text, request, on_gpu=True):
+                pass
+        except FellBack:
+            return True
+    return False
+
+
+def as_variant(
+    file: StudyFile, name: str, own: Model, of: Model, server: Server, rows: Rows
+) -> PlacedModel:
+    """One that the user built. It must take the same requests, and give the same outputs."""
+    place, config = file.place(f"variants.{name}"), pbtxt.copy(own.config)
+    takes = {tensor.name: tensor for tensor in own.inputs}
+    gives = {tensor.name: tensor.datatype for tensor in own.outputs}
+    odd = [
+        *(t.name for t in own.inputs if t.name not in rows.columns and not t.optional),
+        *(
+            t.name
+            for t in of.inputs
+            if t.name in rows.columns
+            and not (
+                t.name in takes
+                and takes[t.name].datatype == t.datatype
+                and all(map(takes[t.name].fits, rows.shapes(t.name)))
+            )
+        ),
+        *(t.name for t in of.outputs if gives.get(t.name) != t.datatype),
+    ]
+    if odd:
+        cause = f"its tensor '{odd[0]}' is missing, or differs from the model's in type or shape"
+        raise BadInput(place, cause, "build it with the model's own inputs and outputs")
+    config.name = of.name
+    found = placed(file, replace(own, config=config), server, rows, place)
+    named = file.study.variants.get(name)
+    precision = (named and named.precision) or found.given.precision
+    return replace(found, given=found.given.but(name=name, precision=precision))

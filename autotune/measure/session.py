@@ -1,0 +1,238 @@
+"""Puts load on one deployment, and tells a slow server from a broken one."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from autotune.load.evidence import Rule
+from autotune.load.generator import Timestamps, closed_loop, open_loop
+from autotune.load.mix import Mix, Traffic
+from autotune.load.processes import Senders, open_loops
+from autotune.load.schedule import Pattern
+from autotune.load.stacking import Stacker
+from autotune.load.summary import Purpose, summarize
+from autotune.load.transport import Ledger, Payloads, Wire
+from autotune.measure.stages import with_server_side
+from autotune.records.config import Config
+from autotune.records.probe import Probe
+from autotune.records.trial import Failure
+from autotune.serving.server import ConfigFailed, Deployment, RequestRefused, Totals
+from autotune.simulation.curve import BatchTimes, pooled
+from autotune.study.arrays import Array
+from autotune.study.target import Target
+
+WARMUP_SHARE = 0.05
+MOST_WARMUP_S = 0.25
+# A model may fail this share of requests for reasons of its own. They count as misses.
+TOLERATED_ERRORS = 0.02
+# On a busy host, Triton's HTTP front end has lost answers when 290 or more were ready at once.
+SAFE_CONCURRENCY = 256
+
+
+@dataclass(frozen=True)
+class Load:
+    wire: Wire
+    mix: Mix
+    pattern: Pattern
+    target: Target
+    timeout_s: float
+    senders: Senders = field(default_factory=Senders)
+    simulated: bool = True  # whether the simulation models such a model and such traffic
+    stacker: Stacker | None = None  # where a request may be repeated within a larger one
+
+
+class Session:
+    def __init__(self, deployment: Deployment, config: Config, load: Load) -> None:
+        self.deployment, self.config = deployment, config
+        self.load = replace(load, wire=deployment.wire) if deployment.wire else load
+        self.warm = False
+        self.cold_sizes: set[int] = set()  # batch sizes that the warm-up had no time for
+        self.load_s = self.warmup_s = 0.0  # what starting and loading it took, and warming it
+        self.patience_s = max(load.timeout_s, deployment.patience_s)
+        self.simulated = load.simulated and not config.response_cache
+        self._totals = deployment.totals()
+
+    @property
+    def saturating_concurrency(self) -> int:
+        """Enough for each instance to run a full batch while another waits."""
+        instances, batch = self.config.most_instances, self.config.most_merged
+        return min((instances + 1) * batch, max(SAFE_CONCURRENCY, batch + instances))
+
+    def batches(self) -> BatchTimes:
+        """The batches that ran since the last call, by their size in requests."""
+        before, self._totals = self._totals, self.deployment.totals()
+        ran: BatchTimes = {}
+        for name, totals in (self._totals.models or {"": self._totals}).items():
+            for size, (total_ms, total) in totals.batches.items():
+                earlier_ms, earlier = before.models.get(name, before).batches.get(size, (0.0, 0))
+                if total > earlier:
+                    times = (total_ms - earlier_ms) / (total - earlier), total - earlier
+                    requests = max(1, round(size / self.config.rows_per_request))
+                    ran = pooled(ran, {requests: times})
+        return ran
+
+    def closed(self, concurrency: Sequence[int], own: bool = False) -> Timestamps:
+        """Of the workload's requests, or only those for the study's `own` model: number i leaves
+        once under `concurrency[i]` are in flight."""
+        mix, count = self.load.mix, len(concurrency)
+        return self._closed(mix.own(count) if own else mix.unscheduled(count), concurrency)
+
+    def one_by_one(self, payloads: Payloads) -> None:
+        """Send each once the last is answered. None can merge, and instances take them in turn."""
+        self._closed(payloads, [1] * len(payloads))
+
+    def run_batches(self, rows: int, longest: bool = False, alone: bool = False) -> None:
+        """Run a batch of so many rows on each instance; with `alone`, never two at once.
+
+        One request that carries the rows gives the exact size. A model or a server may refuse such
+        a request, and then a burst of ordinary ones comes as near as it can.
+        """
+        config, stacker, instances = self.config, self.load.stacker, self.config.most_instances
+        self.cold_sizes.discard(rows)
+        if stacker and rows <= config.max_batch_size:
+            may_merge = 2 * rows <= config.most_rows
+            concurrency = [1 if alone or may_merge else instances] * instances
+            request = stacker.batch(rows, longest)
+            errors = self._closed([request], concurrency, checked=False).ledger.errors
+            if not errors:
+                return
+            self._check_alive(errors)
+        # Idle instances each take one request at once, and the rest then merge.
+        burst = min(math.ceil(rows / config.rows_per_request), SAFE_CONCURRENCY) + instances
+        for _ in range(instances):
+            self.closed([burst] * burst)
+
+    def timed(self, schedule_ms: Array) -> Timestamps:
+        """A few of the workload's requests, each at its time."""
+        load, ledger = self.load, Ledger([0.0] * len(schedule_ms))
+        transport = load.wire.connect(self.deployment.address, ledger, len(schedule_ms))
+        times = open_loop(
+            transport, load.mix.own(len(schedule_ms)), schedule_ms / 1e3, load.timeout_s
+        )
+        if ledger.errors:
+            self._check_errors(ledger, len(schedule_ms))
+            self.closed([1])  # finds a hang
+        return times
+
+    def probe(
+        self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule | None = None
+    ) -> tuple[Probe, Timestamps]:
+        """Send load at one rate. A miss that met batch sizes for the first time is made again once
+        they are warm. So is a probe that the GPU's state disturbs, which is then flagged."""
+        probe, times = self._attempt(rate, requests, seed, purpose, rule)
+        if not probe.met_target and (cold := self.cold_sizes & probe.batch_sizes.keys()):
+            for rows in sorted(cold, reverse=True):
+                self.run_batches(rows)
+            self.batches()
+            probe, times = self._attempt(rate, requests, seed, purpose, rule)
+        if probe.disturbed:
+            probe, times = self._attempt(rate, requests, seed, purpose, rule)
+            return probe.but(repeated=True), times
+        return probe, times
+
+    def send(
+        self, traffic: Traffic, rule: Rule | None, warmup: int = 0, checked: bool = True
+    ) -> Timestamps:
+        load, schedule, bound_s = self.load, traffic.schedule, self.load.target.longest_ms / 1e3
+        in_flight = len(schedule) * bound_s / max(float(schedule[-1]), bound_s)
+        processes = load.senders.needed(_rate(schedule))
+        expected = 8 + min(500, int(in_flight)) // processes
+        times = open_loops(
+            processes,
+            lambda ledger: load.wire.connect(self.deployment.address, ledger, expected),
+            traffic.payloads,
+            schedule,
+            load.timeout_s,
+            copy.deepcopy(rule),
+            warmup,
+        )
+        load.senders.learn(times)
+        if times.ledger.errors and checked:
+            self._check_errors(times.ledger, len(times.ended))
+            self.closed([1])  # waits out any backlog, or finds the hang
+        return times
+
+    def _attempt(
+        self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule | None
+    ) -> tuple[Probe, Timestamps]:
+        """Probe once; or again with more processes, if the generator could not keep up."""
+        load, bound_s = self.load, self.load.target.longest_ms / 1e3
+        warmup = math.ceil(min(requests * WARMUP_SHARE, rate * max(MOST_WARMUP_S, 3 * bound_s)))
+        traffic = load.mix.traffic(load.pattern, rate, warmup + requests, seed)
+        processes = load.senders.needed(_rate(traffic.schedule))
+        meter, before = self.deployment.meter, self._totals_if_alive()
+        with contextlib.ExitStack() as stack:
+            readings = stack.enter_context(meter.sampling()) if meter else []
+            times = self.send(traffic, rule, warmup, checked=purpose != "measure")
+        probe = summarize(times, warmup, load.target, rate, seed, purpose, traffic.models)
+        if probe.client_limited and load.senders.needed(_rate(traffic.schedule)) > processes:
+            return self._attempt(rate, requests, seed, purpose, rule)
+        gpu = meter.use(readings, probe.achieved_rps) if meter else None
+        probe = with_server_side(probe, self.config, before, self._totals_if_alive(), times)
+        return probe.but(gpu=gpu, disturbed=gpu and gpu.disturbance), times
+
+    def _totals_if_alive(self) -> Totals | None:
+        """The requests themselves tell better how a server has ended."""
+        try:
+            return self.deployment.totals()
+        except ConfigFailed:
+            return None
+
+    def answers(self, payloads: Payloads, concurrency: Sequence[int]) -> list[bytes]:
+        """One for each payload. A request that a full queue sheds, or that fails, is sent again."""
+        answers: dict[int, bytes] = {}
+        ledger = self._closed(payloads, concurrency, answers, checked=False).ledger
+        self._check_alive(ledger.errors)
+        for row in sorted(ledger.errors):
+            answers[row] = self._answer_alone(payloads, row)
+        self._check_errors(ledger, len(payloads))
+        return [answers[row] for row in range(len(payloads))]
+
+    def _answer_alone(self, payloads: Payloads, row: int) -> bytes:
+        answers: dict[int, bytes] = {}
+        errors = self._closed([payloads[row]], [1, 1], answers, checked=False).ledger.errors
+        if answers:
+            return next(iter(answers.values()))
+        self._check_alive(errors)
+        refusal = RequestRefused("crash", errors[0])
+        refusal.row = row
+        raise refusal
+
+    def _closed(
+        self,
+        payloads: Payloads,
+        concurrency: Sequence[int],
+        answers: dict[int, bytes] | None = None,
+        checked: bool = True,
+    ) -> Timestamps:
+        ledger = Ledger([0.0] * len(concurrency), answers=answers)
+        transport = self.load.wire.connect(self.deployment.address, ledger, max(concurrency))
+        stall_s = self.patience_s + self.config.queue_delay_us / 1e6
+        times = closed_loop(transport, payloads, concurrency, stall_s)
+        if times.cut_short:
+            raise self._failure("hang", f"nothing was answered for {stall_s:g} s")
+        if checked and ledger.errors:
+            self._check_errors(ledger, len(concurrency))
+        return times
+
+    def _check_errors(self, ledger: Ledger, requests: int) -> None:
+        self._check_alive(ledger.errors)
+        failed = [ledger.errors[index] for index in sorted(ledger.refused - ledger.shed)]
+        if len(failed) > max(1, TOLERATED_ERRORS * requests):
+            words = f"{len(failed)} of {requests} requests failed: {failed[0]}"
+            raise ConfigFailed("crash", words)
+
+    def _check_alive(self, errors: dict[int, str]) -> None:
+        # A dead instance is never restarted, though the others may answer nearly everything.
+        for words in errors.values():
+            if "not healthy" in words or "cannot connect" in words:
+                raise self._failure("crash", words)
+
+    def _failure(self, failure: Failure, words: str) -> ConfigFailed:
+        return ConfigFailed(failure, "; ".join(filter(None, (words, self.deployment.last_words()))))
+
+
+def _rate(schedule: Array) -> float:
+    return len(schedule) / max(float(schedule[-1]), 1e-6)

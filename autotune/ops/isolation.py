@@ -1,0 +1,67 @@
+"""Calls a function in a process of its own, which cannot outlive this one."""
+
+import ctypes
+import os
+import signal
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from autotune.errors import AutotuneError
+from autotune.serving.process import ending
+
+T = TypeVar("T")
+PR_SET_PDEATHSIG = 1
+GRACE_S = 60
+
+
+def in_own_process(
+    function: Callable[..., T],
+    arguments: tuple[Any, ...],
+    context: Any,
+    most_s: float | None = None,
+) -> T:
+    """`context` is multiprocessing's. However it fails, that is an AutotuneError here."""
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=_call, args=(function, arguments, theirs, os.getpid()))
+    with theirs:
+        process.start()
+    fix = "the same command carries on"
+    try:
+        if not ours.poll(most_s):
+            raise AutotuneError(
+                "the run", f"it was stopped after {most_s:.0f} s, far past its budget", fix
+            )
+        failed, result = ours.recv()
+    except EOFError:
+        process.join()
+        raise AutotuneError("the run", f"its process {ending(process.exitcode)}", fix) from None
+    finally:
+        process.terminate()
+        process.join(GRACE_S)
+        process.kill()
+        process.join()
+    if failed:
+        raise result
+    return result  # type: ignore[no-any-return]
+
+
+def _call(
+    function: Callable[..., Any], arguments: tuple[Any, ...], pipe: Connection, parent: int
+) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on
+    if os.getppid() != parent:
+        return
+    try:
+        outcome = False, function(*arguments)
+    except AutotuneError as error:
+        outcome = True, error
+    except OSError as error:
+        outcome = True, AutotuneError.of(error)
+    except Exception as error:
+        traceback.print_exc()
+        outcome = True, AutotuneError("autotune", repr(error), "report this, with the log")
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    pipe.send(outcome)

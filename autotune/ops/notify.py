@@ -1,0 +1,95 @@
+"""Tells of a night: in files that others read at any moment, and to a webhook."""
+
+import html
+import os
+import time
+import urllib.request
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import urllib3
+
+from autotune.errors import BadInput
+from autotune.records.changes import Night
+from autotune.report import documents, markdown
+from autotune.report.metrics import metrics_text
+
+
+@dataclass
+class Notices:
+    summary: Path
+    metrics: Path
+    webhook: str | None
+    _faults: dict[Path, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.webhook:
+            _check_webhook(self.webhook)
+
+    def write(self, nights: Sequence[Night]) -> None:
+        """A file that cannot be written costs no study its night."""
+        texts = {
+            self.summary: markdown.nights(nights),
+            self.metrics: metrics_text(nights, time.time()),
+        }
+        for path, text in texts.items():
+            try:
+                write_whole(path, text)
+                self._faults.pop(path, None)
+            except OSError as error:
+                self._faults[path] = f"cannot write {path}: {error.strerror}"
+
+    def finish(self, nights: Sequence[Night]) -> list[str]:
+        """What went wrong."""
+        lines = (f"{night.study}: {night.action}: {night.reason}" for night in nights)
+        # Chat services show `text`, and read <...> in it as a link or a mention.
+        text = html.escape("\n".join(lines), quote=False)
+        fault = self.webhook and _post(self.webhook, documents.nights(nights) | {"text": text})
+        return [*self._faults.values(), *filter(None, [fault])]
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader sees the old file or the new."""
+    if path.exists() and not path.is_file():  # such as /dev/stdout
+        path.write_text(text, encoding="utf-8")
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _check_webhook(url: str) -> None:
+    """Its path is often its secret, so no message quotes it."""
+    try:
+        parts = urllib3.util.parse_url(url)
+        sound = parts.scheme in ("http", "https") and bool(parts.host)
+    except ValueError:
+        sound = False
+    if not sound:
+        raise BadInput("--webhook", "this is not a URL", "write https://HOST/PATH")
+
+
+def _post(url: str, document: dict[str, Any]) -> str | None:
+    """What went wrong, if anything."""
+    parts = urllib3.util.parse_url(url)
+    bypass = urllib.request.proxy_bypass(parts.host or "")
+    proxy = None if bypass else urllib.request.getproxies().get(parts.scheme or "")
+    retries = urllib3.Retry(
+        2, redirect=False, backoff_factor=1, allowed_methods=None, status_forcelist=(429, 502, 503)
+    )
+    try:
+        with urllib3.ProxyManager(proxy) if proxy else urllib3.PoolManager() as pool:
+            headers = urllib3.make_headers(basic_auth=parts.auth)
+            answer = pool.request(
+                "POST", url, json=document, headers=headers, retries=retries, timeout=10
+            )
+    except urllib3.exceptions.HTTPError as error:
+        return f"the webhook was not reached: {type(getattr(error, 'reason', error)).__name__}"
+    return None if answer.status < 300 else f"the webhook answered HTTP {answer.status}"

@@ -1,0 +1,109 @@
+"""A study with all the files that it reads, packed for another machine.
+
+Each file keeps its whole path, under a new root, so that the paths between them still hold.
+"""
+
+import io
+import os
+import tarfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from autotune.kinds.members import open_members
+from autotune.kinds.subject import main_model
+from autotune.model.files import files_under
+from autotune.model.members import with_members
+from autotune.model.source import open_model
+from autotune.study.spec import Study, StudyFile
+
+HUB = "hub"  # the folder for what came from Hugging Face
+# The keys whose text may be a path, perhaps with :FUNCTION after it.
+MAY_BE_PATHS = {"model", "function", "tokenizer", "metric", "report", "classes"}
+
+
+def pack(files: dict[str, Path]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", dereference=True) as archive:
+        for name, path in files.items():
+            archive.add(path, name, recursive=False)
+    return buffer.getvalue()
+
+
+def unpack(packed: bytes, root: Path) -> None:
+    with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+        archive.extractall(root, filter="data")
+
+
+def under(root: Path, path: Path) -> Path:
+    return root / os.path.abspath(path).lstrip("/")  # noqa: PTH100, since links must stay unresolved
+
+
+def study_files(file: StudyFile, more: Iterable[Path] = ()) -> dict[str, Path]:
+    """By their names under the root."""
+    study, folder, place = file.study, file.path.parent, file.place("model")
+    model = with_members(main_model(file), place, study.members)
+    own = (
+        open_model(variant.model, folder, place, model)
+        for variant in study.variants.values()
+        if not model.generative
+    )
+    found, paths = dict[str, Path](), [*more, *_named(study, folder)]
+    for each in (model, *open_members(file, model).values(), *own):
+        if each.revision:  # in the hub's cache
+            top = next(p for p in each.path.parents if p.name.startswith("models--"))
+            kept = [*each.files.values(), *files_under(top).values()]
+            found |= {
+                f"{HUB}/{p.relative_to(top.parent)}": p for p in kept if "blobs" not in p.parts
+            }
+        else:
+            paths += [each.path, *each.files.values()]
+    if (spec := study.quality) and spec.data.suffix.lower() == ".npy":
+        paths += spec.data.parent.glob("*.npy")  # its labels are files beside it
+    for path in filter(os.path.exists, paths):
+        inner = (
+            [*files_under(path).values(), *filter(Path.is_dir, path.glob("*"))]
+            if path.is_dir()
+            else []
+        )
+        found |= {str(under(Path("root"), each)): each for each in (path, *inner)}
+    return found
+
+
+def _named(value: Any, folder: Path, key: str = "") -> Iterator[Path]:
+    if isinstance(value, BaseModel | dict):
+        for name, inner in dict(value).items():
+            yield from () if name == "server" else _named(inner, folder, name)
+    elif isinstance(value, tuple):
+        yield from (path for inner in value for path in _named(inner, folder, key))
+    elif isinstance(value, Path):
+        yield value
+    elif isinstance(value, str) and key in MAY_BE_PATHS and len(value) < 4096:
+        path = folder / Path(value.partition(".py:")[0] + ".py" * (".py:" in value)).expanduser()
+        if os.path.exists(path):  # noqa: PTH110, since a label may be too long for a name
+            yield path
+
+
+def relocated(file: StudyFile, root: Path) -> StudyFile:
+    """The paths under `server` are each machine's own."""
+    folder = under(root, file.path.parent)
+
+    def moved(value: Any, key: str = "") -> Any:
+        if isinstance(value, BaseModel):
+            names = value.model_fields_set - {"server"}
+            return value.model_copy(
+                update={name: moved(getattr(value, name), name) for name in names}
+            )
+        if isinstance(value, dict):
+            return {name: moved(inner) for name, inner in value.items()}
+        if isinstance(value, tuple):
+            return tuple(moved(inner, key) for inner in value)
+        if isinstance(value, str) and key in MAY_BE_PATHS and value.startswith("/"):
+            return os.path.relpath(under(root, Path(value)), folder)
+        return under(root, value) if isinstance(value, Path) else value
+
+    folder.mkdir(parents=True, exist_ok=True)
+    study: Study = moved(file.study)
+    return StudyFile(study=study, path=folder / file.path.name, places=file.places)

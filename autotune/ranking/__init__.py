@@ -1,0 +1,1 @@
+"""Says which config is better, and why."""

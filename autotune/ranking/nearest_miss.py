@@ -1,0 +1,39 @@
+"""When no config meets the study: the one that came closest, and what to relax."""
+
+import math
+from collections.abc import Sequence
+
+from autotune.records.run import NearestMiss
+from autotune.records.trial import Trial
+from autotune.study.spec import Study
+
+
+def nearest_miss(trials: Sequence[Trial], study: Study) -> NearestMiss:
+    gaps = {trial.trial: _gap(trial, study) for trial in trials}
+    trial = min(trials, key=lambda trial: gaps[trial.trial][0])
+    relax = gaps[trial.trial][1]
+    lossy = [t for t in trials if t.failure == "quality" and t.quality.delta is not None]
+    if lossy and trial.failure != "quality":
+        best = max(lossy, key=lambda trial: trial.quality.gain)
+        part = best.quality.slices.get(best.quality.deciding_slice or "")
+        drop = 1.1 * (abs(part.delta or 0) if part else -best.quality.gain)
+        relax += f"; or raise quality.max_drop to {drop:.2g}, to let {best.config.label} be tried"
+    return NearestMiss(
+        trial=trial.trial, config=trial.config, reason=trial.reason or "", relax=relax
+    )
+
+
+def _gap(trial: Trial, study: Study) -> tuple[float, str]:
+    """By what factor the trial missed, and the change that would let it in."""
+    for key, most_mb in study.constraints if trial.failure == "constraint" else ():
+        if most_mb and (used := getattr(trial, key) or 0) > most_mb:
+            return used / most_mb, f"raise constraints.{key} to {math.ceil(used * 1.05)}"
+    for name, best in trial.missed_ms.items():
+        model, _, key = name.rpartition(".")
+        bound = next(b.ms for b in study.goal.bounds if (b.model, b.key) == (model, key))
+        place, enough = f"shared_with.{model}." * bool(model), math.ceil(2 * max(best, bound))
+        words = f"raise {place}target.{key} above {best:.3g}; about {enough} leaves room to queue"
+        return best / bound, words
+    if trial.feasible:
+        return 0, "raise budget.minutes, so that it can be confirmed"
+    return math.inf, "mend that fault in the model, or narrow search_space to avoid it"

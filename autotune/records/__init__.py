@@ -1,0 +1,1 @@
+"""Frozen values, and the tables of knobs, objectives and backends."""

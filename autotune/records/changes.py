@@ -1,0 +1,64 @@
+"""What changed between two runs, and what a night did. Their fields are the JSON's: only add."""
+
+from typing import Any, Literal
+
+from autotune.records.base import Record
+from autotune.records.run import Run
+from autotune.records.trial import Trial
+
+Outcome = Literal["better", "same", "worse", "unknown"]
+
+
+class Difference(Record):
+    """Between two configs, on one objective."""
+
+    objective: str
+    before: float | None
+    now: float | None
+    noise: float | None
+    outcome: Outcome
+
+
+class Change(Record):
+    """Of one condition."""
+
+    key: str
+    before: Any
+    now: Any
+    comparable: bool  # the runs still are
+
+
+class Comparison(Record):
+    run: Run
+    against: Run
+    outcome: Outcome  # unknown where they cannot be compared
+    differences: tuple[Difference, ...]  # of the winners
+    changes: tuple[Change, ...]
+
+    @property
+    def joined(self) -> list[Trial]:
+        return _only(self.run, self.against)
+
+    @property
+    def left(self) -> list[Trial]:
+        return _only(self.against, self.run)
+
+
+def _only(run: Run, other: Run) -> list[Trial]:
+    return [t for t in run.front if all(t.config != rival.config for rival in other.front)]
+
+
+class Night(Record):
+    """One study's."""
+
+    study: str
+    action: Literal["exported", "kept", "failed"]
+    reason: str
+    exit_code: int = 0
+    run: Run | None = None
+    comparison: Comparison | None = None
+    challenger: Trial | None = None
+    path: str | None = None  # of the deployed model
+    diff: str | None = None  # of the config that an export replaced
+    warnings: tuple[str, ...] = ()
+    seconds: float = 0.0

@@ -1,0 +1,55 @@
+"""How a variant's answers compare with the baseline's."""
+
+from typing import Literal
+
+from autotune.records.base import Record
+
+Verdict = Literal["pass", "inconclusive", "fail", "unchecked"]
+
+
+class Score(Record):
+    score: float | None
+    delta: float | None
+
+
+class BatchedCheck(Record):
+    """Quality under concurrent load."""
+
+    largest_batch: int
+    rows: int
+    score: float | None = None
+    delta: float | None = None
+    verdict: Verdict = "unchecked"
+    deciding_slice: str | None = None
+
+
+class Slice(Record):
+    """One group of quality.slice_by. With too few rows for the metric, it is unchecked."""
+
+    rows: int
+    score: float | None = None
+    delta: float | None = None
+    interval: tuple[float, float] | None = None
+    max_drop: float | None = None
+    verdict: Verdict = "unchecked"
+
+
+class Quality(Record):
+    metric: str | None = None
+    higher_is_better: bool = True
+    score: float | None = None
+    delta: float | None = None
+    interval: tuple[float, float] | None = None
+    max_drop: float | None = None
+    rows: int | None = None
+    verdict: Verdict = "unchecked"
+    rows_to_decide: int | None = None
+    report: dict[str, Score] = {}
+    batched: BatchedCheck | None = None
+    slices: dict[str, Slice] = {}
+    deciding_slice: str | None = None  # the one whose verdict is worse than the whole set's
+
+    @property
+    def gain(self) -> float:
+        """The delta, signed so that more is better."""
+        return (self.delta or 0.0) * (1 if self.higher_is_better else -1)

@@ -1,0 +1,91 @@
+"""All that is stored of one execution of a study."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from autotune.records.base import Record
+from autotune.records.config import Config, Variant
+from autotune.records.trial import Trial
+
+RunStatus = Literal["running", "interrupted", "failed", "finished"]
+
+
+class Conditions(Record):
+    model: dict[str, Any]
+    hardware: dict[str, Any]
+    software: dict[str, Any]
+    workload: dict[str, Any]
+    measurement: dict[str, Any]
+    evaluation: dict[str, Any]
+
+
+class LeftOut(Record):
+    variant: Variant
+    reason: str
+    member: str | None = None
+
+
+class Plan(Record):
+    """What a run of a study would try."""
+
+    study: str
+    baseline: Config
+    variants: tuple[Variant, ...]
+    left_out: tuple[LeftOut, ...]
+    knobs: dict[str, tuple[Any, ...]]  # a knob with no values is not swept
+    warnings: tuple[str, ...]
+    conditions: Conditions
+
+
+class NearestMiss(Record):
+    trial: int
+    config: Config
+    reason: str
+    relax: str
+
+
+class Caveat(Record):
+    """A warning, with the figure that it bears on."""
+
+    words: str
+    topic: str | None = None  # such as throughput or quality
+    trial: int | None = None
+
+    def __str__(self) -> str:
+        name = f"trial {self.trial}" if self.trial else "the baseline"
+        return self.words if self.trial is None else f"{name}: {self.words}"
+
+
+class Run(Record):
+    study: str
+    run: int = 0  # the store gives the number
+    status: RunStatus = "running"
+    fingerprint: str  # equal for runs that may share trials
+    model_path: str  # where the study's model was, which an export must not touch
+    member_paths: tuple[str, ...] = ()
+    spec: dict[str, Any]  # the study, with its defaults filled in
+    started_at: datetime
+    finished_at: datetime | None = None
+    stopped_by: Literal["converged", "minutes", "trials"] | None = None
+    search_seconds: float = 0.0
+    build_seconds: float = 0.0
+    drift: float | None = None  # the relative standard deviation of a limit measured again
+    objectives: tuple[str, ...]
+    pick: str
+    warnings: tuple[str, ...] = ()
+    caveats: tuple[Caveat, ...] = ()  # the warnings again, once it has finished
+    conditions: Conditions
+    left_out: tuple[LeftOut, ...] = ()
+    untried: tuple[Config, ...] = ()
+    nearest_miss: NearestMiss | None = None
+    baseline: Trial | None = None
+    deployed: Trial | None = (
+        None  # in a nightly run. Its number is -1 unless it is one of the trials
+    )
+    front: tuple[Trial, ...] = ()
+
+    @property
+    def is_of_an_endpoint(self) -> bool:
+        """An LLM server that was running already, and so has nothing to export."""
+        attached = self.conditions.software.get("server") == "attach"
+        return attached and self.conditions.measurement.get("protocol") == "openai"

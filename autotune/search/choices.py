@@ -1,0 +1,139 @@
+"""The values that one variant's knobs may take, and the config that each choice of them gives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from autotune.records.config import SETTINGS, Config, is_the_batchers
+from autotune.study.space import Knobs
+
+KNOBS = ("max_batch_size", "queue_delay_us", "instance_count", "threads_per_instance")
+Choices = tuple[int | None, ...]  # None leaves a knob as the model has it
+
+
+@dataclass(frozen=True)
+class VariantLimits:
+    """What a variant can take, whatever a study asks."""
+
+    cannot_batch: str | None = None  # and how to make it able to
+    most_batch: int | None = None  # that it was built for
+    threaded: bool = False  # whether we can set its threads
+    cores: int = 0  # for its instances to share; 0 leaves that to the backend
+    own_threads: int | None = None
+    least_batch: int = 1  # that one request carries
+    pads: bool = False  # whether requests differ in length, and it can merge them by padding
+    lacks: frozenset[str] = frozenset()  # settings that mean nothing to it
+
+
+@dataclass(frozen=True)
+class KnobChoices:
+    given: Config  # the variant, with its knobs as the model has them
+    knobs: dict[str, Choices]  # in the order of KNOBS
+    settings: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # by name, or by path
+    limits: VariantLimits = VariantLimits()
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        return [size or self.given.max_batch_size for size in self.knobs["max_batch_size"]]
+
+    def up_to(self, most_batch: int | None) -> "KnobChoices":
+        """Return it without the batch sizes above that one."""
+        if most_batch is None:
+            return self
+        sizes = tuple(size for size in self.batch_sizes if size <= most_batch)
+        return replace(self, knobs=self.knobs | {"max_batch_size": sizes})
+
+    def config(self, knobs: Sequence[int | None], settings: Mapping[str, Any]) -> Config:
+        """Choices that would serve alike give one and the same config. A setting that is not
+        named has its first value."""
+        max_batch_size, queue_delay_us, instance_count, threads = knobs
+        given, limits = self.given, self.limits
+        size = max_batch_size or given.max_batch_size
+        delay = given.queue_delay_us if queue_delay_us is None else queue_delay_us
+        swept = max_batch_size is not None or queue_delay_us is not None
+        swept |= given.always_batches or any(map(is_the_batchers, self.settings))
+        batching = given.dynamic_batching or (
+            swept and size > 1 and not (given.sequence_batching or given.continuous_batching)
+        )
+        if size == 1 and given.max_batch_size == 0 and not given.continuous_batching:
+            size = 0
+        instances = instance_count or given.instance_count
+        threads = (
+            threads or limits.own_threads or (limits.cores and max(1, limits.cores // instances))
+        )
+        if size <= 1:
+            delay = given.queue_delay_us if given.max_batch_size <= 1 else 0
+        fitted = {
+            name: _fitted(name, settings.get(name, values[0]), size, batching)
+            for name, values in self.settings.items()
+        }
+        return given.but(
+            max_batch_size=size,
+            dynamic_batching=batching,
+            queue_delay_us=delay if batching or given.sequence_batching else 0,
+            instance_count=instances,
+            threads_per_instance=threads if limits.threaded and threads else None,
+            **{name: fitted.pop(name, None) for name in SETTINGS},
+            fields={path: value for path, value in fitted.items() if value is not None},
+        )
+
+    def settings_of(self, config: Config) -> dict[str, Any]:
+        """The choices that gave it its settings, before they were fitted to its batch size."""
+        size, batching, own = config.max_batch_size, config.dynamic_batching, config.settings
+        return {
+            name: next(
+                (v for v in values if _fitted(name, v, size, batching) == own.get(name)), values[0]
+            )
+            for name, values in self.settings.items()
+        }
+
+
+def _fitted(name: str, value: Any, size: int, batching: bool) -> Any:
+    if is_the_batchers(name) and not batching:
+        return None
+    return tuple(n for n in value if n <= size) if name == "preferred_batch_size" else value
+
+
+def make_choices(
+    given: Config, asked: Knobs, limits: VariantLimits
+) -> tuple[KnobChoices, list[str]]:
+    """With a note on anything asked that this variant cannot have."""
+    knobs: dict[str, Choices] = {name: getattr(asked, name) or (None,) for name in KNOBS}
+    settings = {
+        name: values for name in SETTINGS if (values := getattr(asked, name))
+    } | asked.config
+    if given.backend == "ensemble":  # all but its cache is its members' affair
+        knobs = dict.fromkeys(KNOBS, (None,))
+        kept = {"response_cache", "rate_limiter"} - limits.lacks
+        return KnobChoices(given, knobs, {k: v for k, v in settings.items() if k in kept}), []
+    unfit = [name for name in settings if given.sequence_batching and is_the_batchers(name)]
+    settings = {k: values for k, values in settings.items() if k not in (*limits.lacks, *unfit)}
+    notes = [
+        f"{name} is not tuned, since it is the dynamic batcher's"
+        for name in unfit
+        if name != "pad_batches"
+    ]
+    batchers = list(filter(is_the_batchers, settings))
+    if limits.cannot_batch and (asked.max_batch_size or asked.queue_delay_us or batchers):
+        knobs["max_batch_size"] = knobs["queue_delay_us"] = (None,)
+        settings = {name: values for name, values in settings.items() if name not in batchers}
+        how = limits.cannot_batch
+        notes.append(f"batching is not tuned, since the model cannot merge requests: {how}")
+    elif not asked.max_batch_size and given.max_batch_size <= 1:
+        for name in ["queue_delay_us"] * bool(asked.queue_delay_us) + batchers:
+            notes.append(f"{name} does nothing at batch size 1: sweep max_batch_size too")
+    elif (most := limits.most_batch) and max(asked.max_batch_size or [0]) > most:
+        knobs["max_batch_size"] = tuple(sorted({min(n, most) for n in asked.max_batch_size or ()}))
+        notes.append(f"{given.label} keeps to batches of {most}, the limit that it was built for")
+    if knobs["max_batch_size"] != (None,):
+        sizes = {max(limits.least_batch, size or 0) for size in knobs["max_batch_size"]}
+        knobs["max_batch_size"] = tuple(sorted(sizes))
+    if not limits.pads:
+        settings.pop("pad_batches", None)
+    if not limits.threaded:
+        knobs["threads_per_instance"] = (None,)
+        if asked.threads_per_instance and not given.on_gpu:
+            notes.append(f"threads_per_instance is not tuned, since {given.label} sets its own")
+    if given.backend != "tensorrt":
+        settings.pop("cuda_graphs", None)
+    return KnobChoices(given, knobs, settings, limits), notes

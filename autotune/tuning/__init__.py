@@ -1,0 +1,1 @@
+"""A run's phases: build, search, confirm and finish."""
