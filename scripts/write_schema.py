@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from autotune.records.backends import PROVIDERS, selectable_backends
+from autotune.records.objectives import OBJECTIVES
 from autotune.study.presets import preset_recipe, presets
 from autotune.study.server import LAUNCHES
-from autotune.study.space import BACKENDS, PRECISIONS, QUANTIZATIONS
-from autotune.study.spec import OBJECTIVES, Study
+from autotune.study.space import PRECISIONS, QUANTIZATIONS
+from autotune.study.spec import Study
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 RECIPES = {
@@ -17,12 +19,12 @@ LLM_PRECISIONS = [
     p for r in RECIPES.values() if "precision" in r.knobs for p in r.knobs["precision"].values
 ]
 WORDS = {
-    "backend": (*BACKENDS, *RECIPES),
+    "backend": (*selectable_backends(), *RECIPES),
     "precision": tuple(dict.fromkeys((*PRECISIONS, *LLM_PRECISIONS))),
     "endpoint": ("chat", "completions"),
     "quantization": QUANTIZATIONS,
     "device": ("cpu", "gpu"),
-    "provider": ("cuda", "tensorrt"),
+    "provider": PROVIDERS,
     "objectives": OBJECTIVES,
     "pick": OBJECTIVES,
     "launch": ("auto", *LAUNCHES),

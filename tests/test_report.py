@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import autotune
-from autotune.search import insights
+from autotune.ranking import insights
 from autotune.store.rows import write_trial
 from autotune.store.store import Store
 from tests import records

@@ -10,6 +10,7 @@ from autotune.hardware.nvml import choose_card
 from autotune.hardware.prometheus import RemoteCard
 from autotune.measure.burst import first_sound, recovery
 from autotune.measure.confirm import confirming_probe
+from autotune.records.policy import SEARCH
 from autotune.records.probe import GpuUse
 from autotune.records.trial import Trial
 from autotune.tuning.caveats import caveats
@@ -180,7 +181,7 @@ def test_a_backlog_takes_time_to_clear(tmp_path):
 
 @pytest.mark.slow
 def test_a_run_on_a_gpu(tmp_path, nvml, cli, monkeypatch):
-    monkeypatch.setattr("autotune.tuning.budget.GPU_HOLD_S", 12)
+    monkeypatch.setattr("autotune.tuning.budget.SEARCH", SEARCH.but(gpu_hold_s=12))
     nvml(Device(reasons=0x4))
     gpu_model(tmp_path, gpu_mb=700, base_ms=20, max_batch_size=1)
     run = tuned(

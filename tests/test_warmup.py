@@ -18,6 +18,7 @@ from autotune.measure.sizing import search_rule
 from autotune.measure.warmup import warm_up
 from autotune.model import pbtxt
 from autotune.records.config import Config
+from autotune.records.policy import MEASURE
 from autotune.serving.server import ConfigFailed
 from autotune.serving.timeouts import LoadTimeouts
 from autotune.serving.triton import Endpoint
@@ -162,7 +163,7 @@ def test_a_model_that_takes_one_row_at_a_time_is_warmed_by_bursts(tmp_path, gpu)
 def test_sizes_that_there_was_no_time_for_are_warmed_once_a_probe_misses_on_them(
     tmp_path, gpu, monkeypatch
 ):
-    monkeypatch.setattr("autotune.measure.warmup.MOST_SIZES_S", 1e-9)
+    monkeypatch.setattr("autotune.measure.warmup.MEASURE", MEASURE.but(batch_sizes_s=1e-9))
     gpu_model(tmp_path, gpu_mb=700, base_ms=20)
     lab, baseline = lab_for(tmp_path, target={"p99_ms": 10})
     with lab.deployed(baseline.but(dynamic_batching=True)) as session:

@@ -5,10 +5,10 @@ import platform
 from autotune import __version__
 from autotune.errors import distribution
 from autotune.kinds.prepared import Prepared
-from autotune.measure.session import WARMUP_SHARE
 from autotune.model import pbtxt
 from autotune.model.files import sha256
 from autotune.records.base import digest
+from autotune.records.policy import MEASURE
 from autotune.records.run import Conditions
 from autotune.study.lengths import Lengths
 from autotune.variants.catalogue import BACKENDS
@@ -89,7 +89,7 @@ def conditions(job: Prepared, duration: str, headroom: float | None = None) -> C
             "generator": "on the server's host" if server.site.cores else f"on {platform.node()}",
             "launch": job.launch,
             "warmup": "the largest batch and first calls on each instance, a ramp, and "
-            f"up to {WARMUP_SHARE:.0%} more load",
+            f"up to {MEASURE.lead_in_share:.0%} more load",
             "duration": duration,
             "headroom": round(headroom or study.target.headroom, 3),
             "seed": study.seed,

@@ -8,9 +8,10 @@ from typing import Any
 
 from autotune.errors import BadInput, suggest
 from autotune.model.source import Model
-from autotune.records.config import LLM_SETTINGS, Config, Variant
+from autotune.records.config import Config, Variant
+from autotune.records.knobs import knob_names
 from autotune.records.run import LeftOut
-from autotune.search.choices import KNOBS, KnobChoices, VariantLimits
+from autotune.search.choices import SIMULATED, KnobChoices, VariantLimits
 from autotune.search.space import Space
 from autotune.study.recipe import Recipe
 from autotune.study.site import Site
@@ -18,7 +19,14 @@ from autotune.study.space import Knobs, SearchSpace
 from autotune.study.spec import StudyFile
 from autotune.variants.launch import spelt
 
-TAKEN = {"precision", "max_batch_size", "instance_count", "device", "config", *LLM_SETTINGS}
+TAKEN = {
+    "precision",
+    "max_batch_size",
+    "instance_count",
+    "device",
+    "config",
+    *knob_names(taken_by="presets"),
+}
 FINDS = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
 
 
@@ -78,7 +86,9 @@ def fit_llm_space(
         given = as_given(variant.backend, model, variant.on_gpu).but(**dict(variant))
         sizes = {"max_batch_size": knobs.max_batch_size}
         wanted: dict[str, Any] = (
-            sizes | {name: getattr(knobs, name) for name in LLM_SETTINGS} | knobs.config
+            sizes
+            | {name: getattr(knobs, name) for name in knob_names(taken_by="presets")}
+            | knobs.config
         )
         if knobs.tensor_parallel:
             wanted["tensor_parallel"] = tuple(n for n in knobs.tensor_parallel if n <= max(1, gpus))
@@ -102,7 +112,7 @@ def fit_llm_space(
                 )
         counts = knobs.instance_count if replicas else None
         chosen = {"max_batch_size": settings.pop("max_batch_size", None), "instance_count": counts}
-        values_of = {name: chosen.get(name) or (None,) for name in KNOBS}
+        values_of = {name: chosen.get(name) or (None,) for name in SIMULATED}
         for precision in (
             [variant.precision] if variant.name else knobs.precision or [variant.precision]
         ):

@@ -17,7 +17,7 @@ from autotune.model.members import with_members
 from autotune.model.source import Model
 from autotune.quality.classes import numbered
 from autotune.quality.judge import make_judge
-from autotune.records.config import LLM_SETTINGS
+from autotune.records.knobs import knob_names
 from autotune.search.space import Space
 from autotune.study.spec import Study, StudyFile
 from autotune.variants.catalogue import NO_CALIBRATION, choose_variants, is_converted
@@ -28,7 +28,7 @@ LLM_KEYS = {
     "shared_prefix",
     "max_tokens",
     "endpoint",
-    *LLM_SETTINGS,
+    *knob_names(taken_by="presets"),
 }
 
 

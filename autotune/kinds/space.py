@@ -13,11 +13,12 @@ from autotune.model.backends import CUDA_PARAMETERS
 from autotune.model.fields import set_field
 from autotune.model.placement import own_threads
 from autotune.model.source import Model
+from autotune.records.backends import selectable_backends
 from autotune.records.config import Variant
 from autotune.search.choices import KnobChoices, VariantLimits, make_choices
 from autotune.search.space import Space
 from autotune.study.site import Site
-from autotune.study.space import BACKENDS, ModelSpace
+from autotune.study.space import ModelSpace
 from autotune.study.spec import StudyFile
 from autotune.study.values import Invalid
 
@@ -125,7 +126,9 @@ def _can_batch(model: Model, workload: Rows) -> bool:
 
 
 def _check_fields(file: StudyFile, asked: ModelSpace, subjects: Sequence[PlacedModel]) -> None:
-    known = dict.fromkeys([*BACKENDS, *(subject.model.backend for subject in subjects)])
+    known = dict.fromkeys(
+        [*selectable_backends(), *(subject.model.backend for subject in subjects)]
+    )
     sections = {"search_space": asked.config}
     for name, knobs in asked.backends.items():
         key = f"search_space.backends.{name}"

@@ -8,17 +8,18 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from autotune.measure import burst, calibration
-from autotune.measure.confirm import LEAST_PATIENCE_S, confirm
+from autotune.measure.confirm import confirm
 from autotune.measure.deployer import Deployer
 from autotune.measure.drift import drift, widened
 from autotune.measure.examples import EXAMPLES, keep_examples
-from autotune.measure.limit import AIM, estimate_limit, may_be_brief, next_rate
+from autotune.measure.limit import estimate_limit, may_be_brief, next_rate
 from autotune.measure.prober import Prober
 from autotune.measure.scoring import Scorer
 from autotune.measure.session import Session
-from autotune.measure.sizing import FEWEST_USEFUL, search_requests, search_rule
+from autotune.measure.sizing import search_requests, search_rule
 from autotune.measure.stages import bottleneck
 from autotune.records.config import Config
+from autotune.records.policy import MEASURE
 from autotune.records.probe import Observed, Probe
 from autotune.records.quality import BatchedCheck, Quality
 from autotune.records.trial import ExpectedLoad, Trial
@@ -26,16 +27,6 @@ from autotune.serving.server import ConfigFailed
 from autotune.study.spec import Study
 from autotune.study.target import Target, observed_ms
 
-# No search probe takes more than this share of the budget.
-PROBE_SHARE = 1 / 30
-# Nor this many seconds, when it looks set to fall below this share of the bar.
-LOSER_S, LOSING = 1.5, 0.7
-# A ramp is too short to reach the full rate.
-RAMP_SHORTFALL = 1.35
-# With no simulation, the first probe is at this share of what the ramp reached.
-UNSIMULATED_START = 0.8
-# And a trial ends once it has a limit, and its probes have taken this many times the most for one.
-MOST_PROBES_S = 3
 # Given a trial's quality, memory and idle latency: the limit that it must pass to join the front.
 Bar = Callable[[Trial], float]
 
@@ -113,7 +104,7 @@ class Lab:
     def stress(self, trial: Trial) -> Trial:
         """With its recovery from a burst, unless its rate is too low to see that in the time."""
         assert trial.throughput_rps
-        rps, most_s = trial.throughput_rps, max(LEAST_PATIENCE_S, self.seconds_left())
+        rps, most_s = trial.throughput_rps, max(MEASURE.least_patience_s, self.seconds_left())
         if 3 * burst.burst_seconds(rps, self.study.goal.watched.ms) > most_s:
             return trial
         with suppress(ConfigFailed), self._warm(trial.config) as session:
@@ -210,25 +201,31 @@ class Lab:
         assert trial.timing is not None
         prober, target = Prober(session, trial.timing), self.study.goal
         own = prober.predicted_limit() if session.simulated else None
-        most_s = max(2.0, self.study.budget.minutes * 60 * PROBE_SHARE)
-        rate: float | None = UNSIMULATED_START * reached.rps
+        most_s = max(2.0, self.study.budget.minutes * 60 * MEASURE.probe_budget_share)
+        rate: float | None = MEASURE.unsimulated_start_share * reached.rps
         if own is not None:
             # A ramp has one process, and a probe may have more.
             senders = session.load.senders.most if reached.client_limited else 1
-            rate = min(own, reached.rps * RAMP_SHORTFALL * senders) * AIM or reached.rps / 4
+            rate = (
+                min(own, reached.rps * MEASURE.ramp_shortfall_factor * senders) * MEASURE.aim_share
+                or reached.rps / 4
+            )
         probes: list[Probe] = []
         while rate:
             self.announce(f"probing {rate:.4g} requests/s")
-            seconds = LOSER_S if rate < LOSING * rate_to_beat else most_s
+            seconds = (
+                MEASURE.losing_probe_s if rate < MEASURE.losing_share * rate_to_beat else most_s
+            )
             requests = search_requests(rate, target, seconds, may_be_brief(probes, rate_to_beat))
             seed, rule = self._seed(len(probes)), search_rule(requests, target)
             probes.append(prober.probe(rate, requests, seed, "search", rule))
             rate = next_rate(probes, rate_to_beat)
-            if rate and FEWEST_USEFUL / rate > 3 * most_s:
+            if rate and MEASURE.fewest_requests / rate > 3 * most_s:
                 break
             long = (
                 not session.simulated
-                and sum(probe.seconds for probe in probes) > MOST_PROBES_S * most_s
+                and sum(probe.seconds for probe in probes)
+                > MEASURE.unsimulated_probe_lengths * most_s
             )
             if (long or self.seconds_left() < 0) and estimate_limit(probes).rps:
                 break
@@ -282,8 +279,8 @@ class Lab:
         replicas = math.ceil(rps / trial.throughput_rps)
         rate = rps / replicas
         self.announce(f"probing the expected load, {rate:.4g} requests/s")
-        most_s = self.study.budget.minutes * 60 * PROBE_SHARE
-        if FEWEST_USEFUL / rate > 3 * most_s:  # too light a load to measure in the time
+        most_s = self.study.budget.minutes * 60 * MEASURE.probe_budget_share
+        if MEASURE.fewest_requests / rate > 3 * most_s:  # too light a load to measure in the time
             return trial.but(
                 expected_load=ExpectedLoad(rps=rps, replicas=replicas, rps_per_replica=rate)
             )

@@ -8,14 +8,10 @@ import numpy as np
 from autotune.load.evidence import Decision
 from autotune.load.summary import timings
 from autotune.measure.session import Session
-from autotune.measure.sizing import FEWEST_USEFUL
+from autotune.records.policy import MEASURE
 from autotune.records.trial import Burst
 from autotune.serving.server import ConfigFailed
 from autotune.study.arrays import Array
-
-SPANNED_TARGETS = 5
-MOST_WATCHED = 30  # times the burst's length
-MOST_REQUESTS = 1_000_000
 
 
 @dataclass
@@ -36,7 +32,7 @@ class _Recovered:
 
 
 def burst_seconds(rps: float, bound_ms: float) -> float:
-    return round(max(1.0, SPANNED_TARGETS * bound_ms / 1e3, FEWEST_USEFUL / rps), 1)
+    return round(max(1.0, MEASURE.burst_targets * bound_ms / 1e3, MEASURE.fewest_requests / rps), 1)
 
 
 def first_sound(late: Array, after: int, window: int, allowed: int) -> int | None:
@@ -51,7 +47,9 @@ def recovery(session: Session, rps: float, seed: int, most_s: float) -> Burst:
     load, bound = session.load, session.load.target.watched
     quantile, bound_ms = bound.quantile, bound.ms
     seconds = burst_seconds(rps, bound_ms)
-    watched = max(2 * seconds, min(MOST_WATCHED * seconds, most_s, MOST_REQUESTS / rps))
+    watched = max(
+        2 * seconds, min(MEASURE.recovery_bursts * seconds, most_s, MEASURE.recovery_requests / rps)
+    )
     times = np.cumsum([0, seconds / 2, seconds, watched])
     counts = np.cumsum([0, *(np.diff(times) * [rps, 2 * rps, rps])])
     steady = load.mix.traffic(load.pattern, rps, int(counts[-1]), seed)

@@ -10,6 +10,7 @@ from autotune.load.generator import Timestamps
 from autotune.load.summary import quantile, timings
 from autotune.measure.session import Session
 from autotune.measure.warmup import warm_up
+from autotune.records.policy import MEASURE
 from autotune.records.trial import Timing
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.curve import ENOUGH_EXECUTIONS, BatchTimes, pooled
@@ -17,13 +18,6 @@ from autotune.study.arrays import Array
 from autotune.study.target import MEASURES, Bound
 
 IDLE_REQUESTS = (5, 40)
-IDLE_S = 0.25
-ROUNDS = 3
-# Instances that slow each other by less than this factor are simulated as simply slower.
-CONTENDING = 1.5
-MOST_JITTER = 1.0
-# A closed loop whose one process is this busy shows the generator's limit, and not the server's.
-SATURATED = 0.8
 
 
 @dataclass(frozen=True)
@@ -53,7 +47,9 @@ def idle(session: Session) -> Idle:
         else session.closed([1], own=True).latency_ms[0]
     )
     session.batches()
-    times = session.closed([1] * int(np.clip(IDLE_S * 1e3 / first, *IDLE_REQUESTS)), own=True)
+    times = session.closed(
+        [1] * int(np.clip(MEASURE.lone_requests_s * 1e3 / first, *IDLE_REQUESTS)), own=True
+    )
     latency = times.latency_ms
     waited = session.config.queue_delay_us / 1e3 if session.config.largest_batch > 1 else 0
     executing = max((ms for ms, _ in session.batches().values()), default=1e-3)
@@ -62,7 +58,7 @@ def idle(session: Session) -> Idle:
         batch_ms={1: (executing, len(latency))},
         overhead_ms=max(0.0, median - waited - executing),
         # Triton reports only means, so the spread is taken from outside, by the quartiles.
-        jitter=round(min(MOST_JITTER, (high - low) / (2 * ndtri(0.75)) / executing), 3),
+        jitter=round(min(MEASURE.most_jitter, (high - low) / (2 * ndtri(0.75)) / executing), 3),
     )
     medians, own = _medians(times), (b for b in session.load.target.bounds if not b.model)
     missed = [(b, medians[b.measure]) for b in own if medians.get(b.measure, 0) > b.ms]
@@ -85,11 +81,9 @@ def ramp(session: Session) -> Ramp:
     gaps = [bound for bound in session.load.target.bounds if bound.measure in ("tpot", "itl")]
     for level in sorted({min(instances * 2**power, top) for power in range(top.bit_length() + 1)}):
         # An LLM's request is many steps long itself.
-        times = session.closed(
-            [level] * (1 if session.config.continuous_batching else ROUNDS) * level
-        )
+        times = session.closed([level] * (1 if session.config.continuous_batching else 3) * level)
         rate = len(times.ended) / float(times.ended.max())
-        saturated = times.cpu_s > SATURATED * times.ended.max()
+        saturated = times.cpu_s > MEASURE.busy_client_share * times.ended.max()
         best, flat = max(best, rate), (flat + 1) * (rate < 1.15 * best)
         if flat == 2 and session.config.continuous_batching:  # more would only queue, for minutes
             break
@@ -109,7 +103,7 @@ def loaded(session: Session, lone: Timing) -> tuple[Timing, Ramp]:
     # One request for each instance, too far apart to merge, and all within a lone one's time.
     openers = np.arange(instances) * lone_ms / (4 * instances)
     contention = _contention(session, openers, lone_ms) if session.simulated else 0.0
-    if session.simulated and session.config.overlaps_batches:
+    if session.simulated and session.config.backend == "tensorrt":
         return lone.but(batch_ms=_timed_alone(session, lone), contention=contention), reached
     if not contention:
         return ramped, reached
@@ -161,15 +155,15 @@ def _contention(session: Session, openers: Array, lone_ms: float) -> float:
     instances, turns = len(openers), []
     if instances == 1 or session.config.queue_delay_us:
         return 0.0
-    for _ in range(ROUNDS):
+    for _ in range(MEASURE.contention_rounds):
         times = session.timed(openers)
         sent, ended = (
             np.ptp(t) * 1e3 / (instances - 1) / lone_ms for t in (times.sent, times.ended)
         )
         merged = max(session.batches(), default=0) != 1
         # A quick model can answer in less than a send takes, which would look like taking turns.
-        if not merged and sent * instances < CONTENDING / 2:
+        if not merged and sent * instances < MEASURE.contending_factor / 2:
             turns.append(float(ended))
-        if turns and turns[-1] * instances < CONTENDING:
+        if turns and turns[-1] * instances < MEASURE.contending_factor:
             return 0.0
     return round(min(1.0, *turns), 3) if turns else 0.0

@@ -7,17 +7,12 @@ from typing import Protocol
 from autotune.load.evidence import Rule, allowed_misses
 from autotune.load.summary import Purpose
 from autotune.measure.limit import estimate_limit
-from autotune.measure.sizing import FEWEST_USEFUL, confirm_looks, confirm_rule, fewest_to_prove
+from autotune.measure.sizing import confirm_looks, confirm_rule, fewest_to_prove
+from autotune.records.policy import MEASURE
 from autotune.records.probe import Probe
 from autotune.records.trial import Trial
 from autotune.simulation.limit import Bounds
 from autotune.study.target import Target
-
-STEPS_DOWN = (0.03, 0.05, 0.08, 0.15, 0.25, 0.4)
-# A pass that moves the right rate by this factor, up or down, is followed by one probe there.
-WORTH_ANOTHER = 1.05
-LEAST_PATIENCE_S = 10  # a proof that takes no longer is worth overrunning the budget for
-LONGEST_OVERRUN_S = 60  # and a longer one than this never is
 
 
 class Probes(Protocol):
@@ -43,7 +38,9 @@ def confirming_probe(trial: Trial) -> Probe | None:
 
 
 def lacks_margin(trial: Trial, headroom: float) -> bool:
-    return (trial.throughput_rps or 0) > (trial.limit_rps or 0) * (1 - headroom) * WORTH_ANOTHER
+    return (trial.throughput_rps or 0) > (trial.limit_rps or 0) * (
+        1 - headroom
+    ) * MEASURE.revision_factor
 
 
 def confirm(
@@ -67,10 +64,10 @@ def confirm(
         return estimate_limit([*earlier, *made]).rps * (1 - headroom([*earlier, *made]))
 
     def patience_s() -> float:
-        return max(3 * share_s, seconds_left(), LEAST_PATIENCE_S)
+        return max(3 * share_s, seconds_left(), MEASURE.least_patience_s)
 
     def attempt(rate: float) -> Probe:
-        proof_s = min(patience_s(), max(seconds_left(), LONGEST_OVERRUN_S))
+        proof_s = min(patience_s(), max(seconds_left(), MEASURE.longest_overrun_s))
         looks = confirm_looks(
             rate, target, share_s, proof_s, max(prober.cycle, round(rate * hold_s))
         )
@@ -83,7 +80,7 @@ def confirm(
     if passed(probe, target):
         revised = below_limit()
         moved = max(revised / rate, rate / revised) if revised else 1
-        if moved <= WORTH_ANOTHER or seconds_left() < 2 * probe.seconds:
+        if moved <= MEASURE.revision_factor or seconds_left() < 2 * probe.seconds:
             return made, probe
         if passed(second := attempt(revised), target):
             return made, second
@@ -91,15 +88,17 @@ def confirm(
             return made, probe
         rate, probe = revised, second  # a miss at a lower rate undoes the pass
 
-    for _ in STEPS_DOWN:
+    for _ in MEASURE.step_down_shares:
         # A probe that met the target, and only fell short of proving it, calls for no larger step.
-        step = STEPS_DOWN[min(len(STEPS_DOWN) - 1, sum(not p.met_target for p in made[1:]))]
+        step = MEASURE.step_down_shares[
+            min(len(MEASURE.step_down_shares) - 1, sum(not p.met_target for p in made[1:]))
+        ]
         informed = [below_limit()]
         if probe.limit_estimate_rps:
             informed.append(prober.predicted_limit(_provable(target, rate, share_s)))
         # One disturbed probe can drag the estimates far down, so their say is limited.
         rate = max(rate * (1 - step) ** 3, min(rate * (1 - step), *informed))
-        if FEWEST_USEFUL / rate > patience_s():
+        if MEASURE.fewest_requests / rate > patience_s():
             break
         if passed(probe := attempt(rate), target):
             return made, probe

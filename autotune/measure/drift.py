@@ -10,12 +10,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from autotune.measure.limit import distance, estimate_limit, trusted, unsteadiness
+from autotune.records.policy import MEASURE
 from autotune.records.probe import Probe
-
-COMPARABLE = 0.25  # an estimate farther than this from the rate probed says more of the simulation
-DEVIATIONS = 1.5
-WITHIN_HEADROOM = 0.04  # this much of the margin is what headroom is there for
-MOST_MARGIN = 0.3
 
 
 def drift(probes_by_config: Iterable[Sequence[Probe]]) -> float | None:
@@ -25,7 +21,9 @@ def drift(probes_by_config: Iterable[Sequence[Probe]]) -> float | None:
     for probes in probes_by_config:
         everything += probes
         searched = trusted([probe for probe in probes if probe.purpose == "search"])
-        again = [p for p in probes if p.purpose == "confirm" and distance(p) <= COMPARABLE]
+        again = [
+            p for p in probes if p.purpose == "confirm" and distance(p) <= MEASURE.drift_distance
+        ]
         first = [estimate_limit(searched).rps] if searched else []
         logs = np.log(first + [probe.limit_estimate_rps or 0 for probe in again])
         if len(logs) > 1:
@@ -41,5 +39,8 @@ def beyond_drift(drift: float | None) -> float:
 
 
 def widened(headroom: float, drift: float | None) -> float:
-    margin = min(MOST_MARGIN, max(0.0, DEVIATIONS * (drift or 0) - WITHIN_HEADROOM))
+    margin = min(
+        MEASURE.most_drift_margin,
+        max(0.0, MEASURE.drift_deviations * (drift or 0) - MEASURE.drift_within_headroom),
+    )
     return 1 - (1 - headroom) * math.exp(-margin)

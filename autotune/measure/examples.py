@@ -21,13 +21,11 @@ from autotune.load.generator import closed_loop
 from autotune.load.sequences import steps
 from autotune.load.transport import Address, Ledger, Wire
 from autotune.records.base import digest
+from autotune.records.policy import MEASURE
 from autotune.serving.server import ConfigFailed
 from autotune.study.arrays import Array
 
 EXAMPLES = 8
-TOLERANCE = (
-    0.05  # of an answer's length: another backend, or an engine built anew, rounds otherwise
-)
 FILE = "examples.json"
 
 Tensors = dict[str, Array]
@@ -104,7 +102,9 @@ def _differing(answer: Tensors, right: Tensors) -> str | None:
         if ours is None or ours.shape != theirs.shape or theirs.dtype.kind != "f":
             return ours is not None and np.array_equal(ours, theirs)
         ours, theirs = (np.nan_to_num(a.astype(float), posinf=0, neginf=0) for a in (ours, theirs))
-        return bool(np.linalg.norm(ours - theirs) <= TOLERANCE * np.linalg.norm(theirs))
+        return bool(
+            np.linalg.norm(ours - theirs) <= MEASURE.example_tolerance * np.linalg.norm(theirs)
+        )
 
     return next(
         (name for name, theirs in right.items() if not alike(answer.get(name), theirs)), None

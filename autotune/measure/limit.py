@@ -10,16 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.records.policy import MEASURE
 from autotune.records.probe import Probe
 from autotune.records.trial import LimitedBy
-
-NEAR, FARTHEST = 0.15, 0.4
-AIM = 0.96  # a probe just under the limit runs to its end
-LUCKY = 0.9
-TIGHT_BRACKET = 1.08
-CLOSE = (0.99, 1.06)
-MOST_PROBES = 8
-SIMULATION_ERROR = 0.015
 
 
 @dataclass(frozen=True)
@@ -42,21 +35,29 @@ def unsteadiness(probes: Iterable[Probe]) -> float | None:
 
 def trusted(probes: Sequence[Probe]) -> list[Probe]:
     """On an unsteady machine an estimate is farther from its probe, through no fault of its own."""
-    reach = min(FARTHEST, NEAR + (unsteadiness(probes) or 0))
+    reach = min(
+        MEASURE.most_trusted_distance, MEASURE.trusted_distance + (unsteadiness(probes) or 0)
+    )
     return [probe for probe in probes if distance(probe) <= reach]
 
 
 def _bracket(probes: Sequence[Probe]) -> tuple[float, float]:
     missed = min((p.offered_rps for p in probes if not p.met_target), default=math.inf)
     # A pass was luck when its own replay puts the limit well below it.
-    sound = (p for p in probes if (p.limit_estimate_rps or math.inf) > LUCKY * p.offered_rps)
+    sound = (
+        p
+        for p in probes
+        if (p.limit_estimate_rps or math.inf) > MEASURE.lucky_share * p.offered_rps
+    )
     met = (p.offered_rps for p in sound if p.met_target and p.offered_rps < missed)
     return max(met, default=0.0), missed
 
 
 def _tight(probes: Sequence[Probe]) -> float:
     """Probes of a few dozen requests cannot tell close rates apart."""
-    return max(TIGHT_BRACKET, 1 + 1.5 / math.sqrt(max(probe.requests for probe in probes)))
+    return max(
+        MEASURE.tight_bracket_factor, 1 + 1.5 / math.sqrt(max(probe.requests for probe in probes))
+    )
 
 
 def _beaten(probes: Sequence[Probe], rate_to_beat: float) -> bool:
@@ -67,7 +68,7 @@ def may_be_brief(probes: Sequence[Probe], rate_to_beat: float) -> bool:
     """Whether the next probe only serves a replay, or measures a config that has lost already."""
     if not probes or _beaten(probes, rate_to_beat):
         return True
-    return NEAR < distance(probes[-1]) < math.inf
+    return MEASURE.trusted_distance < distance(probes[-1]) < math.inf
 
 
 def next_rate(probes: Sequence[Probe], rate_to_beat: float = 0) -> float | None:
@@ -81,8 +82,11 @@ def next_rate(probes: Sequence[Probe], rate_to_beat: float = 0) -> float | None:
     if near and not last.cut_short:
         found, once = estimate_limit(probes).rps, len(believed) == 1
         return (
-            found * AIM
-            if once and CLOSE[0] * rate_to_beat < found < CLOSE[1] * rate_to_beat
+            found * MEASURE.aim_share
+            if once
+            and MEASURE.close_race_shares[0] * rate_to_beat
+            < found
+            < MEASURE.close_race_shares[1] * rate_to_beat
             else None
         )
     estimate = last.limit_estimate_rps or 0
@@ -92,12 +96,12 @@ def next_rate(probes: Sequence[Probe], rate_to_beat: float = 0) -> float | None:
     )
     if _beaten(probes, rate_to_beat) and (near or losing):
         return None
-    if high <= low * _tight(probes) or hopeless or len(probes) >= MOST_PROBES:
+    if high <= low * _tight(probes) or hopeless or len(probes) >= MEASURE.most_probes:
         return None
     if losing and low < 0.99 * rate_to_beat < math.inf:
         return 0.99 * rate_to_beat  # a miss there settles it, and takes a moment
     if low < estimate < high:
-        return estimate * AIM
+        return estimate * MEASURE.aim_share
     if not low:
         return min(high, last.achieved_rps or high) * (0.8 if len(probes) == 1 else 0.5)
     return low * 1.4 if math.isinf(high) else math.sqrt(low * high)
@@ -110,7 +114,9 @@ def estimate_limit(probes: Sequence[Probe]) -> Limit:
         centre = float(np.average(logs, weights=weights))
         spread = float(np.average((logs - centre) ** 2, weights=weights))
         reach = float(np.average([distance(probe) for probe in near], weights=weights))
-        margin = math.sqrt(spread + 1 / sum(weights) + (reach / 4) ** 2 + SIMULATION_ERROR**2)
+        margin = math.sqrt(
+            spread + 1 / sum(weights) + (reach / 4) ** 2 + MEASURE.simulation_error_share**2
+        )
         low, rps, high = (round(math.exp(centre + side * margin), 2) for side in (-1, 0, 1))
         lagged = sum(p.requests for p in near if p.client_limited) > sum(weights) / 2
         return Limit(rps, (low, high), "client" if lagged else "target")

@@ -3,14 +3,12 @@
 from autotune.load.evidence import Rule
 from autotune.load.summary import Purpose
 from autotune.measure.session import Session
+from autotune.records.policy import MEASURE
 from autotune.records.probe import Probe
 from autotune.records.trial import Timing
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.curve import BatchTimes, pace, pooled
 from autotune.simulation.limit import Bounds, fit_scale, simulated_limit
-
-SIMULATED_REQUESTS = 30_000
-LIKE_LOAD = 0.2
 
 
 class Prober:
@@ -19,7 +17,7 @@ class Prober:
         self._last: tuple[float, BatchTimes] = probed_rps, timing.batch_ms
         pattern = session.load.pattern
         self.cycle = pattern.cycle
-        self._schedule = pattern.schedule(1, max(SIMULATED_REQUESTS, pattern.cycle), seed=0)
+        self._schedule = pattern.schedule(1, max(MEASURE.simulated_requests, pattern.cycle), seed=0)
         self._bounds = session.load.target.bounds_ms
 
     def predicted_limit(self, bounds: Bounds | None = None) -> float:
@@ -34,11 +32,14 @@ class Prober:
         if not session.simulated:
             return probe
         # Otherwise the batches' times include waits for the device.
-        if not (self.timing.contention or session.config.overlaps_batches):
+        if not (self.timing.contention or session.config.backend == "tensorrt"):
             ran = session.batches()
             (last_rps, before), self._last = self._last, (rate, ran)
             # With several instances, a change of load alone can change how long a batch takes.
-            alike = session.config.instance_count == 1 or abs(last_rps / rate - 1) <= LIKE_LOAD
+            alike = (
+                session.config.instance_count == 1
+                or abs(last_rps / rate - 1) <= MEASURE.like_load_share
+            )
             if last_rps and alike:
                 probe = probe.but(pace=pace(ran, before))
             self.timing = self.timing.but(batch_ms=pooled(self.timing.batch_ms, ran))

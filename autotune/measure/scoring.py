@@ -17,18 +17,14 @@ from autotune.quality.judge import Judge
 from autotune.quality.outputs import BadOutputs, Outputs, gather
 from autotune.quality.spool import Spool
 from autotune.quality.verdict import MetricFailed, surely_fails
+from autotune.records.policy import MEASURE
 from autotune.records.quality import BatchedCheck, Quality
 from autotune.records.trial import Failure
 from autotune.serving.server import ConfigFailed, RequestRefused
 from autotune.study.arrays import Array
 
 UNJUDGED_ROWS = 32
-MOST_GENERATING = 32
-LOOKS = (128, 512, 2048, 8192, 32768)  # the rows after which a variant may be failed early
-BATCHED_ROWS, ROWS_AT_ONCE = 5000, 2048
-# With no metric, batching is wrong when this share of rows moves by this share of its length.
-GROSS_SHARE = 0.1
-GROSS_ERROR = 0.25
+ROWS_AT_ONCE = 2048
 
 
 class Scorer:
@@ -59,7 +55,12 @@ class Scorer:
             )
         judge, config = self._judge, session.config
         level = max(
-            1, min(config.batch_rows * config.instance_count, MOST_GENERATING, len(self.rows) // 2)
+            1,
+            min(
+                config.batch_rows * config.instance_count,
+                MEASURE.most_scored_at_once,
+                len(self.rows) // 2,
+            ),
         )
         if (
             judge
@@ -78,7 +79,9 @@ class Scorer:
     def _score(self, session: Session, level: int) -> Quality:
         count = len(self.rows)
         concurrency = [level]
-        looks = {n for n in LOOKS if self._judge and self._reference and n <= count / 2}
+        looks = {
+            n for n in MEASURE.early_fail_rows if self._judge and self._reference and n <= count / 2
+        }
         spool, starts = Spool(), np.append(self.rows.starts(), count)
         looks = {int(starts[np.searchsorted(starts, n)]) for n in looks} - {count}
         cuts = starts[np.searchsorted(starts, range(0, count, ROWS_AT_ONCE))].tolist()
@@ -102,7 +105,7 @@ class Scorer:
 
     def batched(self, session: Session) -> BatchedCheck:
         """A quarter of the rows meet batches of growing size, and the rest the largest."""
-        top, count = session.saturating_concurrency, min(len(self.rows), BATCHED_ROWS)
+        top, count = session.saturating_concurrency, min(len(self.rows), MEASURE.batched_rows)
         top *= round(len(self.rows) / len(self.rows.starts()))  # a sequence's steps take turns
         session.batches()
         rising = np.linspace(2, top, count // 4 if count >= 8 * top else 0).round().astype(int)
@@ -184,7 +187,9 @@ def _moved(outputs: Outputs, before: Outputs) -> float:
         if np.shape(ours) != np.shape(theirs) or np.asarray(ours).dtype.kind != "f":
             return not np.array_equal(ours, theirs)
         ours, theirs = (np.nan_to_num(side, posinf=0, neginf=0) for side in (ours, theirs))
-        return bool(np.linalg.norm(ours - theirs) > GROSS_ERROR * np.linalg.norm(theirs))
+        return bool(
+            np.linalg.norm(ours - theirs) > MEASURE.moved_length_share * np.linalg.norm(theirs)
+        )
 
     share = max(float(np.mean(list(map(differs, outputs[k], before[k])))) for k in outputs)
-    return share if share > GROSS_SHARE else 0.0
+    return share if share > MEASURE.moved_rows_share else 0.0

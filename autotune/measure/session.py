@@ -16,19 +16,13 @@ from autotune.load.summary import Purpose, summarize
 from autotune.load.transport import Ledger, Payloads, Wire
 from autotune.measure.stages import with_server_side
 from autotune.records.config import Config
+from autotune.records.policy import MEASURE
 from autotune.records.probe import Probe
 from autotune.records.trial import Failure
 from autotune.serving.server import ConfigFailed, Deployment, RequestRefused, Totals
 from autotune.simulation.curve import BatchTimes, pooled
 from autotune.study.arrays import Array
 from autotune.study.target import Target
-
-WARMUP_SHARE = 0.05
-MOST_WARMUP_S = 0.25
-# A model may fail this share of requests for reasons of its own. They count as misses.
-TOLERATED_ERRORS = 0.02
-# On a busy host, Triton's HTTP front end has lost answers when 290 or more were ready at once.
-SAFE_CONCURRENCY = 256
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,7 @@ class Session:
     def saturating_concurrency(self) -> int:
         """Enough for each instance to run a full batch while another waits."""
         instances, batch = self.config.most_instances, self.config.most_merged
-        return min((instances + 1) * batch, max(SAFE_CONCURRENCY, batch + instances))
+        return min((instances + 1) * batch, max(MEASURE.most_in_flight, batch + instances))
 
     def batches(self) -> BatchTimes:
         """The batches that ran since the last call, by their size in requests."""
@@ -100,7 +94,7 @@ class Session:
                 return
             self._check_alive(errors)
         # Idle instances each take one request at once, and the rest then merge.
-        burst = min(math.ceil(rows / config.rows_per_request), SAFE_CONCURRENCY) + instances
+        burst = min(math.ceil(rows / config.rows_per_request), MEASURE.most_in_flight) + instances
         for _ in range(instances):
             self.closed([burst] * burst)
 
@@ -159,7 +153,9 @@ class Session:
     ) -> tuple[Probe, Timestamps]:
         """Probe once; or again with more processes, if the generator could not keep up."""
         load, bound_s = self.load, self.load.target.longest_ms / 1e3
-        warmup = math.ceil(min(requests * WARMUP_SHARE, rate * max(MOST_WARMUP_S, 3 * bound_s)))
+        warmup = math.ceil(
+            min(requests * MEASURE.lead_in_share, rate * max(MEASURE.lead_in_s, 3 * bound_s))
+        )
         traffic = load.mix.traffic(load.pattern, rate, warmup + requests, seed)
         processes = load.senders.needed(_rate(traffic.schedule))
         meter, before = self.deployment.meter, self._totals_if_alive()
@@ -220,7 +216,7 @@ class Session:
     def _check_errors(self, ledger: Ledger, requests: int) -> None:
         self._check_alive(ledger.errors)
         failed = [ledger.errors[index] for index in sorted(ledger.refused - ledger.shed)]
-        if len(failed) > max(1, TOLERATED_ERRORS * requests):
+        if len(failed) > max(1, MEASURE.tolerated_error_share * requests):
             words = f"{len(failed)} of {requests} requests failed: {failed[0]}"
             raise ConfigFailed("crash", words)
 

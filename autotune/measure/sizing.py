@@ -3,18 +3,8 @@
 import math
 
 from autotune.load.evidence import Sequential, allowed_misses, fewest_requests
+from autotune.records.policy import MEASURE
 from autotune.study.target import Target
-
-FEWEST_USEFUL = 20
-FEWEST_BRIEF = 120
-# A probe grows past its least duration, to span a long target, only up to this many requests.
-MOST_FOR_SPAN = 50_000
-MOST_REQUESTS = 5_000_000  # what the generator may hold in memory
-# A search probe is hopeless once its misses are this many times what the target allows.
-HOPELESS = 8
-# A confirmation that has not proved the target may go on to this multiple, within this time.
-LOOKS = (1, 2, 4)
-EXTENDED_S = 20
 
 
 def fewest_to_prove(target: Target) -> int:
@@ -28,17 +18,17 @@ def fewest_to_prove(target: Target) -> int:
 
 def _spanning(rate: float, target: Target, seconds: float, targets: int) -> float:
     # Misses come in bursts that last some multiple of the target, so a probe spans many of those.
-    spanning = min(rate * targets * target.longest_ms / 1e3, MOST_FOR_SPAN)
-    return min(max(rate * seconds, spanning), MOST_REQUESTS)
+    spanning = min(rate * targets * target.longest_ms / 1e3, MEASURE.most_spanning_requests)
+    return min(max(rate * seconds, spanning), MEASURE.most_requests)
 
 
 def search_requests(rate: float, target: Target, most_s: float, brief: bool = False) -> int:
     """A brief probe is enough for a replay in the simulation, and too short to judge by itself."""
     if brief:
-        wanted = max(FEWEST_BRIEF, _spanning(rate, target, 1.2, 12))
+        wanted = max(MEASURE.fewest_brief_requests, _spanning(rate, target, 1.2, 12))
     else:
         wanted = max(fewest_to_prove(target), _spanning(rate, target, 2, 30))
-    return round(max(FEWEST_USEFUL, min(wanted, rate * most_s)))
+    return round(max(MEASURE.fewest_requests, min(wanted, rate * most_s)))
 
 
 def confirm_looks(
@@ -51,16 +41,22 @@ def confirm_looks(
     """
     fewest = fewest_to_prove(target)
     wanted = max(fewest, least, _spanning(rate, target, 5, 50))
-    first = max(FEWEST_USEFUL, min(fewest, rate * most_s), min(wanted, rate * share_s))
-    last = max(first, rate * min(share_s, EXTENDED_S))
+    first = max(MEASURE.fewest_requests, min(fewest, rate * most_s), min(wanted, rate * share_s))
+    last = max(first, rate * min(share_s, MEASURE.extended_probe_s))
     # As it sends, the generator sees only one kind of bound, and cannot pass the others early.
-    multiples = LOOKS if target.is_plain or len(target.bounds) == 1 else LOOKS[1:2]
-    return sorted({round(min(first * multiple, last, MOST_REQUESTS)) for multiple in multiples})
+    multiples = (
+        MEASURE.look_multiples
+        if target.is_plain or len(target.bounds) == 1
+        else MEASURE.look_multiples[1:2]
+    )
+    return sorted(
+        {round(min(first * multiple, last, MEASURE.most_requests)) for multiple in multiples}
+    )
 
 
 def search_rule(requests: int, target: Target) -> Sequential:
     bound = target.watched
-    most_late = max(10, round(requests * min(0.6, HOPELESS * (1 - bound.quantile))))
+    most_late = max(10, round(requests * min(0.6, MEASURE.hopeless_factor * (1 - bound.quantile))))
     return Sequential(bound.ms / 1e3, most_late, [], bound.measure == "ttft")
 
 

@@ -4,11 +4,7 @@ import math
 import time
 
 from autotune.measure.session import Session
-
-# TorchScript optimises over its first few calls, and a GPU's libraries load their kernels then.
-FEWEST_CALLS, MOST_CALLS = 3, 10  # for each instance
-MOST_CALLS_S = 5.0  # a slow model gets no more than the fewest calls after this long
-MOST_SIZES_S = 10.0  # for meeting batch sizes beforehand; the rest are met if a probe needs them
+from autotune.records.policy import MEASURE
 
 
 def warm_up(session: Session) -> None:
@@ -44,10 +40,10 @@ def _run_extremes(session: Session) -> None:
 
 
 def _make_first_calls(session: Session) -> None:
-    deadline = time.monotonic() + MOST_CALLS_S
-    for calls in range(1, MOST_CALLS + 1):
+    deadline = time.monotonic() + MEASURE.first_calls_s
+    for calls in range(1, MEASURE.most_first_calls + 1):
         session.one_by_one(session.load.mix.for_each_model(session.config.most_instances))
-        if calls >= FEWEST_CALLS and time.monotonic() > deadline:
+        if calls >= MEASURE.fewest_first_calls and time.monotonic() > deadline:
             return
 
 
@@ -65,9 +61,9 @@ def _run_each_size(session: Session) -> None:
     session.run_batches(largest)
     row_s = (time.monotonic() - began) / largest
     # The sizes up to n hold about n squared over 2 rows.
-    affordable = min(largest - 1, int(math.sqrt(2 * MOST_SIZES_S / row_s)))
+    affordable = min(largest - 1, int(math.sqrt(2 * MEASURE.batch_sizes_s / row_s)))
     session.cold_sizes = set(range(2, largest))
     for size in range(affordable, 1, -1):
         session.run_batches(size)
-        if time.monotonic() > began + 3 * MOST_SIZES_S:
+        if time.monotonic() > began + 3 * MEASURE.batch_sizes_s:
             return

@@ -8,6 +8,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from autotune.errors import BadInput
+from autotune.records.backends import backend_row
 
 ModelConfig: TypeAlias = Any
 Group = model_config_pb2.ModelInstanceGroup
@@ -69,7 +70,7 @@ def asks_for_gpu(group: Any) -> bool:
 
 def instance_count(config: ModelConfig, on_gpu: bool = False) -> int:
     """On one device. On the CPU, Triton gives two backends two instances unless told."""
-    default = 2 if config.backend in ("onnxruntime", "tensorflow") and not on_gpu else 1
+    default = 1 if on_gpu else backend_row(config.backend).default_cpu_instances
     groups = [g for g in config.instance_group if not (on_gpu and g.kind == Group.KIND_CPU)]
     counts = (
         sum(group.count or default for group in groups if gpu in (group.gpus or [gpu]))

@@ -4,9 +4,10 @@ import math
 
 from autotune.errors import BadInput, suggest
 from autotune.ranking.pareto import front_trials
+from autotune.records.objectives import OBJECTIVES
 from autotune.records.run import Run
 from autotune.records.trial import Trial
-from autotune.study.spec import MOST_RPS, OBJECTIVES
+from autotune.study.spec import MOST_RPS
 
 
 def picked(run: Run, objective: str, rps: float | None) -> Trial:

@@ -10,7 +10,7 @@ Outcome = Literal["better", "same", "worse", "unknown"]
 
 
 class Difference(Record):
-    """Between two configs, on one objective."""
+    """How two configs differ on one objective."""
 
     objective: str
     before: float | None
@@ -20,12 +20,12 @@ class Difference(Record):
 
 
 class Change(Record):
-    """Of one condition."""
+    """One condition that differs between two runs."""
 
     key: str
     before: Any
     now: Any
-    comparable: bool  # the runs still are
+    comparable: bool  # the runs can still be compared
 
 
 class Comparison(Record):
@@ -49,7 +49,7 @@ def _only(run: Run, other: Run) -> list[Trial]:
 
 
 class Night(Record):
-    """One study's."""
+    """What a nightly run did for one study."""
 
     study: str
     action: Literal["exported", "kept", "failed"]

@@ -1,11 +1,14 @@
 """A variant of a model, and a config: a variant with its serving knobs."""
 
 import json
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PlainSerializer
 
+from autotune.records.backends import backend_row
 from autotune.records.base import Record, digest
+from autotune.records.knobs import effects_of, knob_names, needs_batcher
 
 # A mapping in JSON, and hashable here.
 Pairs = Annotated[
@@ -13,25 +16,13 @@ Pairs = Annotated[
     BeforeValidator(lambda pairs: sorted(dict(pairs).items())),
     PlainSerializer(dict, return_type=dict[str, str]),
 ]
-BATCHER_SETTINGS = ("preferred_batch_size", "max_queue_size", "queue_timeout_us", "pad_batches")
-LLM_SETTINGS = ("kv_precision", "max_batched_tokens", "tensor_parallel", "prefix_caching")
-SETTINGS = (
-    "cuda_graphs",
-    *BATCHER_SETTINGS,
-    "response_cache",
-    "rate_limiter",
-    "priority",
-    *LLM_SETTINGS,
-)
+MAIN = ""  # among the parts of a config, the name of the study's own model
 USUAL_SEQUENCES = 256  # about what an LLM server runs at once, unless it is told
 
 
-def is_the_batchers(setting: str) -> bool:
-    """Whether a setting, by its name or its path, means nothing without dynamic batching."""
-    return setting in BATCHER_SETTINGS or setting.startswith("dynamic_batching.")
-
-
 class Variant(Record):
+    """The model as built for one backend, device and precision."""
+
     backend: str
     runtime: Literal["runner", "native"] = "runner"
     device: str = "cpu"
@@ -42,7 +33,9 @@ class Variant(Record):
 
     @property
     def label(self) -> str:
-        place = self.provider or ("gpu" if self.on_gpu and self.backend != "tensorrt" else None)
+        place = self.provider or (
+            "gpu" if self.on_gpu and not backend_row(self.backend).gpu_only else None
+        )
         words = " ".join(filter(None, (self.backend, place, self.precision, self.quantization)))
         return f"{self.name} ({words})" if self.name else words
 
@@ -52,17 +45,16 @@ class Variant(Record):
 
     @property
     def always_batches(self) -> bool:
-        """Whether Triton adds a dynamic batcher unasked, wherever one can merge."""
-        return self.backend == "tensorrt"
+        return backend_row(self.backend).always_batches
 
     @property
-    def overlaps_batches(self) -> bool:
-        """Whether an instance takes its next batch before the last has ended. Under load, Triton's
-        statistics then count the wait for the earlier batch as part of the later one."""
-        return self.backend == "tensorrt"
+    def executes(self) -> bool:
+        return backend_row(self.backend).executes
 
 
 class Config(Variant):
+    """A variant with its serving knobs. Names, nesting and defaults are frozen by `id`."""
+
     max_batch_size: int
     dynamic_batching: bool
     queue_delay_us: int
@@ -82,7 +74,7 @@ class Config(Variant):
     max_batched_tokens: int | None = None
     tensor_parallel: int | None = None
     prefix_caching: bool | None = None
-    fields: Pairs = ()  # others of config.pbtxt, by path; or of an LLM server's preset
+    fields: Pairs = ()  # other settings, by their knob's name or by their path in config.pbtxt
     # Not a knob: it is an LLM. max_batch_size is its concurrent sequences, or 0 for the server's
     # default, and instance_count its replicas.
     continuous_batching: bool = False
@@ -95,9 +87,9 @@ class Config(Variant):
 
     @property
     def parts(self) -> dict[str, "Config"]:
-        """Each model's own knobs. The study's own model has the empty name."""
+        """The config of each model by itself, with the study's own model under MAIN."""
         own = self.model_copy(update={"members": {}}) if self.members else self
-        return {"": own, **self.members}
+        return {MAIN: own, **self.members}
 
     @property
     def uses_gpu(self) -> bool:
@@ -105,7 +97,7 @@ class Config(Variant):
 
     @property
     def devices(self) -> int:
-        """Only an LLM may have several."""
+        """The number of devices that it takes. Only an LLM may take several."""
         several = self.continuous_batching and self.on_gpu
         return self.instance_count * (self.tensor_parallel or 1) if several else 1
 
@@ -124,39 +116,40 @@ class Config(Variant):
 
     @property
     def settings(self) -> dict[str, Any]:
-        named = {name: getattr(self, name) for name in SETTINGS}
+        """The settings that have a value, by name or by path."""
+        named = {name: getattr(self, name, None) for name in knob_names()}
         return {k: v for k, v in named.items() if v is not None} | dict(self.fields)
+
+    def with_settings(self, settings: Mapping[str, Any], **changes: Any) -> "Config":
+        """Return a copy that has these settings and no others, and any other changes."""
+        own = {name: settings.get(name) for name in knob_names() if name in Config.model_fields}
+        others = {k: str(v) for k, v in settings.items() if k not in own and v is not None}
+        return self.but(**own, fields=others, **changes)
+
+    def _affecting(self, effect: str) -> tuple[tuple[str, Any], ...]:
+        found = (pair for pair in self.settings.items() if effect in effects_of(pair[0]))
+        return tuple(pair for pair in found if pair[1] is not False)
 
     @property
     def answers(self) -> object:
-        """Equal for configs that should give a lone request the same answer."""
-        return tuple(
-            (part.label, part.kv_precision, part.tensor_parallel, part._unbatched_fields)
-            for part in self.parts.values()
-        )
+        """A key that is equal for configs that should give a lone request the same answer."""
+        return tuple((part.label, part._affecting("answers")) for part in self.parts.values())
 
     @property
     def execution(self) -> object:
         """The settings that may change how long a batch takes."""
-        switches = self.cuda_graphs, self.pad_batches, self.response_cache
-        return *map(bool, switches), self._unbatched_fields
+        return self._affecting("execution")
 
     @property
     def unbatched(self) -> "Config":
-        """As near as the backend comes to answering each request by itself."""
-        changes = {
-            "dynamic_batching": self.dynamic_batching and self.always_batches,
-            "queue_delay_us": 0,
-            "fields": self._unbatched_fields,
-            "members": {name: member.unbatched for name, member in self.members.items()},
-        }
-        return self.model_copy(
-            update=dict.fromkeys((*BATCHER_SETTINGS, "response_cache")) | changes
+        """The nearest config that answers each request by itself, as far as its backend can."""
+        kept = {name: value for name, value in self.settings.items() if not needs_batcher(name)}
+        return self.with_settings(
+            kept | {"response_cache": None},
+            dynamic_batching=self.dynamic_batching and self.always_batches,
+            queue_delay_us=0,
+            members={name: member.unbatched for name, member in self.members.items()},
         )
-
-    @property
-    def _unbatched_fields(self) -> tuple[tuple[str, str], ...]:
-        return tuple(pair for pair in self.fields if not is_the_batchers(pair[0]))
 
     @property
     def variant(self) -> Variant:
@@ -169,7 +162,7 @@ class Config(Variant):
 
     @property
     def batch_rows(self) -> int:
-        """How many rows it may merge."""
+        """How many rows the server may merge into one batch."""
         if self.continuous_batching:
             return self.max_batch_size or USUAL_SEQUENCES
         return max(1, self.max_batch_size * (self.dynamic_batching or self.sequence_batching))
@@ -178,6 +171,10 @@ class Config(Variant):
     def batch_words(self) -> str:
         unset = self.continuous_batching and not self.max_batch_size
         return "default" if unset else str(self.batch_rows)
+
+    @property
+    def delay_words(self) -> str:
+        return "-" if self.continuous_batching else f"{self.queue_delay_us / 1e3:.3g}"
 
     @property
     def id(self) -> str:
@@ -192,10 +189,10 @@ class Config(Variant):
 
     @property
     def _words(self) -> str:
-        if self.backend == "ensemble":
+        if not self.executes:
             return ", ".join([self.label, *self.setting_words])
         if self.continuous_batching:
-            replicas = [f"{self.instance_count} replicas"] * (self.instance_count > 1)
+            replicas = [f"{self.instance_count} replicas"] if self.instance_count > 1 else []
             sequences = f"{self.batch_words} sequence{'s' * (self.max_batch_size != 1)}"
             return ", ".join([self.label, sequences, *replicas, *self.setting_words])
         parts = [self.label, f"batch {self.batch_rows}"]

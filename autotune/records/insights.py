@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from autotune.records.changes import Change
+from autotune.records.decision import Decision
 from autotune.records.run import Run
 from autotune.records.trial import Trial
 
 
 @dataclass(frozen=True)
 class Effect:
-    """Of one knob: two trials at different values of it."""
+    """One knob's effect, as shown by two trials at different values of it."""
 
     knob: str
     worse: Trial
@@ -30,3 +31,4 @@ class Insights:
     effects: list[Effect]  # the largest first
     findings: list[str]
     history: list[tuple[Run, list[Change]]]  # oldest first, each with its changes of conditions
+    decisions: list[Decision]  # in the order in which they were made

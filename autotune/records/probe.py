@@ -14,7 +14,7 @@ SLOWDOWNS = {
 
 
 class Percentiles(Record):
-    """A percentile that falls on an error or a timeout is None."""
+    """Milliseconds by percentile. One that falls on an error or a timeout is None."""
 
     p50: float | None
     p90: float | None
@@ -23,7 +23,7 @@ class Percentiles(Record):
 
 
 class LatencySplit(Record):
-    """Means, in milliseconds."""
+    """Where a request's time goes, as means in milliseconds."""
 
     queue: float
     compute: float
@@ -31,7 +31,7 @@ class LatencySplit(Record):
 
 
 class GpuUse(Record):
-    """Over one probe. A counter that the device does not offer is None."""
+    """What the GPU did over one probe. A counter that the device does not offer is None."""
 
     peak_memory_mb: float | None = None  # the server's alone; the rest are the whole device's
     utilization: float | None = None
@@ -52,7 +52,7 @@ class GpuUse(Record):
 
 
 class Stage(Record):
-    """One model among several. Times are means for each request to the whole."""
+    """One model's part in a pipeline. Times are means for each request to the whole."""
 
     queue_ms: float
     compute_ms: float  # a BLS model's includes the models that it waits for
@@ -60,7 +60,7 @@ class Stage(Record):
 
 
 class Tokens(Record):
-    """Means for a request, by the server's own counts."""
+    """The mean tokens of a request, by the server's own counts."""
 
     prompt: float | None
     output: float
@@ -69,7 +69,7 @@ class Tokens(Record):
 
 
 class Observed(Record):
-    """What a probe sees, where it can, and a trial takes from its confirmation."""
+    """The optional figures of a probe, which a trial takes over from its confirmation."""
 
     ttft_ms: Percentiles | None = None
     tpot_ms: Percentiles | None = None

@@ -13,7 +13,7 @@ class Score(Record):
 
 
 class BatchedCheck(Record):
-    """Quality under concurrent load."""
+    """A variant's quality under concurrent load, when real batches form."""
 
     largest_batch: int
     rows: int
@@ -24,7 +24,7 @@ class BatchedCheck(Record):
 
 
 class Slice(Record):
-    """One group of quality.slice_by. With too few rows for the metric, it is unchecked."""
+    """The quality on one group of quality.slice_by, which is unchecked if it has too few rows."""
 
     rows: int
     score: float | None = None

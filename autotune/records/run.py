@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from autotune.records.base import Record
 from autotune.records.config import Config, Variant
-from autotune.records.trial import Trial
+from autotune.records.trial import BASELINE, Trial
 
 RunStatus = Literal["running", "interrupted", "failed", "finished"]
 
@@ -52,7 +52,7 @@ class Caveat(Record):
     trial: int | None = None
 
     def __str__(self) -> str:
-        name = f"trial {self.trial}" if self.trial else "the baseline"
+        name = "the baseline" if self.trial == BASELINE else f"trial {self.trial}"
         return self.words if self.trial is None else f"{name}: {self.words}"
 
 
@@ -72,6 +72,7 @@ class Run(Record):
     drift: float | None = None  # the relative standard deviation of a limit measured again
     objectives: tuple[str, ...]
     pick: str
+    policy: dict[str, Any] = {}  # the thresholds that it went by
     warnings: tuple[str, ...] = ()
     caveats: tuple[Caveat, ...] = ()  # the warnings again, once it has finished
     conditions: Conditions
@@ -79,13 +80,12 @@ class Run(Record):
     untried: tuple[Config, ...] = ()
     nearest_miss: NearestMiss | None = None
     baseline: Trial | None = None
-    deployed: Trial | None = (
-        None  # in a nightly run. Its number is -1 unless it is one of the trials
-    )
+    deployed: Trial | None = None  # in a nightly run; DEPLOYED, unless it is one of the trials
     front: tuple[Trial, ...] = ()
 
     @property
     def is_of_an_endpoint(self) -> bool:
-        """An LLM server that was running already, and so has nothing to export."""
+        """Whether it measured an LLM server that was already running, which leaves nothing to
+        export."""
         attached = self.conditions.software.get("server") == "attach"
         return attached and self.conditions.measurement.get("protocol") == "openai"

@@ -10,6 +10,7 @@ from autotune.records.config import Config
 from autotune.records.probe import GpuUse, LatencySplit, Observed, Percentiles, Probe
 from autotune.records.quality import Quality
 
+BASELINE, DEPLOYED = 0, -1  # the numbers of those two trials
 LimitedBy = Literal["target", "client", "budget"]
 
 Failure = Literal["load", "crash", "hang", "quality", "batching", "target", "constraint"]
@@ -38,7 +39,7 @@ class Artifact(Record):
 
     @property
     def configs(self) -> dict[str, str]:
-        """The files that its knobs are written in."""
+        """The text of each file that its knobs are written in, by path."""
         return ({"config.pbtxt": self.config_pbtxt} if self.config_pbtxt else {}) | self.texts
 
     @property
@@ -55,7 +56,7 @@ class ExpectedLoad(Record):
 
 
 class Burst(Record):
-    """Load at twice the throughput, and then at the throughput again."""
+    """How a config recovered from a short load at twice its throughput."""
 
     rps: float
     seconds: float
@@ -65,10 +66,13 @@ class Burst(Record):
 
 
 class Trial(Observed):
+    """One measured config, as it is stored."""
+
     trial: int
     config: Config
     status: Literal["measured", "confirmed", "infeasible"] = "measured"
     failure: Failure | None = None
+    cause: str | None = None  # a known cause behind the failure: see serving/causes.py
     reason: str | None = None
     throughput_rps: float | None = None  # set by confirmation alone
     limit_rps: float | None = None
@@ -109,7 +113,7 @@ class Trial(Observed):
 
     @property
     def memory_mb(self) -> float | None:
-        """On the device that it runs on."""
+        """The memory that it took on the device that it runs on."""
         return self.gpu_memory_mb if self.config.uses_gpu else self.host_memory_mb
 
     @property
@@ -120,7 +124,16 @@ class Trial(Observed):
     def feasible(self) -> bool:
         return self.status != "infeasible"
 
+    @property
+    def is_baseline(self) -> bool:
+        return self.trial == BASELINE
+
+    @property
+    def joules_per_request(self) -> float | None:
+        return self.gpu.joules_per_request if self.gpu else None
+
     def failed(self, failure: Failure, reason: str) -> Self:
+        """Return it marked as infeasible, for that reason."""
         throughput = 0.0 if failure == "target" else None
         return self.but(
             status="infeasible", failure=failure, reason=reason, throughput_rps=throughput

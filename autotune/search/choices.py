@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from autotune.records.config import SETTINGS, Config, is_the_batchers
+from autotune.records.config import Config
+from autotune.records.knobs import knob_names, needs_batcher
 from autotune.study.space import Knobs
 
-KNOBS = ("max_batch_size", "queue_delay_us", "instance_count", "threads_per_instance")
+SIMULATED = knob_names(simulated=True)
 Choices = tuple[int | None, ...]  # None leaves a knob as the model has it
 
 
@@ -28,7 +29,7 @@ class VariantLimits:
 @dataclass(frozen=True)
 class KnobChoices:
     given: Config  # the variant, with its knobs as the model has them
-    knobs: dict[str, Choices]  # in the order of KNOBS
+    knobs: dict[str, Choices]  # in the order of SIMULATED
     settings: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # by name, or by path
     limits: VariantLimits = VariantLimits()
 
@@ -51,7 +52,7 @@ class KnobChoices:
         size = max_batch_size or given.max_batch_size
         delay = given.queue_delay_us if queue_delay_us is None else queue_delay_us
         swept = max_batch_size is not None or queue_delay_us is not None
-        swept |= given.always_batches or any(map(is_the_batchers, self.settings))
+        swept |= given.always_batches or any(map(needs_batcher, self.settings))
         batching = given.dynamic_batching or (
             swept and size > 1 and not (given.sequence_batching or given.continuous_batching)
         )
@@ -67,14 +68,13 @@ class KnobChoices:
             name: _fitted(name, settings.get(name, values[0]), size, batching)
             for name, values in self.settings.items()
         }
-        return given.but(
+        return given.with_settings(
+            fitted,
             max_batch_size=size,
             dynamic_batching=batching,
             queue_delay_us=delay if batching or given.sequence_batching else 0,
             instance_count=instances,
             threads_per_instance=threads if limits.threaded and threads else None,
-            **{name: fitted.pop(name, None) for name in SETTINGS},
-            fields={path: value for path, value in fitted.items() if value is not None},
         )
 
     def settings_of(self, config: Config) -> dict[str, Any]:
@@ -82,14 +82,15 @@ class KnobChoices:
         size, batching, own = config.max_batch_size, config.dynamic_batching, config.settings
         return {
             name: next(
-                (v for v in values if _fitted(name, v, size, batching) == own.get(name)), values[0]
+                (v for v in values if str(_fitted(name, v, size, batching)) == str(own.get(name))),
+                values[0],
             )
             for name, values in self.settings.items()
         }
 
 
 def _fitted(name: str, value: Any, size: int, batching: bool) -> Any:
-    if is_the_batchers(name) and not batching:
+    if needs_batcher(name) and not batching:
         return None
     return tuple(n for n in value if n <= size) if name == "preferred_batch_size" else value
 
@@ -98,22 +99,22 @@ def make_choices(
     given: Config, asked: Knobs, limits: VariantLimits
 ) -> tuple[KnobChoices, list[str]]:
     """With a note on anything asked that this variant cannot have."""
-    knobs: dict[str, Choices] = {name: getattr(asked, name) or (None,) for name in KNOBS}
+    knobs: dict[str, Choices] = {name: getattr(asked, name) or (None,) for name in SIMULATED}
     settings = {
-        name: values for name in SETTINGS if (values := getattr(asked, name))
+        name: values for name in knob_names() if (values := getattr(asked, name))
     } | asked.config
     if given.backend == "ensemble":  # all but its cache is its members' affair
-        knobs = dict.fromkeys(KNOBS, (None,))
+        knobs = dict.fromkeys(SIMULATED, (None,))
         kept = {"response_cache", "rate_limiter"} - limits.lacks
         return KnobChoices(given, knobs, {k: v for k, v in settings.items() if k in kept}), []
-    unfit = [name for name in settings if given.sequence_batching and is_the_batchers(name)]
+    unfit = [name for name in settings if given.sequence_batching and needs_batcher(name)]
     settings = {k: values for k, values in settings.items() if k not in (*limits.lacks, *unfit)}
     notes = [
         f"{name} is not tuned, since it is the dynamic batcher's"
         for name in unfit
         if name != "pad_batches"
     ]
-    batchers = list(filter(is_the_batchers, settings))
+    batchers = list(filter(needs_batcher, settings))
     if limits.cannot_batch and (asked.max_batch_size or asked.queue_delay_us or batchers):
         knobs["max_batch_size"] = knobs["queue_delay_us"] = (None,)
         settings = {name: values for name, values in settings.items() if name not in batchers}

@@ -12,14 +12,13 @@ from itertools import chain, islice
 
 from autotune.ranking.pareto import front_trials, point_of, rate_to_beat
 from autotune.records.config import Config
+from autotune.records.policy import SEARCH
 from autotune.records.trial import Trial
 from autotune.search.joint import JointSpace
 from autotune.search.openings import is_open, opening
-from autotune.search.sampler import MOST_DRAWS, proposals
+from autotune.search.sampler import proposals
 from autotune.search.space import Space
 from autotune.study.spec import Study
-
-PATIENCE = 3
 
 
 class Climber:
@@ -71,12 +70,12 @@ class Climber:
         study, best = self._study, self._best(trials)
         planned = set(self._planned(trials))
         since = [trial for trial in trials if trial.trial > (best.trial if best else 0)]
-        if sum(trial.config not in planned for trial in since) < PATIENCE:
+        if sum(trial.config not in planned for trial in since) < SEARCH.climb_patience_trials:
             parts, like = self._space.parts, best.config if best else None
             drawn = proposals(
                 parts, trials, study.objectives, study.target.headroom, study.seed, like
             )
-            yield from map(self._space.join, islice(drawn, MOST_DRAWS))
+            yield from map(self._space.join, islice(drawn, SEARCH.most_draws))
 
 
 def _opening(space: Space) -> Config:

@@ -8,14 +8,11 @@ from autotune.load.schedule import Pattern
 from autotune.measure.drift import drift
 from autotune.ranking.pareto import Point, joules_of, point
 from autotune.records.config import Config
+from autotune.records.policy import SEARCH
 from autotune.records.trial import Timing, Trial
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.limit import simulated_limit
 from autotune.study.target import Target
-
-SIMULATED_REQUESTS = 5000
-MISS = 1.25
-UNLIKE, UNLIKE_MS = 3, 2.0
 
 
 @dataclass(frozen=True)
@@ -99,7 +96,7 @@ class Forecaster:
 
     def __init__(self, target: Target, pattern: Pattern) -> None:
         self._bounds = target.bounds_ms
-        self._schedule = pattern.schedule(1, max(SIMULATED_REQUESTS, pattern.cycle), seed=0)
+        self._schedule = pattern.schedule(1, max(SEARCH.simulated_requests, pattern.cycle), seed=0)
         self._known: dict[tuple[object, ...], tuple[float, float]] = {}
 
     def limit(self, forecast: Forecast, above: float = 0) -> float:
@@ -135,7 +132,9 @@ def forecast_errors(trials: Sequence[Trial]) -> list[float]:
         low, high = sorted((predicted, found))
         # A bound is wrong only when it is passed.
         known = next(other.config for other in trials if other.trial == anchor)
-        passed = found > MISS * predicted and known.execution == trial.config.execution
+        passed = (
+            found > SEARCH.miss_factor * predicted and known.execution == trial.config.execution
+        )
         if within_reach(trial.config, known) or passed:
             errors.append(high / low / excused if low else math.inf if high else 1.0)
     return errors
@@ -143,7 +142,7 @@ def forecast_errors(trials: Sequence[Trial]) -> list[float]:
 
 def forecasts_miss(trials: Sequence[Trial]) -> bool:
     errors = forecast_errors(trials)
-    misses = sum(error > MISS for error in errors)
+    misses = sum(error > SEARCH.miss_factor for error in errors)
     return (misses >= 2 and misses >= len(errors) / 2) or _lone_requests_differ(trials)
 
 
@@ -156,4 +155,6 @@ def _lone_requests_differ(trials: Sequence[Trial]) -> bool:
             lone_ms = trial.idle_latency_ms - config.queue_delay_us / 1e3
             alike = config.label, config.threads_per_instance, config.execution
             times.setdefault(alike, []).append(lone_ms)
-    return any(max(seen) > UNLIKE * min(seen) + UNLIKE_MS for seen in times.values())
+    return any(
+        max(seen) > SEARCH.unlike_factor * min(seen) + SEARCH.unlike_ms for seen in times.values()
+    )

@@ -5,10 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from autotune.records.config import Config
+from autotune.records.policy import SEARCH
 from autotune.search.space import Space, spread
-
-COARSE = (6, 3, 6, 3)  # the most values of each knob
-MOST_SETTINGS = 4
 
 
 class JointSpace:
@@ -63,7 +61,7 @@ class JointSpace:
         for other in sorted(space.neighbours(part), key=order):
             yield self.moved(config, name, other)
         limited = part.but(rate_limiter=config.rate_limiter) if name else part
-        for other in space.variations(limited, MOST_SETTINGS):
+        for other in space.variations(limited, SEARCH.setting_values):
             own = self._priority(space, part) == self._priority(space, other)
             yield self.moved(config, name, other.but(priority=part.priority) if own else other)
 
@@ -77,7 +75,11 @@ def _coarse(space: Space) -> Space:
         variant: replace(
             choices,
             knobs=dict(
-                zip(choices.knobs, map(spread, choices.knobs.values(), COARSE), strict=True)
+                zip(
+                    choices.knobs,
+                    map(spread, choices.knobs.values(), SEARCH.coarse_values),
+                    strict=True,
+                )
             ),
         )
         for variant, choices in space.by_variant.items()

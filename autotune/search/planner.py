@@ -19,9 +19,9 @@ from autotune.load.schedule import Pattern
 from autotune.measure.drift import beyond_drift, drift
 from autotune.ranking.pareto import Point, front_trials, point_of, rate_to_beat
 from autotune.records.config import Config
+from autotune.records.policy import SEARCH
 from autotune.records.trial import Trial
 from autotune.search.forecast import (
-    MISS,
     Forecast,
     Forecaster,
     forecast,
@@ -30,16 +30,9 @@ from autotune.search.forecast import (
     same_layout,
 )
 from autotune.search.openings import is_open, opening
-from autotune.search.sampler import MOST_DRAWS, proposals
+from autotune.search.sampler import proposals
 from autotune.search.space import Space
 from autotune.study.spec import Study
-
-GRID = (32, 3, 8, 3)  # the most values of each knob
-PROPOSALS = 8
-ALIKE = 1.02  # forecasts within this factor are equal
-TESTS = 2
-LINE = 6
-PATIENCE = 4
 
 
 class Planner:
@@ -49,7 +42,7 @@ class Planner:
         self._space, self._study = space, study
         self._pending: Sequence[Config] = ()
         self._forecaster = Forecaster(study.target, pattern)
-        self._grid = list(dict.fromkeys(space.configs(GRID)))
+        self._grid = list(dict.fromkeys(space.configs(SEARCH.grid_values)))
         self._last_front = [space.nearest(c) for c in last_front if c.variant in space.variants]
 
     def next_trial(self, trials: Sequence[Trial], pending: Sequence[Config] = ()) -> Trial | None:
@@ -105,9 +98,9 @@ class Planner:
             )
         ]
         promising = self._fastest(sized, _points(trials))
-        around = [*self._neighbours(trials), *self._neighbours(trials, LINE)]
+        around = [*self._neighbours(trials), *self._neighbours(trials, SEARCH.line_values)]
         # New batch sizes go first, at the instance count that promises most.
-        line = list(self._space.neighbours(promising, LINE)) if promising else around
+        line = list(self._space.neighbours(promising, SEARCH.line_values)) if promising else around
         if size := self._next_size([c for c in line if self._is_open(c, trials)], trials):
             return size
         if promising:
@@ -116,7 +109,11 @@ class Planner:
             return max(around, key=lambda c: min(self._space.apart(c, t.config) for t in trials))
         last_gain = max((t.trial for t in self._front(trials)), default=len(trials))
         rest = (c for c in self._space.configs() if self._is_open(c, trials))
-        further = chain(self._drawn(trials), rest) if len(trials) - last_gain <= PATIENCE else ()
+        further = (
+            chain(self._drawn(trials), rest)
+            if len(trials) - last_gain <= SEARCH.patience_trials
+            else ()
+        )
         return next(iter(further), None)
 
     def _next_size(self, configs: Sequence[Config], trials: Sequence[Trial]) -> Config | None:
@@ -132,12 +129,14 @@ class Planner:
         return max((c for c in configs if c.largest_batch not in sizes), key=worth, default=None)
 
     def _by_forecast(self, trials: Sequence[Trial]) -> Config | None:
-        drawn, near = list(islice(self._drawn(trials), PROPOSALS)), self._neighbours(trials)
+        drawn, near = list(islice(self._drawn(trials), SEARCH.proposals)), self._neighbours(trials)
         forecasts = self._forecasts([*drawn, *near, *self._candidates(trials)], trials)
         if promising := self._fastest(forecasts, _points(trials)):
             return promising
         errors = forecast_errors(trials)
-        if len(errors) >= TESTS * (2 if any(error > MISS for error in errors) else 1):
+        if len(errors) >= SEARCH.forecast_tests * (
+            2 if any(error > SEARCH.miss_factor for error in errors) else 1
+        ):
             return None
         # By turns: another batch size for the front, and Optuna's own choice.
         fair = [f for f in forecasts if f.is_prediction]
@@ -151,7 +150,10 @@ class Planner:
     def _candidates(self, trials: Sequence[Trial]) -> list[Config]:
         """The grid, and again at the settings of each config on the front."""
         kept = (trial.config for trial in self._front(trials) if trial.config.settings)
-        return [*(c for like in kept for c in self._space.configs(GRID, like)), *self._grid]
+        return [
+            *(c for like in kept for c in self._space.configs(SEARCH.grid_values, like)),
+            *self._grid,
+        ]
 
     def _variations(self, trials: Sequence[Trial]) -> list[Config]:
         """All of the winner's. For the rest of the front, those that are new to its variant."""
@@ -159,7 +161,7 @@ class Planner:
         return [
             config
             for place, trial in enumerate(self._front(trials))
-            for config in self._space.variations(trial.config, LINE)
+            for config in self._space.variations(trial.config, SEARCH.line_values)
             if self._is_open(config, trials)
             and not (place and {(config.label, *pair) for pair in config.settings.items()} <= seen)
         ]
@@ -178,7 +180,9 @@ class Planner:
         study = self._study
         parts = {"": self._space}
         drawn = proposals(parts, trials, study.objectives, study.target.headroom, study.seed)
-        return (each[""] for each in islice(drawn, MOST_DRAWS) if self._is_open(each[""], trials))
+        return (
+            each[""] for each in islice(drawn, SEARCH.most_draws) if self._is_open(each[""], trials)
+        )
 
     def _openings(self, trials: Sequence[Trial]) -> list[Config]:
         """Lower precisions come first: a short budget should find the likeliest gain."""
@@ -196,7 +200,9 @@ class Planner:
             config = opening(candidates, trials, cores)
             if config is None and (first := opening(candidates, [], cores)):
                 # It may be the first value of a setting that fails.
-                config = opening(list(self._space.variations(first, LINE)), trials, cores)
+                config = opening(
+                    list(self._space.variations(first, SEARCH.line_values)), trials, cores
+                )
             found += [config] if config and config not in self._pending else []
         return found
 
@@ -233,7 +239,7 @@ class Planner:
         ):
             bar = max(to_beat, self._bar(found.point, measured))
             if limit := self._forecaster.limit(found, above=bar):
-                best, to_beat = found.config, limit * ALIKE
+                best, to_beat = found.config, limit * SEARCH.equal_factor
         return best
 
 

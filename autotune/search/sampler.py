@@ -11,12 +11,10 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 
 from autotune.ranking.pareto import point_of
 from autotune.records.config import Config
+from autotune.records.policy import SEARCH
 from autotune.records.trial import Trial
-from autotune.search.choices import KNOBS
+from autotune.search.choices import SIMULATED
 from autotune.search.space import Space
-
-STARTUP_TRIALS = 4
-MOST_DRAWS = 60
 
 
 def proposals(
@@ -35,10 +33,12 @@ def proposals(
     for name, space in parts.items():
         distributions[f"{name}variant"] = CategoricalDistribution(list(variants[name]))
         # A knob is a position in its sorted values, so that TPE knows which are neighbours.
-        for knob in KNOBS:
+        for knob in SIMULATED:
             most = max(len(choices.knobs[knob]) for choices in space.by_variant.values())
             distributions[name + knob] = IntDistribution(0, most - 1)
-    sampler = optuna.samplers.TPESampler(seed=seed + len(trials), n_startup_trials=STARTUP_TRIALS)
+    sampler = optuna.samplers.TPESampler(
+        seed=seed + len(trials), n_startup_trials=SEARCH.startup_trials
+    )
     study = optuna.create_study(directions=["maximize"] * len(objectives), sampler=sampler)
     for trial in trials:
         own = trial.config.parts
@@ -49,7 +49,7 @@ def proposals(
                 name + key: value
                 for name, part in own.items()
                 for key, value in zip(
-                    ("variant", *KNOBS), (part.label, *parts[name].position(part)), strict=True
+                    ("variant", *SIMULATED), (part.label, *parts[name].position(part)), strict=True
                 )
             }
         )
@@ -63,7 +63,7 @@ def proposals(
         yield {
             name: space.at(
                 variants[name][asked[f"{name}variant"]],
-                [asked[name + knob] for knob in KNOBS],
+                [asked[name + knob] for knob in SIMULATED],
                 like and like.parts[name],
             )
             for name, space in parts.items()

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import BadInput, suggest
+from autotune.records.backends import selectable_backends
 from autotune.study.document import read_document
 from autotune.study.recipe import Recipe
-from autotune.study.space import BACKENDS, SearchSpace
+from autotune.study.space import SearchSpace
 from autotune.study.spec import StudyFile, place_of
 
 
@@ -74,7 +75,7 @@ def inline_servers(values: dict[str, Any], places: dict[str, str], study: Path) 
         asked = ["triton-vllm"]
     names = [str(name).strip().lower() for name in (asked if isinstance(asked, list) else [asked])]
     names = names or list(own) or ["llamacpp" if is_gguf else "vllm"] * (is_gguf or is_openai)
-    if not (is_openai or own or is_gguf) and set(names) <= set(BACKENDS):
+    if not (is_openai or own or is_gguf) and set(names) <= set(selectable_backends()):
         return False
     known = _servers()
     if not (is_openai or own or is_gguf or set(names) & known.keys()):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from autotune.records.backends import RUNNER_HOST
 from autotune.records.base import Record
 
 
@@ -26,7 +27,7 @@ class Gpu(Record):
 class Site:
     cores: int  # 0 where the processor is not known
     half_precisions: tuple[str, ...] = ()
-    backends: frozenset[str] = frozenset({"python"})
+    backends: frozenset[str] = frozenset({RUNNER_HOST})
     gpu: Gpu | None = None
     own_python: bool = True  # Python models run in this interpreter's environment
     cpu_only: frozenset[str] = frozenset()  # the runner's libraries that were built without CUDA

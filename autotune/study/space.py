@@ -1,10 +1,12 @@
 """The keys under `search_space`."""
 
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, create_model
 
+from autotune.records.backends import PROVIDERS, selectable_backends
+from autotune.records.knobs import KNOBS, MOST_BATCH, Knob
 from autotune.study.recipe import Recipe
 from autotune.study.values import (
     Invalid,
@@ -18,10 +20,8 @@ from autotune.study.values import (
     whole,
 )
 
-BACKENDS = ("onnxruntime", "openvino", "tensorrt", "pytorch", "python")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
 QUANTIZATIONS = ("dynamic", "static")
-MOST_BATCH = 4096
 
 
 def _size_lists(value: Any) -> tuple[tuple[int, ...], ...]:
@@ -66,37 +66,41 @@ def _by_backend(value: Any) -> Iterator[tuple[str, Any]]:
     return ((str(name).lower(), knobs) for name, knobs in value.items())
 
 
-Switch = Annotated[tuple[bool, ...] | None, BeforeValidator(listed), AfterValidator(distinct)]
+def _study_key(row: Knob) -> Any:
+    """Return the type and the default of the key under which a study lists a knob's values."""
+    types = {
+        "switch": Annotated[
+            tuple[bool, ...] | None, BeforeValidator(listed), AfterValidator(distinct)
+        ],
+        "count": Annotated[tuple[int, ...] | None, knob(*row.limits)],
+        "microseconds": Annotated[tuple[int, ...] | None, knob(*row.limits, microseconds)],
+        "sizes": Annotated[tuple[tuple[int, ...], ...] | None, BeforeValidator(_size_lists)],
+        "word": Annotated[tuple[str, ...] | None, named()],
+    }
+    return types[row.type], None
 
 
-class Knobs(Section):
+if TYPE_CHECKING:
+
+    class _TableKeys(Section):
+        def __getattr__(self, knob: str) -> tuple[Any, ...] | None: ...
+
+else:
+    _TableKeys = create_model(
+        "_TableKeys", __base__=Section, **{k.name: _study_key(k) for k in KNOBS}
+    )
+
+
+class Knobs(_TableKeys):
     precision: Annotated[tuple[str, ...] | None, named(*PRECISIONS)] = None
     quantization: Annotated[tuple[str, ...], several(*QUANTIZATIONS)] = QUANTIZATIONS
     device: Annotated[tuple[str, ...] | None, several("cpu", "gpu")] = None
-    provider: Annotated[tuple[str, ...] | None, several("cuda", "tensorrt")] = None
-    max_batch_size: Annotated[tuple[int, ...] | None, knob(1, MOST_BATCH)] = None
-    queue_delay_us: Annotated[tuple[int, ...] | None, knob(0, 60_000_000, microseconds)] = None
-    instance_count: Annotated[tuple[int, ...] | None, knob(1, 256)] = None
-    threads_per_instance: Annotated[tuple[int, ...] | None, knob(1, 1024)] = None
-    cuda_graphs: Switch = None
-    pad_batches: Switch = None
-    response_cache: Switch = None
-    rate_limiter: Switch = None
-    priority: Annotated[tuple[int, ...] | None, knob(1, 1000)] = None
-    preferred_batch_size: Annotated[
-        tuple[tuple[int, ...], ...] | None, BeforeValidator(_size_lists)
-    ] = None
-    max_queue_size: Annotated[tuple[int, ...] | None, knob(0, 2**31)] = None
-    queue_timeout_us: Annotated[tuple[int, ...] | None, knob(0, 2**32, microseconds)] = None
-    kv_precision: Annotated[tuple[str, ...] | None, named()] = None
-    max_batched_tokens: Annotated[tuple[int, ...] | None, knob(1, 2**24)] = None
-    tensor_parallel: Annotated[tuple[int, ...] | None, knob(1, 64)] = None
-    prefix_caching: Switch = None
+    provider: Annotated[tuple[str, ...] | None, several(*PROVIDERS)] = None
     config: Annotated[dict[str, tuple[str, ...]], _once(_paths)] = Field(default_factory=dict)
 
 
 class ModelSpace(Knobs):
-    backend: Annotated[tuple[str, ...] | None, named(*BACKENDS)] = None
+    backend: Annotated[tuple[str, ...] | None, named(*selectable_backends())] = None
     backends: Annotated[dict[str, Knobs], _once(_by_backend)] = Field(default_factory=dict)
 
     def of(self, backend: str) -> Knobs:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from autotune.records.objectives import OBJECTIVES
 from autotune.study.lengths import Lengths, Tokens
 from autotune.study.server import ServerSpec
 from autotune.study.space import PRECISIONS, SearchSpace
@@ -26,7 +27,6 @@ from autotune.study.values import (
     several,
 )
 
-OBJECTIVES = ("throughput", "quality", "memory", "latency", "energy", "cost")
 MOST_RPS = 10_000_000
 STREAM_TIMEOUT_MS = 60_000
 USUAL_MOST_TOKENS = 1000
@@ -201,7 +201,7 @@ class Study(Section):
     members: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     shared_with: dict[str, Neighbour] = Field(default_factory=dict)
     search_space: SearchSpace | None = None
-    objectives: Annotated[tuple[str, ...], several(*OBJECTIVES)] = OBJECTIVES[:3]
+    objectives: Annotated[tuple[str, ...], several(*OBJECTIVES)] = tuple(OBJECTIVES)[:3]
     pick: Annotated[str, one_of(*OBJECTIVES)] = "throughput"
     constraints: Constraints = Constraints()
     server: ServerSpec = ServerSpec()

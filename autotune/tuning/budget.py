@@ -6,17 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
-from autotune.measure.sizing import EXTENDED_S, confirm_looks
+from autotune.measure.sizing import confirm_looks
+from autotune.records.policy import MEASURE, SEARCH
 from autotune.records.trial import Trial
 from autotune.study.spec import Study
-
-MOST_RESERVED = 0.45
-# A confirmation is a deployment and, on average, this many probes.
-PROBES_TO_CONFIRM = 2
-LEAST_SETUP_S = 2.0
-# A GPU's clocks fall as it heats up, so a winner on one is held at its rate for this long.
-GPU_HOLD_S, MOST_HOLD_SHARE = 60.0, 0.15
-SHORTEST_PROBE_S = 2.0
 
 
 class Budget:
@@ -60,28 +53,34 @@ class Budget:
             return "trials"
         if len(trials) + pending <= 1 or not trials:
             return None  # the baseline alone answers nothing
-        needed = sum(_setup_s(t) + PROBES_TO_CONFIRM * self._probe_s(t) for t in to_confirm)
+        needed = sum(_setup_s(t) + SEARCH.probes_to_confirm * self._probe_s(t) for t in to_confirm)
         needed += self.hold_s(to_confirm[0]) if to_confirm else 0
-        reserve = min(needed, MOST_RESERVED * self._limits.minutes * 60) / (2 if new_variant else 1)
+        reserve = min(needed, SEARCH.most_reserved_share * self._limits.minutes * 60) / (
+            2 if new_variant else 1
+        )
         typical = statistics.median(trial.seconds for trial in trials)
         return "minutes" if self.left() < reserve + typical else None
 
     def confirm_share(self, waiting: Sequence[Trial]) -> float:
         """The seconds for one confirming probe of the first that waits."""
         wanted = [self._probe_s(trial) for trial in waiting]
-        available = (self.left() - sum(map(_setup_s, waiting))) / PROBES_TO_CONFIRM
-        return max(SHORTEST_PROBE_S, available / len(waiting), available * wanted[0] / sum(wanted))
+        available = (self.left() - sum(map(_setup_s, waiting))) / SEARCH.probes_to_confirm
+        return max(
+            SEARCH.shortest_probe_s, available / len(waiting), available * wanted[0] / sum(wanted)
+        )
 
     def hold_s(self, winner: Trial) -> float:
         """Return the least time for which the winner must hold its rate; 0 on a CPU."""
         if not winner.config.uses_gpu:
             return 0.0
-        return min(GPU_HOLD_S, MOST_HOLD_SHARE * self._limits.minutes * 60)
+        return min(SEARCH.gpu_hold_s, SEARCH.most_hold_share * self._limits.minutes * 60)
 
     def _probe_s(self, trial: Trial) -> float:
         rate, whole = max(trial.limit_rps or 0, 1e-3), self._limits.minutes * 60
-        return confirm_looks(rate, self._target, min(whole, EXTENDED_S), whole)[0] / rate
+        return (
+            confirm_looks(rate, self._target, min(whole, MEASURE.extended_probe_s), whole)[0] / rate
+        )
 
 
 def _setup_s(trial: Trial) -> float:
-    return max(LEAST_SETUP_S, trial.setup_s or 0)
+    return max(SEARCH.least_setup_s, trial.setup_s or 0)

@@ -11,8 +11,9 @@ from autotune.kinds.prepare import prepare
 from autotune.kinds.prepared import Prepared
 from autotune.measure.calibration import ramp
 from autotune.measure.session import Session
-from autotune.measure.sizing import MOST_REQUESTS, fewest_to_prove
+from autotune.measure.sizing import fewest_to_prove
 from autotune.ops.home import Home
+from autotune.records.policy import MEASURE
 from autotune.records.probe import Probe
 from autotune.records.run import Conditions
 from autotune.records.trial import Trial
@@ -91,9 +92,9 @@ def _requests(rate: float, seconds: float) -> int:
         raise BadInput("--rate", f"{rate:g} is not a rate", fix)
     if not 0 < seconds <= MOST_SECONDS:
         raise BadInput("--seconds", f"{seconds:g} is out of range", f"give up to {MOST_SECONDS}")
-    if not 1 <= rate * seconds <= MOST_REQUESTS:
+    if not 1 <= rate * seconds <= MEASURE.most_requests:
         cause = f"together they make {rate * seconds:g} requests"
-        raise BadInput("--rate and --seconds", cause, f"make it 1 to {MOST_REQUESTS:,}")
+        raise BadInput("--rate and --seconds", cause, f"make it 1 to {MEASURE.most_requests:,}")
     return round(rate * seconds)
 
 

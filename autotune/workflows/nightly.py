@@ -81,19 +81,19 @@ def _night(file: StudyFile, plan: Plan) -> Night:
     home = replace(plan.home, on_outage=lambda words: print(words, file=sys.stderr))
     target = _target(file, plan.repository, home)
     live = target if target and target.exists() else None
-    options, before = RunOptions(wait_s=plan.options.wait_s, deployed=live), _state(target)
+    run_options, before = RunOptions(wait_s=plan.options.wait_s, deployed=live), _state(target)
     with plan.watching() as progress:
         progress.note(f"study {file.study.name}")
         run, *others = (
-            tune_on_ray(plan.ray, file, home, progress, options)
+            tune_on_ray(plan.ray, file, home, progress, run_options)
             if plan.ray
-            else [tune(file, home, progress, options)]
+            else [tune(file, home, progress, run_options)]
         )
     with home.store() as store:
         comparison = with_the_last(store, run)
     with suppress(OSError):  # the summary will fail too, and say so
         report(run.study, run.run, None, home)
-    challenger, reason = challenge(run, options.deployed is not None)
+    challenger, reason = challenge(run, live is not None)
     if challenger and others:
         challenger, reason = None, "the cluster has several kinds of GPU, each with its own winner"
     regressed = comparison is not None and comparison.outcome == "worse"

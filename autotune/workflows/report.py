@@ -7,13 +7,13 @@ from pathlib import Path
 from autotune.errors import BadInput
 from autotune.ops.home import Home
 from autotune.ops.notify import write_whole
+from autotune.ranking import insights
 from autotune.ranking.comparison import changes_between
 from autotune.records.base import digest
 from autotune.records.changes import Change
 from autotune.records.insights import Insights
 from autotune.records.run import Run
 from autotune.report.page.render import page
-from autotune.search import insights
 from autotune.store.store import Store
 
 MOST_RUNS = 400
@@ -30,6 +30,7 @@ def insights_of(store: Store, run: Run) -> Insights:
         reasons=insights.reasons(run, trials),
         effects=effects,
         findings=list(insights.findings(run, trials, effects)),
+        decisions=[],
         history=list(zip(runs, [[], *changes], strict=True)),
     )
 

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pyarrow import parquet
-
-from autotune.data.formats import arrays, delimited, folder, json_rows
+from autotune.data.formats import arrays, delimited, folder, json_rows, parquet
 from autotune.data.formats.chunk import Chunk, Wanted
 
 Reader = Callable[[Path, Wanted], Iterator[Chunk]]

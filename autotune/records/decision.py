@@ -1,0 +1,74 @@
+"""The choices that a run makes, each with the figures behind it."""
+
+import math
+
+from autotune.records.base import Record
+
+# For each phase, its codes and their wording. Codes are stored and published, so only add.
+WORDING = {
+    "build": {"left_out": "leave out {variant}: {reason}"},
+    "search": {
+        "baseline": "measure the model as given: {config}",
+        "taken_over": "measure {config}, which a worker that has gone began",
+        "opening": "measure {config}, from the last front or to open its variant",
+        "forecast": "measure {config}, whose limit is forecast at {predicted_rps} requests/s",
+        "forecast_test": "measure {config}, to test its forecast of {predicted_rps} requests/s",
+        "forecasts_miss": "measure {config} near the front, since the forecasts keep missing",
+        "setting_varied": "measure {config}, which changes one setting of a config on the front",
+        "climb": "measure {config}, the next step of a search by measurement alone",
+        "dropped": "drop it, for its {failure}: {reason}",
+        "converged": "stop searching: no untried config could join the front",
+        "trials": "stop searching: budget.trials is used up",
+        "minutes": "stop searching: the {seconds_left} s that are left are for confirming",
+    },
+    "limit": {
+        "first_rate": "probe {rps} requests/s; a ramp reached {ramp_rps}; to beat: {rate_to_beat}",
+        "close_race": "probe {rps} requests/s again, since {rate_to_beat} is too close to call",
+        "settle_race": "probe {rps} requests/s, where a miss shows that it cannot join the front",
+        "follow_estimate": "probe {rps} requests/s, just under the last probe's estimate",
+        "back_off": "probe {rps} requests/s, since {missed_rps} missed the target",
+        "raise_rate": "probe {rps} requests/s, since {met_rps} met the target",
+        "bisect": "probe {rps} requests/s, between a pass at {met_rps} and a miss at {missed_rps}",
+        "estimate_trusted": "stop probing: the simulation reproduces a probe near the limit",
+        "beaten": "stop probing: it missed at {missed_rps} requests/s; to beat: {rate_to_beat}",
+        "bracketed": "stop probing: the limit lies between {met_rps} and {missed_rps} requests/s",
+        "hopeless": "stop probing: no rate is likely to meet the target",
+        "out_of_probes": "stop probing: {probes} probes are all that this config may have",
+        "out_of_time": "stop probing: the next probe does not fit in the time",
+    },
+    "confirm": {
+        "confirm": "confirm it, in probes of up to {share_s} s that last {hold_s} s or more",
+        "below_limit": "try {rps} requests/s, which is {headroom} below its limit",
+        "revised": "try {rps} requests/s, since the last probe moved the limit",
+        "step_down": "step down to {rps} requests/s, since {failed_rps} did not prove the target",
+    },
+    "finish": {
+        "winner": "it wins by {pick}, at {rps} requests/s, on a front of {front_size}",
+        "no_winner": "no config meets the study",
+    },
+}
+
+
+class Decision(Record):
+    """One choice: of a config, a rate, a stop, a drop, a step down or the winner."""
+
+    phase: str
+    trial: int | None = None
+    code: str
+    figures: dict[str, int | float | str | None] = {}  # a rate to probe next is under "rps"
+
+    @property
+    def rps(self) -> float | None:
+        """The rate that it chose, if it chose one."""
+        return rps if isinstance(rps := self.figures.get("rps"), int | float) else None
+
+    def __str__(self) -> str:
+        shown = {k: f"{v:.5g}" if isinstance(v, float) else v for k, v in self.figures.items()}
+        return WORDING[self.phase][self.code].format(**shown)
+
+
+def decided(code: str, **figures: float | str | None) -> Decision:
+    """Make the decision with that code. An infinite figure becomes None, which JSON can hold."""
+    phase = next(phase for phase, codes in WORDING.items() if code in codes)
+    finite = {name: None if value == math.inf else value for name, value in figures.items()}
+    return Decision(phase=phase, code=code, figures=finite)
