@@ -12,13 +12,13 @@ import pandas as pd
 
 from autotune.errors import AutotuneError
 from autotune.ops.home import Home, find_home
-from autotune.ops.progress import Silent
+from autotune.ops.progress import Progress
 from autotune.records.run import Run
 from autotune.records.trial import Trial
 from autotune.report.records import records
 from autotune.study.reader import read_study
 from autotune.study.spec import StudyFile
-from autotune.workflows.export import Choice, ExportOptions, export
+from autotune.workflows.export import TrialChoice, ExportOptions, export
 from autotune.workflows.report import report
 from autotune.workflows.tune import RunOptions, tune
 
@@ -58,7 +58,7 @@ class Result:
 
     def export(self, repository: Where, *, trial: int | None = None, verify: bool = True) -> Path:
         """Writes the winner, or another trial, and returns its folder."""
-        choice = Choice(self.run, None if trial is None else int(trial))
+        choice = TrialChoice(self.run, None if trial is None else int(trial))
         done = export(
             self._run.study, Path(repository), self._home, choice, ExportOptions(verify=verify)
         )
@@ -95,7 +95,7 @@ class Study:
     def run(self, *, store: Where | None = None, fresh: bool = False) -> Result:
         """Tunes, or carries on an unfinished run, and prints nothing."""
         home = find_home(fspath(store) if store else None)
-        return Result(tune(self._file, home, Silent(), RunOptions(fresh)), home)
+        return Result(tune(self._file, home, Progress(), RunOptions(fresh)), home)
 
 
 def load_study(path: Where, overrides: Sequence[str] = ()) -> Study:

@@ -12,13 +12,14 @@ from collections.abc import Iterable
 
 class AutotuneError(Exception):
     exit_code = 1
+    log: str | None = None  # the file that has the log of the run that it ended
 
     def __init__(self, place: object, cause: str, fix: str) -> None:
         super().__init__(f"{place}: {cause}\nfix: {fix}")
         self.place, self.cause, self.fix = str(place), cause, fix
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.place, self.cause, self.fix)
+        return type(self), (self.place, self.cause, self.fix), {"log": self.log}
 
     @classmethod
     def of(cls, error: OSError) -> AutotuneError:

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from autotune.kinds.baseline import build, open_lab
+from autotune.kinds.baseline import build, open_bench
 from autotune.kinds.prepare import prepare
 from autotune.measure.session import Session
 from autotune.study.reader import read_study
@@ -52,9 +52,9 @@ def theirs(session: Session, seed: int, folder: Path) -> tuple[float, ...]:
 def main(folder: Path) -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     job = prepare(read_study(STUDY, KEYS))
-    lab, [config] = open_lab(job, folder), job.space.configs()
-    lab.deployer.built[config.variant] = build(job, config.variant, folder, 600)
-    with lab.deployed(config) as session:
+    bench, [config] = open_bench(job, folder), job.space.configs()
+    bench.deployer.built[config.variant] = build(job, config.variant, folder, 600)
+    with bench.deployed(config) as session:
         rounds = [(ours(session, seed), theirs(session, seed, folder)) for seed in range(ROUNDS)]
     for index, name in enumerate(("median TTFT, ms", "median TPOT, ms", "prompt tokens")):
         sides = [[round(each[side][index], 1) for each in rounds] for side in (0, 1)]

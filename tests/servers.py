@@ -11,10 +11,10 @@ from pathlib import Path
 
 import psutil
 
-from autotune.kinds.baseline import open_lab
+from autotune.kinds.baseline import open_bench
 from autotune.kinds.prepare import prepare
 from autotune.ops.home import Home
-from autotune.ops.progress import Silent
+from autotune.ops.progress import Progress
 from autotune.serving import wheel
 from autotune.serving.launched import free_ports
 from autotune.serving.process import Guarded, scratch_folder, server_environment
@@ -39,14 +39,14 @@ def job_for(folder, model="m", **keys):
     return prepare(study_in(folder, model, **keys))
 
 
-def lab_for(folder, model="m", **keys):
+def bench_for(folder, model="m", **keys):
     job = job_for(folder, model, **keys)
-    return open_lab(job, folder / "cache"), job.space.baseline
+    return open_bench(job, folder / "cache"), job.space.baseline
 
 
 def tuned(folder, model="m", **keys):
     """In this process, where a stand-in for NVML can be seen."""
-    return tune(study_in(folder, model, **keys), Home(folder / ".autotune"), Silent())
+    return tune(study_in(folder, model, **keys), Home(folder / ".autotune"), Progress())
 
 
 def trials_of(folder, run):

@@ -10,12 +10,12 @@ import pytest
 import trustme
 
 from autotune.errors import BadInput
-from autotune.kinds.baseline import build, open_lab
+from autotune.kinds.baseline import build, open_bench
 from autotune.load.mix import Traffic
 from autotune.records.trial import Trial
 from autotune.serving import attached, guest
 from tests.models import classifier, classifier_data, known_model
-from tests.servers import QUALITY, eventually, job_for, lab_for, running_triton, study_in
+from tests.servers import QUALITY, eventually, job_for, bench_for, running_triton, study_in
 from tests.stand_ins.gateway import Gateway
 
 pytestmark = pytest.mark.slow
@@ -105,8 +105,8 @@ def test_a_run_through_tls_leaves_its_secret_nowhere(tmp_path, cli, triton, gate
 def test_a_refused_token_is_not_quoted(tmp_path, gateway, monkeypatch):
     known_model(tmp_path / "m")
     server = {"url": gateway.url, "headers": BEARER, "ca_file": "ca.pem", "backends": "python"}
-    lab, baseline = lab_for(tmp_path, server=server)
-    with lab.deployed(baseline) as session:
+    bench, baseline = bench_for(tmp_path, server=server)
+    with bench.deployed(baseline) as session:
         gateway.token = "revoked"
         sent = session.send(Traffic(np.zeros(1), session.load.mix.payloads), None, checked=False)
         gateway.token = TOKEN
@@ -139,14 +139,14 @@ def test_grpc_under_mutual_tls_carries_requests_and_a_large_model(tmp_path, auth
     (tmp_path / "m" / "1" / "weights").write_bytes(bytes(guest.MOST_HTTP_BYTES + 2**21))
     with running_triton(tmp_path / "none", *flags) as triton:
         server = {"url": triton.url, "backends": "python"}
-        lab, baseline = lab_for(tmp_path, server=server)
+        bench, baseline = bench_for(tmp_path, server=server)
         with pytest.raises(BadInput, match=r"server\.grpc_url: 49 MB"):
-            lab.quality(baseline)
+            bench.quality(baseline)
         server |= {"grpc_url": f"https://127.0.0.1:{triton.ports['grpc']}", "protocol": "grpc"}
         server |= {"ca_file": "ca.pem", "cert_file": "client.pem", "key_file": "client.key"}
         server["headers"] = {"triton-grpc-protocol-key": "${TRITON_TOKEN}"}
-        lab, baseline = lab_for(tmp_path, server=server, quality=QUALITY)
-        assert lab.quality(baseline).score == 1
+        bench, baseline = bench_for(tmp_path, server=server, quality=QUALITY)
+        assert bench.quality(baseline).score == 1
         assert triton.loaded() == []
 
 
@@ -160,26 +160,26 @@ def test_it_finds_the_backends_and_new_weights_replace_the_old(tmp_path, triton)
     assert any("shows no GPU" in note and "server.metrics_url" in note for note in job.notes)
     triton.http.call("/v2/health/ready")
 
-    lab, narrow = open_lab(job, tmp_path / "cache"), job.space.variants[-1]
-    lab.deployer.built[narrow] = build(job, narrow, tmp_path / "cache", 600)
-    assert lab.quality(job.space.baseline).score > 0.95
-    assert lab.quality(job.space.by_variant[narrow].given).verdict == "fail"
+    bench, narrow = open_bench(job, tmp_path / "cache"), job.space.variants[-1]
+    bench.deployer.built[narrow] = build(job, narrow, tmp_path / "cache", 600)
+    assert bench.quality(job.space.baseline).score > 0.95
+    assert bench.quality(job.space.by_variant[narrow].given).verdict == "fail"
 
 
 def test_a_failed_load_leaves_the_server_ready(tmp_path, triton):
     known_model(tmp_path / "m", no_memory_at_instances=2)
-    lab, baseline = lab_for(tmp_path, server={"url": triton.url, "backends": "python"})
-    trial = lab.measure(Trial(trial=1, config=baseline.but(instance_count=2)), False)
+    bench, baseline = bench_for(tmp_path, server={"url": triton.url, "backends": "python"})
+    trial = bench.measure(Trial(trial=1, config=baseline.but(instance_count=2)), False)
     assert trial.failure == "load" and "cannot allocate the weights" in trial.reason
 
 
 def test_live_traffic_is_refused_unless_allowed(tmp_path, triton, monkeypatch):
     known_model(tmp_path / "m")
     server = {"url": triton.url, "backends": "python"}
-    lab, baseline = lab_for(tmp_path, server=server)
+    bench, baseline = bench_for(tmp_path, server=server)
     with (
         pytest.raises(BadInput, match="live traffic, to m version 1"),
-        lab.deployed(baseline) as session,
+        bench.deployed(baseline) as session,
     ):
         triton.http.json("/v2/models/m/infer", ROW)
         session.probe(100, 10, 0, "search")

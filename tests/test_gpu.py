@@ -9,7 +9,7 @@ import pytest
 
 from autotune.errors import distribution, installed
 from autotune.hardware.nvml import choose_card
-from autotune.kinds.baseline import build, open_lab
+from autotune.kinds.baseline import build, open_bench
 from autotune.measure import calibration
 from autotune.measure.warmup import warm_up
 from autotune.model import pbtxt
@@ -25,7 +25,7 @@ from tests.models import (
     torch_classifier,
     torch_convolutions,
 )
-from tests.servers import QUALITY, job_for, lab_for, running_triton
+from tests.servers import QUALITY, job_for, bench_for, running_triton
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -72,12 +72,12 @@ def serves_each(folder, model, server, **space):
     """Every variant answers rightly, alone and batched, and holds memory on the GPU."""
     space = {"device": "gpu", "max_batch_size": 8} | space
     job = job_for(folder, model, quality=QUALITY, server=server, search_space=space)
-    lab = open_lab(job, folder / "cache")
-    assert lab.quality(job.space.baseline).score > 0.95
+    bench = open_bench(job, folder / "cache")
+    assert bench.quality(job.space.baseline).score > 0.95
     for config in job.space.configs():
-        lab.deployer.built[config.variant] = build(job, config.variant, folder / "cache", 120)
-        with lab.deployed(config) as session:
-            assert lab.scorer.batched(session).score > 0.9, config
+        bench.deployer.built[config.variant] = build(job, config.variant, folder / "cache", 120)
+        with bench.deployed(config) as session:
+            assert bench.scorer.batched(session).score > 0.9, config
             probe, _ = session.probe(200, 200, 0, "measure")
         assert probe.errors == 0 and (not config.on_gpu or probe.gpu.peak_memory_mb > 0), config
     return [variant.precision for variant in job.space.variants]
@@ -90,9 +90,9 @@ def test_nvml_reads_the_card(card):
 
 def test_python_that_ignores_its_gpu_fails(tmp_path, embedded):
     known_model(tmp_path / "m", extra="instance_group { kind: KIND_GPU }")
-    lab, baseline = lab_for(tmp_path)
+    bench, baseline = bench_for(tmp_path)
     with pytest.raises(FellBack):
-        lab.quality(baseline)
+        bench.quality(baseline)
 
 
 @pytest.mark.parametrize("file", ["model.pt", "model.pt2"])
@@ -153,20 +153,20 @@ def test_pytorchs_own_backend(tmp_path, native, cuda_torch):
 IMAGES = {"inputs": "requests.npz"}
 
 
-def lab_and_configs(folder, model, **keys):
-    """Return a lab in which every variant is built, the baseline, and the space's configs."""
+def bench_and_configs(folder, model, **keys):
+    """Return a bench in which every variant is built, the baseline, and the space's configs."""
     job = job_for(folder, model, **{"workload": IMAGES} | keys)
-    lab = open_lab(job, folder / "cache")
+    bench = open_bench(job, folder / "cache")
     for variant in job.space.variants:
-        lab.deployer.built[variant] = build(job, variant, folder / "cache", 120)
-    return lab, job.space.baseline, list(job.space.configs())
+        bench.deployer.built[variant] = build(job, variant, folder / "cache", 120)
+    return bench, job.space.baseline, list(job.space.configs())
 
 
 def engines(folder, server, **space):
     onnx_convolutions(folder / "m.onnx")
     space = {"backend": "tensorrt", "precision": "fp16", "instance_count": 1} | space
-    lab, _, configs = lab_and_configs(folder, "m.onnx", server=server, search_space=space)
-    return lab, configs
+    bench, _, configs = bench_and_configs(folder, "m.onnx", server=server, search_space=space)
+    return bench, configs
 
 
 def first_answer(session, request):
@@ -178,8 +178,8 @@ def test_smaller_batches_fit_in_the_memory_of_the_largest_and_clocks_are_read(
     tmp_path, embedded, cuda_torch
 ):
     torch_convolutions(tmp_path / "m", side=224)
-    lab, baseline, _ = lab_and_configs(tmp_path, "m")
-    with lab.deployed(baseline.but(dynamic_batching=True, instance_count=2)) as session:
+    bench, baseline, _ = bench_and_configs(tmp_path, "m")
+    with bench.deployed(baseline.but(dynamic_batching=True, instance_count=2)) as session:
         session.run_batches(32)
         largest_mb = session.deployment.meter.held_mb()
         warm_up(session)
@@ -195,10 +195,10 @@ def test_pytorch_convolves_in_tf32_unless_the_variant_is_fp32(tmp_path, card, em
         pytest.skip("this machine lacks a GPU with tf32")
     network, images = torch_convolutions(tmp_path / "m")
     space = {"precision": "fp32", "instance_count": 1}
-    lab, baseline, [exact] = lab_and_configs(tmp_path, "m", search_space=space)
+    bench, baseline, [exact] = bench_and_configs(tmp_path, "m", search_space=space)
     right, errors = network.double()(images.double()).detach().numpy(), []
     for config in (baseline, exact):
-        with lab.deployed(config) as session:
+        with bench.deployed(config) as session:
             found = first_answer(session, {"x": images.numpy()})["y"]
         errors.append(np.linalg.norm(found - right) / np.linalg.norm(right))
     assert baseline.label == "pytorch cudnn tf32"
@@ -218,11 +218,11 @@ def test_a_bare_onnx_files_baseline_is_what_the_backend_makes_of_it(tmp_path, na
 
 
 def test_a_plan_without_a_batch_limit_takes_its_engines(tmp_path, native):
-    lab, [config] = engines(tmp_path, native, max_batch_size=16)
-    given = pbtxt.parse(lab.deployer.artifact(config).config_pbtxt)
+    bench, [config] = engines(tmp_path, native, max_batch_size=16)
+    given = pbtxt.parse(bench.deployer.artifact(config).config_pbtxt)
     for field in ("name", "max_batch_size", "dynamic_batching"):
         given.ClearField(field)
-    shutil.copytree(lab.deployer.built[config.variant].folder, tmp_path / "plan")
+    shutil.copytree(bench.deployer.built[config.variant].folder, tmp_path / "plan")
     (tmp_path / "plan" / "config.pbtxt").write_text(pbtxt.text(given))
     baseline = job_for(tmp_path, "plan", server=native).space.baseline
     assert (baseline.max_batch_size, baseline.dynamic_batching) == (16, True)
@@ -238,36 +238,36 @@ def test_fp8_convolutions_graphs_and_a_part_of_the_outputs_are_served(tmp_path, 
         'output { name: "y" data_type: TYPE_FP32 dims: [64, 1, 1] }'
     )
     space = {"backend": "tensorrt", "precision": "fp8", "max_batch_size": 8, "cuda_graphs": True}
-    lab, baseline, [engine] = lab_and_configs(tmp_path, "m", server=native, search_space=space)
+    bench, baseline, [engine] = bench_and_configs(tmp_path, "m", server=native, search_space=space)
     request, answers = {"x": np.load(tmp_path / "requests.npz")["x"][:3]}, []
     for config in (baseline, engine):
-        with lab.deployed(config) as session:
+        with bench.deployed(config) as session:
             answers.append(first_answer(session, request))
     assert list(answers[1]) == ["y"]
     assert np.linalg.norm(answers[1]["y"] - answers[0]["y"]) < 0.1 * np.linalg.norm(answers[0]["y"])
 
 
 def test_an_engines_memory_is_that_of_its_largest_batch(tmp_path, native):
-    lab, configs = engines(tmp_path, native, max_batch_size=[2, 128])
+    bench, configs = engines(tmp_path, native, max_batch_size=[2, 128])
     held_mb = []
     for config in configs:
-        with lab.deployed(config) as session:
+        with bench.deployed(config) as session:
             held_mb.append(session.deployment.meter.held_mb())
     assert held_mb[0] > held_mb[1] / 2
 
 
 def test_an_engines_lone_batches_explain_its_rate_under_load(tmp_path, native):
-    lab, [config] = engines(tmp_path, native, max_batch_size=16)
-    with lab.deployed(config) as session:
+    bench, [config] = engines(tmp_path, native, max_batch_size=16)
+    with bench.deployed(config) as session:
         timing, reached = calibration.loaded(session, calibration.idle(session).timing)
     assert reached.rps <= 2 * 16 / timing.batch_ms[16][0] * 1e3
 
 
 def test_the_cuda_provider_plans_its_convolutions_again_at_each_change_of_size(tmp_path, native):
     onnx_convolutions(tmp_path / "m.onnx")
-    lab, baseline, _ = lab_and_configs(tmp_path, "m.onnx", server=native, search_space={})
+    bench, baseline, _ = bench_and_configs(tmp_path, "m.onnx", server=native, search_space={})
     mean_ms = []
-    with lab.deployed(baseline) as session:
+    with bench.deployed(baseline) as session:
         warm_up(session)
         for sizes in ([3] * 40, [3, 4] * 20):
             session.run_batches(3)

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 from autotune.errors import BadInput
 from autotune.export.native import make_native
-from autotune.kinds.baseline import open_lab
+from autotune.kinds.baseline import open_bench
 from autotune.variants import runner
 from tests.models import classifier, classifier_data, known_model, save_graph
 from tests.servers import QUALITY, job_for, trials_of, tuned
@@ -131,14 +131,14 @@ def test_sequences_of_mixed_length_are_padded_into_batches(tmp_path):
 @pytest.mark.parametrize(("masked", "verdict"), [(True, "pass"), (False, "fail")])
 def test_padding_is_checked_and_not_taken_on_trust(tmp_path, masked, verdict):
     job = job_for(tmp_path, "m.onnx", quality=pooling_model(tmp_path, masked) | {"max_drop": 0.05})
-    lab, options = (
-        open_lab(job, tmp_path / "cache"),
+    bench, options = (
+        open_bench(job, tmp_path / "cache"),
         job.space.by_variant[job.space.baseline.variant],
     )
     assert options.settings == {"pad_batches": (True, False)}
-    lab.quality(job.space.baseline)
-    with lab.deployed(options.config([8, 50_000, 1, None], {})) as session:
-        assert lab.scorer.batched(session).verdict == verdict
+    bench.quality(job.space.baseline)
+    with bench.deployed(options.config([8, 50_000, 1, None], {})) as session:
+        assert bench.scorer.batched(session).verdict == verdict
 
 
 def test_a_model_with_no_mask_is_not_padded(tmp_path):

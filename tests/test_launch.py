@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from autotune.errors import AutotuneError, BadInput
-from autotune.kinds.baseline import build, open_lab
+from autotune.kinds.baseline import build, open_bench
 from autotune.model import pbtxt
 from autotune.model.files import files_under
 from autotune.serving import choice, launched
@@ -20,7 +20,7 @@ from tests.servers import (
     eventually,
     install_triton,
     job_for,
-    lab_for,
+    bench_for,
     nothing_left,
     running_triton,
     study_in,
@@ -75,18 +75,18 @@ def test_a_backend_that_the_server_has_is_used_natively(tmp_path, server, protoc
     classifier(tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
     classifier_data(tmp_path / "eval.npz", rows=50)
     job = job_for(tmp_path, "m.onnx", quality=QUALITY, server=server | {"protocol": protocol})
-    lab, baseline = open_lab(job, tmp_path / "cache"), job.space.baseline
+    bench, baseline = open_bench(job, tmp_path / "cache"), job.space.baseline
     assert {(v.backend, v.runtime) for v in job.space.variants} == {
         ("onnxruntime", "native"),
         ("openvino", "runner"),
     }
-    artifact = lab.deployer.artifact(baseline.but(threads_per_instance=3))
+    artifact = bench.deployer.artifact(baseline.but(threads_per_instance=3))
     assert sorted(artifact.files) == ["1/model.onnx/model.onnx", "1/model.onnx/w.bin"]
     config = pbtxt.parse(artifact.config_pbtxt)
     assert config.backend == "onnxruntime" and artifact.requirements == ()
     assert config.parameters["intra_op_thread_count"].string_value == "3"
-    with nothing_left(), lab.deployed(baseline.unbatched) as session:
-        assert lab.scorer.alone(session).score > 0.95
+    with nothing_left(), bench.deployed(baseline.unbatched) as session:
+        assert bench.scorer.alone(session).score > 0.95
         assert session.deployment.memory_mb() > 10 and session.deployment.cold_start_s > 0
     assert job.server.software["triton"] == "2.51.0"
 
@@ -118,11 +118,11 @@ def test_a_container_is_on_loopback_and_passes_over_a_taken_port(tmp_path, docke
     known_model(tmp_path / "m")
     (tmp_path / "a,b:c").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "a,b:c"))
-    lab, baseline = lab_for(tmp_path, server={"image": IMAGE, "backend_config": "python,a=b"})
+    bench, baseline = bench_for(tmp_path, server={"image": IMAGE, "backend_config": "python,a=b"})
     with launched.socket.create_server(("127.0.0.1", 0)) as taken:
         ports = [launched.free_ports(2), [taken.getsockname()[1], 0]]
         monkeypatch.setattr(launched, "free_ports", lambda count: ports.pop())
-        with lab.deployed(baseline) as session:
+        with bench.deployed(baseline) as session:
             run = docker.runs[-1]
             assert run.publish == [f"127.0.0.1:{session.deployment.address[1]}:8000"]
             assert (run.gpus, run.pull, run.shm_size) == (None, "never", "1g")
@@ -144,9 +144,9 @@ def test_what_docker_refuses_is_told(tmp_path, docker, monkeypatch):
     with pytest.raises(BadInput, match=r"server.image: .*No such image: other:1\n.*docker pull"):
         job_for(tmp_path, server={"image": "other:1"})
     Nvml(monkeypatch, tmp_path / "gpu", [Device(uuid="GPU-ff")])
-    lab, baseline = lab_for(tmp_path, server={"launch": "docker"})
+    bench, baseline = bench_for(tmp_path, server={"launch": "docker"})
     with pytest.raises(AutotuneError, match=r"could not select device driver(.|\n)*Toolkit"):
-        lab.quality(baseline)
+        bench.quality(baseline)
     assert docker.runs[-1].gpus == "device=GPU-ff"
 
 
@@ -180,8 +180,8 @@ def test_a_server_reads_the_tensors_that_a_config_leaves_out(tmp_path):
             "        config.add_output(dict(name='OUTPUT', data_type='TYPE_FP32', dims=[4]))\n"
             "        config.set_max_batch_size(6)\n        return config\n"
         )
-    lab, baseline = lab_for(tmp_path, quality=QUALITY)
-    assert (baseline.max_batch_size, lab.quality(baseline).score) == (6, 1)
+    bench, baseline = bench_for(tmp_path, quality=QUALITY)
+    assert (baseline.max_batch_size, bench.quality(baseline).score) == (6, 1)
 
 
 ADDS_BATCHING = """
@@ -205,9 +205,9 @@ def test_a_full_config_gets_what_its_backend_adds_in_each_launch_mode(tmp_path, 
             explicit = running_triton(tmp_path / "none", "--model-control-mode=explicit")
             server = {"url": stack.enter_context(explicit).url, "backends": "python"}
             server["allow_shared"] = True
-        lab, baseline = lab_for(tmp_path, quality=QUALITY, server=server)
+        bench, baseline = bench_for(tmp_path, quality=QUALITY, server=server)
         assert (baseline.max_batch_size, baseline.dynamic_batching) == (6, True)
-        assert lab.quality(baseline).score == 1
+        assert bench.quality(baseline).score == 1
 
 
 def test_an_engine_that_outgrows_the_gpu_is_built_for_smaller_batches(
@@ -229,9 +229,9 @@ def test_an_engine_that_outgrows_the_gpu_is_built_for_smaller_batches(
 
 def test_a_rate_limiter_is_obeyed(tmp_path):
     known_model(tmp_path / "m", max_batch_size=0, base_ms=100)
-    lab, baseline = lab_for(tmp_path)
+    bench, baseline = bench_for(tmp_path)
     limiter = {"instance_group.rate_limiter": '{ resources { name: "r" count: 1 } }'}
-    with lab.deployed(baseline.but(instance_count=4, fields=limiter)) as session:
+    with bench.deployed(baseline.but(instance_count=4, fields=limiter)) as session:
         assert session.closed([4] * 4).ended.max() >= 0.4
 
 

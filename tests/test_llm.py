@@ -14,7 +14,7 @@ import yaml
 
 from autotune.errors import BadInput
 from autotune.export.launcher import launchers
-from autotune.kinds.baseline import open_lab
+from autotune.kinds.baseline import open_bench
 from autotune.kinds.prepare import prepare
 from autotune.serving.server import ConfigFailed
 from autotune.serving.triton import Endpoint
@@ -167,14 +167,14 @@ def test_each_preset_starts_with_its_flags(tmp_path, monkeypatch, preset, expect
     job = prepare(
         read_study(write(tmp_path, search_space=preset), [f"search_space.{k}" for k in knobs])
     )
-    lab, [config] = open_lab(job, tmp_path / "cache"), job.space.configs()
-    texts = lab.deployer.artifact(config).texts
+    bench, [config] = open_bench(job, tmp_path / "cache"), job.space.configs()
+    texts = bench.deployer.artifact(config).texts
     launch = Launch.model_validate_json(texts["launch.json"])
     assert expected in " ".join([*launch.commands[-1], *launch.environment.values()])
     assert preset != "trtllm" or yaml.safe_load(texts["options.yaml"]) == {
         "kv_cache_config": {"enable_block_reuse": False}
     }
-    with nothing_left(), lab.deployed(config) as session:
+    with nothing_left(), bench.deployed(config) as session:
         assert session.probe(20, 5, 0, "measure")[0].tokens.output == 4
     files = launchers(launch.but(replicas=2, gpus=2))
     subprocess.run(["bash", "-n"], input=files["serve.sh"], text=True, check=True)
@@ -195,7 +195,7 @@ def test_a_folder_and_a_program_beside_the_study_are_found_from_anywhere(tmp_pat
         for servers in ({"a": own}, {"a": own, "b": own})
     )
     assert one.hash == two.hash
-    texts = open_lab(one, tmp_path / "cache").deployer.artifact(one.space.baseline).texts
+    texts = open_bench(one, tmp_path / "cache").deployer.artifact(one.space.baseline).texts
     files = launchers(Launch.model_validate_json(texts["launch.json"]))
     [service] = yaml.safe_load(files["compose.yaml"])["services"].values()
     assert service["entrypoint"] == [str(program), service["volumes"][-1]["target"]]

@@ -14,7 +14,7 @@ from autotune.search.joint import JointSpace
 from autotune.workflows.check import check
 from tests.models import classifier, classifier_data, known_model
 from tests.python_models import TENSORS, caller, ensemble
-from tests.servers import QUALITY, job_for, lab_for, running_triton, study_in, trials_of, tuned
+from tests.servers import QUALITY, job_for, bench_for, running_triton, study_in, trials_of, tuned
 
 slow = pytest.mark.slow
 BRIEF = {"target": {"p90_ms": 400}, "budget": {"minutes": 0.05, "trials": 2}}
@@ -145,13 +145,13 @@ def test_models_that_share_a_device_each_meet_their_own_target(tmp_path, cli):
 def test_a_neighbour_fails_a_config_by_its_target_or_its_answers(tmp_path):
     others = sharing(tmp_path, wrong_at=2)
     others["slow"]["target"] = {"p50_ms": 20}
-    lab, baseline = lab_for(tmp_path, shared_with=others)
-    lab.quality(baseline)
-    with lab.deployed(baseline) as session:
+    bench, baseline = bench_for(tmp_path, shared_with=others)
+    bench.quality(baseline)
+    with bench.deployed(baseline) as session:
         probe = session.probe(20, 20, 0, "measure")[0]
     assert not probe.met_target and probe.others_latency_ms["slow"].p50 >= 40
     batched = {"slow": baseline.members["slow"].but(dynamic_batching=True)}
-    trial = lab.measure(Trial(trial=1, config=baseline.but(members=batched)), check_batching=True)
+    trial = bench.measure(Trial(trial=1, config=baseline.but(members=batched)), check_batching=True)
     assert trial.failure == "batching" and trial.reason.startswith("slow: ")
 
 

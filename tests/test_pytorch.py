@@ -8,7 +8,7 @@ import pytest
 
 from autotune.errors import BadInput
 from autotune.export.native import make_native
-from autotune.kinds.baseline import build, open_lab
+from autotune.kinds.baseline import build, open_bench
 from autotune.model import pbtxt
 from autotune.model.backends import served_as
 from autotune.model.knobs import render
@@ -38,14 +38,14 @@ def test_each_precision_is_served_and_scored(tmp_path, file):
     torch_classifier(tmp_path / "m", file)
     classifier_data(tmp_path / "eval.npz", rows=60)
     job = job_for(tmp_path, quality=QUALITY)
-    lab, baseline = open_lab(job, tmp_path / "cache"), job.space.baseline
+    bench, baseline = open_bench(job, tmp_path / "cache"), job.space.baseline
     assert (baseline.label, baseline.runtime) == ("pytorch fp32", "runner")
-    assert lab.quality(baseline).score > 0.95
-    assert lab.deployer.artifact(baseline).requirements[1].startswith("torch==")
+    assert bench.quality(baseline).score > 0.95
+    assert bench.deployer.artifact(baseline).requirements[1].startswith("torch==")
     half = baseline.but(precision="bf16" if file == "model.pt" else "fp16", dynamic_batching=True)
-    lab.deployer.built[half.variant] = build(job, half.variant, tmp_path / "cache", 600)
-    with lab.deployed(half) as session:
-        assert lab.scorer.batched(session).score > 0.95
+    bench.deployer.built[half.variant] = build(job, half.variant, tmp_path / "cache", 600)
+    with bench.deployed(half) as session:
+        assert bench.scorer.batched(session).score > 0.95
         scores = session.load.wire.decode(session.answers(session.load.mix.payloads[:1], [1])[0])[
             "scores"
         ]
@@ -88,15 +88,15 @@ def test_a_model_saved_in_bf16_is_known_as_that_and_never_cast(tmp_path, torch, 
     job = job_for(tmp_path, search_space={"precision": ["fp16", "bf16"]})
     assert [v.label for v in job.space.variants] == ["pytorch bf16"]
     assert "already bf16" in job.left_out[0].reason
-    lab = open_lab(job, tmp_path / "cache")
-    with lab.deployed(job.space.baseline) as session:
+    bench = open_bench(job, tmp_path / "cache")
+    with bench.deployed(job.space.baseline) as session:
         assert session.probe(100, 5, 0, "measure")[0].errors == 0
 
 
 def test_a_native_export_is_refused_where_the_runner_casts(tmp_path):
     torch_classifier(tmp_path / "m", "model.pt")
     job = job_for(tmp_path)
-    deployer = open_lab(job, tmp_path / "cache").deployer
+    deployer = open_bench(job, tmp_path / "cache").deployer
 
     def exported(config):
         built = deployer.built[config.variant] = build(job, config.variant, tmp_path / "cache", 600)
@@ -145,10 +145,10 @@ def test_dictionaries_are_served_and_one_in_the_result_is_not_exported_natively(
     path = torch_classifier(tmp_path / "m", "model.pt") / "1" / "model.pt"
     torch.jit.script(Keyed()).save(str(path))
     job = job_for(tmp_path)
-    lab, baseline = open_lab(job, tmp_path / "cache"), job.space.baseline
-    assert lab.quality(baseline).verdict == "unchecked"
-    folder = shutil.copytree(lab.deployer.built[baseline.variant].folder, tmp_path / "exported")
-    (folder / "config.pbtxt").write_text(lab.deployer.artifact(baseline).config_pbtxt)
+    bench, baseline = open_bench(job, tmp_path / "cache"), job.space.baseline
+    assert bench.quality(baseline).verdict == "unchecked"
+    folder = shutil.copytree(bench.deployer.built[baseline.variant].folder, tmp_path / "exported")
+    (folder / "config.pbtxt").write_text(bench.deployer.artifact(baseline).config_pbtxt)
     with pytest.raises(BadInput, match=r"it returns Dict\[str, Tensor\]"):
         make_native(folder, baseline)
 

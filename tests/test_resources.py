@@ -16,7 +16,7 @@ from autotune.records.trial import Trial
 from autotune.tuning.caveats import caveats
 from tests import records
 from tests.models import classifier, gpu_model, known_model
-from tests.servers import job_for, lab_for, tuned
+from tests.servers import job_for, bench_for, tuned
 from tests.stand_ins.nvml import Device, Nvml
 
 FIRST, SECOND = "GPU-aaaa-1", "GPU-bbbb-2"
@@ -171,8 +171,8 @@ def test_recovery_is_at_the_first_window_that_meets_the_target():
 @pytest.mark.slow
 def test_a_backlog_takes_time_to_clear(tmp_path):
     known_model(tmp_path / "m", max_batch_size=0, base_ms=50)
-    lab, baseline = lab_for(tmp_path, target={"p90_ms": 200}, workload={"arrivals": "constant"})
-    with lab.deployed(baseline) as session:
+    bench, baseline = bench_for(tmp_path, target={"p90_ms": 200}, workload={"arrivals": "constant"})
+    with bench.deployed(baseline) as session:
         burst = recovery(session, 15, 0, most_s=8)
     # 1.3 s at 30 a second leaves 13 waiting, and at most 5 a second are spare.
     assert (burst.rps, burst.seconds, burst.failure) == (30, 1.3, None)
@@ -218,8 +218,8 @@ def test_a_run_on_a_gpu(tmp_path, nvml, cli, monkeypatch):
 def test_a_disturbed_probe_is_repeated_once_and_then_flagged(tmp_path, nvml, host_ids):
     [device] = nvml(Device(host_ids=host_ids)).devices
     gpu_model(tmp_path, gpu_mb=700)
-    lab, baseline = lab_for(tmp_path)
-    with lab.deployed(baseline) as session:
+    bench, baseline = bench_for(tmp_path)
+    with bench.deployed(baseline) as session:
 
         def probe():
             found, _ = session.probe(200, 20, 0, "search")
@@ -252,10 +252,10 @@ def test_what_falls_back_to_the_cpu_is_no_gpu_result(tmp_path, nvml):
     job = job_for(tmp_path)
     assert job.space.baseline.device == "cpu"
     assert any("puts nothing on the GPU" in note for note in job.notes)
-    lab, baseline = lab_for(tmp_path, server={"gpus": 0}, search_space={"device": "cpu"})
+    bench, baseline = bench_for(tmp_path, server={"gpus": 0}, search_space={"device": "cpu"})
     on_gpu = baseline.but(device="gpu")
-    lab.deployer.built[on_gpu.variant] = lab.deployer.built[baseline.variant]
-    trial = lab.measure(Trial(trial=1, config=on_gpu), False)
+    bench.deployer.built[on_gpu.variant] = bench.deployer.built[baseline.variant]
+    trial = bench.measure(Trial(trial=1, config=on_gpu), False)
     assert (trial.failure, trial.reason) == (
         "load",
         "it was to run on the GPU, and put nothing there",

@@ -20,7 +20,7 @@ from autotune.records.trial import Trial
 from autotune.serving import launched
 from autotune.serving.server import ConfigFailed, RequestRefused
 from tests.models import known_model, save_graph, write_study
-from tests.servers import QUALITY, eventually, lab_for, nothing_left, orphaned_memory
+from tests.servers import QUALITY, eventually, bench_for, nothing_left, orphaned_memory
 
 pytestmark = pytest.mark.slow
 
@@ -32,8 +32,8 @@ def wire(request):
 
 def test_it_listens_on_loopback_and_forms_real_batches(tmp_path, wire):
     known_model(tmp_path / "m", base_ms=20)
-    lab, baseline = lab_for(tmp_path, server={"protocol": wire.name})
-    with nothing_left(), lab.deployed(baseline.but(dynamic_batching=True)) as session:
+    bench, baseline = bench_for(tmp_path, server={"protocol": wire.name})
+    with nothing_left(), bench.deployed(baseline.but(dynamic_batching=True)) as session:
         sockets = [c for p in psutil.Process().children(True) for c in p.net_connections()]
         assert {c.laddr.ip.removeprefix("::ffff:") for c in sockets if c.status == "LISTEN"} == {
             "127.0.0.1"
@@ -49,10 +49,10 @@ def test_it_listens_on_loopback_and_forms_real_batches(tmp_path, wire):
 
 def test_memory_is_of_one_config_alone(tmp_path):
     known_model(tmp_path / "m")
-    lab, baseline = lab_for(tmp_path)
+    bench, baseline = bench_for(tmp_path)
 
     def memory(instances):
-        with lab.deployed(baseline.but(instance_count=instances)) as session:
+        with bench.deployed(baseline.but(instance_count=instances)) as session:
             return session.deployment.memory_mb()
 
     before, large, after = memory(1), memory(4), memory(1)
@@ -62,13 +62,13 @@ def test_memory_is_of_one_config_alone(tmp_path):
 
 def test_what_is_loaded_already_is_not_loaded_again(tmp_path):
     known_model(tmp_path / "m")
-    lab, baseline = lab_for(tmp_path)
+    bench, baseline = bench_for(tmp_path)
 
     def processes(config):
-        with lab.deployed(config):
+        with bench.deployed(config):
             return {process.pid for process in psutil.Process().children(recursive=True)}
 
-    with nothing_left(), lab.deployer.keeping():
+    with nothing_left(), bench.deployer.keeping():
         first = processes(baseline)
         assert processes(baseline) == first
         grown = processes(baseline.but(instance_count=3))
@@ -78,11 +78,11 @@ def test_what_is_loaded_already_is_not_loaded_again(tmp_path):
 
 def test_a_variant_that_is_plainly_bad_is_failed_on_its_first_rows(tmp_path):
     known_model(tmp_path / "m", negated_at_instances=2)
-    lab, baseline = lab_for(tmp_path, quality=QUALITY)
-    lab.quality(baseline)
+    bench, baseline = bench_for(tmp_path, quality=QUALITY)
+    bench.quality(baseline)
     for instances, verdict, rows in ((2, "fail", 128), (1, "pass", 400)):
-        with lab.deployed(baseline.but(instance_count=instances)) as session:
-            quality = lab.scorer.alone(session)
+        with bench.deployed(baseline.but(instance_count=instances)) as session:
+            quality = bench.scorer.alone(session)
         assert (quality.verdict, quality.rows) == (verdict, rows)
 
 
@@ -90,15 +90,15 @@ def test_a_variant_that_is_plainly_bad_is_failed_on_its_first_rows(tmp_path):
 def test_calibration_tells_whether_instances_contend(tmp_path, shares_device):
     device = {"device": tmp_path / "device.lock"} if shares_device else {}
     known_model(tmp_path / "m", max_batch_size=2, base_ms=250, **device)
-    lab, baseline = lab_for(tmp_path, target={"p99_ms": 5000})
-    with lab.deployed(baseline.but(instance_count=3, dynamic_batching=True)) as session:
+    bench, baseline = bench_for(tmp_path, target={"p99_ms": 5000})
+    with bench.deployed(baseline.but(instance_count=3, dynamic_batching=True)) as session:
         timing, _ = calibration.loaded(session, calibration.idle(session).timing)
     assert timing.contention == pytest.approx(shares_device, abs=0.25)
 
 
 def test_a_generator_that_cannot_keep_up_gets_more_processes(tmp_path):
     known_model(tmp_path / "m")
-    lab, baseline = lab_for(tmp_path, target={"p99_ms": 20})
+    bench, baseline = bench_for(tmp_path, target={"p99_ms": 20})
 
     class Laborious(HttpTransport):
         def send(self, index, payload):
@@ -107,8 +107,8 @@ def test_a_generator_that_cannot_keep_up_gets_more_processes(tmp_path):
                 pass
             super().send(index, payload)
 
-    load = replace(lab.deployer.load, wire=replace(HTTP, connect=Laborious))
-    with nothing_left(), lab.deployed(baseline) as session, pytest.MonkeyPatch.context() as patch:
+    load = replace(bench.deployer.load, wire=replace(HTTP, connect=Laborious))
+    with nothing_left(), bench.deployed(baseline) as session, pytest.MonkeyPatch.context() as patch:
         patch.setattr("autotune.load.processes.BUSY", 0.01)
         growing = Session(session.deployment, baseline, replace(load, senders=Senders(1, 4)))
         probe, times = growing.probe(5000, 200, 0, "search")
@@ -124,11 +124,11 @@ def test_the_ports_of_one_start_differ():
 
 def test_a_port_that_is_taken_is_passed_over(tmp_path, monkeypatch):
     known_model(tmp_path / "m")
-    lab, baseline = lab_for(tmp_path)
+    bench, baseline = bench_for(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ports = [launched.free_ports(2), [taken.getsockname()[1], 0]]
         monkeypatch.setattr(launched, "free_ports", lambda count: ports.pop())
-        with lab.deployed(baseline) as session:
+        with bench.deployed(baseline) as session:
             assert session.deployment.address != taken.getsockname()
 
 
@@ -148,45 +148,45 @@ def test_a_port_that_is_taken_is_passed_over(tmp_path, monkeypatch):
 def test_a_config_that_fails_is_infeasible_in_the_servers_words(tmp_path, fault, failure, words):
     known_model(tmp_path / "m", base_ms=3, **fault)
     patience = {"server": {"load_timeout_s": 8}} if failure == "hang" else {}
-    lab, baseline = lab_for(tmp_path, quality=QUALITY, workload={"timeout_ms": 6000}, **patience)
-    assert lab.quality(baseline).score == 1
+    bench, baseline = bench_for(tmp_path, quality=QUALITY, workload={"timeout_ms": 6000}, **patience)
+    assert bench.quality(baseline).score == 1
     config = baseline.but(dynamic_batching=True, instance_count=2)
     with nothing_left():
-        trial = lab.measure(Trial(trial=1, config=config), check_batching=True)
+        trial = bench.measure(Trial(trial=1, config=config), check_batching=True)
     assert (trial.status, trial.failure, trial.throughput_rps) == ("infeasible", failure, None)
     assert words in trial.reason
 
 
 def test_wrong_batches_are_caught_without_evaluation_data(tmp_path):
     known_model(tmp_path / "m", base_ms=3, wrong_at=2)
-    lab, baseline = lab_for(tmp_path)
-    trial = lab.measure(Trial(trial=1, config=baseline.but(dynamic_batching=True)), True)
+    bench, baseline = bench_for(tmp_path)
+    trial = bench.measure(Trial(trial=1, config=baseline.but(dynamic_batching=True)), True)
     assert (trial.failure, trial.quality.verdict) == ("batching", "unchecked")
 
 
 def test_ready_means_that_an_inference_succeeded(tmp_path, wire):
     known_model(tmp_path / "m", raise_at=1)
-    lab, baseline = lab_for(tmp_path, server={"protocol": wire.name})
-    with nothing_left(), pytest.raises(RequestRefused, match="layer 3"), lab.deployed(baseline):
+    bench, baseline = bench_for(tmp_path, server={"protocol": wire.name})
+    with nothing_left(), pytest.raises(RequestRefused, match="layer 3"), bench.deployed(baseline):
         pytest.fail("it was taken for ready")
 
 
 def test_requests_that_a_full_queue_sheds_are_misses_and_still_get_scored(tmp_path, wire):
     policy = "dynamic_batching { default_queue_policy { max_queue_size: 2 } }"
     known_model(tmp_path / "m", base_ms=4, extra=policy)
-    lab, baseline = lab_for(tmp_path, quality=QUALITY, server={"protocol": wire.name})
-    lab.quality(baseline)
-    with lab.deployed(baseline) as session:
+    bench, baseline = bench_for(tmp_path, quality=QUALITY, server={"protocol": wire.name})
+    bench.quality(baseline)
+    with bench.deployed(baseline) as session:
         probe, _ = session.probe(5000, 200, 0, "search")
-        assert lab.scorer.batched(session).score == 1
+        assert bench.scorer.batched(session).score == 1
     assert probe.errors and not probe.met_target
     assert "queue size" in probe.first_error
 
 
 def test_a_server_killed_under_load(tmp_path, wire):
     known_model(tmp_path / "m")
-    lab, baseline = lab_for(tmp_path, server={"protocol": wire.name})
-    with nothing_left(), lab.deployed(baseline) as session:
+    bench, baseline = bench_for(tmp_path, server={"protocol": wire.name})
+    with nothing_left(), bench.deployed(baseline) as session:
         psutil.Process().children()[0].children()[0].kill()
         with pytest.raises(ConfigFailed, match="killed, as happens when memory runs out"):
             session.probe(100, 50, 0, "search")
@@ -214,11 +214,11 @@ def test_the_runner_returns_each_request_its_own_tensors(tmp_path, wire):
         for rows in (1, 2, 1, 3, 1, 1, 2, 1)
     ]
     np.savez(tmp_path / "r.npz", **requests[0])
-    lab, baseline = lab_for(
+    bench, baseline = bench_for(
         tmp_path, "m.onnx", workload={"inputs": "r.npz"}, server={"protocol": wire.name}
     )
     config = baseline.but(max_batch_size=6, dynamic_batching=True, queue_delay_us=500_000)
-    with lab.deployed(config) as session:
+    with bench.deployed(config) as session:
         answers = session.answers([wire.encode("m", request) for request in requests], [8] * 8)
         assert max(session.batches()) > 3
     for request, answer in zip(requests, map(wire.decode, answers), strict=True):

@@ -14,7 +14,7 @@ from autotune.ops.home import Home
 from autotune.workflows.check import check
 from tests.models import known_model
 from tests.python_models import accumulator, streamer
-from tests.servers import QUALITY, job_for, lab_for, study_in, trials_of, tuned
+from tests.servers import QUALITY, job_for, bench_for, study_in, trials_of, tuned
 
 slow = pytest.mark.slow
 BUDGET = {"minutes": 0.05, "trials": 2}
@@ -61,10 +61,10 @@ def test_sequences_that_a_probe_cuts_off_give_up_their_slots(tmp_path):
     accumulator(tmp_path / "m", strategy)
     write_steps(tmp_path)
     workload = {"sequence_by": "call", "step_gap_ms": 300}
-    lab, baseline = lab_for(tmp_path, quality=SUMS, workload=workload, server={"protocol": "grpc"})
-    with lab.deployed(baseline) as session:
+    bench, baseline = bench_for(tmp_path, quality=SUMS, workload=workload, server={"protocol": "grpc"})
+    with bench.deployed(baseline) as session:
         assert session.probe(20, 400, 0, "search", Sequential(0.001, 2, []))[0].cut_short
-        assert lab.scorer.alone(session).score == 0
+        assert bench.scorer.alone(session).score == 0
 
 
 def test_the_steps_of_a_sequence_keep_their_order_and_their_gap():

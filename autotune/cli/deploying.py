@@ -72,11 +72,11 @@ def export(
     from autotune.cli.output import print_json, print_line, print_warnings
     from autotune.ops.home import find_home
     from autotune.report import documents
-    from autotune.workflows.export import Choice, ExportOptions, export
+    from autotune.workflows.export import TrialChoice, ExportOptions, export
 
     server = _endpoint(reload, headers)
     options = ExportOptions(native, alias, dry_run, verify, server, overrides or (), wait * 60)
-    done = export(name, repository, find_home(store), Choice(run, trial, pick, rate), options)
+    done = export(name, repository, find_home(store), TrialChoice(run, trial, pick, rate), options)
     print_warnings(done.warnings)
     if as_json:
         print_json(
@@ -148,6 +148,7 @@ def nightly(
     ray: RayAddress = None,
     store: StoreUrl = None,
     as_json: AsJson = False,
+    verbose: Verbose = False,
 ) -> None:
     """Run studies, compare each with its last run, and export what clearly wins."""
     from autotune.cli.output import print_json, print_page, print_warnings
@@ -175,7 +176,8 @@ def nightly(
         notices.write([*done, night])
         print_warnings([f"{night.study}: {night.reason}", *notices.finish([*done, night])])
 
-    plan = Plan(home, console_progress, overrides or (), repository, options, ray, stopped)
+    watching = partial(console_progress, verbose)
+    plan = Plan(home, watching, overrides or (), repository, options, ray, stopped)
     for night in nightly(studies, plan):
         done.append(night)
         print_warnings(f"{night.study}: {warning}" for warning in night.warnings)

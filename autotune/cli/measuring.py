@@ -29,6 +29,7 @@ def demo(
     overrides: Overrides = None,
     store: StoreUrl = None,
     as_json: AsJson = False,
+    verbose: Verbose = False,
 ) -> None:
     """Write the quickstart study and run it. Needs no network and no GPU."""
     from autotune.cli.output import print_line
@@ -36,7 +37,7 @@ def demo(
 
     study = write_quickstart(folder)
     print_line(f"The quickstart study is {study}", stderr=True)
-    run(study, overrides, fresh=False, store=store, as_json=as_json)
+    run(study, overrides, fresh=False, store=store, as_json=as_json, verbose=verbose)
 
 
 @app.command()
@@ -115,6 +116,7 @@ def run(
     ray: RayAddress = None,
     store: StoreUrl = None,
     as_json: AsJson = False,
+    verbose: Verbose = False,
 ) -> None:
     """Tune. Carries on an unfinished run of the unchanged study."""
     from autotune.study.reader import read_study
@@ -128,7 +130,7 @@ def run(
 
     home, options = find_home(store), RunOptions(fresh, wait * 60)
     try:
-        with console_progress() as progress:
+        with console_progress(verbose) as progress:
             if ray is None:
                 finished = tune(file, home, progress, options)
             else:
@@ -136,7 +138,7 @@ def run(
 
                 finished, *others = tune_on_ray(ray, file, home, progress, options)
                 for other in others:
-                    progress.note(f"other hardware has a run of its own: see --run {other.run}")
+                    log.info("other hardware has a run of its own: see --run %d", other.run)
     except (KeyboardInterrupt, SystemExit):
         print_line("Stopped. Finished trials are kept: run it again to carry on.", stderr=True)
         raise

@@ -46,6 +46,7 @@ WaitMinutes = Annotated[
 RayAddress = Annotated[
     str | None, typer.Option("--ray", metavar="ADDRESS", help="Use each GPU of this Ray cluster.")
 ]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show each decision, with its figures.")]
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 AsMarkdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown.")]
 

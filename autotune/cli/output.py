@@ -37,3 +37,5 @@ def print_warnings(warnings: Iterable[str]) -> None:
 def print_error(error: AutotuneError) -> None:
     print_line(f"error: {error.place}: {error.cause}", stderr=True, style="red")
     print_line(f"fix: {error.fix}", stderr=True)
+    if error.log:
+        print_line(f"log: {error.log}", stderr=True)

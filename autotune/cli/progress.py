@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.live import Live
+from rich.logging import RichHandler
 
 from autotune.cli.output import console
 from autotune.ops.progress import Status
@@ -23,9 +24,9 @@ def _rate(trial: Trial) -> str:
 
 
 def _name(trial: Trial) -> str:
-    if trial.trial < 0:
+    if trial.trial == DEPLOYED:
         return f"the deployed model ({trial.config})"
-    return f"trial {trial.trial}{'' if trial.trial else ', the baseline'} ({trial.config})"
+    return f"trial {trial.trial}{', the baseline' if trial.is_baseline else ''} ({trial.config})"
 
 
 def _outcome(trial: Trial) -> str:
@@ -36,27 +37,30 @@ def _outcome(trial: Trial) -> str:
     return f"{_name(trial)}: {_rate(trial)}{delta}"
 
 
-class ConsoleProgress:
-    def __init__(self, live: Live | None) -> None:
-        self._live = live
-        self._console = live.console if live else console(stderr=True)
-        self._last: object = None
+class ConsoleProgress(Progress, logging.Handler):
+    """Shows the trial in hand, and as a handler of `activity`, what is being done to it."""
 
-    def show(self, status: Status) -> None:
-        trial, best = status.trial, status.best
+    def __init__(self, live: Live | None) -> None:
+        super().__init__()
+        self._live, self._status, self._at = live, Status(None, None, None), time.monotonic()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        trial, best, left_s = self._status.trial, self._status.best, self._status.seconds_left
         if self._live:
-            rows = {
-                "now": f"{_name(trial)}: {status.activity}" if trial else status.activity,
-                "best": f"{_name(best)}: {_rate(best)}" if best else "none yet",
-                "time left": f"at most {_clock(status.seconds_left or 0)}",
-            }
+            doing = record.getMessage()
+            rows = {"now": f"{_name(trial)}: {doing}" if trial else doing}
+            rows["best"] = f"{_name(best)}: {_rate(best)}" if best else "none yet"
+            if left_s is not None:
+                rows["time left"] = f"at most {_clock(max(0, left_s + self._at - time.monotonic()))}"
             self._live.update(facts(rows), refresh=True)
         elif trial is None:
-            self.note(status.activity)
-        elif trial is not self._last:
-            doing = {"measured": "confirming", "confirmed": "probing again"}[trial.status]
-            self.note(f"{_name(trial)}: {doing if trial.probes else 'measuring'}")
-        self._last = trial
+            log.info("%s", record.getMessage())
+
+    def began(self, status: Status) -> None:
+        self._status, self._at = status, time.monotonic()
+        if status.trial and not self._live:
+            doing = "probing again" if status.trial.status == "confirmed" else "confirming"
+            log.info("%s: %s", _name(status.trial), doing if status.trial.probes else "measuring")
 
     def ended(self, status: Status) -> None:
         assert status.trial is not None
@@ -66,18 +70,30 @@ class ConsoleProgress:
         elif not self._live:
             best = f"trial {status.best.trial}" if status.best else "none"
             words += f"; best so far: {best}; at most {_clock(status.seconds_left)} left"
-        self.note(words)
+        log.info("%s", words)
 
-    def note(self, words: str) -> None:
-        stamp = "" if self._live else time.strftime("%H:%M:%S ")
-        self._console.print(plain(stamp + words), soft_wrap=True)
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 @contextmanager
-def console_progress() -> Iterator[ConsoleProgress]:
-    errors = console(stderr=True)
-    if not errors.is_interactive:
-        yield ConsoleProgress(None)
-        return
-    with Live(console=errors, auto_refresh=False, transient=True, redirect_stdout=False) as live:
-        yield ConsoleProgress(live)
+def console_progress(verbose: bool = False) -> Iterator[Progress]:
+    """Show progress and notes on stderr meanwhile; with `verbose`, each decision too."""
+    errors, live, handler = console(stderr=True), None, logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Printable("%(asctime)s %(message)s", "%H:%M:%S"))
+    with ExitStack() as stack:
+        shown: logging.Handler = handler
+        if errors.is_interactive:
+            live = Live(console=errors, auto_refresh=False, transient=True, redirect_stdout=False)
+            stack.enter_context(live)
+            shown = RichHandler(console=errors, show_level=False, show_path=False, log_time_format="%X")
+            shown.setFormatter(_Printable())
+        shown.setLevel(logging.DEBUG if verbose else logging.INFO)
+        shown.addFilter(lambda record: record.name == log.name)
+        progress = ConsoleProgress(live)
+        for logger, each in ((log, shown), (activity, progress)):
+            logger.addHandler(each)
+            stack.callback(logger.removeHandler, each)
+        yield progress

@@ -1,1 +1,36 @@
-"""All that differs between a tensor model, a pipeline and an LLM."""
+"""All that differs between a tensor model, a pipeline and an LLM. Only this file chooses a kind."""
+
+from autotune.kinds.llm import Llm
+
+KINDS: list[type[ModelKind]] = [Llm, Pipeline, TensorModel]  # the first to claim a model has it
+
+
+def open_study(file: StudyFile) -> tuple[type[ModelKind], Model]:
+    """Open a study's model, and tell which kind it is."""
+    as_tritons = cache(partial(open_model, file.study.model, file.path.parent, file.place("model")))
+    return next((kind, model) for kind in KINDS if (model := kind.claim(file, as_tritons)))
+
+
+def prepare(file: StudyFile) -> ModelKind:
+    """Check a study against its model, its data and its server, before any load is sent."""
+    study, pattern = file.study, _pattern(file)
+    if study.timeout_ms < study.goal.longest_ms:
+        cause = "it is below the target, so a request in good time would be an error"
+        raise BadInput(file.place("workload.timeout_ms"), cause, "raise it, or leave it out")
+    if "cost" in study.objectives and not study.server.price_per_hour:
+        raise BadInput(file.place("objectives"), "cost needs a price", "set server.price_per_hour")
+    kind, model = open_study(file)
+    return kind.prepare(file, model, pattern)
+
+
+def kind_of(config: Config) -> type[ModelKind]:
+    """Tell the kind of model that a stored config is for."""
+    return next(kind for kind in KINDS if kind.owns(config))
+
+
+def _pattern(file: StudyFile) -> Pattern:
+    arrivals = file.study.workload.arrivals
+    if arrivals.trace is None:
+        return Pattern(arrivals.burstiness)
+    place = file.place("workload.arrivals.trace")
+    return Pattern(trace=read_gaps(arrivals.trace, arrivals.column, place))

@@ -3,24 +3,16 @@
 import platform
 
 from autotune import __version__
-from autotune.errors import distribution
-from autotune.kinds.prepared import Prepared
 from autotune.model import pbtxt
-from autotune.model.files import sha256
-from autotune.records.base import digest
-from autotune.records.policy import MEASURE
-from autotune.records.run import Conditions
-from autotune.study.lengths import Lengths
-from autotune.variants.catalogue import BACKENDS
 
 
-def conditions(job: Prepared, duration: str, headroom: float | None = None) -> Conditions:
+def conditions(job: ModelKind, duration: str, headroom: float | None = None) -> Conditions:
     study, model, judge = job.study, job.model, job.judge
     workload, evaluation = job.data.workload, job.data.evaluation
     server, spaces = job.server, (job.space, *job.space.members.values())
     variants = [variant for space in spaces for variant in (space.baseline, *space.variants)]
-    variants = [variant for variant in variants if variant.backend != "ensemble"]
-    used = {str(BACKENDS[v.backend].package) for v in variants if v.runtime == "runner"}
+    variants = [variant for variant in variants if variant.executes]
+    used = {str(backend_named(v.backend).package) for v in variants if v.runtime == "runner"}
     packages = ["numpy", *sorted(used)] if server.site.own_python else []
     settings = study.server.backend_config
     devices, gpu = sorted({variant.device for variant in variants}), server.site.gpu
@@ -38,10 +30,7 @@ def conditions(job: Prepared, duration: str, headroom: float | None = None) -> C
                 variant.name: digest([own.hash, pbtxt.text(own.config)])
                 for variant, own in job.own_variants.items()
             },
-            "has_bls": any(
-                each.calls and each.backend == "python"
-                for each in (model, *(member.model for member in job.members.values()))
-            ),
+            "has_bls": any(map(is_bls, (model, *(each.model for each in job.members.values())))),
             "members": {
                 name: digest([member.model.hash, pbtxt.text(member.model.config)])
                 for name, member in job.members.items()
@@ -66,7 +55,7 @@ def conditions(job: Prepared, duration: str, headroom: float | None = None) -> C
             "trace_hash": arrivals.trace and sha256(arrivals.trace),
             "target": study.target.model_dump(exclude_none=True, exclude={"headroom"}),
             "timeout_ms": study.timeout_ms,
-            "tokens": _tokens(job) if job.llm else None,
+            "tokens": job.token_conditions(),
             "repeats": study.workload.repeats,
             "sequences": {
                 "mean_steps": round(len(workload) / len(workload.starts()), 1),
@@ -108,20 +97,10 @@ def conditions(job: Prepared, duration: str, headroom: float | None = None) -> C
     )
 
 
-def _tokens(job: Prepared) -> dict[str, object]:
-    assert job.llm
-    prompt, output = (
-        str(each) if isinstance(each, Lengths) else f"on average {each.mean():.0f}"
-        for each in (job.llm.prompt_tokens, job.llm.output_tokens)
-    )
-    return {
-        "prompt": prompt if job.data.workload.source == "generated" else None,
-        "output": output,
-        "shared_prefix": job.study.workload.shared_prefix or 0,
-        "endpoint": job.study.server.endpoint if job.server.wire.name == "openai" else None,
-    }
+
+
 
 
 def _axes(shapes: list[tuple[int, ...]]) -> list[int | list[int]]:
-    """An axis that varies is its least size and its greatest."""
+    """Summarise shapes by axis. One that varies is given as its least size and its greatest."""
     return [min(a) if min(a) == max(a) else [min(a), max(a)] for a in zip(*shapes, strict=True)]

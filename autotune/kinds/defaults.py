@@ -2,17 +2,7 @@
 
 import math
 
-from autotune.records.config import Config
-from autotune.study.space import SearchSpace
-from autotune.study.spec import Study
-from autotune.study.target import Target
 
-LOWER_PRECISIONS = {
-    ("onnxruntime", "cpu"): ["int8", "bf16", "fp16"],
-    ("onnxruntime", "gpu"): ["fp16", "int8", "fp8", "bf16"],
-    ("pytorch", "cpu"): ["bf16", "fp16"],
-    ("pytorch", "gpu"): ["fp16", "bf16", "tf32"],
-}
 GPU_INSTANCES = 4
 
 
@@ -20,31 +10,50 @@ def longest_delay_us(target: Target) -> int:
     return min(int(min(bound.ms for bound in target.bounds) * 250), 10**6)
 
 
-def default_search_space(
-    baseline: Config, study: Study, cores: int, has_evaluation: bool
-) -> SearchSpace:
-    """Fitted to the model and the machine. Precision is lowered only where it can be judged."""
-    onnx, given = baseline.backend == "onnxruntime", max(1, baseline.max_batch_size)
-    lower = LOWER_PRECISIONS.get((baseline.backend, baseline.device))
-    lowered = lower and has_evaluation and baseline.precision in ("fp32", "tf32")
+def default_search_space(baseline: Config, study: Study, cores: int, has_evaluation: bool) -> SearchSpace:
+    """Fit a space to a model and a machine. Precision is lowered only where it can be judged."""
+    backend, given = backend_named(baseline.backend), max(1, baseline.max_batch_size)
+    lower = backend.lower_precisions.get(baseline.device)
     # Code may have been written for the limit that it declares, and an engine built for it.
-    declared = not onnx and (given > 1 or not (lower or baseline.backend == "python"))
-    declared |= baseline.sequence_batching
+    may_grow = backend.takes_any_batch or (given == 1 and (lower or backend.runs_user_code))
     sizes = [1, 2, 4, 8, 16, 32, *([64] if baseline.on_gpu else []), given]
-    most = (
-        GPU_INSTANCES if baseline.on_gpu else min(cores if lower and cores else max(2, cores), 16)
-    )
-    powers = (2**power for power in range(int(math.log2(most)) + 1))
-    other = "tensorrt" if baseline.on_gpu else "openvino"
-    return SearchSpace.model_validate(
-        {
-            "max_batch_size": [n for n in sizes if n <= given or not declared],
-            "queue_delay_us": {"min": 0, "max": longest_delay_us(study.goal)},
-            "instance_count": [*powers, most],
-            "pad_batches": [True, False],
-            "backends": {"tensorrt": {"cuda_graphs": [False, True]}},
-        }
-        | ({"rate_limiter": [False, True], "priority": [1, 4]} if study.shared_with else {})
-        | ({"backend": ["onnxruntime", other]} if onnx else {})
-        | ({"precision": [baseline.precision, *(lower or ())]} if lowered else {})
-    )
+    on_cpu = min(cores if lower and cores else max(2, cores), 16)
+    most = GPU_INSTANCES if baseline.on_gpu else on_cpu
+    keys: dict[str, Any] = {
+        "max_batch_size": [n for n in sizes if n <= given or (may_grow and not baseline.sequence_batching)],
+        "queue_delay_us": {"min": 0, "max": longest_delay_us(study.goal)},
+        "instance_count": [*(2**power for power in range(most.bit_length())), most],
+        "pad_batches": [True, False],
+        "backends": {each.name: dict(each.knobs) for each in all_backends() if each.knobs},
+    }
+    if study.shared_with:
+        keys |= {"rate_limiter": [False, True], "priority": [1, 4]}
+    readers = [b for b in all_backends() if b.reads == backend.name and baseline.device in b.devices]
+    if len(readers) > 1:
+        keys["backend"] = [each.name for each in readers]
+    if lower and has_evaluation and baseline.precision in ("fp32", "tf32"):
+        keys["precision"] = [baseline.precision, *lower]
+    return SearchSpace.model_validate(keys)
+
+
+def spelt_out(space: Space, model: Model, target: Target) -> dict[str, Any]:
+    """Return the default space as a study's keys, less what cannot run here."""
+    variants, keys = [v for v in space.variants if not v.name], dict[str, Any]()
+    for key in ("backend", "precision"):
+        if len(found := list(dict.fromkeys(getattr(v, key) for v in variants))) > 1:
+            keys[key] = found
+    choices = space.by_variant[space.variants[0]]
+    if max(choices.batch_sizes) > 1:
+        keys["max_batch_size"] = choices.batch_sizes
+        keys["queue_delay_us"] = {"min": 0, "max": longest_delay_us(target)}
+    keys["instance_count"] = choices.knobs["instance_count"]
+    if can_pad(model) and space.baseline.runtime == "runner":
+        keys["pad_batches"] = [True, False]
+    for variant in space.variants:
+        keys |= {name: list(own) for name, own in backend_named(variant.backend).knobs.items()}
+    return keys
+
+
+def quality_example(columns: Sequence[str]) -> dict[str, str]:
+    data = f"data: eval.npz    # or a table or a folder, with: {', '.join(columns)}"
+    return {"quality": f"quality:\n  {data}\n  labels: label\n  max_drop: 1%"}

@@ -4,15 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from autotune.data.rows import Rows
-from autotune.data.sets import DataSets
-from autotune.errors import BadInput
 from autotune.model import pbtxt
-from autotune.model.source import Model
 
 
 def most_carried(model: Model, data: DataSets) -> int:
-    """The largest batch that one request carries itself."""
+    """Return the largest batch that one request carries itself."""
     sets = (rows for rows in (data.workload, data.evaluation) if rows is not None)
     carried = (shape[0] for rows in sets for name in rows.columns for shape in rows.shapes(name))
     return max(carried) if model.config.max_batch_size else 1
@@ -26,7 +22,8 @@ def mean_carried(model: Model, workload: Rows) -> int:
 
 
 def with_room(model: Model, carried: int, place: str) -> Model:
-    """A limit that the user has set is kept. One that we chose gives way."""
+    """Raise a batch limit that we chose, to fit the rows of one request. One that the user set is
+    kept."""
     if carried <= max(1, model.config.max_batch_size):
         return model
     if model.graph is None or (model.path / "config.pbtxt").exists():
@@ -44,7 +41,8 @@ def lengths_vary(workload: Rows) -> bool:
 
 
 def can_pad(model: Model) -> bool:
-    """Zeros at the end of each sequence are harmless where a mask, padded too, hides them."""
+    """Say whether zeros can be added to each sequence, because a mask that is padded too hides
+    them."""
     free = [tensor for tensor in model.inputs if -1 in tensor.shape[1:]]
     sequences = all(-1 not in t.shape[2:] and t.datatype != "BYTES" for t in free)
     masks = (t for t in free if len(t.shape) == 2 and "mask" in t.name.lower())

@@ -3,24 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from autotune.data.rows import Rows
-from autotune.data.sets import DataSets
-from autotune.errors import BadInput, suggest
-from autotune.kinds.shapes import can_pad, lengths_vary, most_carried
-from autotune.kinds.subject import PlacedModel
 from autotune.model import pbtxt
-from autotune.model.backends import CUDA_PARAMETERS
-from autotune.model.fields import set_field
-from autotune.model.placement import own_threads
-from autotune.model.source import Model
-from autotune.records.backends import selectable_backends
-from autotune.records.config import Variant
-from autotune.search.choices import KnobChoices, VariantLimits, make_choices
-from autotune.search.space import Space
-from autotune.study.site import Site
-from autotune.study.space import ModelSpace
-from autotune.study.spec import StudyFile
-from autotune.study.values import Invalid
 
 
 def fit_space(
@@ -33,28 +16,28 @@ def fit_space(
     data: DataSets,
     is_stage: bool = False,
     carried: int = 1,
-) -> tuple[Space, list[str]]:
-    """A stage gets its requests from another model, in shapes that the data does not show."""
+) -> tuple[Space, list[str | Caveat]]:
+    """Return one model's space, with notes on what cannot be tuned. A stage gets its requests from
+    another model, in shapes that the data does not show."""
     study, own_model = file.study, main.model.name not in file.study.shared_with and not is_stage
     if own_model and study.workload.repeats and not asked.response_cache:
         asked = asked.model_copy(update={"response_cache": (False, True)})
     # A BLS model would hold the device while it waits for the models that it calls.
-    takes_turns = study.shared_with and not (main.model.backend == "python" and main.model.calls)
-    lacks = {
-        *["response_cache"] * (not (own_model and study.workload.repeats)),
-        *["rate_limiter", "priority"] * (not takes_turns),
-    }
+    takes_turns = study.shared_with and not is_bls(main.model)
+    lacks = set() if own_model and study.workload.repeats else {"response_cache"}
+    if not takes_turns:
+        lacks |= {"rate_limiter", "priority"}
     _check_fields(file, asked, [main, *own])
     by_variant: dict[Variant, KnobChoices] = {}
-    notes: list[str] = []
-    for subject, variant in [*((main, v) for v in variants), *((s, s.given.variant) for s in own)]:
-        limits = _limits(subject.model, variant, site, data)
+    notes: list[str | Caveat] = []
+    for each, variant in [*((main, v) for v in variants), *((s, s.given.variant) for s in own)]:
+        limits = _limits(each.model, variant, site, data)
         limits = replace(limits, lacks=frozenset(lacks))
         if is_stage:
             limits = replace(limits, least_batch=carried)
-            if not subject.model.config.max_batch_size:
+            if not each.model.config.max_batch_size:
                 limits = replace(limits, cannot_batch="its max_batch_size is 0")
-        given = subject.given.but(**dict(variant))
+        given = each.given.but(**dict(variant))
         by_variant[variant], more = make_choices(given, asked.of(variant.backend), limits)
         notes += more
     notes += (
@@ -68,13 +51,15 @@ def fit_space(
 
 
 def _without_effect(asked: ModelSpace, by_variant: dict[Variant, KnobChoices]) -> Iterator[str]:
-    if asked.cuda_graphs and not any(
-        "cuda_graphs" in choices.settings for choices in by_variant.values()
-    ):
-        yield "cuda_graphs is not tuned, since only the tensorrt backend has them"
-    if not asked.pad_batches and any(choices.limits.pads for choices in by_variant.values()):
+    """Say which of a study's knobs do nothing for these variants."""
+    for name in knob_names(taken_by="listing backends"):
+        if getattr(asked, name) and not any(name in each.settings for each in by_variant.values()):
+            takers = " or ".join(each.name for each in all_backends() if name in each.knobs)
+            yield f"{name} is not tuned, since only the {takers} backend has them"
+    pads = any(choices.limits.pads for choices in by_variant.values())
+    if pads and not asked.pad_batches:
         yield "requests differ in length, and only equal ones merge: try 'pad_batches: true'"
-    if asked.pad_batches and not any(choices.limits.pads for choices in by_variant.values()):
+    if asked.pad_batches and not pads:
         yield "pad_batches is not tuned, since it takes the runner, a mask, and lengths that differ"
     if asked.provider and not any(variant.provider for variant in by_variant):
         yield "provider is not tuned, since it is for ONNX Runtime on a GPU"
@@ -82,27 +67,24 @@ def _without_effect(asked: ModelSpace, by_variant: dict[Variant, KnobChoices]) -
     for name in (name for name in asked.backends if name not in named):
         yield f"backends.{name} does nothing: add {name} to search_space.backend"
     for variant, choices in by_variant.items():
-        largest = max(choices.batch_sizes)
-        if any(
-            n > largest for sizes in choices.settings.get("preferred_batch_size", ()) for n in sizes
-        ):
+        largest, backend = max(choices.batch_sizes), backend_named(variant.backend)
+        preferred = choices.settings.get("preferred_batch_size", ())
+        if any(size > largest for sizes in preferred for size in sizes):
             yield f"preferred batch sizes above {largest} do nothing: raise max_batch_size"
         for path in choices.settings if variant.runtime == "runner" else ():
-            is_option = path.removeprefix("parameters.") in CUDA_PARAMETERS
-            providers = variant.provider and ("execution_accelerators" in path or is_option)
-            if path.startswith(("optimization.", "parameters.")) and not providers:
+            is_tritons = path.startswith(("optimization.", "parameters."))
+            if is_tritons and not backend.runner_reads(variant, path):
                 yield f"the runner does not read {path}: use a server with the native backend"
 
 
 def _limits(model: Model, variant: Variant, site: Site, data: DataSets) -> VariantLimits:
+    backend = backend_named(variant.backend)
     how = "export it with a dynamic first axis on every input and output"
-    fixed = model.torch == "compiled" or not (model.convertible or model.backend == "python")
-    # Triton's PyTorch backend sets its threads once in a server's life.
-    once = variant.backend == "pytorch" and variant.runtime == "native" and not site.cores
+    how = how if model.graph else "its max_batch_size is 0"
+    fixed = model.torch == "compiled" or not (model.convertible or backend.runs_user_code)
+    once = backend.sets_threads_once and variant.runtime == "native" and not site.cores
     return VariantLimits(
-        cannot_batch=None
-        if _can_batch(model, data.workload)
-        else (how if model.graph else "its max_batch_size is 0"),
+        cannot_batch=None if _can_batch(model, data.workload) else how,
         most_batch=model.config.max_batch_size if fixed else None,
         threaded=model.convertible and not variant.on_gpu and not once,
         cores=site.cores,
@@ -113,7 +95,8 @@ def _limits(model: Model, variant: Variant, site: Site, data: DataSets) -> Varia
 
 
 def _can_batch(model: Model, workload: Rows) -> bool:
-    """A config without batching may gain it when the graph, and every request, has a batch axis."""
+    """Say whether requests can merge. They can in a config without batching too, if the graph and
+    every request have a batch axis."""
     if model.config.max_batch_size > 0:
         return model.graph is None or model.graph.batchable
     declared = (*model.config.input, *model.config.output)
@@ -125,9 +108,9 @@ def _can_batch(model: Model, workload: Rows) -> bool:
     )
 
 
-def _check_fields(file: StudyFile, asked: ModelSpace, subjects: Sequence[PlacedModel]) -> None:
+def _check_fields(file: StudyFile, asked: ModelSpace, models: Sequence[PlacedModel]) -> None:
     known = dict.fromkeys(
-        [*selectable_backends(), *(subject.model.backend for subject in subjects)]
+        [*selectable_backends(), *(each.model.backend for each in models)]
     )
     sections = {"search_space": asked.config}
     for name, knobs in asked.backends.items():
@@ -135,11 +118,19 @@ def _check_fields(file: StudyFile, asked: ModelSpace, subjects: Sequence[PlacedM
         if name not in known:
             raise BadInput(file.place(key), "this is not a backend", suggest(name, known))
         sections[key] = knobs.config
-    for section, fields in sections.items() if subjects[0].model.backend != "ensemble" else ():
+    for section, fields in sections.items() if models[0].given.executes else ():
         for path, values in fields.items():
             try:
                 for value in values:
-                    set_field(pbtxt.copy(subjects[0].model.config), path, value)
+                    set_field(pbtxt.copy(models[0].model.config), path, value)
             except Invalid as error:
                 place = file.place(f"{section}.config.{path}")
                 raise BadInput(place, error.cause, error.fix) from None
+
+
+def asked_of(file: StudyFile, placed: PlacedModel, cores: int, judged: bool) -> ModelSpace:
+    """Return the knobs that a study asks of one model: those for all, under any for it by name."""
+    study, name = file.study, placed.model.name
+    asked = study.search_space or default_search_space(placed.given, study, cores, judged)
+    assert isinstance(asked, SearchSpace)
+    return asked.under(asked.members[name]) if name in asked.members else asked

@@ -16,7 +16,8 @@ from autotune.study.arrays import Array
 
 @dataclass
 class _Recovered:
-    """Enough at the first `window` requests after the burst that meet the target."""
+    """A rule that ends the load at the first `window` requests after the burst that meet the
+    target."""
 
     late_s: float
     after: int
@@ -36,14 +37,14 @@ def burst_seconds(rps: float, bound_ms: float) -> float:
 
 
 def first_sound(late: Array, after: int, window: int, allowed: int) -> int | None:
-    """The first request from `after` on that is in time, and begins a window that is."""
+    """Find the first request from `after` on that is in time, and begins a window that is."""
     sums = np.concatenate([[0], np.cumsum(late)])
     sound = (sums[window:] - sums[:-window] <= allowed) & ~late[: max(0, len(late) - window + 1)]
     return next((after + int(index) for index in np.flatnonzero(sound[after:])), None)
 
 
 def recovery(session: Session, rps: float, seed: int, most_s: float) -> Burst:
-    """The workload's own arrivals, at the throughput before the burst and after it."""
+    """Send the workload at a rate, then briefly at twice that, and time the recovery afterwards."""
     load, bound = session.load, session.load.target.watched
     quantile, bound_ms = bound.quantile, bound.ms
     seconds = burst_seconds(rps, bound_ms)

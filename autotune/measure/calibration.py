@@ -17,12 +17,11 @@ from autotune.simulation.curve import ENOUGH_EXECUTIONS, BatchTimes, pooled
 from autotune.study.arrays import Array
 from autotune.study.target import MEASURES, Bound
 
-IDLE_REQUESTS = (5, 40)
 
 
 @dataclass(frozen=True)
 class Idle:
-    """Of lone requests."""
+    """What lone requests showed."""
 
     latency_ms: float
     timing: Timing
@@ -39,23 +38,19 @@ class Ramp:
 
 
 def idle(session: Session) -> Idle:
+    """Warm a deployment, and time lone requests on it."""
     warm_up(session)
-    # An LLM's requests take seconds each, so it gets the fewest.
-    first = (
-        math.inf
-        if session.config.continuous_batching
-        else session.closed([1], own=True).latency_ms[0]
-    )
+    config, (count, most) = session.config, session.load.traits.lone_requests
+    if count < most:
+        first_ms = session.closed([1], own=True).latency_ms[0]
+        count = int(np.clip(MEASURE.lone_requests_s * 1e3 / first_ms, count, most))
     session.batches()
-    times = session.closed(
-        [1] * int(np.clip(MEASURE.lone_requests_s * 1e3 / first, *IDLE_REQUESTS)), own=True
-    )
-    latency = times.latency_ms
-    waited = session.config.queue_delay_us / 1e3 if session.config.largest_batch > 1 else 0
+    times = session.closed([1] * count, own=True)
+    waited = config.queue_delay_us / 1e3 if config.largest_batch > 1 else 0
     executing = max((ms for ms, _ in session.batches().values()), default=1e-3)
-    low, median, high = np.quantile(latency, [0.25, 0.5, 0.75], method="nearest")
+    low, median, high = np.quantile(times.latency_ms, [0.25, 0.5, 0.75], method="nearest")
     timing = Timing(
-        batch_ms={1: (executing, len(latency))},
+        batch_ms={1: (executing, count)},
         overhead_ms=max(0.0, median - waited - executing),
         # Triton reports only means, so the spread is taken from outside, by the quartiles.
         jitter=round(min(MEASURE.most_jitter, (high - low) / (2 * ndtri(0.75)) / executing), 3),
@@ -66,31 +61,24 @@ def idle(session: Session) -> Idle:
 
 
 def _medians(times: Timestamps) -> dict[str, float]:
-    measures, every = (
-        MEASURES if times.ledger.streams else MEASURES[:1],
-        np.arange(len(times.ended)),
-    )
+    measures, every = MEASURES if times.ledger.streams else MEASURES[:1], np.arange(len(times.ended))
     return {m: quantile(found, 0.5) for m in measures if len(found := timings(times, m, every))}
 
 
 def ramp(session: Session) -> Ramp:
-    """Warm the deployment, and then run batches of growing size on all instances."""
+    """Warm a deployment, and then run batches of growing size on all instances."""
     warm_up(session)
     instances, top = session.config.instance_count, session.saturating_concurrency
-    watched, best, flat, saturated = session.load.target.watched, 0.0, 0, False
-    gaps = [bound for bound in session.load.target.bounds if bound.measure in ("tpot", "itl")]
+    target, traits, best, flat, saturated = session.load.target, session.load.traits, 0.0, 0, False
+    # It ends when a gap between tokens is over its bound, or the watched latency far over.
+    ceilings = [(b.measure, b.ms) for b in target.bounds if b.measure in ("tpot", "itl")]
+    ceilings.append((target.watched.measure, MEASURE.ramp_latency_factor * target.watched.ms))
     for level in sorted({min(instances * 2**power, top) for power in range(top.bit_length() + 1)}):
-        # An LLM's request is many steps long itself.
-        times = session.closed([level] * (1 if session.config.continuous_batching else 3) * level)
-        rate = len(times.ended) / float(times.ended.max())
+        times = session.closed([level] * traits.ramp_rounds * level)
+        rate, medians = len(times.ended) / float(times.ended.max()), _medians(times)
         saturated = times.cpu_s > MEASURE.busy_client_share * times.ended.max()
-        best, flat = max(best, rate), (flat + 1) * (rate < 1.15 * best)
-        if flat == 2 and session.config.continuous_batching:  # more would only queue, for minutes
-            break
-        medians = _medians(times)
-        if any(
-            medians.get(b.measure, 0) > b.ms * (1 if b in gaps else 3) for b in (watched, *gaps)
-        ):
+        best, flat = max(best, rate), flat + 1 if rate < MEASURE.ramp_gain_factor * best else 0
+        if flat >= traits.flat_levels or any(medians.get(m, 0) > ms for m, ms in ceilings):
             break
     return Ramp(best, saturated)
 
@@ -103,14 +91,14 @@ def loaded(session: Session, lone: Timing) -> tuple[Timing, Ramp]:
     # One request for each instance, too far apart to merge, and all within a lone one's time.
     openers = np.arange(instances) * lone_ms / (4 * instances)
     contention = _contention(session, openers, lone_ms) if session.simulated else 0.0
-    if session.simulated and session.config.backend == "tensorrt":
+    if session.simulated and backend_named(session.config.backend).overlaps_batches:
         return lone.but(batch_ms=_timed_alone(session, lone), contention=contention), reached
     if not contention:
         return ramped, reached
     shared = lone.but(
         batch_ms=_timed_behind(session, openers, lone, contention), contention=contention
     )
-    explains_ramp = reached.rps <= 1.15 * Batcher(session.config, shared).capacity_rps
+    explains_ramp = reached.rps <= MEASURE.ramp_gain_factor * Batcher(session.config, shared).capacity_rps
     return shared if explains_ramp else ramped, reached
 
 
@@ -150,8 +138,9 @@ def _timed_behind(session: Session, openers: Array, lone: Timing, contention: fl
 
 
 def _contention(session: Session, openers: Array, lone_ms: float) -> float:
-    """Batches that take turns on a device end one turn apart. 0 when that does not show clearly
-    each time: a machine whose speed swings can feign it once."""
+    """Return the share of a batch's time for which it keeps other instances off the device. Batches
+    that take turns end one turn apart; since a noisy machine can feign that once, it must show each
+    time."""
     instances, turns = len(openers), []
     if instances == 1 or session.config.queue_delay_us:
         return 0.0

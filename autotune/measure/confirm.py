@@ -26,18 +26,19 @@ class Probes(Protocol):
 
 
 def passed(probe: Probe, target: Target) -> bool:
-    """With too few requests for a proof, meeting the target is all that can be asked."""
+    """Say whether a probe proved the target, or met it with too few requests for a proof."""
     too_few = probe.requests < fewest_to_prove(target) and not probe.cut_short
     return probe.proven or (too_few and probe.met_target)
 
 
 def confirming_probe(trial: Trial) -> Probe | None:
-    """The one whose figures are reported."""
+    """Return the probe whose figures a confirmed trial reports."""
     made = [p for p in trial.probes if p.purpose == "confirm" and p.latency_ms == trial.latency_ms]
     return made[-1] if made and trial.status == "confirmed" else None
 
 
 def lacks_margin(trial: Trial, headroom: float) -> bool:
+    """Say whether a trial was confirmed closer to its limit than this headroom allows."""
     return (trial.throughput_rps or 0) > (trial.limit_rps or 0) * (
         1 - headroom
     ) * MEASURE.revision_factor
@@ -52,11 +53,13 @@ def confirm(
     share_s: float,
     seconds_left: Callable[[], float],
     hold_s: float = 0,
+    record: Callable[[Decision], None] = lambda _: None,
 ) -> tuple[list[Probe], Probe | None]:
-    """The probes made, and the one to report: when none passed, the fastest below every miss.
+    """Probe on fresh schedules until a rate passes. Return the probes, and the one to report:
+    when none passed, the fastest that met the target below every miss.
 
     `headroom` gives the margin below the limit, in the light of this config's probes so far.
-    A probe does not pass before `hold_s`, unless `share_s` is less.
+    A probe does not pass before `hold_s`, unless `share_s` or the time that is left is less.
     """
     made: list[Probe] = []
 
@@ -66,23 +69,25 @@ def confirm(
     def patience_s() -> float:
         return max(3 * share_s, seconds_left(), MEASURE.least_patience_s)
 
-    def attempt(rate: float) -> Probe:
-        proof_s = min(patience_s(), max(seconds_left(), MEASURE.longest_overrun_s))
-        looks = confirm_looks(
-            rate, target, share_s, proof_s, max(prober.cycle, round(rate * hold_s))
-        )
+    def attempt(code: str, rate: float, **figures: float) -> Probe:
+        record(decided(code, rps=rate, **figures))
+        left_s = seconds_left()
+        overrun_s = max(MEASURE.least_patience_s, MEASURE.longest_overrun_s + min(0, left_s))
+        proof_s = min(patience_s(), max(left_s, overrun_s))
+        held = round(rate * min(hold_s, max(0, left_s)))
+        looks = confirm_looks(rate, target, share_s, proof_s, max(prober.cycle, held))
         seed = first_seed + len(earlier) + len(made)
         made.append(prober.probe(rate, looks[-1], seed, "confirm", confirm_rule(looks, target)))
         return made[-1]
 
     rate = below_limit()
-    probe = attempt(rate)
+    probe = attempt("below_limit", rate, headroom=round(headroom(earlier), 3))
     if passed(probe, target):
         revised = below_limit()
         moved = max(revised / rate, rate / revised) if revised else 1
         if moved <= MEASURE.revision_factor or seconds_left() < 2 * probe.seconds:
             return made, probe
-        if passed(second := attempt(revised), target):
+        if passed(second := attempt("revised", revised), target):
             return made, second
         if revised > rate:
             return made, probe
@@ -100,7 +105,7 @@ def confirm(
         rate = max(rate * (1 - step) ** 3, min(rate * (1 - step), *informed))
         if MEASURE.fewest_requests / rate > patience_s():
             break
-        if passed(probe := attempt(rate), target):
+        if passed(probe := attempt("step_down", rate, failed_rps=probe.offered_rps), target):
             return made, probe
     missed = min((p.offered_rps for p in made if not p.met_target), default=math.inf)
     unproven = (p for p in made if p.met_target and p.offered_rps < missed)
@@ -108,7 +113,7 @@ def confirm(
 
 
 def _provable(target: Target, rate: float, share_s: float) -> Bounds:
-    """Stricter quantiles, at which the misses to be expected are few enough to pass."""
+    """Return stricter quantiles, at which the misses to be expected are few enough to pass."""
     requests = confirm_looks(rate, target, share_s, share_s)[-1]
     return {
         1 - 0.6 * max(1, allowed_misses(requests, quantile)) / max(requests, 1 / (1 - quantile)): ms

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from autotune.measure.session import Load, Session
-from autotune.model.knobs import render
 from autotune.records.base import digest
 from autotune.records.config import Config, Variant
 from autotune.records.trial import Artifact, Trial
@@ -21,32 +20,25 @@ CACHE_HEADER_BYTES, CACHE_ENTRY_BYTES = 256, 48
 
 
 class Deployer:
-    def __init__(self, server: Server, load: Load, built: dict[Variant, Built]) -> None:
+    """Deploys configs of the variants in `built`, which has each model before any that calls it."""
+
+    def __init__(self, server: Server, load: Load, built: dict[str, dict[Variant, Built]]) -> None:
         self._server, self.load, self.built = server, load, built
-        self.members: dict[str, dict[Variant, Built]] = {}  # each before any that calls it
         self._stack, self._keeping = ExitStack(), False
-        self._rig: Session | None = None
+        self._session: Session | None = None
         self._cache_bytes = 0
 
-    def artifact(self, config: Config) -> Artifact:
-        members = {
-            name: _artifact(built[config.members[name].variant], config.members[name])
-            for name, built in self.members.items()
-        }
-        return _artifact(self.built[config.variant], config).but(members=members)
-
-    def can_serve(self, config: Config) -> bool:
-        built = {"": self.built} | self.members
-        return all(part.variant in built[name] for name, part in config.parts.items())
-
-    def has(self, trial: Trial) -> bool:
-        """The very files that it measured. Another worker's build of an engine is not the same."""
-        theirs = trial.artifact and trial.artifact.but(examples=None)
-        return self.can_serve(trial.config) and self.artifact(trial.config) == theirs
+    def artifact(self, config: Config) -> Artifact | None:
+        """Describe the files that would serve a config, or return None if one is not built."""
+        parts = config.parts
+        if any(part.variant not in self.built[name] for name, part in parts.items()):
+            return None
+        found = {n: _artifact(own[parts[n].variant], parts[n]) for n, own in self.built.items()}
+        return found.pop(MAIN).but(members=found)
 
     @contextmanager
     def keeping(self) -> Iterator[None]:
-        """Meanwhile a deployment stays up after its use, in case the next can use it too."""
+        """Keep each deployment up after its use meanwhile, in case the next can use it too."""
         self._keeping = True
         try:
             yield
@@ -56,7 +48,8 @@ class Deployer:
 
     @contextmanager
     def deployed(self, config: Config, cold: bool = False) -> Iterator[Session]:
-        """With `cold`, one that was loaded from nothing, and so has a cold start to tell."""
+        """Deploy a config. With `cold`, it is loaded from nothing, and so has a cold start to
+        tell."""
         sound = False
         try:
             self._rig = self._bring_up(config, cold)
@@ -67,46 +60,39 @@ class Deployer:
                 self._take_down()
 
     def _bring_up(self, config: Config, cold: bool) -> Session:
-        session = self._rig
-        if (
-            session
-            and session.config == config
-            and not (cold and session.deployment.cold_start_s is None)
-        ):
-            return session
-        artifact, request = self.artifact(config), self.load.mix.payloads[0]
-        text, cached = artifact.config_pbtxt, config.response_cache
-        same_but_instances = (
-            session and session.config.but(instance_count=config.instance_count) == config
-        )
-        resizable = same_but_instances and not cold and not cached
-        if session and resizable and session.deployment.resize(text, request):
-            resized = Session(session.deployment, config, self.load)
-            resized.load_s = session.load_s  # a load from nothing would take at least about that
+        last = self._session
+        if last and last.config == config and not (cold and last.deployment.cold_start_s is None):
+            return last
+        *members, main = (self._folder(name, config) for name in (*self._members, MAIN))
+        request, cached = self.load.mix.payloads[0], config.response_cache
+        alike = last and last.config.but(instance_count=config.instance_count) == config
+        up = last.deployment if last and alike and not (cold or cached) else None
+        if last and isinstance(up, LaunchedDeployment) and up.resize(main.config_pbtxt, request):
+            resized = Session(up, config, self.load, Clock())
+            resized.load_s = last.load_s  # a load from nothing would take at least about that
             return resized
         cache_bytes = self._sized_cache(config) if cached else 0
         began = time.monotonic()
         self._take_down()
-        built = self.built[config.variant]
-        members = [
-            Folder(name, _files(self.members[name][config.members[name].variant]), a.config_pbtxt)
-            for name, a in artifact.members.items()
-        ]
-        deploying = self._server.deploy(
-            built.config.name,
-            _files(built) | _written(built, artifact.texts),
-            text,
-            request,
-            config.uses_gpu,
-            members,
-            cache_bytes,
-        )
-        session = Session(self._stack.enter_context(deploying), config, self.load)
+        deploying = self._server.deploy(Servable(main, request, config.uses_gpu, members, cache_bytes))
+        session = Session(self._stack.enter_context(deploying), config, self.load, Clock())
         session.load_s = time.monotonic() - began
         return session
 
+    @property
+    def _members(self) -> list[str]:
+        return [name for name in self.built if name != MAIN]
+
+    def _folder(self, name: str, config: Config) -> Folder:
+        part = config.parts[name]
+        built = self.built[name][part.variant]
+        files = {path: built.folder / path for path in built.files}
+        files |= _written(built, built.texts(part))
+        return Folder(name or built.config.name, files, built.config_pbtxt(part))
+
     def _sized_cache(self, config: Config) -> int:
-        """Too small for half the requests, so that only the stated repeats are ever hits."""
+        """Return a cache size that holds at most half of the workload's responses, so that cycling
+        through the inputs gives no hits beyond `workload.repeats`."""
         if not self._cache_bytes:
             session = self._rig = self._rig or self._bring_up(config.unbatched, cold=False)
             payloads = self.load.mix.payloads
@@ -114,10 +100,11 @@ class Deployer:
             sizes = (sum(map(_entry_bytes, answer.values())) for answer in answers)
             self._cache_bytes = CACHE_HEADER_BYTES + sum(sizes) * len(payloads) // SAMPLED // 2
         return self._cache_bytes
-
     def _take_down(self) -> None:
         self._rig = None
         self._stack.close()
+
+
 
 
 def _artifact(built: Built, config: Config) -> Artifact:
@@ -125,17 +112,15 @@ def _artifact(built: Built, config: Config) -> Artifact:
         variant_key=built.key,
         files=built.files,
         requirements=built.requirements,
-        config_pbtxt=render(built.config, config),
+        config_pbtxt=built.config_pbtxt(config),
         texts=built.texts(config),
     )
 
 
-def _files(built: Built) -> dict[str, Path]:
-    return {path: built.folder / path for path in built.files}
 
 
 def _written(built: Built, texts: dict[str, str]) -> dict[str, Path]:
-    """Beside the variant's files, so that they go when it does."""
+    """Write a config's own files beside its variant's, so that they go when that does."""
     paths = {name: built.folder.with_name(digest(text)[:20]) for name, text in texts.items()}
     for name, path in paths.items():
         partial = path.with_suffix(f".{os.getpid()}")

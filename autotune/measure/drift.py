@@ -15,8 +15,8 @@ from autotune.records.probe import Probe
 
 
 def drift(probes_by_config: Iterable[Sequence[Probe]]) -> float | None:
-    """The pooled relative standard deviation of a config's limit, or of its execution time if
-    that is more. None when nothing was measured twice."""
+    """Return the pooled relative standard deviation of a config's limit, or of its execution
+    time if that is more; or None when nothing was measured twice."""
     squares, freedom, everything = 0.0, 0, list[Probe]()
     for probes in probes_by_config:
         everything += probes
@@ -34,11 +34,12 @@ def drift(probes_by_config: Iterable[Sequence[Probe]]) -> float | None:
 
 
 def beyond_drift(drift: float | None) -> float:
-    """The factor by which a config must look better than another to be worth the server's time."""
+    """Return the factor by which a config must look better than another to be worth a trial."""
     return math.exp((drift or 0) / 2)
 
 
 def widened(headroom: float, drift: float | None) -> float:
+    """Return the headroom, widened for the machine's drift."""
     margin = min(
         MEASURE.most_drift_margin,
         max(0.0, MEASURE.drift_deviations * (drift or 0) - MEASURE.drift_within_headroom),

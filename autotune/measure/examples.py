@@ -25,21 +25,21 @@ from autotune.records.policy import MEASURE
 from autotune.serving.server import ConfigFailed
 from autotune.study.arrays import Array
 
-EXAMPLES = 8
 FILE = "examples.json"
 
 Tensors = dict[str, Array]
 
 
 def keep_examples(
-    cache: Path, wire: Wire, address: Address, rows: Mapping[str, Rows], timeout_s: float
+    cache: Path, deployment: Deployment, rows: Mapping[str, Rows]
 ) -> str:
-    """`rows` are by model. Of one that answers otherwise each time, only the requests are kept."""
+    """Cache each model's rows with their answers, and return the key. Of a model that answers
+    differently each time, only the requests are kept."""
     models = []
     for name, first in rows.items():
         requests = list(map(first.request, range(len(first))))
         sequences = None if first.sequences is None else first.sequences.tolist()
-        once, again = (_ask(wire, address, name, requests, sequences, timeout_s) for _ in "12")
+        once, again = (_ask(deployment, name, requests, sequences) for _ in "12")
         repeatable = not any(map(_differing, once, again))
         models.append(
             {
@@ -66,35 +66,27 @@ def first_request(examples: Sequence[dict[str, Any]]) -> Tensors:
 
 
 def check_examples(
-    examples: Sequence[dict[str, Any]], name: str, wire: Wire, address: Address, timeout_s: float
+    examples: Sequence[dict[str, Any]], name: str, deployment: Deployment
 ) -> None:
-    """`name` is what the first model is served as. Raises ConfigFailed."""
+    """Raise ConfigFailed unless the models repeat their answers. The first is served as `name`."""
     for number, model in enumerate(examples):
         requests = list(map(_unpacked, model["requests"]))
         served = model["model"] if number else name
-        answers = _ask(wire, address, served, requests, model["sequences"], timeout_s)
+        answers = _ask(deployment, served, requests, model["sequences"])
         for answer, right in zip(answers, model["answers"] or (), strict=False):
             if output := _differing(answer, _unpacked(right)):
                 words = f"the output '{output}' of {served} is not what it was when it was scored"
                 raise ConfigFailed("quality", words)
 
 
-def _ask(
-    wire: Wire,
-    address: Address,
-    model: str,
-    requests: Sequence[Tensors],
-    sequences: Sequence[int] | None,
-    timeout_s: float,
-) -> list[Tensors]:
+def _ask(deployment: Deployment, model: str, requests: Sequence[Tensors], sequences: Sequence[int] | None) -> list[Tensors]:
+    wire, count = deployment.wire, len(requests)
     payloads: Sequence[bytes] = [wire.encode(model, request) for request in requests]
     payloads = steps(payloads, np.array(sequences)) if sequences else payloads
-    answers, count = dict[int, bytes](), len(requests)
-    ledger = Ledger([0.0] * count, answers=answers)
-    closed_loop(wire.connect(address, ledger, 1), payloads, [1] * count, timeout_s)
-    for words in ledger.errors.values():
-        raise ConfigFailed("crash", words)
-    return [_unpacked(_packed(wire.decode(answers[index]))) for index in range(count)]
+    ledger = deployment.client.closed_loop(payloads, [1] * count, deployment.patience_s, True).ledger
+    if ledger.errors or not ledger.answers:
+        raise ConfigFailed("crash", next(iter(ledger.errors.values())))
+    return [_unpacked(_packed(wire.decode(ledger.answers[index]))) for index in range(count)]
 
 
 def _differing(answer: Tensors, right: Tensors) -> str | None:

@@ -28,13 +28,13 @@ def distance(probe: Probe) -> float:
 
 
 def unsteadiness(probes: Iterable[Probe]) -> float | None:
-    """The relative standard deviation of execution time, from one probe to the next."""
+    """Return the relative standard deviation of execution time, from one probe to the next."""
     steps = [math.log(probe.pace) for probe in probes if probe.pace]
     return math.sqrt(float(np.mean(np.square(steps))) / 2) if steps else None
 
 
 def trusted(probes: Sequence[Probe]) -> list[Probe]:
-    """On an unsteady machine an estimate is farther from its probe, through no fault of its own."""
+    """List the probes whose estimate is near their own rate. An unsteady machine widens 'near'."""
     reach = min(
         MEASURE.most_trusted_distance, MEASURE.trusted_distance + (unsteadiness(probes) or 0)
     )
@@ -42,6 +42,7 @@ def trusted(probes: Sequence[Probe]) -> list[Probe]:
 
 
 def _bracket(probes: Sequence[Probe]) -> tuple[float, float]:
+    """Return the highest rate that met the target below any miss, and the lowest that missed it."""
     missed = min((p.offered_rps for p in probes if not p.met_target), default=math.inf)
     # A pass was luck when its own replay puts the limit well below it.
     sound = (
@@ -54,7 +55,8 @@ def _bracket(probes: Sequence[Probe]) -> tuple[float, float]:
 
 
 def _tight(probes: Sequence[Probe]) -> float:
-    """Probes of a few dozen requests cannot tell close rates apart."""
+    """Return the ratio within which two rates cannot be told apart, which is wider for short
+    probes."""
     return max(
         MEASURE.tight_bracket_factor, 1 + 1.5 / math.sqrt(max(probe.requests for probe in probes))
     )
@@ -65,46 +67,49 @@ def _beaten(probes: Sequence[Probe], rate_to_beat: float) -> bool:
 
 
 def may_be_brief(probes: Sequence[Probe], rate_to_beat: float) -> bool:
-    """Whether the next probe only serves a replay, or measures a config that has lost already."""
+    """Say whether the next probe only serves a replay, or measures a config that has lost
+    already."""
     if not probes or _beaten(probes, rate_to_beat):
         return True
     return MEASURE.trusted_distance < distance(probes[-1]) < math.inf
 
 
-def next_rate(probes: Sequence[Probe], rate_to_beat: float = 0) -> float | None:
-    """None when the limit is known well enough. `rate_to_beat` is the limit that this config must pass
-    to join the front: a close race gets a second probe, and a lost one needs no precision."""
-    last, (low, high) = probes[-1], _bracket(probes)
-    hopeless = not low and [p.limit_estimate_rps for p in probes[-2:]] == [0, 0]
-    believed = trusted(probes)
-    near = last in believed
+def next_rate(probes: Sequence[Probe], rate_to_beat: float = 0) -> Decision:
+    """Decide the next rate to probe, or that the limit is known well enough.
+
+    `rate_to_beat` is the limit that this config must pass to join the front. A close race gets a
+    second probe, and a lost one needs no precision.
+    """
+    last, (low, high), believed = probes[-1], _bracket(probes), trusted(probes)
+    decide = partial(decided, met_rps=low, missed_rps=high, rate_to_beat=rate_to_beat)
     # A probe cut short saw only a moment, and a moment on a shared machine can be far from typical.
-    if near and not last.cut_short:
-        found, once = estimate_limit(probes).rps, len(believed) == 1
-        return (
-            found * MEASURE.aim_share
-            if once
-            and MEASURE.close_race_shares[0] * rate_to_beat
-            < found
-            < MEASURE.close_race_shares[1] * rate_to_beat
-            else None
-        )
+    if last in believed and not last.cut_short:
+        found, (least, most) = estimate_limit(probes).rps, MEASURE.close_race_shares
+        if len(believed) == 1 and least * rate_to_beat < found < most * rate_to_beat:
+            return decide("close_race", rps=found * MEASURE.aim_share)
+        return decide("estimate_trusted", limit_rps=found)
     estimate = last.limit_estimate_rps or 0
     # An estimate is followed once in any case, so that a loser too is likely to get a fair figure.
-    losing = (
-        bool(low) and estimate < rate_to_beat and not (len(probes) < 3 and low < estimate < high)
-    )
-    if _beaten(probes, rate_to_beat) and (near or losing):
-        return None
-    if high <= low * _tight(probes) or hopeless or len(probes) >= MEASURE.most_probes:
-        return None
-    if losing and low < 0.99 * rate_to_beat < math.inf:
-        return 0.99 * rate_to_beat  # a miss there settles it, and takes a moment
+    unexplored = len(probes) < 3 and low < estimate < high
+    losing = low > 0 and estimate < rate_to_beat and not unexplored
+    if _beaten(probes, rate_to_beat) and (last in believed or losing):
+        return decide("beaten")
+    if high <= low * _tight(probes):
+        return decide("bracketed")
+    if not low and [p.limit_estimate_rps for p in probes[-2:]] == [0, 0]:
+        return decide("hopeless")
+    if len(probes) >= MEASURE.most_probes:
+        return decide("out_of_probes", probes=len(probes))
+    if losing and low < (settling := MEASURE.close_race_shares[0] * rate_to_beat) < math.inf:
+        return decide("settle_race", rps=settling)
     if low < estimate < high:
-        return estimate * MEASURE.aim_share
+        return decide("follow_estimate", rps=estimate * MEASURE.aim_share)
     if not low:
-        return min(high, last.achieved_rps or high) * (0.8 if len(probes) == 1 else 0.5)
-    return low * 1.4 if math.isinf(high) else math.sqrt(low * high)
+        share = MEASURE.back_off_shares[0 if len(probes) == 1 else 1]
+        return decide("back_off", rps=min(high, last.achieved_rps or high) * share)
+    if math.isinf(high):
+        return decide("raise_rate", rps=low * MEASURE.raise_factor)
+    return decide("bisect", rps=math.sqrt(low * high))
 
 
 def estimate_limit(probes: Sequence[Probe]) -> Limit:

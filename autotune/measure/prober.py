@@ -25,14 +25,15 @@ class Prober:
         return round(simulated_limit(batcher, self._schedule, bounds or self._bounds), 2)
 
     def probe(self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule) -> Probe:
-        """Its `limit_estimate_rps` is None when the simulation cannot reproduce it."""
+        """Probe one rate, and add the limit that its replay gives, if the simulation reproduces
+        it."""
         session = self._rig
         session.batches()
         probe, times = session.probe(rate, requests, seed, purpose, rule)
         if not session.simulated:
             return probe
         # Otherwise the batches' times include waits for the device.
-        if not (self.timing.contention or session.config.backend == "tensorrt"):
+        if not (self.timing.contention or backend_named(session.config.backend).overlaps_batches):
             ran = session.batches()
             (last_rps, before), self._last = self._last, (rate, ran)
             # With several instances, a change of load alone can change how long a batch takes.

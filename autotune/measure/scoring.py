@@ -23,22 +23,22 @@ from autotune.records.trial import Failure
 from autotune.serving.server import ConfigFailed, RequestRefused
 from autotune.study.arrays import Array
 
-UNJUDGED_ROWS = 32
 ROWS_AT_ONCE = 2048
 
 
 class Scorer:
-    """The first variant scored is the baseline. With no judge, `rows` are the workload's."""
+    """Scores variants against the first one, the baseline. With no judge, `rows` are the
+    workload's."""
 
-    def __init__(self, model: Model, rows: Rows, judge: Judge | None) -> None:
-        self.rows = rows if judge else rows.take(slice(2 if model.generative else UNJUDGED_ROWS))
+    def __init__(self, model: Model, rows: Rows, judge: Judge | None, traits: Traits) -> None:
+        self.rows = rows if judge else rows.take(slice(traits.unjudged_rows))
         self.name, self._outputs, self._judge = model.name, model.outputs, judge
         self._reference: Outputs | None = None
         self._alone: dict[object, Outputs] = {}
 
     def rehearse(self, session: Session, rows: int) -> None:
-        """Tries the metric on all the labels, with the answers to a few rows standing in. Some
-        models take NaN as a missing value, so such rows are tried rather than refused."""
+        """Try the metric on all the labels, with the answers to a few rows standing in. Some models
+        take NaN as a missing value, so such rows are tried rather than refused."""
         tried = [*self.rows.not_finite()[:rows], *range(min(rows, len(self.rows)))]
         outputs = self._gather(session, self._ask(session, tried, [1]), "quality", tried)
         if self._judge:
@@ -47,34 +47,23 @@ class Scorer:
             self._judge.assess_baseline(standing_in, whole=False)
 
     def alone(self, session: Session) -> Quality:
-        """No requests merge, so that anyone can repeat this score. But for an LLM's, which would
-        take hours so: it is scored once, under concurrent load."""
-        if not session.config.continuous_batching:
-            return self._score(
-                session, session.saturating_concurrency if session.config.most_merged == 1 else 1
-            )
+        """Score a variant with no requests merging, so that anyone can repeat the score; or under
+        concurrent load, if its traits say so."""
         judge, config = self._judge, session.config
-        level = max(
-            1,
-            min(
-                config.batch_rows * config.instance_count,
-                MEASURE.most_scored_at_once,
-                len(self.rows) // 2,
-            ),
-        )
-        if (
-            judge
-            and not self._reference
-            and any(m.against_baseline for m in (judge.metric, *judge.report))
-        ):
+        if not session.load.traits.scored_under_load:
+            level = session.saturating_concurrency if config.most_merged == 1 else 1
+            return self._score(session, level)
+        slots = config.batch_rows * config.instance_count
+        level = max(1, min(slots, MEASURE.most_scored_at_once, len(self.rows) // 2))
+        metrics = (judge.metric, *judge.report) if judge else ()
+        if judge and not self._reference and any(metric.against_baseline for metric in metrics):
             rows = range(len(self.rows))
             earlier = self._gather(
                 session, self._ask(session, rows, [max(1, level // 3)]), "quality", rows
             )
             self._judge = replace(judge, earlier=earlier)
         found = self._score(session, level)
-        shown = found.model_dump(include={"score", "delta", "verdict", "deciding_slice"})
-        return found.but(batched=BatchedCheck(largest_batch=level, rows=len(self.rows), **shown))
+        return found.but(batched=_as_batched(found, level, len(self.rows)))
 
     def _score(self, session: Session, level: int) -> Quality:
         count = len(self.rows)
@@ -104,7 +93,8 @@ class Scorer:
             raise ConfigFailed("quality", str(error)) from None
 
     def batched(self, session: Session) -> BatchedCheck:
-        """A quarter of the rows meet batches of growing size, and the rest the largest."""
+        """Score under load. A quarter of the rows meet batches of growing size, and the rest the
+        largest."""
         top, count = session.saturating_concurrency, min(len(self.rows), MEASURE.batched_rows)
         top *= round(len(self.rows) / len(self.rows.starts()))  # a sequence's steps take turns
         session.batches()
@@ -123,14 +113,7 @@ class Scorer:
             found = self._judge.assess(outputs, self._reference)
         except MetricFailed as error:
             raise ConfigFailed("batching", f"when batched, {error}") from None
-        return BatchedCheck(
-            largest_batch=largest,
-            rows=count,
-            score=found.score,
-            delta=found.delta,
-            verdict=found.verdict,
-            deciding_slice=found.deciding_slice,
-        )
+        return _as_batched(found, largest, count)
 
     def _failed_early(self, outputs: Outputs) -> Quality | None:
         assert self._judge and self._reference
@@ -146,7 +129,7 @@ class Scorer:
         )
 
     def _ask(self, session: Session, rows: Sequence[int], concurrency: list[int]) -> list[bytes]:
-        """The last concurrency goes on to the end."""
+        """Return the answers to those rows. The last concurrency goes on to the end."""
         encode = session.load.wire.encode
         payloads: Payloads = OnDemand(
             len(rows), lambda at: encode(self.name, self.rows.request(rows[at]))
@@ -181,7 +164,7 @@ class Scorer:
 
 
 def _moved(outputs: Outputs, before: Outputs) -> float:
-    """The share of rows that changed grossly, or 0 when few did."""
+    """Return the share of rows whose answers changed grossly, or 0 when few did."""
 
     def differs(ours: Array, theirs: Array) -> bool:
         if np.shape(ours) != np.shape(theirs) or np.asarray(ours).dtype.kind != "f":
@@ -193,3 +176,8 @@ def _moved(outputs: Outputs, before: Outputs) -> float:
 
     share = max(float(np.mean(list(map(differs, outputs[k], before[k])))) for k in outputs)
     return share if share > MEASURE.moved_rows_share else 0.0
+
+
+def _as_batched(found: Quality, largest_batch: int, rows: int) -> BatchedCheck:
+    shown = found.model_dump(include={"score", "delta", "verdict", "deciding_slice"})
+    return BatchedCheck(largest_batch=largest_batch, rows=rows, **shown)

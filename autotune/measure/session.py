@@ -26,39 +26,57 @@ from autotune.study.target import Target
 
 
 @dataclass(frozen=True)
+class Traits:
+    """How one kind of model must be measured. The defaults suit requests that take milliseconds."""
+
+    simulated: bool = True  # the queue simulation models it, and its traffic
+    warms_itself: bool = False  # its server does, so one request for each instance is enough
+    lone_requests: tuple[int, int] = (5, 40)  # the fewest and the most that time it when idle
+    ramp_rounds: int = 3  # requests for each one in flight, at each level of a ramp
+    flat_levels: float = math.inf  # a ramp ends after so many levels in a row without a gain
+    scored_under_load: bool = False  # once, where scoring row by row would take hours
+    unjudged_rows: int = 32  # whose answers are compared, where the study has no metric
+    examples: int = 8  # requests whose answers an export must repeat
+    knobs_change_answers: bool = False  # so each config has examples of its own
+
+
+@dataclass(frozen=True)
 class Load:
+    """A study's workload, ready to send."""
+
     wire: Wire
     mix: Mix
     pattern: Pattern
     target: Target
     timeout_s: float
+    traits: Traits = Traits()  # noqa: RUF009
     senders: Senders = field(default_factory=Senders)
-    simulated: bool = True  # whether the simulation models such a model and such traffic
     stacker: Stacker | None = None  # where a request may be repeated within a larger one
 
 
 class Session:
-    def __init__(self, deployment: Deployment, config: Config, load: Load) -> None:
-        self.deployment, self.config = deployment, config
-        self.load = replace(load, wire=deployment.wire) if deployment.wire else load
+    """One config while it is deployed: sends it load, and reads what the server did."""
+
+    def __init__(self, deployment: Deployment, config: Config, load: Load, clock: Clock) -> None:
+        self.deployment, self.config, self.load, self.clock = deployment, config, load, clock
         self.warm = False
         self.cold_sizes: set[int] = set()  # batch sizes that the warm-up had no time for
         self.load_s = self.warmup_s = 0.0  # what starting and loading it took, and warming it
         self.patience_s = max(load.timeout_s, deployment.patience_s)
-        self.simulated = load.simulated and not config.response_cache
+        self.simulated = load.traits.simulated and not config.response_cache
         self._totals = deployment.totals()
 
     @property
     def saturating_concurrency(self) -> int:
-        """Enough for each instance to run a full batch while another waits."""
+        """The requests in flight that give each instance a full batch while another waits."""
         instances, batch = self.config.most_instances, self.config.most_merged
         return min((instances + 1) * batch, max(MEASURE.most_in_flight, batch + instances))
 
     def batches(self) -> BatchTimes:
-        """The batches that ran since the last call, by their size in requests."""
+        """Return the batches that ran since the last call, by their size in requests."""
         before, self._totals = self._totals, self.deployment.totals()
         ran: BatchTimes = {}
-        for name, totals in (self._totals.models or {"": self._totals}).items():
+        for name, totals in (self._totals.models or {MAIN: self._totals}).items():
             for size, (total_ms, total) in totals.batches.items():
                 earlier_ms, earlier = before.models.get(name, before).batches.get(size, (0.0, 0))
                 if total > earlier:
@@ -68,13 +86,14 @@ class Session:
         return ran
 
     def closed(self, concurrency: Sequence[int], own: bool = False) -> Timestamps:
-        """Of the workload's requests, or only those for the study's `own` model: number i leaves
-        once under `concurrency[i]` are in flight."""
+        """Send request i once fewer than `concurrency[i]` are in flight. With `own`, send only the
+        requests for the study's own model."""
         mix, count = self.load.mix, len(concurrency)
         return self._closed(mix.own(count) if own else mix.unscheduled(count), concurrency)
 
     def one_by_one(self, payloads: Payloads) -> None:
-        """Send each once the last is answered. None can merge, and instances take them in turn."""
+        """Send each request once the last is answered, so that none merge and instances take
+        turns."""
         self._closed(payloads, [1] * len(payloads))
 
     def run_batches(self, rows: int, longest: bool = False, alone: bool = False) -> None:
@@ -99,15 +118,10 @@ class Session:
             self.closed([burst] * burst)
 
     def timed(self, schedule_ms: Array) -> Timestamps:
-        """A few of the workload's requests, each at its time."""
-        load, ledger = self.load, Ledger([0.0] * len(schedule_ms))
-        transport = load.wire.connect(self.deployment.address, ledger, len(schedule_ms))
-        times = open_loop(
-            transport, load.mix.own(len(schedule_ms)), schedule_ms / 1e3, load.timeout_s
-        )
-        if ledger.errors:
-            self._check_errors(ledger, len(schedule_ms))
-            self.closed([1])  # finds a hang
+        """Send a few of the workload's requests, each at its time."""
+        traffic = Traffic(schedule_ms / 1e3, self.load.mix.own(count := len(schedule_ms)))
+        times = self.deployment.client.open_loop(traffic, self.load.timeout_s, None, 0, 1, count)
+        self._check_survived(times)
         return times
 
     def probe(
@@ -129,24 +143,23 @@ class Session:
     def send(
         self, traffic: Traffic, rule: Rule | None, warmup: int = 0, checked: bool = True
     ) -> Timestamps:
+        """Send open-loop traffic. Unless it is not `checked`, raise ConfigFailed if the config
+        broke."""
         load, schedule, bound_s = self.load, traffic.schedule, self.load.target.longest_ms / 1e3
         in_flight = len(schedule) * bound_s / max(float(schedule[-1]), bound_s)
         processes = load.senders.needed(_rate(schedule))
-        expected = 8 + min(500, int(in_flight)) // processes
-        times = open_loops(
-            processes,
-            lambda ledger: load.wire.connect(self.deployment.address, ledger, expected),
-            traffic.payloads,
-            schedule,
-            load.timeout_s,
-            copy.deepcopy(rule),
-            warmup,
+        times = self.deployment.client.open_loop(
+            traffic, load.timeout_s, copy.deepcopy(rule), warmup, processes, min(500, int(in_flight))
         )
         load.senders.learn(times)
-        if times.ledger.errors and checked:
+        if checked:
+            self._check_survived(times)
+        return times
+
+    def _check_survived(self, times: Timestamps) -> None:
+        if times.ledger.errors:
             self._check_errors(times.ledger, len(times.ended))
             self.closed([1])  # waits out any backlog, or finds the hang
-        return times
 
     def _attempt(
         self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule | None
@@ -170,16 +183,17 @@ class Session:
         return probe.but(gpu=gpu, disturbed=gpu and gpu.disturbance), times
 
     def _totals_if_alive(self) -> Totals | None:
-        """The requests themselves tell better how a server has ended."""
+        """Return the server's statistics, or None if it has ended: the requests will tell how."""
         try:
             return self.deployment.totals()
         except ConfigFailed:
             return None
 
     def answers(self, payloads: Payloads, concurrency: Sequence[int]) -> list[bytes]:
-        """One for each payload. A request that a full queue sheds, or that fails, is sent again."""
-        answers: dict[int, bytes] = {}
-        ledger = self._closed(payloads, concurrency, answers, checked=False).ledger
+        """Return the answer to each payload. A request that is shed or fails is sent again
+        alone."""
+        ledger = self._closed(payloads, concurrency, keep=True, checked=False).ledger
+        answers = dict(ledger.answers or {})
         self._check_alive(ledger.errors)
         for row in sorted(ledger.errors):
             answers[row] = self._answer_alone(payloads, row)
@@ -187,30 +201,23 @@ class Session:
         return [answers[row] for row in range(len(payloads))]
 
     def _answer_alone(self, payloads: Payloads, row: int) -> bytes:
-        answers: dict[int, bytes] = {}
-        errors = self._closed([payloads[row]], [1, 1], answers, checked=False).ledger.errors
-        if answers:
-            return next(iter(answers.values()))
-        self._check_alive(errors)
-        refusal = RequestRefused("crash", errors[0])
+        ledger = self._closed([payloads[row]], [1, 1], keep=True, checked=False).ledger
+        if ledger.answers:
+            return next(iter(ledger.answers.values()))
+        self._check_alive(ledger.errors)
+        refusal = RequestRefused("crash", ledger.errors[0])
         refusal.row = row
         raise refusal
 
     def _closed(
-        self,
-        payloads: Payloads,
-        concurrency: Sequence[int],
-        answers: dict[int, bytes] | None = None,
-        checked: bool = True,
+        self, payloads: Payloads, concurrency: Sequence[int], keep: bool = False, checked: bool = True
     ) -> Timestamps:
-        ledger = Ledger([0.0] * len(concurrency), answers=answers)
-        transport = self.load.wire.connect(self.deployment.address, ledger, max(concurrency))
         stall_s = self.patience_s + self.config.queue_delay_us / 1e6
-        times = closed_loop(transport, payloads, concurrency, stall_s)
+        times = self.deployment.client.closed_loop(payloads, concurrency, stall_s, keep)
         if times.cut_short:
             raise self._failure("hang", f"nothing was answered for {stall_s:g} s")
-        if checked and ledger.errors:
-            self._check_errors(ledger, len(concurrency))
+        if checked and times.ledger.errors:
+            self._check_errors(times.ledger, len(concurrency))
         return times
 
     def _check_errors(self, ledger: Ledger, requests: int) -> None:
@@ -223,7 +230,7 @@ class Session:
     def _check_alive(self, errors: dict[int, str]) -> None:
         # A dead instance is never restarted, though the others may answer nearly everything.
         for words in errors.values():
-            if "not healthy" in words or "cannot connect" in words:
+            if "dead" in causes_in(words):
                 raise self._failure("crash", words)
 
     def _failure(self, failure: Failure, words: str) -> ConfigFailed:

@@ -8,7 +8,7 @@ from autotune.study.target import Target
 
 
 def fewest_to_prove(target: Target) -> int:
-    """A model's share of a probe varies a little. A request has many gaps for `itl`."""
+    """Return the fewest requests that can prove every bound of a target."""
     return max(
         math.ceil(fewest_requests(b.quantile) / (b.share / 1.1 if b.share < 1 else 1))
         for b in target.bounds
@@ -23,7 +23,7 @@ def _spanning(rate: float, target: Target, seconds: float, targets: int) -> floa
 
 
 def search_requests(rate: float, target: Target, most_s: float, brief: bool = False) -> int:
-    """A brief probe is enough for a replay in the simulation, and too short to judge by itself."""
+    """Size a search probe. A brief one is enough for a replay, and too short to judge by itself."""
     if brief:
         wanted = max(MEASURE.fewest_brief_requests, _spanning(rate, target, 1.2, 12))
     else:
@@ -34,7 +34,7 @@ def search_requests(rate: float, target: Target, most_s: float, brief: bool = Fa
 def confirm_looks(
     rate: float, target: Target, share_s: float, most_s: float, least: int = 0
 ) -> list[int]:
-    """The counts at which a confirmation may pass, the last being its end.
+    """Return the counts at which a confirmation may pass, the last being its end.
 
     They are within `share_s`; or within `most_s`, if it takes that to prove the percentile at all.
     The first is `least` or more, where `share_s` allows.

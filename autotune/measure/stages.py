@@ -13,15 +13,16 @@ from autotune.serving.server import Totals
 def with_server_side(
     probe: Probe, config: Config, before: Totals | None, after: Totals | None, times: Timestamps
 ) -> Probe:
+    """Add to a probe the batches that formed and where the time went, from the server's totals."""
     latency = times.latency_ms
     answered = latency[np.isfinite(latency)]
     if not (before and after and after.requests > before.requests and len(answered)):
         return probe
     count, span_ms = after.requests - before.requests, float(times.ended.max()) * 1e3
     ran = Counter[int]()  # by all of its models
-    for name, totals in (after.models or {"": after}).items():
+    for name, totals in (after.models or {MAIN: after}).items():
         earlier = before.models.get(name, before).batches
-        if config.members.get(name, config).backend != "ensemble":
+        if config.members.get(name, config).executes:
             ran += Counter(
                 {n: each - earlier.get(n, (0, 0))[1] for n, (_, each) in totals.batches.items()}
             )
@@ -33,7 +34,7 @@ def with_server_side(
         stages = {
             name: _stage(before.models[name], after.models[name], part, len(answered), span_ms)
             for name, part in parts.items()
-            if part.backend != "ensemble"
+            if part.executes
         }
         return probe.but(stages=stages)
     queue = (after.queue_ms - before.queue_ms) / count
@@ -53,7 +54,7 @@ def _stage(before: Totals, after: Totals, part: Config, requests: int, span_ms: 
 
 
 def bottleneck(probe: Probe, config: Config) -> str | None:
-    """A wait for the queue delay is the config's own choice, and is not counted."""
+    """Name the stage where requests queued longest, not counting its own queue delay."""
 
     def queued_ms(name: str) -> float:
         delay_ms = config.members.get(name, config).queue_delay_us / 1e3

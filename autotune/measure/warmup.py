@@ -15,10 +15,8 @@ def warm_up(session: Session) -> None:
     """
     if session.warm:
         return
-    began = time.monotonic()
-    if (
-        session.config.continuous_batching
-    ):  # an LLM's server warms itself, and a request takes seconds
+    began = session.clock.now()
+    if session.load.traits.warms_itself:
         session.closed([1] * (session.config.instance_count + 1))
     else:
         _run_extremes(session)
@@ -26,7 +24,7 @@ def warm_up(session: Session) -> None:
         if _plans_for_each_size(session):
             _run_each_size(session)
     session.batches()  # these times must not count as the model's
-    session.warm, session.warmup_s = True, time.monotonic() - began
+    session.warm, session.warmup_s = True, session.clock.now() - began
 
 
 def _run_extremes(session: Session) -> None:
@@ -40,16 +38,17 @@ def _run_extremes(session: Session) -> None:
 
 
 def _make_first_calls(session: Session) -> None:
-    deadline = time.monotonic() + MEASURE.first_calls_s
+    deadline = session.clock.now() + MEASURE.first_calls_s
     for calls in range(1, MEASURE.most_first_calls + 1):
         session.one_by_one(session.load.mix.for_each_model(session.config.most_instances))
-        if calls >= MEASURE.fewest_first_calls and time.monotonic() > deadline:
+        if calls >= MEASURE.fewest_first_calls and session.clock.now() > deadline:
             return
 
 
 def _plans_for_each_size(session: Session) -> bool:
     """Whether a batch is slow at a new size, as cuDNN makes it. An engine's plans are built in."""
-    return any(part.on_gpu and part.backend != "tensorrt" for part in session.config.parts.values())
+    parts = session.config.parts.values()
+    return any(part.on_gpu and not backend_named(part.backend).builds_engines for part in parts)
 
 
 def _run_each_size(session: Session) -> None:
@@ -57,13 +56,13 @@ def _run_each_size(session: Session) -> None:
     largest = session.config.most_rows
     if largest == 1:
         return
-    began = time.monotonic()
+    began = session.clock.now()
     session.run_batches(largest)
-    row_s = (time.monotonic() - began) / largest
+    row_s = (session.clock.now() - began) / largest
     # The sizes up to n hold about n squared over 2 rows.
     affordable = min(largest - 1, int(math.sqrt(2 * MEASURE.batch_sizes_s / row_s)))
     session.cold_sizes = set(range(2, largest))
     for size in range(affordable, 1, -1):
         session.run_batches(size)
-        if time.monotonic() > began + 3 * MEASURE.batch_sizes_s:
+        if session.clock.now() > began + 3 * MEASURE.batch_sizes_s:
             return

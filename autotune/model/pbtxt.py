@@ -57,7 +57,7 @@ def is_text(entry: Any) -> bool:
 
 
 def delayed(config: ModelConfig) -> Any:
-    """The part of its scheduler that has the queue delay."""
+    """Return the part of a config's scheduler that has the queue delay."""
     if not config.HasField("sequence_batching"):
         return config.dynamic_batching
     batcher = config.sequence_batching
@@ -69,7 +69,7 @@ def asks_for_gpu(group: Any) -> bool:
 
 
 def instance_count(config: ModelConfig, on_gpu: bool = False) -> int:
-    """On one device. On the CPU, Triton gives two backends two instances unless told."""
+    """Count a config's instances on one device, with Triton's default where it gives no count."""
     default = 1 if on_gpu else backend_row(config.backend).default_cpu_instances
     groups = [g for g in config.instance_group if not (on_gpu and g.kind == Group.KIND_CPU)]
     counts = (
@@ -80,7 +80,32 @@ def instance_count(config: ModelConfig, on_gpu: bool = False) -> int:
 
 
 def set_dims(tensor: Any, dims: list[int]) -> None:
-    """Triton has no empty dims: one number per row is dims [1], reshaped to nothing."""
+    """Set a tensor's dims. Triton has no empty dims, so a scalar is [1], reshaped to nothing."""
     tensor.dims[:] = dims or [1]
     if not dims:
         tensor.reshape.SetInParent()
+
+
+def config_diff(before: str, now: str, *labels: str) -> str:
+    """Return a unified diff of two config.pbtxt texts, ignoring the first one's layout and
+    comments."""
+    with contextlib.suppress(text_format.ParseError):
+        before = text(parse(before))
+    lines = (side.splitlines(keepends=True) for side in (before, now))
+    return "".join(difflib.unified_diff(next(lines), next(lines), labels[0], labels[1]))
+
+
+def for_measuring(config_pbtxt: str, gpu: int | None = None, cached: bool = False) -> ModelConfig:
+    """Parse a config, and put it on one GPU: the numbered one, or the only one that the server
+    sees."""
+    config = parse(config_pbtxt)
+    if not cached:
+        config.ClearField("response_cache")
+    for group in config.instance_group:
+        if group.kind == Group.KIND_GPU:
+            group.gpus[:] = [] if gpu is None else [gpu]
+    return config
+
+
+def is_rate_limited(config: ModelConfig) -> bool:
+    return any(group.HasField("rate_limiter") for group in config.instance_group)

@@ -14,14 +14,15 @@ from autotune.store.connect import parse_url, shown
 from autotune.store.store import Store
 
 if TYPE_CHECKING:  # slow to import, and reading a run needs none of it
-    from autotune.kinds.prepared import Prepared
+    from autotune.kinds.kind import ModelKind
 
 
 @dataclass(frozen=True)
 class Home:
+    """The folder of the cache, logs and reports, and the store's address."""
     folder: Path
     store_url: str | None = None
-    on_outage: Callable[[str], None] | None = None  # with this, a store that is down is waited for
+    patient: bool = False  # a store that is down is waited for
 
     @property
     def variants(self) -> Path:
@@ -33,16 +34,17 @@ class Home:
 
     @property
     def flags(self) -> list[str]:
-        """With which another command finds its store, less any password."""
+        """The flags with which another command finds this store, less any password."""
         url = self.store_url
         return ["--store", shown(parse_url(url)) if "://" in url else url] if url else []
 
     def store(self, create: bool = False) -> Store:
-        return Store(self.store_url or str(self.folder / "autotune.db"), create, self.on_outage)
+        return Store(self.store_url or str(self.folder / "autotune.db"), create, self.patient)
 
     @contextmanager
     def using_cache(self, alone: bool = False) -> Iterator[None]:
-        """A prune must be alone, since a command may have built what no store refers to yet."""
+        """Lock the cache. A prune must be `alone`, since a command may have built what no store
+        refers to yet."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "cache.lock").open("a") as lock:
             try:
@@ -53,14 +55,19 @@ class Home:
             yield
 
     @contextmanager
-    def measuring(
-        self, job: "Prepared", wait_s: float = 0, note: Callable[[str], None] = lambda _: None
-    ) -> Iterator[None]:
-        """Two commands that measured at once would each find the other's load in its figures."""
-        with holding_all(job.devices, job.study.name, wait_s, note), self.using_cache():
+    def measuring(self, job: "ModelKind", wait_s: float = 0) -> Iterator[None]:
+        """Hold a study's devices, since two commands would each find the other's load in their
+        figures."""
+        with holding_all(job.devices, job.study.name, wait_s), self.using_cache():
             yield
 
 
 def find_home(store_url: str | None = None) -> Home:
     folder = Path(os.environ.get("AUTOTUNE_HOME") or ".autotune").expanduser().absolute()
     return Home(folder, store_url or os.environ.get("AUTOTUNE_STORE") or None)
+
+
+def file_name(study: str) -> str:
+    """Return a name for a study's files that is safe, and differs from any other study's."""
+    name = re.sub(r"[^A-Za-z0-9_-]+", "_", study)[:80]
+    return name if name == study else f"{name}-{digest(study)[:6]}"

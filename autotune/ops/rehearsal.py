@@ -5,20 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import AutotuneError, BadInput
-from autotune.export.folder import Package
-from autotune.hardware.locks import holding_all
-from autotune.hardware.nvml import choose_cards
-from autotune.measure.examples import check_examples, first_request, read_examples
 from autotune.model import pbtxt
-from autotune.model.files import files_under
-from autotune.model.source import Model
-from autotune.serving.choice import choose_server, devices_of
-from autotune.serving.openai import StartedOpenAi
-from autotune.serving.server import ConfigFailed, Folder, Server
-from autotune.study.reader import apply_override, make_study
-from autotune.study.spec import StudyFile
-from autotune.variants.launch import LAUNCH
 
 SKIP = "name a server that can run it with --set server.KEY=VALUE, or skip this with --no-verify"
 
@@ -27,7 +14,7 @@ def rehearse(
     package: Package, staged: Mapping[str, Path], overrides: Sequence[str], wait_s: float
 ) -> None:
     """`staged` is by name, the study's own model last."""
-    run, artifact, on_gpu = package.run, package.artifacts[""], package.trial.config.uses_gpu
+    run, artifact, on_gpu = package.run, package.artifacts[MAIN], package.trial.config.uses_gpu
     try:
         examples = read_examples(package.cache, str(artifact.examples))
     except (OSError, ValueError):
@@ -39,20 +26,13 @@ def rehearse(
         other["model"] = package.name(other["model"])
     file = make_study(*_values(package, overrides), Path("export"))
     *members, main = (_folder(name, folder) for name, folder in staged.items())
-    if LAUNCH in main.files:
-        cards, _ = choose_cards(
-            file.study.server.gpus if on_gpu else (), "server.gpus", package.trial.config.devices
-        )
-        server: Server = StartedOpenAi(file.study.server, {}, cards)
-    else:
-        server = _triton(file, [*members, main], on_gpu)
-    request = server.wire.encode(main.name, first_request(examples))
+    kind = kind_of(package.trial.config)
+    server = kind.scratch_server(file, main, package.trial.config)
+    server = server or _triton(file, [*members, main], on_gpu, kind.adapt_wire)
+    servable = Servable(main, server.wire.encode(main.name, first_request(examples)), on_gpu, members)
     try:
-        with (
-            holding_all(devices_of(server, on_gpu), run.study, wait_s),
-            server.deploy(main.name, main.files, main.config_pbtxt, request, on_gpu, members) as up,
-        ):
-            check_examples(examples, main.name, up.wire or server.wire, up.address, up.patience_s)
+        with holding_all(devices_of(server, on_gpu), run.study, wait_s), server.deploy(servable) as up:
+            check_examples(examples, main.name, up)
     except ConfigFailed as error:
         cause = f"it fails in a scratch server, so nothing was changed: {error}"
         raise AutotuneError(
@@ -66,18 +46,20 @@ def _folder(name: str, folder: Path) -> Folder:
     return Folder(name, files, config.read_text(encoding="utf-8") if config else "")
 
 
-def _triton(file: StudyFile, folders: Sequence[Folder], on_gpu: bool) -> Server:
+def _triton(file: StudyFile, folders: Sequence[Folder], on_gpu: bool, adapt: Callable[[Wire], Wire] | None) -> Server:
     models: dict[str, Model] = {}
     for folder in folders:
         config = pbtxt.parse(folder.config_pbtxt)
         calls = tuple(step.model_name for step in config.ensemble_scheduling.step)
         model = Model(folder.name, Path(), None, 1, config, {}, calls=calls, members=dict(models))
-        models[folder.name] = model = replace(model, generative=config.backend == "vllm")
-    wanted = frozenset(each.backend for each in models.values()) - {"ensemble"}
+        models[folder.name] = model
+    wanted = frozenset(m.backend for m in models.values() if backend_row(m.backend).executes)
     try:
         server = choose_server(file, False, wanted).server
-        server.expect(model)
-        lacking = sorted(wanted - server.site.backends) + ["GPU"] * (on_gpu and not server.site.gpu)
+        server.expect(model, adapt)
+        lacking = sorted(wanted - server.site.backends)
+        if on_gpu and not server.site.gpu:
+            lacking.append("GPU")
     except BadInput as error:
         cause = f"there is no scratch server to check the export in: {error.cause}"
         raise BadInput(error.place, cause, f"{error.fix}; or {SKIP}") from None

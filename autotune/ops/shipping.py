@@ -12,12 +12,6 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from autotune.kinds.members import open_members
-from autotune.kinds.subject import main_model
-from autotune.model.files import files_under
-from autotune.model.members import with_members
-from autotune.model.source import open_model
-from autotune.study.spec import Study, StudyFile
 
 HUB = "hub"  # the folder for what came from Hugging Face
 # The keys whose text may be a path, perhaps with :FUNCTION after it.
@@ -43,15 +37,9 @@ def under(root: Path, path: Path) -> Path:
 
 def study_files(file: StudyFile, more: Iterable[Path] = ()) -> dict[str, Path]:
     """By their names under the root."""
-    study, folder, place = file.study, file.path.parent, file.place("model")
-    model = with_members(main_model(file), place, study.members)
-    own = (
-        open_model(variant.model, folder, place, model)
-        for variant in study.variants.values()
-        if not model.generative
-    )
+    study, folder, (kind, model) = file.study, file.path.parent, open_study(file)
     found, paths = dict[str, Path](), [*more, *_named(study, folder)]
-    for each in (model, *open_members(file, model).values(), *own):
+    for each in kind.models_read(file, model):
         if each.revision:  # in the hub's cache
             top = next(p for p in each.path.parents if p.name.startswith("models--"))
             kept = [*each.files.values(), *files_under(top).values()]

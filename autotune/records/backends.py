@@ -21,8 +21,8 @@ BACKENDS = {
     "openvino": BackendRow(),
     "tensorrt": BackendRow(gpu_only=True, always_batches=True),
     "pytorch": BackendRow(),
-    "python": BackendRow(),
     "tensorflow": BackendRow(selectable=False, default_cpu_instances=2),
+    "python": BackendRow(),
     "ensemble": BackendRow(selectable=False, executes=False),
 }
 PROVIDERS = ("cuda", "tensorrt")  # through which ONNX Runtime can use a GPU

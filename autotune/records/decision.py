@@ -9,7 +9,7 @@ WORDING = {
     "build": {"left_out": "leave out {variant}: {reason}"},
     "search": {
         "baseline": "measure the model as given: {config}",
-        "taken_over": "measure {config}, which a worker that has gone began",
+        "taken_over": "taking over {config}, whose worker has gone",
         "opening": "measure {config}, from the last front or to open its variant",
         "forecast": "measure {config}, whose limit is forecast at {predicted_rps} requests/s",
         "forecast_test": "measure {config}, to test its forecast of {predicted_rps} requests/s",
@@ -61,6 +61,11 @@ class Decision(Record):
     def rps(self) -> float | None:
         """The rate that it chose, if it chose one."""
         return rps if isinstance(rps := self.figures.get("rps"), int | float) else None
+
+    @property
+    def line(self) -> str:
+        """Its sentence for a log, after the trial that it is about."""
+        return str(self) if self.trial is None else f"trial {self.trial}: {self}"
 
     def __str__(self) -> str:
         shown = {k: f"{v:.5g}" if isinstance(v, float) else v for k, v in self.figures.items()}

@@ -21,6 +21,8 @@ class MeasurePolicy(Record):
     contending_factor: float = 1.5  # instances that slow each other less count as simply slower
     most_jitter: float = 1.0  # as a share of a batch's time
     busy_client_share: float = 0.8  # a closed loop this busy shows the generator's limit
+    ramp_gain_factor: float = 1.15  # rates of a ramp that are this close are equal
+    ramp_latency_factor: int = 3  # a ramp ends at this many times the latency bound
     simulated_requests: int = 30_000
     like_load_share: float = 0.2  # probes whose rates are this close have comparable batch times
     # Load. On a busy host, Triton's HTTP front end has lost answers when 290 were ready at once.
@@ -42,6 +44,8 @@ class MeasurePolicy(Record):
     most_trusted_distance: float = 0.4  # the same, on an unsteady machine
     aim_share: float = 0.96  # of the estimate: a probe just under the limit runs to its end
     lucky_share: float = 0.9  # a pass whose estimate is under this share of its rate was luck
+    raise_factor: float = 1.4  # from a rate that met the target, while none has missed
+    back_off_shares: tuple[float, ...] = (0.8, 0.5)  # after the first miss, and after later ones
     tight_bracket_factor: float = 1.08
     close_race_shares: tuple[float, ...] = (0.99, 1.06)  # of the rate to beat
     most_probes: int = 8
@@ -52,7 +56,7 @@ class MeasurePolicy(Record):
     step_down_shares: tuple[float, ...] = (0.03, 0.05, 0.08, 0.15, 0.25, 0.4)
     revision_factor: float = 1.05  # a pass that moves the rate this far gets another probe
     least_patience_s: int = 10  # a proof this short may always overrun the budget
-    longest_overrun_s: int = 60  # a longer proof never may
+    longest_overrun_s: int = 60  # of the budget, by all longer proofs together
     drift_distance: float = 0.25  # a farther estimate says more of the simulation than the machine
     drift_deviations: float = 1.5  # of margin
     drift_within_headroom: float = 0.04  # the part of that margin which headroom already covers

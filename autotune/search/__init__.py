@@ -1,1 +1,1 @@
-"""Which config to measure next, and which of those measured make the front."""
+"""Proposes the next config to measure."""

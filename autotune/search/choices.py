@@ -23,11 +23,13 @@ class VariantLimits:
     own_threads: int | None = None
     least_batch: int = 1  # that one request carries
     pads: bool = False  # whether requests differ in length, and it can merge them by padding
+    batches_itself: bool = False  # its server has a scheduler of its own, and no dynamic batcher
     lacks: frozenset[str] = frozenset()  # settings that mean nothing to it
 
 
 @dataclass(frozen=True)
 class KnobChoices:
+    """The values that one variant's knobs and settings may take."""
     given: Config  # the variant, with its knobs as the model has them
     knobs: dict[str, Choices]  # in the order of SIMULATED
     settings: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # by name, or by path
@@ -45,8 +47,8 @@ class KnobChoices:
         return replace(self, knobs=self.knobs | {"max_batch_size": sizes})
 
     def config(self, knobs: Sequence[int | None], settings: Mapping[str, Any]) -> Config:
-        """Choices that would serve alike give one and the same config. A setting that is not
-        named has its first value."""
+        """Return the config for one choice of values. Choices that would serve alike give the same
+        config, and a setting that is not named has its first value."""
         max_batch_size, queue_delay_us, instance_count, threads = knobs
         given, limits = self.given, self.limits
         size = max_batch_size or given.max_batch_size
@@ -54,9 +56,9 @@ class KnobChoices:
         swept = max_batch_size is not None or queue_delay_us is not None
         swept |= given.always_batches or any(map(needs_batcher, self.settings))
         batching = given.dynamic_batching or (
-            swept and size > 1 and not (given.sequence_batching or given.continuous_batching)
+            swept and size > 1 and not (given.sequence_batching or limits.batches_itself)
         )
-        if size == 1 and given.max_batch_size == 0 and not given.continuous_batching:
+        if size == 1 and given.max_batch_size == 0 and not limits.batches_itself:
             size = 0
         instances = instance_count or given.instance_count
         threads = (
@@ -78,7 +80,8 @@ class KnobChoices:
         )
 
     def settings_of(self, config: Config) -> dict[str, Any]:
-        """The choices that gave it its settings, before they were fitted to its batch size."""
+        """Return the choices that gave a config its settings, before they were fitted to its batch
+        size."""
         size, batching, own = config.max_batch_size, config.dynamic_batching, config.settings
         return {
             name: next(
@@ -97,19 +100,18 @@ def _fitted(name: str, value: Any, size: int, batching: bool) -> Any:
 
 def make_choices(
     given: Config, asked: Knobs, limits: VariantLimits
-) -> tuple[KnobChoices, list[str]]:
-    """With a note on anything asked that this variant cannot have."""
+) -> tuple[KnobChoices, list[str | Caveat]]:
+    """Fit a study's knobs to one variant, with a note on anything asked that it cannot have."""
     knobs: dict[str, Choices] = {name: getattr(asked, name) or (None,) for name in SIMULATED}
-    settings = {
-        name: values for name in knob_names() if (values := getattr(asked, name))
-    } | asked.config
-    if given.backend == "ensemble":  # all but its cache is its members' affair
+    settings = {name: values for name in knob_names() if (values := getattr(asked, name))}
+    settings |= asked.config
+    if not given.executes:  # an ensemble: all but its cache is its members' affair
         knobs = dict.fromkeys(SIMULATED, (None,))
         kept = {"response_cache", "rate_limiter"} - limits.lacks
         return KnobChoices(given, knobs, {k: v for k, v in settings.items() if k in kept}), []
     unfit = [name for name in settings if given.sequence_batching and needs_batcher(name)]
     settings = {k: values for k, values in settings.items() if k not in (*limits.lacks, *unfit)}
-    notes = [
+    notes: list[str | Caveat] = [
         f"{name} is not tuned, since it is the dynamic batcher's"
         for name in unfit
         if name != "pad_batches"
@@ -118,10 +120,10 @@ def make_choices(
     if limits.cannot_batch and (asked.max_batch_size or asked.queue_delay_us or batchers):
         knobs["max_batch_size"] = knobs["queue_delay_us"] = (None,)
         settings = {name: values for name, values in settings.items() if name not in batchers}
-        how = limits.cannot_batch
-        notes.append(f"batching is not tuned, since the model cannot merge requests: {how}")
+        words = "batching is not tuned, since the model cannot merge requests"
+        notes.append(Caveat(words=f"{words}: {limits.cannot_batch}", topic="config"))
     elif not asked.max_batch_size and given.max_batch_size <= 1:
-        for name in ["queue_delay_us"] * bool(asked.queue_delay_us) + batchers:
+        for name in ["queue_delay_us", *batchers] if asked.queue_delay_us else batchers:
             notes.append(f"{name} does nothing at batch size 1: sweep max_batch_size too")
     elif (most := limits.most_batch) and max(asked.max_batch_size or [0]) > most:
         knobs["max_batch_size"] = tuple(sorted({min(n, most) for n in asked.max_batch_size or ()}))
@@ -135,6 +137,6 @@ def make_choices(
         knobs["threads_per_instance"] = (None,)
         if asked.threads_per_instance and not given.on_gpu:
             notes.append(f"threads_per_instance is not tuned, since {given.label} sets its own")
-    if given.backend != "tensorrt":
-        settings.pop("cuda_graphs", None)
+    for name in set(knob_names(taken_by="listing backends")) - backend_named(given.backend).knobs.keys():
+        settings.pop(name, None)
     return KnobChoices(given, knobs, settings, limits), notes

@@ -31,13 +31,12 @@ class Climber:
             if self._space.holds(config)
         ]
 
-    def next_trial(self, trials: Sequence[Trial], pending: Sequence[Config] = ()) -> Trial | None:
-        """None when the search has converged, but for what other workers have `pending`."""
+    def propose(self, trials: Sequence[Trial], pending: Sequence[Config] = ()) -> Proposal | None:
         if not all(part.by_variant for part in self._space.parts.values()):
             return None
         configs = chain(self._planned(trials), () if pending else self._drawn(trials))
         config = next((c for c in configs if is_open(c, trials) and c not in pending), None)
-        return Trial(trial=len(trials), config=config) if config else None
+        return Proposal(Trial(trial=len(trials), config=config), "climb") if config else None
 
     def rate_to_beat(self, trial: Trial, trials: Sequence[Trial]) -> float:
         measured = [point_of(t.but(throughput_rps=None), 0) for t in trials if t.feasible]
@@ -56,13 +55,13 @@ class Climber:
         opened = space.join({name: _opening(part) for name, part in space.parts.items()})
         yield opened
         start = best.config if best and space.holds(best.config) else opened
-        tuned = start if best and best.trial else opened  # the baseline may set no knob at all
+        tuned = start if best and not best.is_baseline else opened  # that may set no knob
         seen = {(name, part.variant) for t in trials for name, part in t.config.parts.items()}
         for name, part in space.parts.items():
             for variant in (v for v in part.variants if (name, v) not in seen):
                 like = tuned.parts[name].but(**dict(variant))
                 yield space.moved(tuned, name, part.nearest(like))
-        slowest = best.bottleneck if best and best.bottleneck != self._own_name else ""
+        slowest = best.bottleneck if best and best.bottleneck != self._own_name else MAIN
         for name in sorted(space.parts, key=lambda name: name != slowest):
             yield from space.neighbours(start, name)
 
@@ -79,7 +78,7 @@ class Climber:
 
 
 def _opening(space: Space) -> Config:
-    """Of the variant as given, where the space has it."""
+    """Choose a model's first config: of the variant as given, where the space has that."""
     given = space.baseline.variant
     variant = given if given in space.by_variant else space.variants[0]
     candidates = [config for config in space.configs() if config.variant == variant]

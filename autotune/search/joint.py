@@ -10,11 +10,11 @@ from autotune.search.space import Space, spread
 
 
 class JointSpace:
-    """Each step costs a trial here, so knobs keep only a few of their values."""
+    """The configs of several models. Each step costs a trial, so knobs keep only a few values."""
 
     def __init__(self, space: Space) -> None:
         self._steps = space.steps
-        self.parts = {name: _coarse(part) for name, part in ({"": space} | space.members).items()}
+        self.parts = {name: _coarse(part) for name, part in ({MAIN: space} | space.members).items()}
 
     def holds(self, config: Config) -> bool:
         return config.parts.keys() == self.parts.keys() and all(
@@ -22,35 +22,37 @@ class JointSpace:
         )
 
     def join(self, parts: Mapping[str, Config]) -> Config:
-        """Choices that would serve alike give one and the same config."""
-        fitted, limiter = dict(parts), parts[""].rate_limiter
+        """Combine each model's config into one. Choices that would serve alike give the same
+        config."""
+        fitted, limiter = dict(parts), parts[MAIN].rate_limiter
         for name, part in parts.items():
             choices = self.parts[name].by_variant.get(part.variant)
             settings = choices.settings if choices else {}
             own = limiter if "rate_limiter" in settings else None
             priority = part.priority or settings.get("priority", [None])[0]
             fitted[name] = part.but(rate_limiter=own, priority=priority if own else None)
-        if (whole := fitted[""]).devices > (gpus := self.parts[""].gpus) > 0:
-            fitted[""] = whole.but(instance_count=max(1, gpus // (whole.tensor_parallel or 1)))
+        if (whole := fitted[MAIN]).devices > (gpus := self.parts[MAIN].gpus) > 0:
+            fitted[MAIN] = whole.but(instance_count=max(1, gpus // (whole.tensor_parallel or 1)))
         # Triton refuses an ensemble that takes more rows than one of its steps does.
         for name, steps in self._steps.items():
             given = self.parts[name].baseline.max_batch_size
             size = min(given, *(fitted[step].max_batch_size or given for step in steps))
             fitted[name] = fitted[name].but(max_batch_size=size)
-        return fitted.pop("").but(members=fitted)
+        return fitted.pop(MAIN).but(members=fitted)
 
     def moved(self, config: Config, name: str, part: Config) -> Config:
         parts = config.parts | {name: part}
         limiters = (
             choices.settings.get("rate_limiter", ())
-            for choices in self.parts[""].by_variant.values()
+            for choices in self.parts[MAIN].by_variant.values()
         )
         if part.priority not in (None, config.parts[name].priority) and True in next(limiters, ()):
-            parts[""] = parts[""].but(rate_limiter=True)  # without it a priority does nothing
+            parts[MAIN] = parts[MAIN].but(rate_limiter=True)  # without it a priority does nothing
         return self.join(parts)
 
     def neighbours(self, config: Config, name: str) -> Iterator[Config]:
-        """One step away on one of a part's knobs, upwards first; then with one setting changed."""
+        """Yield the configs that are one step away on one model's knobs, upwards first; and then
+        those with one of its settings changed."""
         space, part = self.parts[name], config.parts[name]
         here = space.position(part) if part.variant in space.by_variant else []
 

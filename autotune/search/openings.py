@@ -7,7 +7,7 @@ from autotune.records.trial import Trial
 
 
 def is_open(config: Config, trials: Sequence[Trial]) -> bool:
-    """Whether a config is unmeasured, and not doomed by what befell a smaller one."""
+    """Say whether a config is unmeasured, and not doomed by the failure of a smaller one."""
     for trial in trials:
         tried = trial.config
         if tried == config:
@@ -23,7 +23,7 @@ def is_open(config: Config, trials: Sequence[Trial]) -> bool:
             for ours, theirs in _paired(config, tried)
         )
         # The baseline's failure alone does not write off its variant.
-        if trial.failure in ("load", "crash", "hang") and trial.trial and as_large:
+        if trial.failure in ("load", "crash", "hang") and not trial.is_baseline and as_large:
             return False
     return True
 
@@ -33,7 +33,7 @@ def _paired(first: Config, second: Config) -> Iterator[tuple[Config, Config]]:
 
 
 def _merges(config: Config, other: Config) -> bool:
-    """Whether it forms every batch that the other does."""
+    """Say whether a config forms every batch that the other does."""
     return all(
         ours.largest_batch >= theirs.largest_batch and (ours.pad_batches or not theirs.pad_batches)
         for ours, theirs in _paired(config, other)
@@ -41,7 +41,8 @@ def _merges(config: Config, other: Config) -> bool:
 
 
 def opening(candidates: Sequence[Config], trials: Sequence[Trial], cores: int) -> Config | None:
-    """The config of one variant that shows the most of its timing, and is least like a failure."""
+    """Choose the config of one variant that shows the most of its timing, and is least like a
+    failure."""
 
     def order(config: Config) -> tuple[int, ...]:
         broken = [t.config for t in trials if not t.feasible and t.config.label == config.label]
@@ -61,7 +62,8 @@ def opening(candidates: Sequence[Config], trials: Sequence[Trial], cores: int) -
 
 
 def needs_batching_check(config: Config, trials: Sequence[Trial]) -> bool:
-    """Until confirmation, a pass at a larger batch size stands for the smaller ones."""
+    """Say whether a config must be scored under load now. Until its confirmation, a pass at a
+    larger batch size stands for the smaller ones."""
     return not any(
         trial.config.answers == config.answers
         and trial.quality.batched is not None

@@ -45,32 +45,27 @@ class Planner:
         self._grid = list(dict.fromkeys(space.configs(SEARCH.grid_values)))
         self._last_front = [space.nearest(c) for c in last_front if c.variant in space.variants]
 
-    def next_trial(self, trials: Sequence[Trial], pending: Sequence[Config] = ()) -> Trial | None:
-        """None when the search has converged, but for what other workers have `pending`."""
+    def propose(self, trials: Sequence[Trial], pending: Sequence[Config] = ()) -> Proposal | None:
         self._pending = pending
         if not self._space.variants:
             return None
-        choose = self._by_measurement if forecasts_miss(trials) else self._by_forecast
-        config = next(iter(self._openings(trials)), None) or choose(trials)
+        config, code = next(iter(self._openings(trials)), None), "opening"
+        if config is None and forecasts_miss(trials):
+            config, code = self._by_measurement(trials), "forecasts_miss"
+        elif config is None:
+            config, code = self._by_forecast(trials)
         if config is None:
-            varied = next(iter(self._variations(trials)), None)
-            return Trial(trial=len(trials), config=varied) if varied else None
+            varied = self._variations(trials)
+            return Proposal(Trial(trial=len(trials), config=varied[0]), "setting_varied") if varied else None
         trial = Trial(trial=len(trials), config=config)
-        for found in self._forecasts([config], trials):
-            limit = self._forecaster.limit(found)
-            return trial.but(
-                predicted_limit_rps=limit,
-                predicted_from=found.anchor.trial,
-                predicted_is_bound=not found.is_prediction,
-            )
-        return trial
+        if found := next(iter(self._forecasts([config], trials)), None):
+            trial = trial.but(predicted_limit_rps=self._forecaster.limit(found), predicted_from=found.anchor.trial, predicted_is_bound=not found.is_prediction)
+        return Proposal(trial, code)
 
     def rate_to_beat(self, trial: Trial, trials: Sequence[Trial]) -> float:
-        """The limit that this trial must pass to join the front."""
-        return self._bar(point_of(trial, 0), _points(trials))
+        return rate_to_beat(point_of(trial, 0), _points(trials), self._study.objectives)
 
     def untried(self, trials: Sequence[Trial]) -> list[Config]:
-        """The best hope of each layout that might still change the answer."""
         found = [*self._openings(trials), *self._variations(trials)]
         if forecasts_miss(trials):
             return list(dict.fromkeys([*found, *self._neighbours(trials)]))
@@ -81,7 +76,8 @@ class Planner:
         return list(dict.fromkeys(found))
 
     def _is_open(self, config: Config, trials: Sequence[Trial]) -> bool:
-        """A pending trial will tell of the other queue delays."""
+        """Say whether a config is worth a trial. One that differs from a pending trial only in its
+        queue delay is not, since that trial will tell of it."""
         delayed = (other.but(queue_delay_us=config.queue_delay_us) for other in self._pending)
         return is_open(config, trials) and config not in delayed
 
@@ -117,7 +113,8 @@ class Planner:
         return next(iter(further), None)
 
     def _next_size(self, configs: Sequence[Config], trials: Sequence[Trial]) -> Config | None:
-        """As in bisection, the middle of the widest gap. Then uphill: next to the best so far."""
+        """Choose an untried batch size: the one in the widest gap, or else the nearest to the
+        best."""
         limits = [(self._space.position(t.config)[0], t.limit_rps or 0) for t in trials]
         best = max(limits, key=lambda known: known[1])[0]
         sizes = {trial.config.largest_batch for trial in trials}
@@ -128,27 +125,27 @@ class Planner:
 
         return max((c for c in configs if c.largest_batch not in sizes), key=worth, default=None)
 
-    def _by_forecast(self, trials: Sequence[Trial]) -> Config | None:
+    def _by_forecast(self, trials: Sequence[Trial]) -> tuple[Config | None, str]:
         drawn, near = list(islice(self._drawn(trials), SEARCH.proposals)), self._neighbours(trials)
         forecasts = self._forecasts([*drawn, *near, *self._candidates(trials)], trials)
         if promising := self._fastest(forecasts, _points(trials)):
-            return promising
+            return promising, "forecast"
         errors = forecast_errors(trials)
         if len(errors) >= SEARCH.forecast_tests * (
             2 if any(error > SEARCH.miss_factor for error in errors) else 1
         ):
-            return None
+            return None, "converged"
         # By turns: another batch size for the front, and Optuna's own choice.
         fair = [f for f in forecasts if f.is_prediction]
         resized = [f for f in fair if f.config.largest_batch != f.anchor.config.largest_batch]
         turns = [[f for f in resized if f.config in near], [f for f in fair if f.config in drawn]]
         for candidates in (turns[len(errors) % 2], resized, fair):
             if test := self._fastest(candidates, []):
-                return test
-        return next(iter(near), None) if not errors else None
+                return test, "forecast_test"
+        return near[0] if near and not errors else None, "forecast_test"
 
     def _candidates(self, trials: Sequence[Trial]) -> list[Config]:
-        """The grid, and again at the settings of each config on the front."""
+        """List the grid's configs, also at the settings of each config on the front."""
         kept = (trial.config for trial in self._front(trials) if trial.config.settings)
         return [
             *(c for like in kept for c in self._space.configs(SEARCH.grid_values, like)),
@@ -156,7 +153,8 @@ class Planner:
         ]
 
     def _variations(self, trials: Sequence[Trial]) -> list[Config]:
-        """All of the winner's. For the rest of the front, those that are new to its variant."""
+        """List configs that change one setting of a config on the front. For the winner, try every
+        value; for the others, only values not yet tried on that variant."""
         seen = {(t.config.label, *pair) for t in trials for pair in t.config.settings.items()}
         return [
             config
@@ -178,21 +176,22 @@ class Planner:
 
     def _drawn(self, trials: Sequence[Trial]) -> Iterable[Config]:
         study = self._study
-        parts = {"": self._space}
+        parts = {MAIN: self._space}
         drawn = proposals(parts, trials, study.objectives, study.target.headroom, study.seed)
         return (
-            each[""] for each in islice(drawn, SEARCH.most_draws) if self._is_open(each[""], trials)
+            each[MAIN] for each in islice(drawn, SEARCH.most_draws) if self._is_open(each[MAIN], trials)
         )
 
     def _openings(self, trials: Sequence[Trial]) -> list[Config]:
-        """Lower precisions come first: a short budget should find the likeliest gain."""
+        """List the last run's front, and a first config for each variant that is still unknown.
+        Lower precisions come first, so that a short budget finds the likeliest gain."""
         found = [config for config in self._last_front if self._is_open(config, trials)]
         for variant in sorted(self._space.variants, key=lambda v: v.precision in ("fp32", "tf32")):
             # The baseline says little of the space if it failed, or if its settings are not there.
             choices = self._space.by_variant[variant]
             begun = (c for c in self._pending if c != self._space.baseline)
             known = any(c.variant == variant for c in (*found, *begun)) or any(
-                t.trial or (t.feasible and not choices.settings)
+                not t.is_baseline or (t.feasible and not choices.settings)
                 for t in _anchors(trials, variant.label)
             )
             candidates = [] if known else [c for c in self._grid if c.label == variant.label]
@@ -211,10 +210,7 @@ class Planner:
     ) -> list[Forecast]:
         anchors = {v.label: _anchors(known or trials, v.label) for v in self._space.variants}
         limits = self._study.constraints
-        most_mb = {
-            "cpu": limits.host_memory_mb or math.inf,
-            "gpu": limits.gpu_memory_mb or math.inf,
-        }
+        most_mb = {"cpu": limits.host_memory_mb or math.inf, "gpu": limits.gpu_memory_mb or math.inf}
         forecasts = (
             forecast(config, anchors[config.label])
             for config in dict.fromkeys(configs)
@@ -222,29 +218,25 @@ class Planner:
         )
         return [f for f in forecasts if -f.point.values["memory"] <= most_mb[f.config.device]]
 
-    def _bar(self, newcomer: Point, measured: Sequence[Point]) -> float:
-        return rate_to_beat(newcomer, measured, self._study.objectives)
 
     def _fastest(self, forecasts: Sequence[Forecast], measured: Sequence[Point]) -> Config | None:
-        """Of those that could join the front. Among equals the least delay, the fewest instances,
-        then the batch size that shows the most. Most are ruled out by one simulation, or none."""
+        """Return the config with the highest forecast among those that could join the front. Most
+        are ruled out by one simulation, or none."""
         best, to_beat = None, 0.0
-        for found in sorted(
-            forecasts,
-            key=lambda f: (
-                f.config.queue_delay_us,
-                f.config.instance_count,
-                -f.config.largest_batch,
-            ),
-        ):
-            bar = max(to_beat, self._bar(found.point, measured))
+        for found in sorted(forecasts, key=_simplest_first):
+            bar = max(to_beat, rate_to_beat(found.point, measured, self._study.objectives))
             if limit := self._forecaster.limit(found, above=bar):
                 best, to_beat = found.config, limit * SEARCH.equal_factor
         return best
 
 
+def _simplest_first(found: Forecast) -> tuple[int, ...]:
+    return found.config.queue_delay_us, found.config.instance_count, -found.config.largest_batch
+
+
 def _points(trials: Sequence[Trial]) -> list[Point]:
-    """At the limits, not the confirmed rates: a step down would befall a newcomer too."""
+    """Return the measured configs at their limits, since a step down would befall a newcomer
+    too."""
     lead = beyond_drift(drift(trial.probes for trial in trials))
     return [
         point_of(trial.but(throughput_rps=lead * (trial.limit_rps or 0)), 0)

@@ -25,8 +25,8 @@ def proposals(
     seed: int,
     like: Config | None = None,
 ) -> Iterator[dict[str, Config]]:
-    """TPE's suggestions for each model, without end, with the settings of `like`. They may repeat
-    each other, and what has been measured."""
+    """Yield TPE's suggestions for each model, without end, with the settings of `like`. They may
+    repeat each other, and what has been measured."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     variants = {name: {v.label: v for v in space.variants} for name, space in parts.items()}
     distributions: dict[str, BaseDistribution] = {}

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Space:
-    """A position is an index into the values of each of the four knobs that are simulated."""
+    """The configs of one model. A position is an index into each simulated knob's values."""
 
     baseline: Config
     by_variant: dict[Variant, KnobChoices]
@@ -28,11 +28,12 @@ class Space:
         return tuple(self.by_variant)
 
     def _choices(self, config: Config) -> KnobChoices:
-        """The baseline's variant need not be in the space."""
+        """Return the choices of a config's variant, or any others if the space lacks that
+        variant."""
         return self.by_variant.get(config.variant) or next(iter(self.by_variant.values()))
 
     def position(self, config: Config) -> list[int]:
-        """For each knob, the index of the value nearest to the config's."""
+        """Return, for each knob, the index of the value that is nearest to the config's."""
         return [
             min(
                 range(len(values)),
@@ -42,13 +43,15 @@ class Space:
         ]
 
     def apart(self, first: Config, second: Config) -> float:
-        """Each knob's whole range counts as 1, and so does another variant."""
+        """Return the distance between two configs. A knob's whole range, or another variant, is
+        1."""
         knobs = self._choices(first).knobs.values()
         steps = zip(self.position(first), self.position(second), knobs, strict=True)
         return (first.label != second.label) + sum(abs(a - b) / len(knob) for a, b, knob in steps)
 
     def at(self, variant: Variant, position: Sequence[int], like: Config | None = None) -> Config:
-        """With the settings of another config, or else the first of each."""
+        """Return the config at a position, with the settings of `like` or else the first of
+        each."""
         choices = self.by_variant[variant]
         chosen = zip(choices.knobs.values(), position, strict=True)
         knobs = [values[min(index, len(values) - 1)] for values, index in chosen]
@@ -58,7 +61,8 @@ class Space:
         return self.at(config.variant, self.position(config), config)
 
     def neighbours(self, config: Config, lines: int = 0) -> Iterator[Config]:
-        """One step away on one knob; or at so many values along each."""
+        """Yield the configs one step away on one knob; or with `lines`, at so many values of
+        each."""
         if config.variant not in self.by_variant:
             return
         position = self.position(config)
@@ -70,7 +74,7 @@ class Space:
                     yield self.at(config.variant, moved, config)
 
     def variations(self, config: Config, most: int) -> Iterator[Config]:
-        """With one setting changed, to each of at most so many values."""
+        """Yield the configs that change one setting, to each of at most so many values."""
         if choices := self.by_variant.get(config.variant):
             chosen = zip(choices.knobs.values(), self.position(config), strict=True)
             knobs, own = [values[index] for values, index in chosen], choices.settings_of(config)
@@ -83,8 +87,8 @@ class Space:
     def configs(
         self, most: Sequence[int] | None = None, like: Config | None = None
     ) -> Iterator[Config]:
-        """All of them at the first of each setting, some twice; or with at most so many values of
-        each knob. With `like`, those of its variant and its settings."""
+        """Yield every config at the first of each setting, some twice. `most` limits the values of
+        each knob, and `like` keeps to that config's variant and settings."""
         for variant, choices in self.by_variant.items():
             if like and like.variant != variant:
                 continue
@@ -99,7 +103,7 @@ class Space:
 
 
 def spread(values: tuple[T, ...], most: int) -> tuple[T, ...]:
-    """The ends, and values between them that are denser near the low one."""
+    """Pick at most so many values: the ends, and others that are denser near the low end."""
     if len(values) <= most:
         return values
     picks = {round(len(values) ** (step / (most - 1))) - 1 for step in range(most)}

@@ -32,33 +32,19 @@ METRICS_LAG_S = 5.0  # Triton samples its GPUs every 2 s
 SCRAPE_EVERY_S = 0.25
 
 
-@dataclass
-class AttachedDeployment:
-    address: tuple[str, int]
-    meter: Meter | None
-    cold_start_s: float | None
-    patience_s: float
-    _totals: Callable[[], Totals]
-    wire: Wire | None = None
+@dataclass(kw_only=True)
+class AttachedDeployment(Deployment):
+    read_totals: Callable[[], Totals]
 
     def totals(self) -> Totals:
-        return self._totals()
-
-    def resize(self, config_pbtxt: str, request: bytes) -> bool:
-        return False
-
-    def memory_mb(self) -> float | None:
-        return None
-
-    def last_words(self) -> str:
-        return ""
+        return self.read_totals()
 
 
 class AttachedServer:
     trtexec = None
 
     def __init__(self, file: StudyFile, wanted: frozenset[str]) -> None:
-        """`wanted` are the backends that the study could use."""
+        """Connect and check the server. `wanted` are the backends that the study could use."""
         self._file, self._spec, self._wanted = file, file.study.server, wanted
         self._place = file.place("server.url")
         remote = self._remote = reach(self._spec, file.place("server"))
@@ -71,14 +57,14 @@ class AttachedServer:
             time.sleep(QUIET_S)
             self._check_alone()
 
-    def expect(self, model: Model | None) -> None:
+    def expect(self, model: Model | None, adapt: Callable[[Wire], Wire] | None = None) -> None:
         study, remote, name = self._file.study, self._remote, self._guest.name
         keys = {
             "model": model and model.members,
             "shared_with": study.shared_with,
             "workload.repeats": study.workload.repeats,
         }
-        for key in (key for key, used in keys.items() if used):
+        if key := next((key for key, used in keys.items() if used), None):
             cause = "on an attached server only one model is tuned at a time, with no cache"
             raise BadInput(self._file.place(key), cause, "use a server that autotune starts")
         by_grpc = self._spec.protocol == "grpc" or (model and model.decoupled)
@@ -86,7 +72,7 @@ class AttachedServer:
         if requests is None:
             cause = "the server's gRPC address is not known"
             raise BadInput(self._file.place("server.protocol"), cause, "give it in server.grpc_url")
-        wire = wire_for(self._spec.protocol, requests.access, model)
+        wire = wire_for(self._spec.protocol, requests.access, model, adapt)
         self.wire = replace(wire, encode=lambda _, tensors: wire.encode(name, tensors))
         self._control = Control(remote.http, name, self.wire, requests.address)
 
@@ -104,30 +90,21 @@ class AttachedServer:
         return Site(0, backends=self._backends(), gpu=self._gpu(), own_python=False, triton=release)
 
     @contextlib.contextmanager
-    def deploy(
-        self,
-        name: str,
-        files: Files,
-        config_pbtxt: str,
-        request: bytes,
-        on_gpu: bool = False,
-        members: Sequence[Folder] = (),
-        cache_bytes: int = 0,
-    ) -> Iterator[AttachedDeployment]:
-        config, meter = for_measuring(config_pbtxt, self._gpu_number), None
-        if on_gpu:
+    def deploy(self, servable: Servable) -> Iterator[AttachedDeployment]:
+        config, meter = for_measuring(servable.model.config_pbtxt, self._gpu_number), None
+        if servable.on_gpu:
             read = self._card.read if self._card else lambda: Reading(time.monotonic())
             meter = Meter(read, Reading(time.monotonic(), used_mb=0), every_s=SCRAPE_EVERY_S)
         patience_s = self._patience_s(config)
         with self._visiting():
             began = time.monotonic()
-            self._guest.load(config, _contents(files), patience_s)
-            self._control.prove(config, request, patience_s)
+            self._guest.load(config, _contents(servable.model.files), patience_s)
+            self._control.prove(config, servable.request, patience_s)
             cold_start_s = round(time.monotonic() - began, 3)
             if meter:
                 check_on_gpu(config, meter, 0, METRICS_LAG_S)
-            address = self._control.inference
-            yield AttachedDeployment(address, meter, cold_start_s, patience_s, self._totals)
+            known = self._control.inference, self.wire, patience_s, meter, cold_start_s
+            yield AttachedDeployment(*known, read_totals=self._totals)
 
     def complete(self, config: pbtxt.ModelConfig, files: Files) -> pbtxt.ModelConfig:
         config = for_measuring(pbtxt.text(config), self._gpu_number)
@@ -197,10 +174,10 @@ class AttachedServer:
         try:
             with self._visiting():
                 # It takes a Python model to mend what the other tries leave.
-                if not self._guest.has_backend("python"):
-                    return self._wanted - {"python"}
-                others = sorted(self._wanted - {"python"})
-                return frozenset({"python", *filter(self._guest.has_backend, others)})
+                if not self._guest.has_backend(RUNNER_HOST):
+                    return self._wanted - {RUNNER_HOST}
+                others = sorted(self._wanted - {RUNNER_HOST})
+                return frozenset({RUNNER_HOST, *filter(self._guest.has_backend, others)})
         except ConfigFailed as error:
             cause = f"its backends could not be found out: {error}"
             raise AutotuneError(self._place, cause, "list them in server.backends") from None

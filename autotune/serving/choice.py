@@ -14,8 +14,8 @@ from autotune.study.spec import StudyFile
 
 
 @dataclass(frozen=True)
-class Choice:
-    server: Server
+class ServerChoice:
+    server: TritonServer
     launch: str
     reason: str
     notes: tuple[str, ...]
@@ -40,17 +40,17 @@ def choose_launch(spec: ServerSpec, in_python: bool) -> tuple[str, str]:
         return "embedded", f"there is no tritonserver on PATH, and {error}"
 
 
-def choose_server(file: StudyFile, in_python: bool, wanted: frozenset[str]) -> Choice:
+def choose_server(file: StudyFile, in_python: bool, wanted: frozenset[str]) -> ServerChoice:
     """`wanted` are the backends that the study could use."""
     spec = file.study.server
     launch, reason = choose_launch(spec, in_python)
     if launch == "attach":
         attached = AttachedServer(file, wanted)
-        return Choice(attached, launch, reason, tuple(attached.notes))
+        return ServerChoice(attached, launch, reason, tuple(attached.notes))
     card, note = choose_card(spec.gpus, file.place("server.gpus"))
     server = {"local": LocalServer, "docker": DockerServer}.get(launch)
     chosen = server(file, card) if server else EmbeddedServer(spec, card)
-    return Choice(chosen, launch, reason, (note,) if note else ())
+    return ServerChoice(chosen, launch, reason, (note,) if note else ())
 
 
 def devices_of(server: Server, on_gpu: bool) -> list[str]:

@@ -83,7 +83,7 @@ class DockerServer(LaunchedServer):
             image = spec.image or "for NGC's nvidia/tritonserver:26.07-py3"
             fix = f"check that 'docker ps' works, and run 'docker pull' {image}"
             raise BadInput(self.place, str(error), fix) from None
-        if card and "tensorrt" in self._names:
+        if card and any(backend_named(name).builds_engines for name in self._names):
             self.trtexec = find_trtexec(self._run_trtexec, self._id)
 
     @cached_property

@@ -29,9 +29,7 @@ class EmbeddedServer(LaunchedServer):
 
     def _offers(self) -> dict[str, Any]:
         _ = self._root
-        onnxruntime, torch = (distribution(name) or ("", "") for name in ("onnxruntime", "torch"))
-        cuda = {"onnxruntime": onnxruntime[0].endswith("-gpu"), "pytorch": "+cpu" not in torch[1]}
-        return {"cpu_only": frozenset(name for name, has in cuda.items() if not has)}
+        return {"cpu_only": frozenset(each.name for each in all_backends() if not each.has_cuda())}
 
     def _start(self, start: Start) -> Guarded:
         backends = start.scratch / "backends"

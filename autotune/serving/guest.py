@@ -84,7 +84,7 @@ class Guest:
             self.unload()
             if not self._is_ready():
                 with contextlib.suppress(ConfigFailed):  # the server may have no Python backend
-                    self._load_nothing("python")
+                    self._load_nothing(RUNNER_HOST)
                 self.unload()
         except ConfigFailed as error:
             cause = f"our model '{self.name}' could not be removed from the server: {error}"

@@ -70,7 +70,7 @@ class Start:
         ]
 
 
-class LaunchedDeployment:
+class LaunchedDeployment(Deployment):
     def __init__(
         self,
         process: Guarded,
@@ -79,12 +79,10 @@ class LaunchedDeployment:
         repository: Path,
         timeout_s: Callable[[Sequence[pbtxt.ModelConfig]], float],
     ) -> None:
-        self.address, self.control, self._members = control.inference, control, list[Control]()
-        self.wire: Wire | None = None
-        self.meter: Meter | None = None
-        self.cold_start_s: float | None = None
+        super().__init__(control.inference, control.wire, patience_s=0.0)
+        self.control, self._members = control, list[Control]()
         self.family, self.repository, self._process = family, repository, process
-        self._instances, self._timeout_s, self.patience_s = 0, timeout_s, 0.0
+        self._instances, self._timeout_s = 0, timeout_s
 
     def load(
         self,
@@ -107,7 +105,8 @@ class LaunchedDeployment:
             if request is not None:
                 self.control.prove(config, request, patience_s)
         except ConfigFailed as error:
-            logged = self.last_words() if error.failure != "load" else ""
+            logged = self.last_words()
+            logged = "" if error.failure == "load" else logged  # that error has them already
             words = "; ".join(filter(None, (str(error).strip(), logged)))
             raise type(error)(error.failure, words.replace(f"{self.repository}/", "")) from None
         self.cold_start_s = None if self._instances else round(time.monotonic() - began, 3)
@@ -122,10 +121,12 @@ class LaunchedDeployment:
         return replace(own, models={self.control.name: own} | each) if each else own
 
     def resize(self, config_pbtxt: str, request: bytes) -> bool:
+        """Change the number of instances in place. Return False, with nothing changed, where a new
+        deployment is the better way."""
         config = for_measuring(config_pbtxt)
         removed = self._instances - pbtxt.instance_count(config)
         # A GPU's allocator, and a native backend's, keep what they have once had.
-        if self.meter or self._members or config.backend != "python":
+        if self.meter or self._members or config.backend != RUNNER_HOST:
             return False
         if removed * REMOVAL_S > (self.cold_start_s or 0):
             return False
@@ -136,7 +137,7 @@ class LaunchedDeployment:
         return memory_mb(self.family())
 
     def last_words(self) -> str:
-        lines = [x.strip() for x in self._process.output() if not re.match(r"[IW]\d{4} |=|\*", x)]
+        lines = [x.strip() for x in self._process.log_output() if not re.match(r"[IW]\d{4} |=|\*", x)]
         # Without a GPU, every start logs errors about CUDA.
         noise = r"(?i)nvml|dcgm" if self.meter else r"(?i)cuda|nvml|dcgm"
         faults = [line for line in lines if line and not re.search(noise, line)]
@@ -162,7 +163,7 @@ class LaunchedServer(ABC):
 
     @abstractmethod
     def _offers(self) -> dict[str, Any]:
-        """The fields of its Site that differ with the kind of launch."""
+        """Return the fields of its Site that differ with the kind of launch."""
 
     def _family(self, process: Guarded, start: Start) -> list[psutil.Process]:
         return process.processes()
@@ -174,13 +175,13 @@ class LaunchedServer(ABC):
     def site(self) -> Site:
         host, trtexec = read_host(), self.trtexec
         offers = self._offers()
-        has_providers = self.card and "onnxruntime" in offers.get("backends", ())
+        has_native = self.card and any(backend_named(name).package for name in offers.get("backends", ()))
         return Site(
             host.cores,
             host.half_precisions,
             gpu=self.card.gpu if self.card else None,
             tensorrt=trtexec.version if trtexec else None,
-            triton=triton_release(self.software["triton"]) if has_providers else None,
+            triton=triton_release(self.software["triton"]) if has_native else None,
             **offers,
         )
 
@@ -195,33 +196,24 @@ class LaunchedServer(ABC):
         engines = {"tensorrt": self.trtexec.version} if self.trtexec else {}
         return {"server": self.launch, "triton": triton} | engines
 
-    def expect(self, model: Model) -> None:
-        self.wire = wire_for(self._protocol, model=model)
+    def expect(self, model: Model, adapt: Callable[[Wire], Wire] | None = None) -> None:
+        self.wire = wire_for(self._protocol, model=model, adapt=adapt)
 
     @contextmanager
-    def deploy(
-        self,
-        name: str,
-        files: Files,
-        config_pbtxt: str,
-        request: bytes,
-        on_gpu: bool = False,
-        members: Sequence[Folder] = (),
-        cache_bytes: int = 0,
-    ) -> Iterator[LaunchedDeployment]:
-        variant = (*files.values(), *(file for m in members for file in m.files.values()))
-        config = for_measuring(config_pbtxt, cached=cache_bytes > 0)
+    def deploy(self, servable: Servable) -> Iterator[LaunchedDeployment]:
+        model, members = servable.model, servable.members
+        variant = tuple(file for each in (model, *members) for file in each.files.values())
+        config = for_measuring(model.config_pbtxt, cached=servable.cache_bytes > 0)
         others = [for_measuring(member.config_pbtxt) for member in members]
-        # Triton ignores a config's rate limiter without this.
-        flags = [
-            "--disable-auto-complete-config",
-            *["--rate-limit=execution_count"] * any(map(is_rate_limited, (config, *others))),
-            *[f"--cache-config=local,size={cache_bytes}"] * (cache_bytes > 0),
-        ]
-        with self._started(name, files, on_gpu, flags, variant) as deployment:
+        flags = ["--disable-auto-complete-config"]
+        if any(map(is_rate_limited, (config, *others))):  # Triton ignores it without this
+            flags.append("--rate-limit=execution_count")
+        if servable.cache_bytes:
+            flags.append(f"--cache-config=local,size={servable.cache_bytes}")
+        with self._started(model.name, model.files, servable.on_gpu, flags, variant) as deployment:
             for member in members:
                 self._lay_out(deployment.repository / member.name, member.files)
-            deployment.load(config, request, others)
+            deployment.load(config, servable.request, others)
             self._timeouts.record(variant, [*others, config], deployment.cold_start_s or 0)
             yield deployment
 
@@ -248,10 +240,10 @@ class LaunchedServer(ABC):
             with self._start(start) as process:
                 endpoint = Endpoint((LOOPBACK, start.ports[0]))
                 if not _came_up(process, endpoint, start.identity, self._start_timeout_s):
-                    words = " ".join(process.output()[-3:])
+                    words = " ".join(process.log_output()[-3:])
                     if process.exit_code() is None:
                         words = f"it had not answered after {self._start_timeout_s:g} s. {words}"
-                    if re.search("already (in use|allocated)", " ".join(process.output())):
+                    if "port_taken" in causes_in(" ".join(process.output())):
                         continue
                     break
                 control = Control(endpoint, name, self.wire, (LOOPBACK, start.ports[1]))
@@ -298,7 +290,7 @@ def _ids(family: Callable[[], list[psutil.Process]]) -> Callable[[], set[int]]:
 
 
 def _came_up(process: Guarded, endpoint: Endpoint, identity: str, timeout_s: float) -> bool:
-    """Another process may take the port first, so the answer must carry our id."""
+    """Wait until the server answers with our id, since another process may take the port first."""
     deadline = time.monotonic() + timeout_s
     while process.exit_code(0.02) is None and time.monotonic() < deadline:
         if endpoint.metadata().get("name") == identity:
@@ -307,7 +299,8 @@ def _came_up(process: Guarded, endpoint: Endpoint, identity: str, timeout_s: flo
 
 
 def free_ports(count: int) -> list[int]:
-    """All are held until the last is chosen, or the kernel may give the same one twice."""
+    """Choose free ports. Each is held until the last is chosen, or the kernel may give one
+    twice."""
     with ExitStack() as held:
         probes = [held.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
         return [probe.getsockname()[1] for probe in probes]

@@ -45,7 +45,7 @@ class LocalServer(LaunchedServer):
             cause = f"there are no backends in {spec.backend_directory or beside}"
             raise BadInput(file.place("server.backend_directory"), cause, "name their folder")
         program = spec.trtexec or find_binary("trtexec", USUAL_PLACE)
-        if card and program and "tensorrt" in self._names:
+        if card and program and any(backend_named(name).builds_engines for name in self._names):
             environment = os.environ | server_environment(card.gpu.uuid)
             self.trtexec = find_trtexec(
                 lambda flags, folder: Guarded([str(program), *flags], folder, environment, cwd=True)

@@ -11,7 +11,8 @@ BACKEND_MODULE = "triton_python_backend_utils"
 
 def check_python_model(model: Model, numpy_version: str) -> None:
     """Code that looks at numpy's version, or has an environment of its own, is trusted."""
-    if model.backend != "python" or "EXECUTION_ENV_PATH" in model.config.parameters:
+    is_code = backend_named(model.backend).runs_user_code
+    if not is_code or "EXECUTION_ENV_PATH" in model.config.parameters:
         return
     trees = {path: _parse(path) for path in model.files.values() if path.suffix == ".py"}
     if any(_reads_numpy_version(node) for tree in trees.values() for node in ast.walk(tree)):

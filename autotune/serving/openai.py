@@ -33,30 +33,22 @@ from autotune.variants.launch import LAUNCH, Launch, filled
 
 POLL_S = 0.1
 VERSION_TIMEOUT_S = 120
+FAULT = re.compile(r"(?i)error|fail|out of memory|invalid")
 UNREADY = re.compile(r"HTTP (404|429|503)|cannot connect|cut off")
 
 
 @dataclass
-class OpenAiDeployment:
-    address: Address
-    wire: Wire | None
-    patience_s: float
+class OpenAiDeployment(Deployment):
     processes: list[Guarded] = field(default_factory=list)
-    meter: Meter | None = None
-    cold_start_s: float | None = None
 
-    def resize(self, config_pbtxt: str, request: bytes) -> bool:
-        return False
 
-    def totals(self) -> Totals:
-        """These servers have no statistics in common."""
-        return Totals({}, 0, 0, 0)
 
     def family(self) -> list[psutil.Process]:
         return [each for process in self.processes for each in process.processes()]
 
     def memory_mb(self) -> float | None:
-        """None for a container's, whose client is all that we see."""
+        """Return the servers' host memory; or None for a container, whose client is all that we
+        see."""
         family = self.family()
         with suppress(psutil.Error):
             return None if any(each.name() == "docker" for each in family) else memory_mb(family)
@@ -64,30 +56,26 @@ class OpenAiDeployment:
 
     def last_words(self) -> str:
         ended = [(p, code) for p in self.processes if (code := p.exit_code()) is not None]
-        lines = [
-            x.strip() for p, _ in ended[:1] or [(p, 0) for p in self.processes] for x in p.output()
-        ]
-        faults = [
-            line for line in lines if re.search(r"(?i)error|fail|out of memory|invalid", line)
-        ]
-        words = [line[:300] for line in (faults or list(filter(None, lines * bool(ended))))[-3:]]
+        telling = [ended[0][0]] if ended else self.processes
+        lines = [line.strip() for each in telling for line in each.log_output() if line.strip()]
+        faults = list(filter(FAULT.search, lines))
+        words = [line[:300] for line in (faults or (lines if ended else []))[-3:]]
         return "; ".join(words + [f"the server {ending(code)}" for _, code in ended[:1]])
 
     def answer(self, wire: Wire, request: bytes, deadline: float) -> None:
-        """A server may call itself ready, and list its model, before it can answer."""
+        """Send a request until it is answered: a server may call itself ready before it can
+        answer."""
         while True:
-            ledger, seconds = Ledger([0.0]), max(POLL_S, deadline - time.monotonic())
-            if closed_loop(
-                wire.connect(self.address, ledger, 1), [request], [1], seconds
-            ).cut_short:
-                raise ConfigFailed(
-                    "hang", "its first request had no answer by server.load_timeout_s"
-                )
-            if not ledger.errors:
+            seconds = max(POLL_S, deadline - time.monotonic())
+            first = SocketClient(wire, self.address).closed_loop([request], [1], seconds)
+            if first.cut_short:
+                words = "its first request had no answer by server.load_timeout_s"
+                raise ConfigFailed("hang", words)
+            if not (errors := first.ledger.errors):
                 return
-            if not (self.processes and UNREADY.search(ledger.errors[0])):
-                raise RequestRefused("crash", ledger.errors[0])
-            self.wait(deadline, ledger.errors[0])
+            if not (self.processes and UNREADY.search(errors[0])):
+                raise RequestRefused("crash", errors[0])
+            self.wait(deadline, errors[0])
 
     def wait(self, deadline: float, words: str) -> None:
         time.sleep(POLL_S)
@@ -97,24 +85,13 @@ class OpenAiDeployment:
             raise ConfigFailed("hang", f"it was not ready by server.load_timeout_s: {words}")
 
 
-class _OpenAi:
-    trtexec = None
-
-    def __init__(self, spec: ServerSpec) -> None:
-        self._spec, self.wire = spec, openai_wire(spec.endpoint)
-
-    def expect(self, model: Model) -> None:
-        pass
-
-    def complete(self, config: ModelConfig, files: Files) -> ModelConfig:
-        return config
 
 
-class StartedOpenAi(_OpenAi):
+class StartedOpenAi:
     def __init__(
         self, spec: ServerSpec, recipes: Mapping[str, Recipe], cards: Sequence[Card]
     ) -> None:
-        super().__init__(spec)
+        self._spec, self.wire = spec, openai_wire(spec.endpoint)
         self._recipes, self._cards = recipes, cards
         gpus = tuple(card.gpu for card in cards)
         first = gpus[0] if gpus else None
@@ -129,27 +106,17 @@ class StartedOpenAi(_OpenAi):
         return {"server": "local"} | {name: _version(own) for name, own in self._recipes.items()}
 
     @contextmanager
-    def deploy(
-        self,
-        name: str,
-        files: Files,
-        config_pbtxt: str,
-        request: bytes,
-        on_gpu: bool = False,
-        members: Sequence[Folder] = (),
-        cache_bytes: int = 0,
-    ) -> Iterator[OpenAiDeployment]:
+    def deploy(self, servable: Servable) -> Iterator[OpenAiDeployment]:
+        files = servable.model.files
         launch = Launch.model_validate_json(files[LAUNCH].read_bytes())
         if (needed := launch.replicas * launch.gpus) > len(self._cards):
             raise ConfigFailed("load", f"it needs {needed} GPU(s), and has {len(self._cards)}")
         for left in reversed(range(PORT_TRIES)):
             with ExitStack() as stack:
                 try:
-                    deployment = self._start(stack, launch, files, request)
+                    deployment = self._start(stack, launch, files, servable.request)
                 except ConfigFailed as error:  # another process may have taken the port first
-                    if left and re.search(
-                        r"(?i)already (in use|allocated)|couldn't bind", str(error)
-                    ):
+                    if left and "port_taken" in error.causes:
                         continue
                     raise
                 yield deployment
@@ -162,7 +129,7 @@ class StartedOpenAi(_OpenAi):
         read = partial(_read_all, cards)
         before, began = read() if cards else None, time.monotonic()
         addresses = [(LOOPBACK, port) for port in free_ports(launch.replicas)]
-        up = OpenAiDeployment(addresses[0], None, self._spec.load_timeout_s)
+        up = OpenAiDeployment(addresses[0], self.wire, self._spec.load_timeout_s)
         deadline = began + up.patience_s
         for number, address in enumerate(addresses):
             own = cards[number * launch.gpus : (number + 1) * launch.gpus]
@@ -185,22 +152,19 @@ class StartedOpenAi(_OpenAi):
         return up
 
 
-class AttachedOpenAi(_OpenAi):
-    """It is measured as it runs. Nothing tells of its hardware, or of its other traffic."""
+class AttachedOpenAi:
+    """An endpoint that is measured as it runs. Its hardware and its other traffic are unknown."""
 
     def __init__(self, spec: ServerSpec, model: str, place: str) -> None:
-        super().__init__(spec)
-        url = str(spec.url).removesuffix("/v1")
-        self._endpoint, self.site = (
-            reach(spec.model_copy(update={"url": url})).http,
-            Site(0, own_python=False),
-        )
+        self._spec, url = spec, str(spec.url).removesuffix("/v1")
+        self._endpoint = reach(spec.model_copy(update={"url": url})).http
+        self.site = Site(0, own_python=False)
         self.hardware = dict.fromkeys(("cpu", "cores", "memory_gb")) | {"url": url}
         self.software = {"server": "attach"}
         try:
             served = _models(self._endpoint)
         except ConfigFailed as error:
-            if "HTTP 404" not in str(error):
+            if "not_found" not in error.causes:
                 fix = "check that it is running, and server.headers and server.ca_file"
                 raise BadInput(place, f"cannot use {url}: {error}", fix) from None
             served = []
@@ -209,18 +173,9 @@ class AttachedOpenAi(_OpenAi):
         self.wire = openai_wire(spec.endpoint, (), self._endpoint.access, model)
 
     @contextmanager
-    def deploy(
-        self,
-        name: str,
-        files: Files,
-        config_pbtxt: str,
-        request: bytes,
-        on_gpu: bool = False,
-        members: Sequence[Folder] = (),
-        cache_bytes: int = 0,
-    ) -> Iterator[OpenAiDeployment]:
-        up = OpenAiDeployment(self._endpoint.address, None, self._spec.load_timeout_s)
-        up.answer(self.wire, request, time.monotonic() + up.patience_s)
+    def deploy(self, servable: Servable) -> Iterator[OpenAiDeployment]:
+        up = OpenAiDeployment(self._endpoint.address, self.wire, self._spec.load_timeout_s)
+        up.answer(self.wire, servable.request, time.monotonic() + up.patience_s)
         yield up
 
 
@@ -231,7 +186,7 @@ def _read_all(cards: Sequence[Card]) -> Reading:
 def _replica(
     stack: ExitStack, launch: Launch, files: Files, address: Address, gpus: str
 ) -> list[Guarded]:
-    """Its commands share a folder, which goes with the first of them."""
+    """Start one replica's commands. They share a folder, which goes with the first of them."""
     scratches = [scratch_folder() for _ in launch.commands]
     folder, work = scratches[0] / "model", scratches[0] / "work"
     for made in (folder, work):
@@ -276,7 +231,7 @@ def _models(endpoint: Endpoint) -> list[str]:
 
 
 def _served_name(endpoint: Endpoint, given: str) -> str:
-    """An image may serve its model under a name of its own."""
+    """Return the name under which the server has the model, since an image may give it its own."""
     with suppress(ConfigFailed):
         served = _models(endpoint)
         return served[0] if served and given not in served else given

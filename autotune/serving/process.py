@@ -12,7 +12,7 @@ from typing import Self
 
 import psutil
 
-LOG_TAIL_BYTES = 65536
+LOG_TAIL_BYTES, LOGGED_LINES = 65536, 100
 NO_TELEMETRY = dict.fromkeys(
     (
         "ORT_DISABLE_TELEMETRY",
@@ -52,7 +52,7 @@ class Guarded:
         self._exit_code: int | None = None
         self._farewell = b""
         watchdog = [sys.executable, "-P", str(Path(__file__).with_name("watchdog.py"))]
-        with self._log.open("wb") as log:
+        with self._log.open("ab") as log:  # appending, so that the watchdog can empty it
             self._watchdog = subprocess.Popen(
                 [*watchdog, str(folder), shm_prefix, json.dumps(cleanup), *command],
                 stdin=subprocess.PIPE,
@@ -82,18 +82,25 @@ class Guarded:
         return psutil.Process(self._watchdog.pid).children(recursive=True)
 
     def output(self, whole: bool = False) -> list[str]:
-        """The last lines that it wrote."""
-        try:
-            with self._log.open("rb") as log:
-                log.seek(0 if whole else max(0, self._log.stat().st_size - LOG_TAIL_BYTES))
-                return log.read().decode(errors="replace").splitlines()
-        except FileNotFoundError:
-            return []
+        """Return the last lines that it wrote; or with `whole`, all that have been kept."""
+        data = b""
+        for path in (self._log.with_name("output.log.1"), self._log):
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                file.seek(0 if whole else max(0, path.stat().st_size - LOG_TAIL_BYTES))
+                data += file.read()
+        return data[0 if whole else -LOG_TAIL_BYTES :].decode(errors="replace").splitlines()
+
+    def log_output(self) -> list[str]:
+        """Return the last lines that it wrote, and copy the end of them into the run's log."""
+        lines = self.output()
+        if lines:
+            server_output.debug("the server's last output:\n%s", "\n".join(lines[-LOGGED_LINES:]))
+        return lines
 
 
 def ending(exit_code: int) -> str:
     if exit_code == -signal.SIGKILL:
-        return "was killed, as happens when memory runs out"
+        return KILLED
     return f"died: {signal.strsignal(-exit_code)}" if exit_code < 0 else f"exited with {exit_code}"
 
 

@@ -23,6 +23,7 @@ class ConfigFailed(Exception):
     def __init__(self, failure: Failure, reason: str) -> None:
         super().__init__(reason)
         self.failure: Failure = failure
+        self.causes = causes_in(reason)
 
 
 class RequestRefused(ConfigFailed):
@@ -32,12 +33,12 @@ class RequestRefused(ConfigFailed):
 
 
 class FellBack(ConfigFailed):
-    """It was to run on the GPU, and computes on the CPU."""
+    """A config that was to run on the GPU computes on the CPU."""
 
 
 @dataclass(frozen=True)
 class Totals:
-    """The model's statistics so far."""
+    """A model's statistics since it was loaded."""
 
     batches: dict[int, tuple[float, int]]  # by size: the milliseconds, and the executions
     requests: int
@@ -49,71 +50,81 @@ class Totals:
 
 @dataclass(frozen=True)
 class Folder:
-    """A model to serve beside the one that is measured."""
+    """A model's folder, as it is to be served."""
 
     name: str
     files: Files
     config_pbtxt: str
 
 
-class Deployment(Protocol):
-    address: tuple[str, int]  # for requests, in the study's protocol
-    wire: Wire | None  # its own, where the server's does not know how to reach it
-    meter: Meter | None  # None on the CPU
-    cold_start_s: float | None  # None once it has been resized
+
+
+
+
+@dataclass(frozen=True)
+class Servable:
+    """All that a server needs to serve one config."""
+
+    model: Folder
+    request: bytes  # to prove that it answers
+    on_gpu: bool = False
+    members: Sequence[Folder] = ()  # to load first, in this order
+    cache_bytes: int = 0  # of the response cache, which is otherwise off
+
+
+@dataclass
+class Deployment:
+    """A config that is being served. The defaults suit a server that shows nothing of itself."""
+
+    address: Address  # for requests, in the study's protocol
+    wire: Wire
     patience_s: float  # how long it may take over a load, or a request that is not being timed
+    meter: Meter | None = None  # of its GPU
+    cold_start_s: float | None = None  # None once it has been resized
 
-    def resize(self, config_pbtxt: str, request: bytes) -> bool:
-        """Changes the number of instances in place, with the checks of `Server.deploy`. False,
-        with nothing changed, where a new deployment is the better way."""
+    @property
+    def client(self) -> Client:
+        return SocketClient(self.wire, self.address)
 
-    def totals(self) -> Totals: ...
+    def totals(self) -> Totals:
+        return Totals({}, 0, 0, 0)
 
     def memory_mb(self) -> float | None:
-        """On the host, of the server with this config alone."""
+        """Return the host memory of the server, which has this config alone."""
+        return None
 
     def last_words(self) -> str:
-        """What the server has logged of faults, or how it ended; empty if all is well."""
+        """Return what the server has logged of faults, or how it ended; empty if all is well."""
+        return ""
 
 
 class Server(Protocol):
+    wire: Wire  # by which requests must be encoded
+
     @property
     def site(self) -> Site: ...
-
-    @property
-    def wire(self) -> Wire:
-        """Requests must be encoded and sent by this."""
-
-    @property
-    def trtexec(self) -> Trtexec | None: ...
 
     @property
     def software(self) -> dict[str, str]: ...
 
     @property
     def hardware(self) -> dict[str, Any]:
-        """The machine's, its GPU apart."""
+        """What is known of the machine, apart from its GPU."""
 
-    def expect(self, model: Model) -> None:
-        """Fits the wire to its sequences and streams."""
+    def deploy(self, servable: Servable) -> AbstractContextManager[Deployment]:
+        """Serve a config, without changing its files, or raise ConfigFailed.
 
-    def deploy(
-        self,
-        name: str,
-        files: Files,
-        config_pbtxt: str,
-        request: bytes,
-        on_gpu: bool = False,
-        members: Sequence[Folder] = (),
-        cache_bytes: int = 0,
-    ) -> AbstractContextManager[Deployment]:
-        """Serves those files, which it never changes, under that config, after the `members`
-        in their order. The response cache is off unless it is given a size.
-
-        On entry the server's effective config has been checked against the one given, and
-        `request` has been answered; otherwise it raises ConfigFailed. On exit, or when this
-        process dies, nothing of the deployment is left.
+        On entry the server's effective config has been checked, and the request answered. On
+        exit, or when this process dies, nothing of the deployment is left.
         """
 
+
+class TritonServer(Server, Protocol):
+    @property
+    def trtexec(self) -> Trtexec | None: ...
+
+    def expect(self, model: Model, adapt: Callable[[Wire], Wire] | None = None) -> None:
+        """Fit `wire` to a model's sequences and streams, and then `adapt` it."""
+
     def complete(self, config: ModelConfig, files: Files) -> ModelConfig:
-        """As Triton's auto-complete does it. Raises ConfigFailed."""
+        """Return a config as Triton's auto-complete fills it in, or raise ConfigFailed."""

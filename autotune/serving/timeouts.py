@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Sequence
 
 from autotune.model import pbtxt
-from autotune.model.backends import accelerator
 from autotune.study.server import DEFAULT_LOAD_TIMEOUT_S
 
 # ONNX Runtime's TensorRT provider builds an engine as it loads, and again for each new shape.
@@ -31,7 +30,7 @@ class LoadTimeouts:
     ) -> float:
         if self._asked_s != DEFAULT_LOAD_TIMEOUT_S:
             return self._asked_s
-        if any(accelerator(config, "tensorrt") is not None for config in configs):
+        if any(each.builds_as_it_loads(config) for each in all_backends() for config in configs):
             return ENGINE_BUILD_S
         if variant not in self._slowest_instance_s:
             return DEFAULT_LOAD_TIMEOUT_S

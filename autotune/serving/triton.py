@@ -41,7 +41,8 @@ class Endpoint:
         failure: Failure = "crash",
         timeout_s: float = CONTROL_TIMEOUT_S,
     ) -> bytes:
-        """A POST if there is a body. No redirect is followed, since it would carry the headers."""
+        """Make a GET, or with a body a POST. No redirect is followed, since it would carry the
+        headers."""
         access, (host, port) = self.access, self.address
         pool = (
             urllib3.HTTPSConnectionPool(host, port, ssl_context=tls_context(access.tls))
@@ -76,7 +77,7 @@ class Endpoint:
             raise ConfigFailed("crash", f"its answer to {path} is not Triton's") from None
 
     def metadata(self) -> dict[str, Any]:
-        """Empty until the server answers."""
+        """Return the server's name and version, or nothing until it answers."""
         try:
             return dict(self.json("/v2", timeout_s=2))
         except (ConfigFailed, TypeError, ValueError):
@@ -85,7 +86,7 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Control:
-    """Of one model."""
+    """Loads one model, and reads its config and statistics."""
 
     endpoint: Endpoint
     name: str
@@ -101,15 +102,14 @@ class Control:
         return json_format.ParseDict(served, pbtxt.empty(), ignore_unknown_fields=True)
 
     def prove(self, asked: pbtxt.ModelConfig, request: bytes, timeout_s: float) -> None:
-        """Triton goes on calling a model ready after its process has died, so ask the model."""
+        """Check the served config and send a request, since Triton calls even a dead model
+        ready."""
         check_effective(asked, self.effective())
-        ledger = Ledger([0.0])
-        first = closed_loop(self.wire.connect(self.inference, ledger, 1), [request], [1], timeout_s)
+        first = SocketClient(self.wire, self.inference).closed_loop([request], [1], timeout_s)
         if first.cut_short:
             raise ConfigFailed("hang", f"its first request had no answer in {timeout_s:g} s")
-        if ledger.errors:
-            words = ledger.errors[0]
-            died = "not healthy" in words or not ledger.refused
+        if (words := first.ledger.errors.get(0)) is not None:
+            died = "dead" in causes_in(words) or not first.ledger.refused
             raise (ConfigFailed if died else RequestRefused)("crash", words)
 
     def totals(self) -> Totals:
@@ -137,20 +137,18 @@ def triton_release(version: str) -> tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
-def wire_for(protocol: str, access: Access = OPEN, model: Model | None = None) -> Wire:
-    """Triton has no streams over HTTP."""
+def wire_for(protocol: str, access: Access = OPEN, model: Model | None = None, adapt: Callable[[Wire], Wire] | None = None) -> Wire:
+    """Choose the wire for a model's requests. Streams go by gRPC, since HTTP has none."""
     streaming = model is not None and model.decoupled
     wire = grpc_wire(access, streaming) if streaming or protocol == "grpc" else http_wire(access)
-    if model and model.generative:
-        return triton_wire(wire)
-    if not (model and model.stateful):
-        return wire
-    controls = (c for b in model.sequencers for each in b.control_input for c in each.control)
-    return in_sequences(wire, any(pbtxt.is_text(control) for control in controls))
+    if model and model.stateful:
+        controls = (c for b in model.sequencers for each in b.control_input for c in each.control)
+        wire = in_sequences(wire, any(pbtxt.is_text(control) for control in controls))
+    return adapt(wire) if adapt else wire
 
 
 def check_effective(asked: pbtxt.ModelConfig, effective: pbtxt.ModelConfig) -> None:
-    """Triton completes and overrides configs silently, and a figure must be of the one named."""
+    """Raise ConfigFailed if Triton has silently changed a knob of the config that it was given."""
 
     def knobs(config: pbtxt.ModelConfig) -> dict[str, object]:
         batcher, groups = config.dynamic_batching, config.instance_group
@@ -178,8 +176,8 @@ def check_effective(asked: pbtxt.ModelConfig, effective: pbtxt.ModelConfig) -> N
 def check_on_gpu(
     config: pbtxt.ModelConfig, meter: Meter, before_mb: float | None, patience_s: float = 0
 ) -> None:
-    """A native backend fails a KIND_GPU that it cannot honour. Python code may ignore it."""
-    if config.backend != "python" or before_mb is None:
+    """Raise FellBack if Python code has ignored KIND_GPU. A native backend would fail to load."""
+    if config.backend != RUNNER_HOST or before_mb is None:
         return
     deadline = time.monotonic() + patience_s
     while (held := meter.held_mb()) is not None and held < before_mb + LEAST_CONTEXT_MB:

@@ -3,7 +3,8 @@
 The owner holds this process's standard input. When that closes, as it does even if the owner is
 killed, the command and all its descendants are killed, and the folder and shared memory removed.
 CLEANUP, a command as a JSON list, runs then too, unless the owner has written a byte.
-The command's output goes to standard error, and its exit code to standard output.
+The command's exit code goes to standard output. Its output goes to standard error, which is
+FOLDER/output.log. Past a size, the end of that file is moved to output.log.1.
 """
 
 import contextlib
@@ -22,6 +23,7 @@ import psutil
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 CLEANUP_TIMEOUT_S = 600
+MOST_LOG_BYTES, LOG_CHECK_S = 8 * 2**20, 0.1
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -39,6 +41,7 @@ def watch(folder: str, shm_prefix: str, cleanup: list[str], command: list[str]) 
                 preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
             )
             threading.Thread(target=_report_exit, args=(child,), daemon=True).start()
+            threading.Thread(target=_rotate, args=(Path(folder, "output.log"),), daemon=True).start()
         if os.read(0, 1):
             cleanup = []
     except OSError as error:  # there is no such program. Its owner reads the log before it goes
@@ -60,6 +63,19 @@ def watch(folder: str, shm_prefix: str, cleanup: list[str], command: list[str]) 
 def _report_exit(child: "subprocess.Popen[bytes]") -> None:
     with contextlib.suppress(OSError):
         os.write(1, f"{child.wait()}\n".encode())
+
+
+def _rotate(log: Path) -> None:
+    """Keep the log under its size. A pipe would make the server wait whenever this process did."""
+    while True:
+        time.sleep(LOG_CHECK_S)
+        with contextlib.suppress(OSError):
+            if log.stat().st_size > MOST_LOG_BYTES:
+                with log.open("r+b") as file:
+                    file.seek(-MOST_LOG_BYTES, os.SEEK_END)
+                    last = file.read(2 * MOST_LOG_BYTES)[-MOST_LOG_BYTES:]
+                    file.truncate(0)
+                log.with_name("output.log.1").write_bytes(last)
 
 
 def _kill_descendants() -> None:

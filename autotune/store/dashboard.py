@@ -35,7 +35,7 @@ def _parameters(trial: Trial) -> dict[str, Any]:
     return {
         f"{name}.{key}".lstrip("."): value
         for name, part in trial.config.parts.items()
-        if part.backend != "ensemble" or len(trial.config.parts) == 1
+        if part.executes or len(trial.config.parts) == 1
         for key, value in {
             "variant": part.label,
             **{knob: getattr(part, knob) for knob in KNOBS},

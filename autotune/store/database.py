@@ -18,16 +18,16 @@ RETRY_S = 2.0
 
 class Database:
     def __init__(
-        self, url: sa.URL, opened: sa.URL, on_outage: Callable[[str], None] | None
+        self, url: sa.URL, opened: sa.URL, patient: bool
     ) -> None:
-        """Once `on_outage` is set, it is told of each, and each is waited out."""
-        self.url, self.on_outage, self.waited_s = url, on_outage, 0.0
+        """Connect to `opened`. While `patient` is set, an outage is logged and waited out."""
+        self.url, self.patient, self.waited_s = url, patient, 0.0
         self.failed_at = -math.inf
         self.engine = self._patiently(lambda: connect(opened))
 
     def transact(self, work: Callable[[sa.Connection], T], alone: bool = False) -> T:
-        """A commit may have succeeded unheard, so `work` must be safe to do twice. With `alone`,
-        no other such transaction runs meanwhile."""
+        """Do `work` in one transaction. It must be safe to do twice, since a commit may have
+        succeeded unheard. With `alone`, no other such transaction runs meanwhile."""
 
         def attempt() -> T:
             try:
@@ -53,10 +53,10 @@ class Database:
                     cause, self.failed_at = error.__cause__, time.monotonic()
                     lost = isinstance(cause, sa.exc.DBAPIError) and cause.connection_invalidated
                     passing = lost or isinstance(cause, sa.exc.OperationalError)
-                    if not (self.on_outage and passing) or self.failed_at > began + PATIENCE_S:
+                    if not (self.patient and passing) or self.failed_at > began + PATIENCE_S:
                         raise
                     if not failed:
-                        self.on_outage(f"{error.cause}; waiting for up to {PATIENCE_S} s")
+                        log.warning("%s; waiting for up to %d s", error.cause, PATIENCE_S)
                     failed = True
                     time.sleep(RETRY_S)
         finally:

@@ -23,7 +23,7 @@ from autotune.records.run import Run
 from autotune.records.trial import Trial
 from autotune.store.database import Database
 from autotune.store.rows import read_trials, write_run, write_trial
-from autotune.store.tables import runs, trials, workers
+from autotune.store.tables import decisions, runs, trials, workers
 
 BEAT_S, LEASE_S = 5, 30
 FINISHING = -1  # in the place of a trial's number
@@ -35,9 +35,13 @@ class RunSnapshot:
 
     finished: bool
     trials: list[Trial]
-    in_hand: list[Trial]  # of the others
+    in_hand: list[Trial]  # of the other workers
     orphans: list[Trial]  # that dead workers began, and did not end
-    finishing: bool  # another is
+    finishing: bool  # another worker is finishing the run
+
+    @property
+    def failures(self) -> int:
+        return sum(not trial.feasible for trial in self.trials)
 
     @property
     def unmeasured(self) -> list[Trial]:
@@ -47,7 +51,7 @@ class RunSnapshot:
 
 @cache
 def _machine() -> str:
-    """Equal where process ids mean the same."""
+    """Return a name that is equal wherever process ids mean the same."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {Path('/proc/self/ns/pid').stat().st_ino}"
@@ -73,11 +77,12 @@ def _rows(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> Seque
 
 
 def attended(connection: sa.Connection) -> set[int]:
-    """The runs that some worker is on."""
+    """Return the numbers of the runs that some living worker is on."""
     return {row.run for row in _rows(connection, sa.true()) if _is_alive(row)}
 
 
 class WorkerLease:
+    """One worker's row in a run, which it keeps fresh and through which it claims work."""
     def __init__(self, database: Database, run: int) -> None:
         self._database, self._run, self._id = database, run, uuid.uuid4().hex
         self._own = workers.c.worker == self._id
@@ -90,7 +95,7 @@ class WorkerLease:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """A trial still in hand is left for the next worker."""
+        """Give up the lease. A trial that is still in hand is left for the next worker."""
         self._leaving.set()
         self._heart.join(BEAT_S)
         long_ago = sa.select(runs.c.started_at).where(runs.c.run == self._run)
@@ -103,7 +108,8 @@ class WorkerLease:
         return self._database.transact(self._snapshot, alone=True)
 
     def claim_new(self, trial: Trial, most: int) -> Trial | None:
-        """With its number. None if another has that config, or the run has no more room."""
+        """Claim a trial and give it its number. Return None if another worker has that config, or
+        the run has no more room."""
 
         def claim(connection: sa.Connection) -> Trial | None:
             snapshot = self._snapshot(connection)
@@ -125,7 +131,7 @@ class WorkerLease:
         return self._database.transact(claim, alone=True)
 
     def claim_again(self, trial: Trial) -> bool:
-        """Unless another has it in hand, or has changed it."""
+        """Claim a stored trial, unless another worker has it in hand or has changed it."""
 
         def claim(connection: sa.Connection) -> bool:
             snapshot = self._snapshot(connection)
@@ -143,8 +149,10 @@ class WorkerLease:
 
         return self._database.transact(claim, alone=True)
 
-    def save(self, run: Run, trial: Trial | None = None, release: bool = True) -> None:
-        """A worker that was taken for dead may still give a trial that nobody else has."""
+    def save(self, run: Run, trial: Trial | None = None, release: bool = True, made: Sequence[Decision] = ()) -> None:
+        """Store the run, a trial and the decisions since the last save, in one transaction. A
+        worker that was taken for dead may still give a trial that nobody else has."""
+        write = {"run": self._run, "write": uuid.uuid4().hex}
 
         def save(connection: sa.Connection) -> None:
             held = connection.scalar(sa.select(workers.c.trial).where(self._own))
@@ -154,6 +162,9 @@ class WorkerLease:
                 if held in (trial.trial, FINISHING) or stored is None:
                     write_trial(connection, self._run, trial)
             write_run(connection, run)
+            if made:  # a commit may be tried twice
+                connection.execute(decisions.delete().filter_by(**write))
+                connection.execute(decisions.insert(), [each.model_dump() | write for each in made])
             if run.status == "finished":
                 connection.execute(workers.delete().where(self._of_run))
             elif release:

@@ -12,7 +12,7 @@ from autotune.store.connect import sqlite_file
 from autotune.store.lease import attended
 from autotune.store.rows import read_runs
 from autotune.store.store import Store
-from autotune.store.tables import exports, front, runs, trials, workers
+from autotune.store.tables import decisions, exports, front, runs, trials, workers
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ def prune_store(store: Store, keep: int, forget_days: float | None, dry_run: boo
                 left, journal = [run.baseline, *run.front], trials.c.run == run.run
                 if age >= keep and run.run not in (last, *live):
                     mirrors.append(dashboard.study_name(study, run.run))
+                    connection.execute(decisions.delete().filter_by(run=run.run))
                     spared = trials.c.trial.in_(own)
                     dropped += connection.execute(trials.delete().where(journal & ~spared)).rowcount
                     days = (datetime.now(UTC) - run.started_at) / timedelta(days=1)

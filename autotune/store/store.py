@@ -16,12 +16,12 @@ from autotune.store.connect import parse_url, shown, sqlite_file
 from autotune.store.database import Database
 from autotune.store.lease import attended
 from autotune.store.rows import read_runs, read_trials, run_row, write_run, write_trial
-from autotune.store.tables import exports, runs
+from autotune.store.tables import decisions, exports, runs
 
 
 @dataclass(frozen=True)
 class Start:
-    """The store as a command found it. The runs that began since are its fellows'."""
+    """The store as a command found it. Any run that begins later is a fellow worker's."""
 
     last_run: int
     unfinished: tuple[int, ...]  # that it may carry on
@@ -29,17 +29,16 @@ class Start:
 
 class Store:
     def __init__(
-        self, url: str, create: bool, on_outage: Callable[[str], None] | None = None
+        self, url: str, create: bool, patient: bool = False
     ) -> None:
-        """Without `create`, a missing SQLite file reads as empty, and stays missing."""
+        """Open a store. Without `create`, a missing SQLite file reads as empty, and stays
+        missing."""
         self.url = parse_url(url)
         file = sqlite_file(self.url)
         if file and create:
             file.parent.mkdir(parents=True, exist_ok=True)
         absent = file is not None and not file.exists() and not create
-        self.database = Database(
-            self.url, sa.URL.create("sqlite") if absent else self.url, on_outage
-        )
+        self.database = Database(self.url, sa.URL.create("sqlite") if absent else self.url, patient)
         self._transact = self.database.transact
 
     def __enter__(self) -> Self:
@@ -66,7 +65,8 @@ class Store:
         return self._transact(read, alone=True)
 
     def join(self, new: Run, start: Start) -> Run:
-        """The unchanged study's last run, if that was under way or has begun since; else `new`."""
+        """Return the unchanged study's last run, if that was under way or has begun since `start`.
+        Otherwise add `new`."""
 
         def find_or_add(connection: sa.Connection) -> Run:
             alike = (runs.c.study == new.study) & (runs.c.fingerprint == new.fingerprint)
@@ -86,17 +86,17 @@ class Store:
         self._transact(write)
 
     def runs(self, study: str | None = None, since: int = 0) -> list[Run]:
-        """Oldest first."""
+        """List the runs, oldest first."""
         named = sa.true() if study is None else runs.c.study == study
         return self._select(named & (runs.c.run >= since))[::-1]
 
     def finished(self, study: str, most: int, before: int | None = None) -> list[Run]:
-        """Newest first."""
+        """List a study's finished runs, newest first."""
         earlier = sa.true() if before is None else runs.c.run < before
         return self._select((runs.c.study == study) & (runs.c.status == "finished") & earlier, most)
 
     def find(self, study: str, number: int | None = None) -> Run:
-        """By default the latest finished run."""
+        """Return a study's run by its number, or else its latest finished run."""
         named = runs.c.study == study
         which = runs.c.status == "finished" if number is None else runs.c.run == number
         if found := self._select(named & which, 1):
@@ -117,11 +117,16 @@ class Store:
         return self._transact(lambda c: sorted(c.scalars(sa.select(runs.c.study).distinct())))
 
     def trials(self, run: Run) -> list[Trial]:
-        """After a prune, only its baseline and its front."""
+        """List a run's trials. After a prune, only its baseline and its front are left."""
         kept = {trial.trial: trial for trial in (run.baseline, *run.front) if trial}
         journal = self._transact(lambda connection: read_trials(connection, run.run))
         every = kept | {trial.trial: trial for trial in journal}
         return [every[number] for number in sorted(every)]
+
+    def decisions(self, run: Run) -> list[Decision]:
+        query = sa.select(decisions).filter_by(run=run.run).order_by(decisions.c.decision)
+        rows = self._transact(lambda connection: connection.execute(query).mappings().all())
+        return [Decision.model_validate(dict(row)) for row in rows]
 
     def trial(self, run: Run, number: int) -> Trial:
         for trial in self.trials(run):
@@ -141,7 +146,7 @@ class Store:
         return Path(path) if path else None
 
     def _select(self, condition: sa.ColumnElement[bool], most: int | None = None) -> list[Run]:
-        """A run whose workers were all killed had no time to say so."""
+        """Read runs, and mark as interrupted any whose workers were all killed."""
 
         def read(connection: sa.Connection) -> list[Run]:
             found = read_runs(connection, condition, most)

@@ -21,7 +21,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 VERSION_TABLE = "autotune_alembic_version"
 
 metadata = MetaData()
@@ -92,6 +92,18 @@ workers = Table(
     Column("beat_at", DateTime(timezone=True), nullable=False),
     Column("trial", Integer),
     Column("record", JSON(none_as_null=True)),
+)
+
+decisions = Table(
+    "autotune_decisions",
+    metadata,
+    Column("decision", Integer, primary_key=True),
+    Column("run", Integer, ForeignKey(runs.c.run), nullable=False, index=True),
+    Column("write", String(32), nullable=False),  # the same for those that were stored together
+    Column("phase", String(20), nullable=False),
+    Column("trial", Integer),
+    Column("code", String(50), nullable=False),
+    Column("figures", JSON, nullable=False),
 )
 
 exports = Table(

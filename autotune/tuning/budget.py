@@ -13,9 +13,9 @@ from autotune.study.spec import Study
 
 
 class Budget:
-    def __init__(self, study: Study, clock: Callable[[], float] = time.monotonic) -> None:
-        self._limits, self._target, self._clock = study.budget, study.goal, clock
-        self._origin = clock()
+    def __init__(self, study: Study, clock: Clock) -> None:
+        self._study, self._limits, self.clock = study, study.budget, clock
+        self._origin, self._whole_s = clock.now(), study.budget.minutes * 60
         self.build_seconds = self._earlier_builds = 0.0
         self.excused_s = 0.0  # spent waiting for the store
 
@@ -25,19 +25,19 @@ class Budget:
         self._earlier_builds += build_s
 
     def spent(self) -> float:
-        return self._clock() - self._origin - self.excused_s
+        return self.clock.now() - self._origin - self.excused_s
 
     def left(self) -> float:
-        return self._limits.minutes * 60 - self.spent()
+        return self._whole_s - self.spent()
 
     @contextmanager
     def building(self) -> Iterator[float]:
-        """Stops the search's clock. Gives the seconds that builds have left."""
-        began = self._clock()
+        """Stop the search's clock meanwhile, and give the seconds that builds have left."""
+        began = self.clock.now()
         try:
             yield self._limits.build_minutes * 60 - (self.build_seconds - self._earlier_builds)
         finally:
-            taken = self._clock() - began
+            taken = self.clock.now() - began
             self._origin += taken
             self.build_seconds += taken
 
@@ -48,39 +48,42 @@ class Budget:
         pending: int = 0,
         new_variant: bool = False,
     ) -> Literal["trials", "minutes"] | None:
-        """Why there is no room for another trial, if so. A new variant may use half the reserve."""
+        """Say why there is no room for another trial, if so. A new variant may use half the
+        reserve."""
         if len(trials) + pending >= self._limits.trials:
             return "trials"
         if len(trials) + pending <= 1 or not trials:
             return None  # the baseline alone answers nothing
         needed = sum(_setup_s(t) + SEARCH.probes_to_confirm * self._probe_s(t) for t in to_confirm)
-        needed += self.hold_s(to_confirm[0]) if to_confirm else 0
-        reserve = min(needed, SEARCH.most_reserved_share * self._limits.minutes * 60) / (
+        needed += hold_s(self._study, to_confirm[0]) if to_confirm else 0
+        reserve = min(needed, SEARCH.most_reserved_share * self._whole_s) / (
             2 if new_variant else 1
         )
         typical = statistics.median(trial.seconds for trial in trials)
         return "minutes" if self.left() < reserve + typical else None
 
     def confirm_share(self, waiting: Sequence[Trial]) -> float:
-        """The seconds for one confirming probe of the first that waits."""
+        """Return the seconds for one confirming probe of the first trial that waits."""
         wanted = [self._probe_s(trial) for trial in waiting]
         available = (self.left() - sum(map(_setup_s, waiting))) / SEARCH.probes_to_confirm
         return max(
             SEARCH.shortest_probe_s, available / len(waiting), available * wanted[0] / sum(wanted)
         )
 
-    def hold_s(self, winner: Trial) -> float:
-        """Return the least time for which the winner must hold its rate; 0 on a CPU."""
-        if not winner.config.uses_gpu:
-            return 0.0
-        return min(SEARCH.gpu_hold_s, SEARCH.most_hold_share * self._limits.minutes * 60)
+
 
     def _probe_s(self, trial: Trial) -> float:
-        rate, whole = max(trial.limit_rps or 0, 1e-3), self._limits.minutes * 60
+        rate, whole = max(trial.limit_rps or 0, 1e-3), self._whole_s
         return (
-            confirm_looks(rate, self._target, min(whole, MEASURE.extended_probe_s), whole)[0] / rate
+            confirm_looks(rate, self._study.goal, min(whole, MEASURE.extended_probe_s), whole)[0] / rate
         )
 
 
 def _setup_s(trial: Trial) -> float:
     return max(SEARCH.least_setup_s, trial.setup_s or 0)
+
+
+def hold_s(study: Study, winner: Trial) -> float:
+    """Return the least time for which a winner must hold its rate, which is 0 on a CPU."""
+    most_s = SEARCH.most_hold_share * study.budget.minutes * 60
+    return min(SEARCH.gpu_hold_s, most_s) if winner.config.uses_gpu else 0.0

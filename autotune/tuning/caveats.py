@@ -12,6 +12,8 @@ from autotune.records.trial import Trial
 from autotune.search.forecast import forecasts_miss
 from autotune.study.spec import Study
 
+Topics = Iterator[tuple[str | None, str]]  # each warning after its topic
+MORE_TIME = "raise budget.minutes"
 SUSPECT_ACCURACY = 0.1
 BUFFERED = 1.5  # tokens in a chunk
 GPU_ADVICE = "free the GPU, or check its cooling and power supply"
@@ -19,221 +21,136 @@ MOSTLY_IDLE = 0.5  # the GPU's utilisation
 NOTABLE_LAG = 0.1  # the share of the target that the generator's own lag takes
 
 
-def confirmed_durations(trials: Sequence[Trial]) -> str:
-    probes = [probe for trial in trials if (probe := confirming_probe(trial))]
-    if not probes:
-        return "nothing was confirmed"
-
-    def span(values: list[int]) -> str:
-        return " to ".join(f"{value:,}" for value in sorted({min(values), max(values)}))
-
-    requests, seconds = span([p.requests for p in probes]), span([round(p.seconds) for p in probes])
-    return f"each throughput confirmed on {requests} requests over {seconds} s"
 
 
-def of_note(words: str) -> Caveat:
-    """One from before the run."""
-    topic = "quality" if words.startswith("quality") else None
-    return Caveat(words=words, topic="throughput" if "are generated" in words else topic)
 
 
-def caveats(
-    run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study, cycle: int
-) -> Iterator[Caveat]:
-    shown = {trial.trial: trial for trial in (*run.front, trials[0])}
-    for trial in shown.values():
-        for topic, words in _of_trial(trial, study, cycle):
-            yield Caveat(words=words, topic=topic, trial=trial.trial)
-    given = trials[0].quality
-    if (
-        given.metric in ("accuracy", "exact_match", "multiple_choice")
-        and (given.score or 0) < SUSPECT_ACCURACY
-    ):
-        yield Caveat(
-            words=f"the baseline's {given.metric} is only {given.score:.1%}: check the labels "
-            "and their order",
-            topic="quality",
-        )
-    if (
-        trials[0].config.continuous_batching
-        and given.metric == "agreement"
-        and (given.score or 0) < 1
-    ):
-        words = (
-            f"the baseline agrees with itself on {given.score:.0%} of the rows, and deltas "
-            "are from that"
-        )
-        yield Caveat(words=words, topic="quality")
-    broken = ("load", "crash", "hang", "batching")
-    for trial in {t.failure: t for t in trials[:0:-1] if t.failure in broken}.values():
-        yield Caveat(
-            words=f"trial {trial.trial} ({trial.config}) failed: {trial.reason}. Do not "
-            "deploy its like"
-        )
-    for trial in [t for t in trials if t.failure == "constraint" and _is_built_engine(t)][:1]:
-        yield Caveat(
-            words="an engine takes the memory of the largest batch that it was built for, whatever "
-            f"its config: to fit trial {trial.trial}'s like, lower search_space.max_batch_size",
-            topic="memory",
-        )
-    if unconfirmed:
-        numbers = ", ".join(str(trial.trial) for trial in unconfirmed)
-        yield Caveat(
-            words=f"trial(s) {numbers} might be on the front, unconfirmed: raise budget.minutes",
-            topic="config",
-        )
+
+
+
+
+
+
+def caveats(run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study, cycle: int) -> Iterator[Caveat]:
+    """Yield the warnings on the front, the baseline and the run. `cycle` is a trace's arrivals."""
+    for trial in {trial.trial: trial for trial in (*run.front, trials[0])}.values():
+        found = [("config", str(trial.reason))]
+        if trial.feasible:
+            found = [("throughput", words) for words in _on_throughput(trial, study, cycle)]
+            found += [*_on_resources(trial, study), *(("quality", w) for w in _on_quality(trial))]
+        yield from (Caveat(words=words, topic=topic, trial=trial.trial) for topic, words in found)
+    of_the_run = (*_on_trials(trials), *_on_search(run, trials, unconfirmed, study))
+    yield from (Caveat(words=words, topic=topic) for topic, words in of_the_run)
+
+
+def _on_trials(trials: Sequence[Trial]) -> Topics:
+    metric, score = trials[0].quality.metric, trials[0].quality.score or 0
+    if metric in ("accuracy", "exact_match", "multiple_choice") and score < SUSPECT_ACCURACY:
+        words = f"the baseline's {metric} is only {score:.1%}"
+        yield "quality", f"{words}: check the labels and their order"
+    if metric == "agreement" and score < 1:
+        words = f"the baseline agrees with itself on {score:.0%} of the rows"
+        yield "quality", f"{words}, and deltas are from that"
+    broken = [t for t in trials[1:] if t.failure in ("load", "crash", "hang", "batching")]
+    for trial in {t.failure: t for t in reversed(broken)}.values():  # the first of each failure
+        words = f"trial {trial.trial} ({trial.config}) failed: {trial.reason}"
+        yield None, f"{words}. Do not deploy its like"
+    if large := [t.trial for t in trials if t.failure == "constraint" and _is_our_engine(t.config)]:
+        words = "an engine takes the memory of the largest batch that it was built for, whatever"
+        fix = f"to fit trial {large[0]}'s like, lower search_space.max_batch_size"
+        yield "memory", f"{words} its config: {fix}"
+
+
+def _on_search(run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study) -> Topics:
+    held = confirming_probe(run.front[0]) if run.front else None
+    if held and held.seconds < hold_s(study, run.front[0]) / 2:
+        words = f"the winner held its rate for only {held.seconds:.0f} s"
+        yield "throughput", f"{words}, and a GPU slows as it heats up: {MORE_TIME}"
+    if numbers := ", ".join(str(trial.trial) for trial in unconfirmed):
+        yield "config", f"trial(s) {numbers} might be on the front, unconfirmed: {MORE_TIME}"
     if run.untried:
-        yield Caveat(
-            words=f"the search ended on budget.{run.stopped_by} with {len(run.untried)} promising "
-            "config(s) untried: raise it to try them",
-            topic="config",
-        )
+        words = f"the search ended on budget.{run.stopped_by} with {len(run.untried)} promising"
+        yield "config", f"{words} config(s) untried: raise it to try them"
     headroom = widened(study.target.headroom, run.drift)
     if headroom > study.target.headroom + 0.01:
-        yield Caveat(
-            words=f"the machine's speed drifted: one config's speed moved by about {run.drift:.0%} "
-            f"between probes, so headroom was widened to about {headroom:.0%}. A quieter machine "
-            "would give higher figures",
-            topic="throughput",
-        )
-    if thin := [str(trial.trial) for trial in run.front if lacks_margin(trial, headroom)]:
-        yield Caveat(
-            words=f"trial(s) {', '.join(thin)} passed with less than {headroom:.0%} of "
-            "headroom, and may "
-            "not hold when the machine is slower: raise "
-            "budget.minutes",
-            topic="throughput",
-        )
+        words = f"the machine's speed drifted: one config's speed moved by about {run.drift:.0%}"
+        words += f" between probes, so headroom was widened to about {headroom:.0%}"
+        yield "throughput", f"{words}. A quieter machine would give higher figures"
+    if thin := ", ".join(str(trial.trial) for trial in run.front if lacks_margin(trial, headroom)):
+        words = f"trial(s) {thin} passed with less than {headroom:.0%} of headroom"
+        yield "throughput", f"{words}, and may not hold when the machine is slower: {MORE_TIME}"
     if any(trial.calibrated_limit_rps is not None for trial in trials) and forecasts_miss(trials):
-        yield Caveat(
-            words="the simulation kept missing this model's limits, so the search relied on "
-            "measurement "
-            "alone: a quieter machine or a larger "
-            "budget would help"
-        )
+        words = "the simulation kept missing this model's limits, so the search relied on"
+        yield None, f"{words} measurement alone: a quieter machine or a larger budget would help"
 
 
-def _of_trial(trial: Trial, study: Study, cycle: int) -> Iterator[tuple[str, str]]:
-    """Each with its topic."""
-    if not trial.feasible:
-        yield "config", (str(trial.reason))
-        return
-    probe, fewest = confirming_probe(trial), fewest_to_prove(study.goal)
+def _on_throughput(trial: Trial, study: Study, cycle: int) -> Iterator[str]:
+    probe, goal, fewest = confirming_probe(trial), study.goal, fewest_to_prove(study.goal)
     if probe and probe.cut_short:
-        yield (
-            "throughput",
-            (
-                f"it met {study.goal} on {probe.requests:,} requests, but stalls kept "
-                "any rate from "
-                "proving it: try a quieter machine"
-            ),
-        )
+        words = f"it met {goal} on {probe.requests:,} requests"
+        yield f"{words}, but stalls kept any rate from proving it: try a quieter machine"
     elif probe and not probe.proven:
         seconds = fewest / probe.offered_rps
-        lower = ", or bound p90 or p95" * any(bound.quantile > 0.95 for bound in study.goal.bounds)
-        yield (
-            "throughput",
-            (
-                f"{probe.requests} requests cannot prove {study.goal}. That takes "
-                f"{fewest}, which is "
-                f"{seconds:.0f} s at this rate: add {math.ceil(2 * seconds / 60)} to "
-                f"budget.minutes{lower}"
-            ),
-        )
+        lower = ", or bound p90 or p95" if any(b.quantile > 0.95 for b in goal.bounds) else ""
+        words = f"{probe.requests} requests cannot prove {goal}. That takes {fewest}, which is"
+        fix = f"add {math.ceil(2 * seconds / 60)} to budget.minutes{lower}"
+        yield f"{words} {seconds:.0f} s at this rate: {fix}"
     elif trial.limited_by == "budget":
-        yield (
-            "throughput",
-            ("its limit was not pinned down in the time, and may be higher: raise budget.minutes"),
-        )
+        yield f"its limit was not pinned down in the time, and may be higher: {MORE_TIME}"
     if probe and probe.requests < cycle:
-        seconds = cycle / probe.offered_rps
-        yield (
-            "throughput",
-            (
-                f"it was confirmed on {probe.requests:,} of the trace's arrivals, which "
-                "may lack its "
-                f"peaks. {cycle:,} take {seconds:.0f} s at this rate: raise budget.minutes"
-            ),
-        )
-    if disturbed := next((p.disturbed for p in trial.probes[::-1] if p.disturbed), None):
-        yield (
-            "throughput",
-            (f"it was measured {disturbed}, also when repeated: {GPU_ADVICE}"),
-        )
-    unknown = [key for key, most in study.constraints if most and getattr(trial, key) is None]
-    for key in (key for key in unknown if trial.config.uses_gpu or key == "host_memory_mb"):
-        yield (
-            "memory",
-            (f"its {key} could not be read, so that constraint is unchecked: check it yourself"),
-        )
-    if "energy" in study.objectives and not (trial.gpu and trial.gpu.joules_per_request):
-        yield (
-            "energy",
-            ("its energy could not be read, so it ranks last by that: use another objective"),
-        )
-    if trial.burst and trial.burst.failure:
-        yield (
-            "burst",
-            (f"it failed under a burst ({trial.burst.failure}): bound its queue by max_queue_size"),
-        )
+        words = f"it was confirmed on {probe.requests:,} of the trace's arrivals, which may lack"
+        whole = f"{cycle:,} take {cycle / probe.offered_rps:.0f} s at this rate"
+        yield f"{words} its peaks. {whole}: {MORE_TIME}"
+    if disturbed := next((p.disturbed for p in reversed(trial.probes) if p.disturbed), None):
+        yield f"it was measured {disturbed}, also when repeated: {GPU_ADVICE}"
     if trial.limited_by == "client":
-        yield (
-            "throughput",
-            ("the load generator lagged, so its throughput is a lower bound: give it a free core"),
-        )
+        yield "the load generator lagged, so its throughput is a lower bound: give it a free core"
     elif probe and (lag_ms := _notable_lag_ms(probe, study)):
         words = f"the load generator's own lag was {lag_ms:.2g} ms of its tail latency"
-        yield "throughput", f"{words}: give it a free core, or raise workload.client_processes"
+        yield f"{words}: give it a free core, or raise workload.client_processes"
     if idle := _idle_gpu_words(trial):
-        yield "throughput", idle
-    tokens = trial.tokens
-    if (
-        tokens
-        and tokens.per_chunk > BUFFERED
-        and not any(b.measure == "itl" for b in study.goal.bounds)
-    ):
-        yield (
-            "tpot",
-            f"its chunks hold {tokens.per_chunk:g} tokens each, which tpot hides: bound itl too",
-        )
+        yield idle
     hits, stated = trial.cache_hit_share, study.workload.repeats
     if hits is not None and stated and abs(hits - stated) > 0.05:
-        yield (
-            "throughput",
-            (f"{hits:.0%} of its requests were cache hits, not {stated:.0%}: give more inputs"),
-        )
-    quality = trial.quality
+        yield f"{hits:.0%} of its requests were cache hits, not {stated:.0%}: give more inputs"
+
+
+def _on_resources(trial: Trial, study: Study) -> Topics:
+    for key, most in study.constraints:
+        applies = most and (trial.config.uses_gpu or key == "host_memory_mb")
+        if applies and getattr(trial, key) is None:
+            words = f"its {key} could not be read, so that constraint is unchecked"
+            yield "memory", f"{words}: check it yourself"
+    if "energy" in study.objectives and not trial.joules_per_request:
+        words = "its energy could not be read, so it ranks last by that"
+        yield "energy", f"{words}: use another objective"
+    if trial.burst and trial.burst.failure:
+        words = f"it failed under a burst ({trial.burst.failure})"
+        yield "burst", f"{words}: bound its queue by max_queue_size"
+    per_chunk = trial.tokens.per_chunk if trial.tokens else 0
+    if per_chunk > BUFFERED and not any(bound.measure == "itl" for bound in study.goal.bounds):
+        yield "tpot", f"its chunks hold {per_chunk:g} tokens each, which tpot hides: bound itl too"
+
+
+def _on_quality(trial: Trial) -> Iterator[str]:
+    quality, batched = trial.quality, trial.quality.batched
     if name := quality.deciding_slice:
         rows = quality.slices[name].rows
-        yield (
-            "quality",
-            (f"its quality is inconclusive on the {rows:,} rows of '{name}': more would decide"),
-        )
+        yield f"its quality is inconclusive on the {rows:,} rows of '{name}': more would decide"
     elif quality.verdict == "inconclusive":
         more = f"about {quality.rows_to_decide:,}" if quality.rows_to_decide else "far more"
-        yield (
-            "quality",
-            (f"its quality is inconclusive on {quality.rows:,} rows: {more} would decide"),
-        )
-    elif quality.batched and quality.batched.verdict == "inconclusive":
-        yield (
-            "quality",
-            ("its quality passes alone, and is inconclusive when batched: more rows would decide"),
-        )
+        yield f"its quality is inconclusive on {quality.rows:,} rows: {more} would decide"
+    elif batched and batched.verdict == "inconclusive":
+        yield "its quality passes alone, and is inconclusive when batched: more rows would decide"
     formed = max(trial.timing.batch_ms, default=1) if trial.timing else 1
-    if quality.batched and quality.batched.largest_batch < formed:
-        checked = quality.batched.largest_batch
-        yield (
-            "quality",
-            (f"its answers were checked in batches of up to {checked}, and load formed {formed}"),
-        )
+    if batched and (checked := batched.largest_batch) < formed:
+        yield f"its answers were checked in batches of up to {checked}, and load formed {formed}"
 
 
-def _is_built_engine(trial: Trial) -> bool:
-    """Whether it is an engine of ours. A user's plan has a name, or no known precision."""
-    config = trial.config
-    in_tensorrt = "tensorrt" in (config.backend, config.provider)
-    return in_tensorrt and config.precision is not None and config.name is None
+def _is_our_engine(config: Config) -> bool:
+    """Say whether we built it for a range of shapes. A user's plan has a name, or no precision."""
+    is_ours = config.precision is not None and config.name is None
+    return is_ours and backend_named(config.backend).needs_shapes(config)
 
 
 def _notable_lag_ms(probe: Probe, study: Study) -> float | None:

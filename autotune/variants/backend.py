@@ -1,4 +1,5 @@
-"""What a backend provides. A new one is a file, and a line in `catalogue`."""
+"""What a backend provides. A new one is a file in `backends`, and a row in
+`records/backends.py`."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -8,12 +9,18 @@ from pathlib import Path
 from autotune.records.config import Variant
 from autotune.study.site import Gpu, Site
 
+if TYPE_CHECKING:
+    from autotune.variants.builder import Builder
+
+# For the bounds "min", "opt" and "max", the shape of each input that has a dynamic axis.
+Profile = Mapping[str, Mapping[str, tuple[int, ...]]]
+MODEL_SOURCES = "give an .onnx or .plan file, hf://ORG/REPO/FILE.onnx, or a Triton model folder"
 # The compute capability from which a GPU computes in each precision.
 CAPABILITIES = {"tf32": (8, 0), "fp16": (5, 3), "bf16": (8, 0), "int8": (6, 1), "fp8": (8, 9)}
 
 
 class Unbuildable(Exception):
-    """The variant is left out. The message is the reason."""
+    """A variant cannot be built, and is left out. The message is the reason."""
 
 
 class OutOfMemory(Unbuildable):
@@ -22,21 +29,121 @@ class OutOfMemory(Unbuildable):
 
 @dataclass(frozen=True)
 class Backend:
-    reads: str  # the backend whose models it can be given
-    devices: tuple[str, ...]
-    # Why the variant cannot run as named there, as far as is known without building it.
-    obstacle: Callable[[Variant, Site], str | None]
-    package: str | None = None  # what the runner needs for it; None if only the server has it
-    extra: str = ""
-    # Turns the folder's model into what the backend loads, given a scratch folder. Raises
-    # Unbuildable unless the result computes in the variant's precision.
-    finish: Callable[[Path, Variant, Path], None] = lambda *_: None
+    """A way to run a model. The defaults suit one of Triton's that is tuned only on its knobs."""
+
+    name: str
+    reads: str | None = None  # the backend whose models can be built for this one
+    devices: tuple[str, ...] = ("cpu", "gpu")
+    platforms: tuple[str, ...] = ()  # by which a config.pbtxt may name it
+    suffixes: tuple[str, ...] = ()  # of its models' files
+    knobs: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # its own, with defaults
+    lower_precisions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by device
+    threads_parameter: str | None = None  # in config.pbtxt
+    runner: Path = Path(__file__).with_name("runner.py")  # serves it where Triton cannot
+    package: str | None = None  # what the runner needs for it
+    gpu_package: str | None = None  # the same on a GPU, if that has another name
+    extra: str = ""  # autotune's extra that installs the package
+    cuda_fix: str = ""  # how to get a build of the package that has CUDA
+    mixed_provider: str | None = None  # the label of a baseline that Triton partly lowers to tf32
+    runs_user_code: bool = False
+    builds_engines: bool = False  # an engine has its plans for every batch size built in
+    takes_any_batch: bool = False  # whatever max_batch_size its model declares
+    overlaps_batches: bool = False  # under load, its statistics count a wait as part of a batch
+    sets_threads_once: bool = False  # in a server's life
+
+    def open_file(self, model: Model, like: Model | None, place: str) -> Model:
+        """Complete a model that is one file. `like` is the model that it is a variant of."""
+        raise BadInput(place, f"{model.path} is not a model's file or folder", MODEL_SOURCES)
+
+    def open_folder(self, model: Model, home: Path) -> Model:
+        """Complete a model from `home`, the folder of the version that is served."""
+        found, prefix = files_under(model.path), f"{model.version}/"
+        own = {name: path for name, path in found.items() if name.startswith(prefix)}
+        return replace(model, files=model.files | own)
+
+    def may_complete(self, model: Model) -> bool:
+        """Say whether Triton might add to a config that declares all of its tensors."""
+        return backend_row(self.name).executes
+
+    def has_cuda(self) -> bool:
+        """Say whether the package that is installed here can use a GPU."""
+        return True
+
+    def as_given(self, variant: Variant, model: Model, site: Site) -> Variant:
+        """Fill in the provider and the precision in which Triton would run a model on a GPU."""
+        return variant
+
+    def notes(self, model: Model, given: Config) -> Iterable[str]:
+        """Say what in a model's config.pbtxt has no effect."""
+        return ()
+
+    def gpu_providers(self, asked: Knobs, model: Model, given: Variant) -> Sequence[str | None]:
+        return [None]
+
+    def obstacle(self, variant: Variant, model: Model, site: Site) -> str | None:
+        """Say why a variant cannot run as named, as far as is known without building it."""
+        return None
+
+    def needs_shapes(self, variant: Variant) -> bool:
+        """Say whether a variant must be built for the range of shapes that it will meet."""
+        return self.builds_engines
+
+    def is_unchanged(self, variant: Variant, model: Model, site: Site) -> bool:
+        """Say whether a variant is served just as the model was saved."""
+        return False
+
+    def finish(self, folder: Path, variant: Variant, scratch: Path) -> None:
+        """Turn the folder's model into what this backend loads, in the build's own process.
+        Raise Unbuildable unless the result computes in the variant's precision."""
+
+    def compile(self, builder: "Builder", built: Built, job: "EngineJob") -> Built:
+        """Do the part of a build that needs the server's own tools."""
+        return built
+
+    def name_variant(self, config: ModelConfig, given: ModelConfig, variant: Variant, profile: Profile) -> None:
+        """Write into a config.pbtxt the provider and precision of a variant that was built."""
+
+    def runner_precision(self, variant: Variant, as_given: bool) -> str | None:
+        return variant.precision
+
+    def runner_reads(self, variant: Variant, path: str) -> bool:
+        """Say whether the runner obeys this field under `optimization` or `parameters`."""
+        return False
+
+    def builds_as_it_loads(self, config: ModelConfig) -> bool:
+        return False
+
+    def set_threads(self, tuned: ModelConfig, threads: int, instances: int) -> None:
+        """Write each instance's threads into a config.pbtxt for Triton's own backend."""
+        tuned.parameters[str(self.threads_parameter)].string_value = str(threads)
+
+    def name_native(self, config: ModelConfig, variant: Variant, file: str) -> None:
+        """Add to a config.pbtxt what Triton's own backend needs to load that file."""
+
+    def lay_out_native(self, folder: Path) -> None:
+        """Arrange a version's folder as Triton's own backend needs it."""
+
+    def native_obstacle(self, config: Config, file: Path, measured: ModelConfig) -> str | None:
+        """Say why Triton's own backend cannot serve what the runner was measured with."""
+        return None
+
+    def export_warnings(self, config: Config, served: ModelConfig, native: bool) -> Iterable[str]:
+        """Say what its user must know of an export; with `native`, of one without the runner."""
+        return ()
+
+
+@dataclass(frozen=True)
+class EngineJob:
+    model: Model
+    variant: Variant
+    profile: Profile
+    deadline: float
 
 
 @dataclass(frozen=True)
 class Trtexec:
-    """A server's own. `run` takes its flags, a time limit in seconds and a folder to work in,
-    which goes when the context ends. It gives None on success, and otherwise what went wrong."""
+    """A server's own trtexec. `run` takes flags, a time limit in seconds and a folder, which goes
+    when its context ends. It gives None on success, and otherwise what went wrong."""
 
     version: str
     origin: str  # the image, if any
@@ -54,3 +161,16 @@ def gpu_obstacle(precision: str | None, gpu: Gpu) -> str | None:
         known = precision in ("fp32", "tf32", "fp16", "int8")
         return None if known else f"{words}, and this GPU's is not known"
     return None if has >= needed else "{}, and this GPU has {}.{}".format(words, *has)
+
+
+def shapes_text(shapes: Mapping[str, tuple[int, ...]]) -> str:
+    return ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
+
+
+def main_file(config: ModelConfig, home: Path, *usual: str) -> Path:
+    """Find a model's file in its version's folder, by the config's name for it or a usual one."""
+    names = [config.default_model_filename] if config.default_model_filename else usual
+    for path in (home / name for name in names):
+        if (path := path / "model.onnx" if path.is_dir() else path).is_file():
+            return path
+    raise BadInput(home / names[0], "this file is missing", "put the model there")

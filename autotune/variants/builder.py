@@ -22,7 +22,7 @@ from autotune.study.site import Site
 from autotune.variants.backend import OutOfMemory, Trtexec, Unbuildable
 from autotune.variants.backends.tensorrt import OUT_OF_MEMORY, trtexec_flags
 from autotune.variants.cache import Built, intact_files, keep, new_scratch, variant_folder
-from autotune.variants.catalogue import BACKENDS, is_converted, needs_strict_fp32
+from autotune.variants.catalogue import is_converted
 from autotune.variants.profile import graph_shape, shape_profile
 
 # Runs a command within a time limit in seconds, then removes a folder, however the caller ends.
@@ -32,6 +32,7 @@ RunCommand = Callable[[Sequence[str], float, Path], str | None]
 
 class BuildJob(Record):
     variant: Variant
+    row: BackendRow  # of its backend, which the worker's own registry may lack
     as_given: bool
     convert: bool
     version: int
@@ -57,14 +58,13 @@ class Builder:
         calibration: Rows | None = None,
         profile: Profile | None = None,
     ) -> Built:
-        """Raises Unbuildable with the reason."""
+        """Build a variant, or find it in the cache. Raise Unbuildable with the reason."""
         deadline = time.monotonic() + timeout_s
         convert = bool(model.graph) and not as_given and is_converted(variant, model)
         rows = calibration if convert and variant.quantization == "static" else None
-        package = BACKENDS[variant.backend].package if variant.runtime == "runner" else None
-        needs = (
-            ["numpy", *([package] if package else [])] if package or not model.convertible else []
-        )
+        backend = backend_named(variant.backend)
+        package = backend.package if variant.runtime == "runner" else None
+        needs = ["numpy", package] if package else [] if model.convertible else ["numpy"]
         libraries = [*needs, *(["onnx", "onnxruntime"] if convert else [])]
         outputs = _outputs_to_keep(model, variant)
         key = digest(
@@ -83,6 +83,7 @@ class Builder:
         def in_a_worker(scratch: Path, seconds: float) -> str | None:
             job = BuildJob(
                 variant=variant,
+                row=backend_row(variant.backend),
                 as_given=as_given,
                 convert=convert,
                 version=model.version,
@@ -96,14 +97,12 @@ class Builder:
             return self.run([*worker, f"{scratch}/job.json"], seconds, scratch)
 
         files = self.cached(key, in_a_worker, deadline)
-        uncast = bool(model.torch) and variant.precision == model.precision
-        uncast &= not needs_strict_fp32(model, variant, self.site)
-        config = served_as(model.config, variant, as_given or uncast, profile)
-        pins = self._pins(needs, variant) if config.backend == "python" else ()
-        built = Built(key, variant_folder(self.cache, key), files, pins, config)
-        if variant.backend == "tensorrt" and model.graph:
-            return self._engine(built, variant, str(model.version), profile or {}, deadline)
-        return built
+        unchanged = as_given or backend.is_unchanged(variant, model, self.site)
+        config = served_as(model.config, variant, unchanged, profile)
+        pins = self._pins(needs, variant) if config.backend == RUNNER_HOST else ()
+        folder = variant_folder(self.cache, key)
+        built = Built(key, folder, files, pins, config, partial(render, config))
+        return backend.compile(self, built, EngineJob(model, variant, profile or {}, deadline))
 
     def build_largest(
         self,
@@ -125,43 +124,14 @@ class Builder:
                 if not sizes:
                     raise
             else:
-                return replace(
-                    built, most_batch=sizes[-1] if sizes[-1] < max(batch_sizes) else None
-                )
+                shrunk = sizes[-1] < max(batch_sizes)
+                return replace(built, most_batch=sizes[-1]) if shrunk else built
 
-    def _engine(
-        self, graph: Built, variant: Variant, version: str, profile: Profile, deadline: float
-    ) -> Built:
-        """A plan is good for one kind of GPU and one TensorRT, and so is a timing cache."""
-        trtexec, gpu = self.trtexec, self.site.gpu
-        assert trtexec and gpu
-        flags = trtexec_flags(variant.precision, trtexec.version, profile)
-        made_on = digest([gpu.name, gpu.compute_capability, trtexec.version, trtexec.origin])[:20]
-        key, timings = digest([graph.key, flags, made_on])[:20], self.cache / f"{made_on}.timings"
-
-        def by_trtexec(scratch: Path, seconds: float) -> str | None:
-            folder = shutil.copytree(graph.folder, scratch / "entry" / "model") / version
-            for path in list(folder.iterdir()):
-                path.rename(scratch / path.name)
-            if timings.exists():
-                shutil.copyfile(timings, scratch / "timing.cache")
-            with trtexec.run(flags, seconds, scratch) as fault:
-                if fault and OUT_OF_MEMORY.search(fault):
-                    raise OutOfMemory(fault)
-                if fault or not (scratch / "model.plan").exists():
-                    return fault or "trtexec wrote no engine"
-                (scratch / "model.plan").rename(folder / "model.plan")
-                if (scratch / "timing.cache").exists():
-                    (scratch / "timing.cache").rename(timings)
-                keep(scratch, variant, self.cache / key)
-            return None
-
-        files = self.cached(key, by_trtexec, deadline)
-        return replace(graph, key=key, folder=variant_folder(self.cache, key), files=files)
 
     def cached(
         self, key: str, make: Callable[[Path, float], str | None], deadline: float
     ) -> dict[str, str]:
+        """Return the hashes of a cache entry's files, after calling `make` if it is missing."""
         if (files := intact_files(self.cache / key)) is not None:
             return files
         if (seconds := deadline - time.monotonic()) <= 0:
@@ -173,12 +143,12 @@ class Builder:
         return files
 
     def _pins(self, modules: Sequence[str], variant: Variant) -> tuple[str, ...]:
-        """The versions in another server's Python are not known."""
+        """Return the requirements of a variant, with their versions where the server uses this
+        Python."""
         if not self.site.own_python:
-            return tuple(
-                f"{name}-gpu" if name == "onnxruntime" and variant.on_gpu else name
-                for name in modules
-            )
+            backend = backend_named(variant.backend)
+            on_gpu = {backend.package: backend.gpu_package} if variant.on_gpu else {}
+            return tuple(on_gpu.get(name) or name for name in modules)
         return tuple("==".join(found) for name in modules if (found := distribution(name)))
 
 
@@ -186,12 +156,12 @@ def _outputs_to_keep(model: Model, variant: Variant) -> tuple[str, ...]:
     """Return the declared outputs if the graph has others, since Triton's TensorRT backend loads
     only a config that lists all of an engine's. Otherwise return none."""
     declared = tuple(output.name for output in model.config.output)
-    partial = model.graph is not None and len(declared) < len(model.graph.outputs)
-    return declared if partial and variant.backend == "tensorrt" else ()
+    has_others = model.graph is not None and len(declared) < len(model.graph.outputs)
+    return declared if has_others and backend_named(variant.backend).builds_engines else ()
 
 
 def _save(rows: Rows, model: Model, path: Path) -> Path:
-    """Each tensor apart, as ROW/NAME, since rows may differ in shape."""
+    """Save calibration rows with each tensor apart, as ROW/NAME, since rows may differ in shape."""
     arrays: dict[str, Any] = {}
     for row in range(len(rows)):
         for name, tensor in rows.request(row).items():

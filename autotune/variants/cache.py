@@ -24,14 +24,15 @@ class Entry(Record):
 
 @dataclass(frozen=True)
 class Built:
+    """A variant in the cache, and how to write the files in which its configs differ."""
+
     key: str
     folder: Path  # a model folder, less its config.pbtxt
     files: dict[str, str]
     requirements: tuple[str, ...]
     config: ModelConfig  # before any knob is set
-    texts: Callable[[Config], dict[str, str]] = (
-        lambda _: {}
-    )  # the files that a config has its own of
+    config_pbtxt: Callable[[Config], str]
+    texts: Callable[[Config], dict[str, str]] = lambda _: {}  # any other such files, by path
     most_batch: int | None = None  # where an engine could not be built for all the sizes asked
 
 

@@ -12,15 +12,16 @@ import numpy as np
 from autotune.study.arrays import Array
 from autotune.variants import runner
 from autotune.variants.backend import Unbuildable
-from autotune.variants.backends.onnxruntime import gather_weights
 from autotune.variants.builder import BuildJob
 from autotune.variants.cache import keep
-from autotune.variants.catalogue import BACKENDS
+from autotune.records.backends import BACKENDS
 
 
 def build(job: BuildJob, scratch: Path) -> None:
     model, variant = scratch / "entry" / "model", job.variant
-    folder = model / str(job.version)
+    if job.row.module:
+        BACKENDS[variant.backend] = job.row
+    backend, folder = backend_named(variant.backend), model / str(job.version)
     folder.mkdir(parents=True)
     for name, source in job.files.items():
         (model / name).parent.mkdir(parents=True, exist_ok=True)
@@ -34,11 +35,11 @@ def build(job: BuildJob, scratch: Path) -> None:
     if job.convert and (variant.on_gpu or variant.quantization):
         _convert(folder, scratch, job)
     if not job.as_given:
-        BACKENDS[variant.backend].finish(folder, variant, scratch)
+        backend.finish(folder, variant, scratch)
     if variant.runtime == "runner":
-        shutil.copyfile(runner.__file__, folder / "model.py")
-    elif variant.backend == "onnxruntime":
-        gather_weights(folder)
+        shutil.copyfile(backend.runner, folder / "model.py")
+    else:
+        backend.lay_out_native(folder)
     if not any(folder.iterdir()):  # an ensemble's, which Triton needs and a copy would lose
         (folder / ".keep").touch()
     keep(scratch, variant, job.destination)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from autotune.kinds.baseline import baseline_must_work, open_lab, try_longest
+from autotune.kinds.baseline import baseline_must_work, open_bench
 from autotune.kinds.conditions import conditions
 from autotune.kinds.prepare import prepare
 from autotune.ops.home import Home
@@ -17,17 +17,18 @@ def check(file: StudyFile, home: Home, wait_s: float = 0) -> Plan:
     job = prepare(file)
     space = job.space
     with home.store(), home.measuring(job, wait_s):  # opening the store is its check
-        lab = open_lab(job, home.variants)
-        with baseline_must_work(job, lab), lab.deployed(space.baseline) as session:
-            lab.scorer.rehearse(session, TRIED_ROWS)
-            try_longest(job, session)
+        bench = open_bench(job, home.variants)
+        with baseline_must_work(job, bench), bench.deployer.keeping():
+            with bench.open(space.baseline) as session:
+                bench.scorer.rehearse(session, TRIED_ROWS)
+            job.check_baseline(bench)
     return Plan(
         study=job.study.name,
         baseline=space.baseline,
         variants=space.variants,
         left_out=job.left_out,
         knobs=_knobs(space),
-        warnings=job.notes,
+        warnings=list(map(str, job.notes)),
         conditions=conditions(job, "nothing was measured"),
     )
 

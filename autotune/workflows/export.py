@@ -30,7 +30,7 @@ class Overtaken(AutotuneError):
 
 
 @dataclass(frozen=True)
-class Choice:
+class TrialChoice:
     """Of what to export. By default the winner of the latest finished run."""
 
     run: int | None = None
@@ -65,7 +65,7 @@ class Exported:
 
 
 def export(
-    study: str, repository: Path, home: Home, choice: Choice, options: ExportOptions
+    study: str, repository: Path, home: Home, choice: TrialChoice, options: ExportOptions
 ) -> Exported:
     with home.store() as store, home.using_cache():
         run = store.find(study, choice.run)
@@ -122,7 +122,7 @@ def export(
     )
 
 
-def _chosen(store: Store, run: Run, choice: Choice) -> Trial:
+def _chosen(store: Store, run: Run, choice: TrialChoice) -> Trial:
     if choice.trial is not None:
         if choice.pick or choice.rps:
             raise BadInput("--pick", "--trial has already chosen", "keep one of the two")
@@ -223,27 +223,11 @@ def _warnings(package: Package) -> Iterator[str]:
         yield f"it was measured with --backend-config={setting}"
     for part, artifact in package.artifacts.items():
         config, served = trial.config.parts[part], pbtxt.parse(artifact.config_pbtxt)
-        if config.backend == "tensorrt":
-            yield "a plan loads only on the kind of GPU, and the TensorRT, that built it"
-            if config.precision and not config.name and any(-1 in t.dims for t in served.input):
-                yield "the plan takes only the range of shapes that the study's data had"
+        yield from backend_named(config.backend).export_warnings(config, served, native=False)
         if is_rate_limited(served):
             yield "its rate limiter needs a server with --rate-limit=execution_count"
         if config.response_cache:
             yield "its response cache needs a server with --cache-config=local,size=BYTES"
-        if config.continuous_batching:
-            if config.instance_count > 1:
-                yield (
-                    "its replicas were sent requests by turns, and not through the "
-                    "nginx that it has"
-                )
-            if not artifact.files:
-                yield "the weights are not in it: its command names them"
-            continue
-        size = config.max_batch_size
-        given = run.baseline.config.parts[part].max_batch_size if run.baseline else size
-        if size and (size < given or not given):
-            to = f" to {part}" if part else ""
-            yield f"a request{to} that carries more than {size} row(s) will now be refused"
+        yield from kind_of(trial.config).export_warnings(run, trial, part)
         if package.converts(part):
             yield from native_warnings(config)

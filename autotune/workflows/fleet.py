@@ -18,7 +18,7 @@ from autotune.model.files import files_under
 from autotune.ops import shipping
 from autotune.ops.home import Home
 from autotune.ops.isolation import in_own_process
-from autotune.ops.progress import Progress, Silent, Status
+from autotune.ops.progress import Progress, Status
 from autotune.records.run import Run
 from autotune.serving.process import Guarded, scratch_folder
 from autotune.store.store import Store
@@ -59,16 +59,17 @@ def tune_on_ray(
     more = [deployed, *(deployed.with_name(name) for name in others)] if deployed else []
     packed = shipping.pack(shipping.study_files(file, more))
     # Ray prints its own news, such as of a dead worker, where our results go.
-    with home.store(create=True) as store, home.using_cache(), redirect_stdout(sys.stderr):
-        store.database.on_outage = progress.note
+    logged, quiet = run_log(home, file.study.name), redirect_stdout(sys.stderr)
+    with logged, home.store(create=True) as store, home.using_cache(), quiet:
+        store.database.patient = True
         start = store.start(file.study.name, options.fresh)
         order = Order(file, str(home.store_url), replace(options, start=start))
         first, shown = min([start.last_run + 1, *start.unfinished]), set[object]()
         results: list[Done | AutotuneError] = []
-        for result in _workers(address, order, packed, progress):
+        for result in _workers(address, order, packed):
             _show_news(store, file.study.name, first, shown, progress)
             if isinstance(result, AutotuneError):
-                progress.note(f"a worker failed: {result.place}: {result.cause}")
+                log.warning("a worker failed: %s: %s", result.place, result.cause)
             results += [result] if result else []
         done = [result for result in results if isinstance(result, Done)]
         if not done:
@@ -81,9 +82,7 @@ def tune_on_ray(
     return sorted(runs, key=lambda run: -(run.front[0].throughput_rps or 0) if run.front else 0)
 
 
-def _workers(
-    address: str, order: Order, packed: bytes, progress: Progress
-) -> Iterator[Done | AutotuneError | None]:
+def _workers(address: str, order: Order, packed: bytes) -> Iterator[Done | AutotuneError | None]:
     """What each came to, and None from time to time."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
@@ -106,7 +105,7 @@ def _workers(
         ]
         if not places:
             raise BadInput("--ray", "the cluster has no GPU and no CPU to give", "add a node")
-        progress.note(f"starting {len(places)} worker(s), one on each {'GPU' if gpus else 'node'}")
+        log.info("starting %d worker(s), one on each %s", len(places), "GPU" if gpus else "node")
         task, files = ray.remote(max_calls=1)(_work), ray.put(packed)
         waiting = [task.options(max_retries=0, **place).remote(order, files) for place in places]
         grace = None
@@ -150,7 +149,7 @@ def _tune_here(order: Order, scratch: Path) -> Done:
     home = Home(Path(os.environ.get("AUTOTUNE_HOME") or scratch / "home"), order.store_url)
     deployed = options.deployed and shipping.under(root, options.deployed)
     file = shipping.relocated(order.file, root)
-    run = tune(file, home, Silent(), replace(options, origin=root, deployed=deployed))
+    run = tune(file, home, Progress(), replace(options, origin=root, deployed=deployed))
     variants = {}
     for artifact in (trial.artifact for trial in run.front if trial.artifact):
         own = [artifact, *artifact.members.values()]
@@ -164,7 +163,11 @@ def _show_news(
     store: Store, study: str, first: int, shown: set[object], progress: Progress
 ) -> None:
     for run in store.runs(study, first):
+        for number, decision in enumerate(store.decisions(run)):
+            if (run.run, number) not in shown:
+                shown.add((run.run, number))
+                log.debug("%s", decision.line)
         for trial in store.trials(run):
             if (news := (run.run, trial.trial, trial.status)) not in shown:
                 shown.add(news)
-                progress.ended(Status(trial.status, trial, None, None))
+                progress.ended(Status(trial, None, None))

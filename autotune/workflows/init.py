@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import BadInput
-from autotune.kinds.baseline import baseline_must_work, open_lab
+from autotune.kinds.baseline import baseline_must_work, open_bench
 from autotune.kinds.defaults import longest_delay_us
 from autotune.kinds.prepare import prepare
-from autotune.kinds.prepared import Prepared
+from autotune.kinds.prepared import ModelKind
 from autotune.kinds.shapes import can_pad
 from autotune.measure.calibration import idle
 from autotune.ops.home import Home
@@ -22,7 +22,6 @@ from autotune.study.reader import apply_override, make_study
 from autotune.study.target import Target
 from autotune.study.writer import study_text
 
-ROOM_TO_QUEUE = 8  # times a lone request's latency
 TARGETS_MS = [step * 10**power for power in range(1, 6) for step in (2, 5, 10)]
 GUESSED_MS = 100
 LONE_REQUEST_MS = 60_000
@@ -55,32 +54,29 @@ def init(
     patient = {"target": {"p99_ms": LONE_REQUEST_MS}}
     job = prepare(make_study(patient | copy.deepcopy(values), places, path))
     with home.measuring(job, wait_s):
-        lab = open_lab(job, home.variants)
-        with baseline_must_work(job, lab), lab.deployed(job.space.baseline) as session:
+        bench = open_bench(job, home.variants)
+        with baseline_must_work(job, bench), bench.open(job.space.baseline) as session:
             lone = idle(session)
     heading = [
         f"Check it with 'autotune check {path.name}', and tune with 'autotune run {path.name}'."
     ]
+    first = job.first_study(lone)
     if "target" not in values:
-        lone_ms, streams = lone.latency_ms, job.llm and "tpot" in lone.medians
-        wanted = {"p99_ms": ROOM_TO_QUEUE * lone_ms}
-        if streams:
-            wanted = {
-                "ttft_p90_ms": ROOM_TO_QUEUE * lone.medians["ttft"],
-                "tpot_p90_ms": 3 * lone.medians["tpot"],
-            }
         values["target"] = {
             key: next((ms for ms in TARGETS_MS if ms >= least), TARGETS_MS[-1])
-            for key, least in wanted.items()
+            for key, least in first.target.items()
         }
-        heading.append(
-            f"Set your own target: this one is from a lone request's {figure(lone_ms)} ms here."
-        )
-    if not (job.members or job.llm):  # otherwise each has a default space of its own
-        values.setdefault("search_space", _space(job, values["target"]))
-    values.setdefault("budget", {"minutes": 60 if job.llm else 10, "trials": 40})
-    _write(path, study_text(values, heading, _examples(job, values)))
-    return Written(path, tuple(note for note in job.notes if "batching is not tuned" in note))
+        lone_ms = figure(lone.latency_ms)
+        heading.append(f"Set your own target: this one is from a lone request's {lone_ms} ms here.")
+    if first.space:
+        values.setdefault("search_space", first.space(Target.model_validate(values["target"])))
+    values.setdefault("budget", {"minutes": first.minutes, "trials": 40})
+    examples = {key: text for key, text in first.examples.items() if key not in values}
+    lists_precision = "precision" in values.get("search_space", ["precision"])
+    if job.model.precision == "fp32" and not lists_precision:
+        examples["search_space"] = "  precision: [fp32, fp16, int8]    # once quality is checked"
+    _write(path, study_text(values, heading, examples))
+    return Written(path, tuple(note.words for note in job.notes if note.topic == "config"))
 
 
 def from_model_analyzer(
@@ -107,7 +103,7 @@ def from_model_analyzer(
             f"From Model Analyzer's {config.name}.",
             *(f"Not carried over: {k}" for k in lost),
         ]
-        texts.append(study_text(values, heading, {"quality": _quality_example(["each input"])}))
+        texts.append(study_text(values, heading, quality_example(["each input"])))
         written.append(Written(path, tuple(f"{path}: {w}" for w in warnings), tuple(lost)))
     for path, text in zip(paths, texts, strict=True):
         _write(path, text)
@@ -131,41 +127,7 @@ def _write(path: Path, text: str) -> None:
         file.write(text)
 
 
-def _space(job: Prepared, target: dict[str, Any]) -> dict[str, Any]:
-    """The default space, spelt out, less what cannot run here."""
-    variants, space = job.space.variants, dict[str, Any]()
-    for knob in ("backend", "precision"):
-        if len(found := list(dict.fromkeys(getattr(v, knob) for v in variants if not v.name))) > 1:
-            space[knob] = found
-    choices = job.space.by_variant[variants[0]]
-    if max(choices.batch_sizes) > 1:
-        delay = longest_delay_us(Target.model_validate(target))
-        space |= {"max_batch_size": choices.batch_sizes, "queue_delay_us": {"min": 0, "max": delay}}
-    space["instance_count"] = choices.knobs["instance_count"]
-    if can_pad(job.model) and job.space.baseline.runtime == "runner":
-        space["pad_batches"] = [True, False]
-    if any("cuda_graphs" in each.settings for each in job.space.by_variant.values()):
-        space["cuda_graphs"] = [False, True]
-    return space
 
 
-def _quality_example(columns: Sequence[str]) -> str:
-    data = f"data: eval.npz    # or a table or a folder, with: {', '.join(columns)}"
-    return f"quality:\n  {data}\n  labels: label\n  max_drop: 1%"
 
 
-def _examples(job: Prepared, values: dict[str, Any]) -> dict[str, str]:
-    columns = [f"{tensor.name} {list(tensor.shape)}" for tensor in job.model.inputs]
-    examples = {
-        "workload": "workload:\n  inputs: requests.npz",
-        "quality": _quality_example(columns),
-    }
-    if job.llm:
-        examples["workload"] = "workload:\n  prompt_tokens: 512\n  output_tokens: 128"
-        examples["quality"] = "quality:\n  data: eval.jsonl    # with: prompt\n  max_drop: 5%"
-    examples = {key: text for key, text in examples.items() if key not in values}
-    if job.model.precision == "fp32" and "precision" not in values.get(
-        "search_space", ["precision"]
-    ):
-        examples["search_space"] = "  precision: [fp32, fp16, int8]    # once quality is checked"
-    return examples

@@ -5,10 +5,10 @@ import math
 from dataclasses import dataclass
 
 from autotune.errors import AutotuneError, BadInput
-from autotune.kinds.baseline import baseline_must_work, open_lab, stored_deployer
+from autotune.kinds.baseline import baseline_must_work, open_bench, stored_deployer
 from autotune.kinds.conditions import conditions
 from autotune.kinds.prepare import prepare
-from autotune.kinds.prepared import Prepared
+from autotune.kinds.prepared import ModelKind
 from autotune.measure.calibration import ramp
 from autotune.measure.session import Session
 from autotune.measure.sizing import fewest_to_prove
@@ -45,7 +45,7 @@ def measure(
     requests = _requests(rate, seconds)
     job = prepare(file)
     seed = job.study.seed if seed is None else seed
-    warnings = [note for note in job.data.notes if "generated" in note]
+    warnings = [n.words for n in as_caveats(*job.data.notes) if n.topic == "throughput"]
 
     def probe(session: Session) -> Probe:
         with contextlib.suppress(ConfigFailed):  # the probe counts the errors, and shows the first
@@ -59,8 +59,8 @@ def measure(
         if trial_number is None:
             if run_number is not None:
                 raise BadInput("--run", "it only says which run --trial is in", "add --trial N")
-            lab, trial = open_lab(job, home.variants), Trial(trial=0, config=job.space.baseline)
-            with baseline_must_work(job, lab), lab.deployed(trial.config) as session:
+            bench, trial = open_bench(job, home.variants), Trial(trial=0, config=job.space.baseline)
+            with baseline_must_work(job, bench), bench.open(trial.config) as session:
                 found = probe(session)
         else:
             trial = _stored_trial(job, home, run_number, trial_number)
@@ -98,7 +98,7 @@ def _requests(rate: float, seconds: float) -> int:
     return round(rate * seconds)
 
 
-def _stored_trial(job: Prepared, home: Home, run_number: int | None, number: int) -> Trial:
+def _stored_trial(job: ModelKind, home: Home, run_number: int | None, number: int) -> Trial:
     with home.store() as store:
         run = store.find(job.study.name, run_number)
         trial = store.trial(run, number)

@@ -11,7 +11,6 @@ from pathlib import Path
 from autotune.errors import AutotuneError, BadInput, NothingMeetsStudy, Regression
 from autotune.export.folder import read_manifest
 from autotune.export.repository import refuse_source
-from autotune.kinds.subject import main_model
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
 from autotune.ops.home import Home
@@ -24,7 +23,7 @@ from autotune.records.trial import Trial
 from autotune.study.reader import read_study
 from autotune.study.spec import StudyFile
 from autotune.workflows.compare import with_the_last
-from autotune.workflows.export import Choice, ExportOptions, Overtaken, export
+from autotune.workflows.export import TrialChoice, ExportOptions, Overtaken, export
 from autotune.workflows.fleet import tune_on_ray
 from autotune.workflows.report import report
 from autotune.workflows.tune import RunOptions, tune
@@ -60,7 +59,7 @@ def nightly(paths: Sequence[Path], plan: Plan) -> Iterator[Night]:
             most_s = 60 * (3 * budget.minutes + 2 * budget.build_minutes + SLACK_MINUTES)
             most_s += 2 * plan.options.wait_s
             night = in_own_process(
-                _night, (file, plan), multiprocessing.get_context("fork"), most_s
+                _watched_night, (file, plan), multiprocessing.get_context("fork"), most_s
             )
         except AutotuneError as error:
             night = _failed(Night(study=name, action="kept", reason=""), error)
@@ -74,21 +73,23 @@ def nightly(paths: Sequence[Path], plan: Plan) -> Iterator[Night]:
 
 def _failed(night: Night, error: AutotuneError) -> Night:
     reason = f"{error.place}: {error.cause}. Fix: {error.fix}"
+    reason += f". Log: {error.log}" if error.log else ""
     return night.but(action="failed", reason=reason, exit_code=error.exit_code)
 
 
-def _night(file: StudyFile, plan: Plan) -> Night:
-    home = replace(plan.home, on_outage=lambda words: print(words, file=sys.stderr))
+def _watched_night(file: StudyFile, plan: Plan) -> Night:
+    with plan.watching() as progress:
+        log.info("study %s", file.study.name)
+        return _night(file, plan, progress)
+
+
+def _night(file: StudyFile, plan: Plan, progress: Progress) -> Night:
+    home = replace(plan.home, patient=True)
     target = _target(file, plan.repository, home)
     live = target if target and target.exists() else None
     run_options, before = RunOptions(wait_s=plan.options.wait_s, deployed=live), _state(target)
-    with plan.watching() as progress:
-        progress.note(f"study {file.study.name}")
-        run, *others = (
-            tune_on_ray(plan.ray, file, home, progress, run_options)
-            if plan.ray
-            else [tune(file, home, progress, run_options)]
-        )
+    tuning = file, home, progress, run_options
+    run, *others = tune_on_ray(plan.ray, *tuning) if plan.ray else [tune(*tuning)]
     with home.store() as store:
         comparison = with_the_last(store, run)
     with suppress(OSError):  # the summary will fail too, and say so
@@ -121,7 +122,7 @@ def _night(file: StudyFile, plan: Plan) -> Night:
         return night.but(reason=f"{reason}, {words}")
     options = replace(plan.options, unchanged=lambda: _state(target) == before)
     try:
-        done = export(run.study, plan.repository, home, Choice(run.run, challenger.trial), options)
+        done = export(run.study, plan.repository, home, TrialChoice(run.run, challenger.trial), options)
     except Overtaken as error:
         return night.but(reason=error.cause)
     except AutotuneError as error:
@@ -133,7 +134,7 @@ def _target(file: StudyFile, repository: Path | None, home: Home) -> Path | None
     if repository is None:
         with home.store() as store:
             return store.last_export(file.study.name)
-    model = main_model(file)
+    _, model = open_study(file)
     refuse_source(target := repository / model.name, model.path)
     if (owner := read_manifest(target).get("study", file.study.name)) != file.study.name:
         fix = "name one of the two models otherwise; or, to take its place, export once by hand"

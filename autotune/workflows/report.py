@@ -30,7 +30,7 @@ def insights_of(store: Store, run: Run) -> Insights:
         reasons=insights.reasons(run, trials),
         effects=effects,
         findings=list(insights.findings(run, trials, effects)),
-        decisions=[],
+        decisions=store.decisions(run),
         history=list(zip(runs, [[], *changes], strict=True)),
     )
 
@@ -42,15 +42,12 @@ def _changes(now: Run, before: Run) -> list[Change]:
 
 def report(study: str, number: int | None, path: Path | None, home: Home) -> tuple[Run, Path]:
     """By default into the state's folder, where each study has its latest."""
-    if path and (
-        path.is_dir() or (path.is_file() and path.suffix.lower() not in (".html", ".htm"))
-    ):
+    is_other_file = path and path.is_file() and path.suffix.lower() not in (".html", ".htm")
+    if path and (path.is_dir() or is_other_file):
         raise BadInput(path, "this exists, and is not a page", "name a file such as report.html")
     with home.store() as store:
         run = store.find(study, number)
         text = page(insights_of(store, run), home.flags)
-    name = re.sub(r"[^A-Za-z0-9_-]+", "_", study)[:80]
-    name += "" if name == study else f"-{digest(study)[:6]}"
-    path = path or home.folder / "reports" / f"{name}.html"
+    path = path or home.folder / "reports" / f"{file_name(study)}.html"
     write_whole(path, text)
     return run, path

@@ -1,23 +1,13 @@
 """autotune run: takes the device, and joins the study's run or begins one."""
 
+from autotune.tuning.budget import Budget
+from autotune.kinds.conditions import conditions
+from autotune.store.store import Start
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from autotune.kinds.baseline import baseline_must_work, open_lab, try_longest
-from autotune.kinds.conditions import conditions
-from autotune.kinds.prepare import prepare
-from autotune.kinds.prepared import Prepared
-from autotune.ops.home import Home
-from autotune.ops.progress import Progress, Status
-from autotune.records.base import digest
-from autotune.records.run import Run
-from autotune.store.lease import WorkerLease
-from autotune.store.store import Start
-from autotune.study.spec import StudyFile
-from autotune.tuning.budget import Budget
-from autotune.tuning.worker import Tuning
 
 
 @dataclass(frozen=True)
@@ -29,43 +19,48 @@ class RunOptions:
     origin: Path | None = None  # for those, the folder that stands for the driver's root
 
 
-def tune(
-    file: StudyFile, home: Home, progress: Progress, options: RunOptions = RunOptions()
-) -> Run:
-    job = prepare(file)
-    progress.note(f"server: {job.launch}")
-    with home.measuring(job, options.wait_s, progress.note), home.store(create=True) as store:
-        store.database.on_outage = progress.note
-        start, budget = (
-            options.start or store.start(job.study.name, options.fresh),
-            Budget(job.study),
+def tune(file: StudyFile, home: Home, progress: Progress, options: RunOptions = RunOptions()) -> Run:
+    with run_log(home, file.study.name):
+        job = prepare(file)
+        log.info("server: %s", job.launch)
+        with home.measuring(job, options.wait_s), home.store(create=True) as store:
+            store.database.patient = True
+            return _tune(job, home.variants, store, progress, options)
+
+
+def _tune(job: ModelKind, cache: Path, store: Store, progress: Progress, options: RunOptions) -> Run:
+    start = options.start or store.start(job.study.name, options.fresh)
+    earlier = [] if options.fresh else store.finished(job.study.name, 1)
+    budget = Budget(job.study, Clock())
+    with budget.building():
+        bench = open_bench(job, cache)
+    with bench.deployer.keeping():
+        # First of all, since this is where data that does not fit the model shows.
+        with baseline_must_work(job, bench):
+            bench.score(job.space.baseline)
+            job.check_baseline(bench)
+        new = _new_run(job, options.origin)
+        if (run := store.join(new, start)).status == "finished":
+            return run
+        budget.carry_on(run.search_seconds, run.build_seconds)
+        paths = {"model_path": new.model_path, "member_paths": new.member_paths}
+        run = run.but(status="running", spec=new.spec, **paths)
+        task = Task(
+            job.study,
+            job.space,
+            job.pattern,
+            job.traits.simulated,
+            partial(conditions, job),
+            job.left_out,
+            job.notes,
+            last_front=[trial.config for last in earlier for trial in last.front],
+            deployed=partial(deployed_trial, job, bench, options.deployed) if options.deployed else None,
+            gpu=gpu.uuid if (gpu := job.server.site.gpu) else None,
         )
-        earlier = [] if options.fresh else store.finished(job.study.name, 1)
-        with budget.building():
-            lab = open_lab(job, home.variants)
-        lab.announce = lambda activity: progress.show(Status(activity, None, None, budget.left()))
-        with lab.deployer.keeping():
-            # First of all, since this is where data that does not fit the model shows.
-            with baseline_must_work(job, lab):
-                lab.quality(job.space.baseline)
-                if job.llm:
-                    with lab.deployed(job.space.baseline) as session:
-                        try_longest(job, session)
-            new = _new_run(job, options.origin)
-            run = store.join(new, start)
-            if run.status == "finished":
-                return run
-            budget.carry_on(run.search_seconds, run.build_seconds)
-            paths = {"model_path": new.model_path, "member_paths": new.member_paths}
-            run = run.but(status="running", spec=new.spec, **paths)
-            with WorkerLease(store.database, run.run) as lease:
-                tuning = Tuning(
-                    job, lab, home, store, lease, progress, run, budget, options.deployed
-                )
-                return tuning.complete([trial.config for last in earlier for trial in last.front])
+        return complete_run(task, bench, store, run, budget, progress)
 
 
-def _new_run(job: Prepared, origin: Path | None) -> Run:
+def _new_run(job: ModelKind, origin: Path | None) -> Run:
     study, found = job.study, conditions(job, "nothing is confirmed yet")
     paths = [
         model.path.absolute() for model in (job.model, *(m.model for m in job.members.values()))
@@ -93,13 +88,14 @@ def _new_run(job: Prepared, origin: Path | None) -> Run:
         started_at=datetime.now(UTC),
         objectives=study.objectives,
         pick=study.pick,
-        warnings=job.notes,
+        warnings=list(map(str, job.notes)),
         conditions=found,
     )
 
 
 def _placeless(value: Any) -> Any:
-    """The conditions have a hash of each file's contents."""
+    """Reduce each path in a study to its file's name. The conditions have a hash of its
+    contents."""
     if isinstance(value, dict):
         return {key: _placeless(inner) for key, inner in value.items()}
     return value.name if isinstance(value, Path) else value

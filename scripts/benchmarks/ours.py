@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from autotune.kinds.baseline import build, open_lab
+from autotune.kinds.baseline import build, open_bench
 from autotune.kinds.prepare import prepare
 from autotune.measure.calibration import ramp
 from autotune.measure.session import Session
@@ -67,9 +67,9 @@ def tune(study: Path, home: Path, seed: int = 0) -> Tuned:
 @contextmanager
 def deployed(study: Path, home: Path, config: dict) -> Iterator[Session]:
     job, chosen = prepare(read_study(study)), Config(**config)
-    lab = open_lab(job, home / "variants")
-    lab.deployer.built[chosen.variant] = build(job, chosen.variant, home / "variants", 600)
-    with lab.deployed(chosen) as session:
+    bench = open_bench(job, home / "variants")
+    bench.deployer.built[chosen.variant] = build(job, chosen.variant, home / "variants", 600)
+    with bench.deployed(chosen) as session:
         ramp(session)
         yield session
 

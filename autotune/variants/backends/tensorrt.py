@@ -7,6 +7,7 @@ from autotune.records.config import Variant
 from autotune.study.site import Site
 from autotune.variants.backend import Backend, Unbuildable, release
 
+OWN_PLAN = "list your own plan under 'variants'"
 # How TensorRT and CUDA word it.
 OUT_OF_MEMORY = re.compile(r"(?i)out ?of ?memory|insufficient (workspace|memory)")
 STRONGLY_TYPED_FROM = (10, 12)
@@ -20,14 +21,6 @@ ALLOWING_FLAGS = {
 }
 
 
-def obstacle(variant: Variant, site: Site) -> str | None:
-    if "tensorrt" not in site.backends:
-        return "the server has no tensorrt backend"
-    if site.tensorrt is None:
-        return "the server has no trtexec that we can run: list your own plan under 'variants'"
-    if release(site.tensorrt) < (10,):
-        return f"the server has TensorRT {site.tensorrt}, and builds need 10 or later"
-    return "TensorRT has no dynamic quantization" if variant.quantization == "dynamic" else None
 
 
 def trtexec_flags(precision: str | None, version: str, profile: Profile) -> list[str]:
@@ -52,4 +45,55 @@ def trtexec_flags(precision: str | None, version: str, profile: Profile) -> list
     return flags
 
 
-BACKEND = Backend("onnxruntime", ("gpu",), obstacle)
+
+
+class TensorRt(Backend):
+    def open_file(self, model: Model, like: Model | None, place: str) -> Model:
+        return replace(model, files={"1/model.plan": model.path})
+
+    def obstacle(self, variant: Variant, model: Model, site: Site) -> str | None:
+        if "tensorrt" not in site.backends:
+            return "the server has no tensorrt backend"
+        if site.tensorrt is None:
+            return "the server has no trtexec that we can run: " + OWN_PLAN
+        if release(site.tensorrt) < (10,):
+            return f"the server has TensorRT {site.tensorrt}, and builds need 10 or later"
+        return "TensorRT has no dynamic quantization" if variant.quantization == "dynamic" else None
+
+    def compile(self, builder: Builder, built: Built, job: EngineJob) -> Built:
+        if not job.model.graph:  # it is a plan already
+            return built
+        # A plan is good for one kind of GPU and one TensorRT, and so is a timing cache.
+        trtexec, gpu, cache = builder.trtexec, builder.site.gpu, builder.cache
+        assert trtexec and gpu
+        flags = trtexec_flags(job.variant.precision, trtexec.version, job.profile)
+        made_on = digest([gpu.name, gpu.compute_capability, trtexec.version, trtexec.origin])[:20]
+        key, timings = digest([built.key, flags, made_on])[:20], cache / f"{made_on}.timings"
+
+        def by_trtexec(scratch: Path, seconds: float) -> str | None:
+            folder = shutil.copytree(built.folder, scratch / "entry" / "model") / str(job.model.version)
+            for path in list(folder.iterdir()):
+                path.rename(scratch / path.name)
+            if timings.exists():
+                shutil.copyfile(timings, scratch / "timing.cache")
+            with trtexec.run(flags, seconds, scratch) as fault:
+                if fault and OUT_OF_MEMORY.search(fault):
+                    raise OutOfMemory(fault)
+                if fault or not (scratch / "model.plan").exists():
+                    return fault or "trtexec wrote no engine"
+                (scratch / "model.plan").rename(folder / "model.plan")
+                if (scratch / "timing.cache").exists():
+                    (scratch / "timing.cache").rename(timings)
+                keep(scratch, job.variant, cache / key)
+            return None
+
+        files = builder.cached(key, by_trtexec, job.deadline)
+        return replace(built, key=key, folder=variant_folder(cache, key), files=files)
+
+    def export_warnings(self, config: Config, served: ModelConfig, native: bool) -> Iterator[str]:
+        yield "a plan loads only on the kind of GPU, and the TensorRT, that built it"
+        if config.precision and not config.name and any(-1 in t.dims for t in served.input):
+            yield "the plan takes only the range of shapes that the study's data had"
+
+
+BACKEND = TensorRt("tensorrt", reads="onnxruntime", devices=("gpu",), platforms=("tensorrt_plan",), suffixes=(".plan", ".engine"), knobs={"cuda_graphs": (False, True)}, builds_engines=True, overlaps_batches=True)

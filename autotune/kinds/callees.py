@@ -6,16 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from autotune.errors import BadInput, suggest
-from autotune.model.source import Model, open_model
 
 MOST_DEPTH = 20
 
 
 def with_members(model: Model, place: str, named: Sequence[str] = ()) -> Model:
-    """`named` are those that code calls by names which it does not spell out. With them, no
-    name is guessed."""
-    return model if model.generative else _open(model, place, named, (model.name,), {})
+    """Return a model with all those that it calls. `named` are those that its code calls by names
+    which it does not spell out; with them, no name is guessed."""
+    return _open(model, place, named, (model.name,), {})
 
 
 def _open(
@@ -61,7 +59,8 @@ def _calls(
     for step in model.config.ensemble_scheduling.step:
         yield step.model_name, step.model_version if step.model_version > 0 else None
     nodes: list[ast.AST] = []
-    for path in model.files.values() if model.backend == "python" else ():
+    is_code = backend_named(model.backend).runs_user_code
+    for path in model.files.values() if is_code else ():
         with contextlib.suppress(SyntaxError, ValueError):
             nodes += ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ()
     unspelt = False
@@ -89,3 +88,8 @@ def _in(folder: Path) -> list[Path]:
         return list(folder.iterdir())
     except OSError:
         return []
+
+
+def is_bls(model: Model) -> bool:
+    """Say whether a model calls others from its own code."""
+    return bool(model.calls) and not pbtxt.is_ensemble(model.config)

@@ -9,24 +9,17 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from autotune.model.source import Model
-from autotune.records.base import digest
-from autotune.records.config import Variant
-from autotune.study.recipe import Recipe
-from autotune.variants.backend import Unbuildable
-from autotune.variants.builder import Builder
-from autotune.variants.cache import Built, keep, variant_folder
-from autotune.variants.launch import engine_file, filled, launch_files
 
 
 def build_llm(
     builder: Builder, model: Model, recipe: Recipe, variant: Variant, version: str, timeout_s: float
 ) -> Built:
-    """`version` is the server's, whose tools convert. Raises Unbuildable."""
+    """Build an LLM's variant, or raise Unbuildable. `version` is the server's, whose tools
+    convert."""
     as_given = variant.precision in (None, model.precision) or variant.name is not None
     effects = [] if as_given else recipe.knobs["precision"].effects(str(variant.precision))
     command = next((effect.build for effect in effects[::-1] if effect.build), ())
-    in_triton, one_file = model.backend == "vllm", model.path.is_file()
+    in_triton, one_file = model.backend == VLLM_BACKEND, model.path.is_file()
     files = model.files if in_triton or one_file else {}
     if command and not one_file:
         raise Unbuildable("only a model that is a file can be converted")
@@ -72,4 +65,11 @@ def build_llm(
         place = f"{{folder}}/{next(iter(files))}" if one_file else place
         name = model.name if model.files else model.source
         texts = partial(launch_files, recipe, place, name, as_given, builder.site.cores)
-    return Built(key, variant_folder(builder.cache, key), made, (), model.config, texts)
+    folder, written = variant_folder(builder.cache, key), partial(llm_pbtxt, model.config)
+    return Built(key, folder, made, (), model.config, written, texts)
+
+
+def llm_pbtxt(given: ModelConfig, config: Config) -> str:
+    """Return the config.pbtxt of an LLM in Triton, whose knobs are in a file of their own."""
+    set_instances(tuned := pbtxt.copy(given), config)
+    return pbtxt.text(tuned) if tuned.backend else ""

@@ -1,4 +1,4 @@
-"""Opens a study's models, and brings them together with a server that can run them."""
+"""Brings a study's models together with a Triton that can run them."""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -6,21 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from autotune.data.rows import Rows
-from autotune.errors import BadInput, require
-from autotune.kinds.shapes import mean_carried
 from autotune.model import pbtxt
-from autotune.model.backends import overwritten_cuda_options
-from autotune.model.knobs import render
-from autotune.model.llm import open_llm
-from autotune.model.placement import CUDA_BUILDS, as_given, leaves_device_open
-from autotune.model.source import Model, open_model
-from autotune.records.config import Config
-from autotune.serving.choice import Choice, choose_server
-from autotune.serving.numpy_guard import check_python_model
-from autotune.serving.server import ConfigFailed, FellBack, Server
-from autotune.study.spec import StudyFile
-from autotune.variants.catalogue import BACKENDS
 
 
 @dataclass(frozen=True)
@@ -32,18 +18,13 @@ class PlacedModel:
     notes: tuple[str, ...] = ()
 
 
-def main_model(file: StudyFile) -> Model:
-    study, where = file.study, (file.path.parent, file.place("model"))
-    if study.server.protocol == "openai":
-        return open_llm(study.model, *where)
-    model = open_model(study.model, *where)
-    return replace(model, generative=True) if model.backend == "vllm" else model
 
 
-def open_subjects(
+def with_server(
     file: StudyFile, model: Model, members: dict[str, Model]
-) -> tuple[Model, dict[str, Model], dict[str, Model], Choice]:
-    """Those models, completed by the server; the user's own variants; and the server."""
+) -> tuple[Model, dict[str, Model], dict[str, Model], ServerChoice]:
+    """Choose the server. Return the model, its members and the user's own variants, each with its
+    config as that server completes it; and the choice."""
     study, folder = file.study, file.path.parent
     own = {
         name: open_model(variant.model, folder, file.place(f"variants.{name}"), like=model)
@@ -51,12 +32,15 @@ def open_subjects(
     }
     every = (model, *members.values())
     asked = study.search_space and (study.search_space.backend or ())
-    readers = (name for name, backend in BACKENDS.items() if backend.reads == model.backend)
-    others = {name for name in readers if asked is None or name in asked}
-    wanted = frozenset(
-        {*others, *(each.backend for each in (*every, *own.values()))} - {"ensemble"}
-    )
-    in_python = any(each.backend == "python" or each.needs_runner for each in every)
+    readers = (backend.name for backend in all_backends() if backend.reads == model.backend)
+    names = [name for name in readers if asked is None or name in asked]
+    names += (each.backend for each in (*every, *own.values()))
+    wanted = frozenset(name for name in names if backend_row(name).executes)
+    in_python = any(backend_named(m.backend).runs_user_code or m.needs_runner for m in every)
+    for name in study.search_space.members if study.search_space else ():
+        if name not in (model.name, *members):
+            fix = suggest(name, members) if members else "list a BLS model's in 'members'"
+            raise BadInput(file.place(f"search_space.members.{name}"), "no such member", fix)
     choice = choose_server(file, in_python, wanted)
     server, place = choice.server, file.place("model")
     server.expect(model)
@@ -68,17 +52,16 @@ def open_subjects(
     return model, members, own, choice
 
 
-def _completed(server: Server, default_batch: int | None, model: Model, place: str) -> Model:
+def _completed(server: TritonServer, default_batch: int | None, model: Model, place: str) -> Model:
     """Return the model with all that a Triton would add to its config if left to itself."""
-    site = server.site
+    site, backend = server.site, backend_named(model.backend)
     if site.own_python:
         check_python_model(model, np.__version__)
     if as_given(model, site, place).runtime == "runner" and site.own_python:
-        backend = BACKENDS[model.backend]
         require(str(backend.package), backend.extra, place)
     if default_batch is not None:
         model = model.with_default_batch(default_batch)
-    if not model.server_may_complete:
+    if model.config.input and model.config.output and not backend.may_complete(model):
         return model
     try:
         model, words = model.completed(server.complete(model.config, model.files)), ""
@@ -91,41 +74,28 @@ def _completed(server: Server, default_batch: int | None, model: Model, place: s
 
 
 def placed(file: StudyFile, model: Model, server: Server, rows: Rows, place: str) -> PlacedModel:
-    """A model that names no device takes the GPU, if it can use it and the study does not mind."""
+    """Find the config that serves a model as it is. One that names no device takes the GPU, if it
+    can use it and the study does not mind."""
     site, space, notes = server.site, file.study.search_space, list(model.notes)
     prefer_cpu = space is not None and space.of(model.backend).device == ("cpu",)
     given = as_given(model, site, place, prefer_cpu)
-    opened = leaves_device_open(model)
-    if (
-        given.on_gpu
-        and opened
-        and model.backend == "python"
-        and not model.calls
-        and _falls_back(model, given, server, rows)
-    ):
+    opened, backend = leaves_device_open(model), backend_named(model.backend)
+    may_ignore_gpu = given.on_gpu and opened and backend.runs_user_code and not model.calls
+    if may_ignore_gpu and _falls_back(model, given, server, rows):
         given = as_given(model, site, place, prefer_cpu=True)
         notes.append("the model puts nothing on the GPU, so it is tuned on the CPU")
     elif site.gpu and not given.on_gpu and not prefer_cpu:
         if opened:
-            why = f"this {model.backend} has no CUDA support: {CUDA_BUILDS[model.backend]}"
+            why = f"this {model.backend} has no CUDA support: {backend.cuda_fix}"
             notes.append(f"the GPU is not used, since {why}")
         elif model.convertible and not (space and space.device):
             notes.append("the model as given is for the CPU: 'search_space: gpu' tries the GPU too")
-    if (
-        given.on_gpu
-        and len({group.kind == group.KIND_CPU for group in model.config.instance_group}) > 1
-    ):
+    on_cpu = [group.kind == group.KIND_CPU for group in model.config.instance_group]
+    if given.on_gpu and any(on_cpu) and not all(on_cpu):
         notes.append("the model's CPU instances are left out: a throughput is of one device")
-    if given.runtime == "runner" and not given.on_gpu:
-        if model.config.HasField("optimization"):
-            notes.append("the runner ignores the 'optimization' block of config.pbtxt on the CPU")
-        if model.graph and given.precision == "fp16":
-            notes.append("the model's weights are fp16, which ONNX Runtime widens to fp32 on a CPU")
-    if ignored := overwritten_cuda_options(model.config) if given.on_gpu else []:
-        notes.append(
-            f"Triton overwrites the cuda accelerator's {', '.join(ignored)}: to have an effect, "
-            "give them under 'parameters'"
-        )
+    if given.runtime == "runner" and not given.on_gpu and model.config.HasField("optimization"):
+        notes.append("the runner ignores the 'optimization' block of config.pbtxt on the CPU")
+    notes += backend.notes(model, given)
     if file.study.workload.repeats:
         given = given.but(response_cache=model.config.response_cache.enable)
     return PlacedModel(model, given.but(rows_per_request=mean_carried(model, rows)), tuple(notes))
@@ -135,7 +105,7 @@ def _falls_back(model: Model, given: Config, server: Server, rows: Rows) -> bool
     request, text = server.wire.encode(model.name, rows.request(0)), render(model.config, given)
     with contextlib.suppress(ConfigFailed):  # the baseline will show it, with its place
         try:
-            with server.deploy(model.name, model.files, text, request, on_gpu=True):
+            with server.deploy(Servable(Folder(model.name, model.files, text), request, on_gpu=True)):
                 pass
         except FellBack:
             return True
@@ -145,7 +115,8 @@ def _falls_back(model: Model, given: Config, server: Server, rows: Rows) -> bool
 def as_variant(
     file: StudyFile, name: str, own: Model, of: Model, server: Server, rows: Rows
 ) -> PlacedModel:
-    """One that the user built. It must take the same requests, and give the same outputs."""
+    """Place a variant that the user built, which must take the same requests and give the same
+    outputs."""
     place, config = file.place(f"variants.{name}"), pbtxt.copy(own.config)
     takes = {tensor.name: tensor for tensor in own.inputs}
     gives = {tensor.name: tensor.datatype for tensor in own.outputs}

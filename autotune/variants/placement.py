@@ -2,41 +2,35 @@
 
 from autotune.errors import BadInput, install_command
 from autotune.model import pbtxt
-from autotune.model.backends import accelerator
-from autotune.model.knobs import THREADS
 from autotune.model.source import Model
 from autotune.records.config import Config, Variant
 from autotune.study.site import Site
 
-# Left to itself, PyTorch has cuDNN compute fp32 convolutions in tf32, and nothing else.
-TF32_CONVOLUTIONS = "cudnn"
-CUDA_BUILDS = {
-    "onnxruntime": "replace onnxruntime by its GPU build, since the two conflict; "
-    + install_command("embedded-gpu"),
-    "pytorch": "install a CUDA build of torch",
-}
 
 
 def needs_gpu(model: Model) -> bool:
     groups = model.config.instance_group
-    return model.backend == "tensorrt" or any(map(pbtxt.asks_for_gpu, groups))
+    return backend_row(model.backend).gpu_only or any(map(pbtxt.asks_for_gpu, groups))
 
 
 def leaves_device_open(model: Model) -> bool:
     groups = model.config.instance_group
     on_cpu = bool(groups) and all(group.kind == group.KIND_CPU for group in groups)
     dynamic = model.graph is not None and model.graph.quantization == "dynamic"
-    return not (needs_gpu(model) or on_cpu or dynamic or model.backend == "openvino")
+    can = "gpu" in backend_named(model.backend).devices
+    return can and not (needs_gpu(model) or on_cpu or dynamic)
 
 
 def own_threads(model: Model) -> int | None:
-    setting = model.config.parameters.get(THREADS[model.backend]) if model.convertible else None
+    name = backend_named(model.backend).threads_parameter
+    setting = model.config.parameters.get(name) if name and model.convertible else None
     return (int(setting.string_value) or None) if setting else None
 
 
 def as_given(model: Model, site: Site, place: str = "model", prefer_cpu: bool = False) -> Config:
+    """Return the config with which Triton would serve a model if nobody tuned it."""
     config, backend = model.config, model.backend
-    if backend == "ensemble":
+    if not backend_row(backend).executes:
         return Config(
             backend=backend,
             runtime="native",
@@ -46,17 +40,18 @@ def as_given(model: Model, site: Site, place: str = "model", prefer_cpu: bool = 
             instance_count=1,
         )
     runtime = "runner" if model.needs_runner else site.runtime(backend)
-    if runtime == "runner" and not (model.convertible and "python" in site.backends):
-        cause = f"the server has no '{'python' if model.needs_runner else backend}' backend"
+    if runtime == "runner" and not (model.convertible and RUNNER_HOST in site.backends):
+        cause = f"the server has no '{RUNNER_HOST if model.needs_runner else backend}' backend"
         fix = "use a Triton that has it, through server.image, server.binary or server.url"
         fix += f"; this one has {', '.join(sorted(site.backends)) or 'none'}"
         raise BadInput(place, cause, fix)
     without_cuda = runtime == "runner" and backend in site.cpu_only
     if needs_gpu(model) and (site.gpu is None or without_cuda):
-        why = "a TensorRT plan needs" if backend == "tensorrt" else "its instance_group asks for"
+        is_plan = backend_named(backend).builds_engines
+        why = "a TensorRT plan needs" if is_plan else "its instance_group asks for"
         if site.gpu:
             cause = f"{why} a GPU, and the {backend} installed here has no CUDA support"
-            raise BadInput(place, cause, CUDA_BUILDS[backend])
+            raise BadInput(place, cause, backend_named(backend).cuda_fix)
         fix = "check nvidia-smi and server.gpus; to tune for the CPU, use a copy with KIND_CPU"
         raise BadInput(place, f"{why} a GPU, and the server has none to use", fix)
     free = leaves_device_open(model) and site.gpu is not None and not without_cuda
@@ -68,10 +63,8 @@ def as_given(model: Model, site: Site, place: str = "model", prefer_cpu: bool = 
         precision=model.precision,
         quantization=model.graph and model.graph.quantization,
     )
-    if on_gpu and model.graph:
-        variant = _with_provider(variant, model, site)
-    if on_gpu and model.convolves and model.precision == "fp32" and site.gpu and site.gpu.has_tf32:
-        variant = variant.but(provider=TF32_CONVOLUTIONS, precision="tf32")
+    if on_gpu:
+        variant = backend_named(backend).as_given(variant, model, site)
     sequenced = config.HasField("sequence_batching")
     threaded = model.convertible and not on_gpu
     return Config(
@@ -86,13 +79,3 @@ def as_given(model: Model, site: Site, place: str = "model", prefer_cpu: bool = 
     )
 
 
-def _with_provider(variant: Variant, model: Model, site: Site) -> Variant:
-    """Both providers compute an fp32 graph in TF32 where they can, unless told otherwise."""
-    tensorrt, cuda = (accelerator(model.config, name) for name in ("tensorrt", "cuda"))
-    precision = variant.precision
-    if precision == "fp32":
-        precision = (tensorrt or {}).get("precision_mode", "FP32").lower()
-        exact = tensorrt is None and (cuda or {}).get("use_tf32") == "0"
-        if precision == "fp32" and site.gpu and site.gpu.has_tf32 and not exact:
-            precision = "tf32"
-    return variant.but(provider="cuda" if tensorrt is None else "tensorrt", precision=precision)

@@ -6,18 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import BadInput, suggest
-from autotune.model.source import Model
-from autotune.records.config import Config, Variant
-from autotune.records.knobs import knob_names
-from autotune.records.run import LeftOut
-from autotune.search.choices import SIMULATED, KnobChoices, VariantLimits
-from autotune.search.space import Space
-from autotune.study.recipe import Recipe
-from autotune.study.site import Site
-from autotune.study.space import Knobs, SearchSpace
-from autotune.study.spec import StudyFile
-from autotune.variants.launch import spelt
 
 TAKEN = {
     "precision",
@@ -30,8 +18,8 @@ TAKEN = {
 FINDS = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
 
 
-def obstacle(recipe: Recipe, devices: Sequence[str] | None, has_gpu: bool) -> str | None:
-    """`devices` are those that the study asks for."""
+def start_obstacle(recipe: Recipe, devices: Sequence[str] | None, has_gpu: bool) -> str | None:
+    """Say why a preset's server cannot start here, on the `devices` that the study asks for."""
     for program, *arguments in recipe.commands:
         if not shutil.which(program):
             return (
@@ -50,8 +38,8 @@ def most_gpus(asked: SearchSpace, backends: Mapping[str, Recipe]) -> int:
     return max(max(each.tensor_parallel or [1]) * max(each.instance_count or [1]) for each in own)
 
 
-def as_given(backend: str, model: Model, on_gpu: bool, name: str | None = None) -> Config:
-    """With no knob set, so with the server's defaults."""
+def default_config(backend: str, model: Model, on_gpu: bool, name: str | None = None) -> Config:
+    """Return the config that sets no knob, and so has the server's defaults."""
     return Config(
         backend=backend,
         runtime="native",
@@ -68,13 +56,14 @@ def as_given(backend: str, model: Model, on_gpu: bool, name: str | None = None) 
 
 def fit_llm_space(
     file: StudyFile,
+    asked: SearchSpace,
     recipes: Mapping[str, Recipe],
     models: Mapping[Variant, Model],
     site: Site,
     replicas: bool,
 ) -> tuple[Space, list[LeftOut], list[str]]:
-    """`models` has each server's model as given, the baseline's first, and the user's variants."""
-    asked = file.study.search_space or SearchSpace()
+    """Return an LLM's space, what is left out, and notes. `models` has each server's model as
+    given, the baseline's first, and the user's variants."""
     by_variant, left_out, notes = (
         dict[Variant, KnobChoices](),
         list[LeftOut](),
@@ -83,7 +72,7 @@ def fit_llm_space(
     gpus = len(site.other_gpus) + 1 if site.gpu else 0
     for variant, model in models.items():
         knobs, recipe = asked.of(variant.backend), recipes[variant.backend]
-        given = as_given(variant.backend, model, variant.on_gpu).but(**dict(variant))
+        given = default_config(variant.backend, model, variant.on_gpu).but(**dict(variant))
         sizes = {"max_batch_size": knobs.max_batch_size}
         wanted: dict[str, Any] = (
             sizes
@@ -119,13 +108,13 @@ def fit_llm_space(
             own = variant.but(precision=precision)
             if precision == variant.precision or _takes(recipe, "precision", precision):
                 by_variant[own] = KnobChoices(
-                    given.but(precision=precision), values_of, settings, VariantLimits()
+                    given.but(precision=precision), values_of, settings, VariantLimits(batches_itself=True)
                 )
             else:
                 _refuse_unknown(file, recipes, "precision", [precision])
                 left_out.append(LeftOut(variant=own, reason="its preset has no such precision"))
     first, model = next(iter(models.items()))
-    baseline = as_given(first.backend, model, first.on_gpu).but(device=first.device)
+    baseline = default_config(first.backend, model, first.on_gpu).but(device=first.device)
     return Space(baseline, by_variant, 0, model.name, gpus=gpus), left_out, notes
 
 
@@ -137,7 +126,7 @@ def _takes(recipe: Recipe, name: str, value: object) -> bool:
 def _refuse_unknown(
     file: StudyFile, recipes: Mapping[str, Recipe], name: str, values: list[Any]
 ) -> None:
-    """What one server lacks is passed over. A word that none of them has is a slip."""
+    """Refuse a knob or a value that no preset has. What only one server lacks is passed over."""
     knobs = [recipe.knobs[name] for recipe in recipes.values() if name in recipe.knobs]
     place = file.place(f"search_space.{name if name in TAKEN else f'config.{name}'}")
     if not knobs and name not in TAKEN:

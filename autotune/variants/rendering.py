@@ -1,4 +1,4 @@
-"""Writes a config's knobs into a config.pbtxt, and changes nothing else."""
+"""Writes a variant and a config's knobs into a config.pbtxt, and changes nothing else."""
 
 import contextlib
 import difflib
@@ -11,28 +11,62 @@ from autotune.model.pbtxt import Group, ModelConfig
 from autotune.records.config import Config
 
 MOST_GRAPHED_BATCH = 32  # in a larger one, launching its kernels is little of a batch's time
-THREADS = {
-    "onnxruntime": "intra_op_thread_count",
-    "openvino": "INFERENCE_NUM_THREADS",
-    "pytorch": "INTRA_OP_THREAD_COUNT",
-}
+
+
+RUNNER_PARAMETERS = ("runner_backend", "runner_precision", "runner_threads")
+
+
+def served_as(given: ModelConfig, variant: Variant, as_given: bool = False, profile: Profile | None = None) -> ModelConfig:
+    """Return a model's config.pbtxt for one of its variants, before any knob is set."""
+    config, backend = pbtxt.copy(given), backend_named(variant.backend)
+    if not as_given:
+        if config.HasField("optimization"):
+            config.optimization.ClearField("execution_accelerators")
+        backend.name_variant(config, given, variant, profile or {})
+    if variant.runtime == "runner":
+        _set_backend(config, RUNNER_HOST)
+        config.parameters["runner_backend"].string_value = variant.backend
+        precision = backend.runner_precision(variant, as_given)
+        config.parameters["runner_precision"].string_value = precision
+    elif variant.executes and variant.backend != given.backend:
+        _set_backend(config, variant.backend)
+        backend.name_native(config, variant, "model.onnx")
+    return config
+
+
+def without_runner(measured: ModelConfig, config: Config, file: str) -> ModelConfig:
+    """Turn the runner's config.pbtxt into the native backend's, less what the runner ignored."""
+    native = pbtxt.copy(measured)
+    for name in RUNNER_PARAMETERS:
+        del native.parameters[name]
+    if native.HasField("optimization"):
+        native.optimization.ClearField("graph")
+        if not config.on_gpu:
+            native.optimization.ClearField("execution_accelerators")
+    _set_backend(native, config.backend)
+    backend_named(config.backend).name_native(native, config, file)
+    _set_threads(native, config.but(runtime="native"))
+    return native
+
+
+def _set_backend(config: ModelConfig, backend: str) -> None:
+    for name in ("platform", "runtime", "default_model_filename", "cc_model_filenames"):
+        config.ClearField(name)
+    config.backend = backend
 
 
 def render(given: ModelConfig, config: Config) -> str:
-    """`given` is the config.pbtxt of the config's variant."""
+    """Return the text of `given`, a variant's config.pbtxt, with a config's knobs set."""
     tuned = pbtxt.copy(given)
-    if config.continuous_batching:  # its knobs are in files of their own
-        _set_instances(tuned, config)
-        return pbtxt.text(tuned) if tuned.backend else ""
     if config.response_cache is not None:
         tuned.response_cache.enable = config.response_cache
     if pbtxt.is_ensemble(tuned):
         tuned.max_batch_size = config.max_batch_size
         return pbtxt.text(tuned)
     _set_batching(tuned, config)
-    _set_instances(tuned, config)
+    set_instances(tuned, config)
     _set_rate_limiter(tuned, config)
-    set_threads(tuned, config)
+    _set_threads(tuned, config)
     if config.pad_batches:
         tuned.parameters["runner_pads"].string_value = "true"
         for tensor in (tensor for tensor in tuned.input if -1 in tensor.dims):
@@ -40,11 +74,8 @@ def render(given: ModelConfig, config: Config) -> str:
     if config.cuda_graphs is not None:
         tuned.optimization.cuda.graphs = config.cuda_graphs
     specs = tuned.optimization.cuda.graph_spec
-    if (
-        config.cuda_graphs
-        and config.batch_rows > 1
-        and not (specs or given.optimization.cuda.graphs)
-    ):
+    has_graphs = specs or given.optimization.cuda.graphs
+    if config.cuda_graphs and config.batch_rows > 1 and not has_graphs:
         # Beside a batcher Triton would capture only sizes 1 and the largest, and a graph serves
         # its own size alone.
         largest = config.max_batch_size
@@ -54,36 +85,21 @@ def render(given: ModelConfig, config: Config) -> str:
     for index in reversed(range(len(specs))):
         if specs[index].batch_size > config.max_batch_size:
             del specs[index]
-    for path, value in config.fields:
-        set_field(tuned, path, value)
+    paths = {knob.name: knob.pbtxt_path for knob in KNOBS}
+    for name, value in config.settings.items():
+        if path := paths.get(name, name):
+            set_field(tuned, path, str(value))
     return pbtxt.text(tuned)
 
 
-def config_diff(before: str, now: str, *labels: str) -> str:
-    """Whatever their layout and comments."""
-    with contextlib.suppress(text_format.ParseError):
-        before = pbtxt.text(pbtxt.parse(before))
-    lines = (text.splitlines(keepends=True) for text in (before, now))
-    return "".join(difflib.unified_diff(next(lines), next(lines), labels[0], labels[1]))
 
 
-def for_measuring(config_pbtxt: str, gpu: int | None = None, cached: bool = False) -> ModelConfig:
-    """On one GPU: the only one that the server sees, or the one numbered."""
-    config = pbtxt.parse(config_pbtxt)
-    if not cached:
-        config.ClearField("response_cache")
-    for group in config.instance_group:
-        if group.kind == Group.KIND_GPU:
-            group.gpus[:] = [] if gpu is None else [gpu]
-    return config
 
 
-def is_rate_limited(config: ModelConfig) -> bool:
-    return any(group.HasField("rate_limiter") for group in config.instance_group)
 
 
 def _set_rate_limiter(tuned: ModelConfig, config: Config) -> None:
-    """Triton has as much of a resource as any one instance asks for, so they take turns."""
+    """Have each instance ask for all of one shared resource, so that they take turns."""
     for group in tuned.instance_group if config.rate_limiter is not None else ():
         group.ClearField("rate_limiter")
         if config.rate_limiter:
@@ -91,15 +107,12 @@ def _set_rate_limiter(tuned: ModelConfig, config: Config) -> None:
             group.rate_limiter.priority = config.priority or 1
 
 
-def set_threads(tuned: ModelConfig, config: Config) -> None:
+def _set_threads(tuned: ModelConfig, config: Config) -> None:
     threads = config.threads_per_instance
     if config.runtime == "runner":
         tuned.parameters["runner_threads"].string_value = str(threads or 0)
     elif threads:
-        if config.backend == "openvino":  # its instances share one compiled model
-            threads *= config.instance_count
-            tuned.parameters["NUM_STREAMS"].string_value = str(config.instance_count)
-        tuned.parameters[THREADS[config.backend]].string_value = str(threads)
+        backend_named(config.backend).set_threads(tuned, threads, config.instance_count)
 
 
 def _set_batching(tuned: ModelConfig, config: Config) -> None:
@@ -125,10 +138,6 @@ def _set_batching(tuned: ModelConfig, config: Config) -> None:
     preferred = config.preferred_batch_size
     sizes = batcher.preferred_batch_size if preferred is None else preferred
     batcher.preferred_batch_size[:] = [n for n in sizes if n <= size]
-    if config.max_queue_size is not None:
-        batcher.default_queue_policy.max_queue_size = config.max_queue_size
-    if config.queue_timeout_us is not None:
-        batcher.default_queue_policy.default_timeout_microseconds = config.queue_timeout_us
 
 
 def _drop_batch_axis(tuned: ModelConfig) -> None:
@@ -140,8 +149,8 @@ def _drop_batch_axis(tuned: ModelConfig) -> None:
             tensor.dims[:] = list(tensor.dims)[1:] or [1]
 
 
-def _set_instances(tuned: ModelConfig, config: Config) -> None:
-    """The kind is always stated, since KIND_AUTO falls back to the CPU without a word."""
+def set_instances(tuned: ModelConfig, config: Config) -> None:
+    """Set the count and the kind of instances. KIND_AUTO would silently fall back to the CPU."""
     groups, count = tuned.instance_group, config.instance_count
     if config.on_gpu and any(group.kind != Group.KIND_CPU for group in groups):
         for index in reversed(range(len(groups))):

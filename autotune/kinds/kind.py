@@ -1,0 +1,139 @@
+"""What a kind of model provides. A new one is a subclass, and an entry in `kinds/__init__.py`."""
+
+
+DEPLOYED_NAME = "deployed"  # of the variant that a repository holds
+ROOM_TO_QUEUE = 8  # a first target is this many times a lone request's latency
+
+
+@dataclass(frozen=True)
+class Member:
+    """A model that the study's own calls, or shares its device with."""
+
+    model: Model
+    data: DataSets  # a stage's are generated, and stand only for the shapes of its requests
+    space: Space
+    left_out: tuple[LeftOut, ...]
+    notes: tuple[Caveat, ...]
+
+
+@dataclass(frozen=True)
+class FirstStudy:
+    """What `autotune init` writes for a model."""
+
+    target: dict[str, float]  # the least sensible milliseconds for each bound
+    minutes: int
+    examples: dict[str, str]  # commented lines, by key
+    space: Callable[[Target], dict[str, Any]] | None = None
+
+
+@dataclass(frozen=True)
+class ModelKind(ABC):
+    """A study that has been checked against its model, its data and its server."""
+
+    file: StudyFile
+    model: Model
+    own_variants: dict[Variant, Model]  # those that the user built
+    data: DataSets
+    pattern: Pattern
+    judge: Judge | None
+    server: Server
+    launch: str  # which kind of server, and why
+    space: Space
+    left_out: tuple[LeftOut, ...]
+    notes: tuple[Caveat, ...]
+    members: dict[str, Member] = field(default_factory=dict)
+
+    adapt_wire: ClassVar[Callable[[Wire], Wire] | None] = None  # to its requests, on a Triton
+
+    @classmethod
+    @abstractmethod
+    def claim(cls, file: StudyFile, as_tritons: Callable[[], Model]) -> Model | None:
+        """Open the study's model if it is of this kind. `as_tritons` opens it as Triton's."""
+
+    @classmethod
+    @abstractmethod
+    def owns(cls, config: Config) -> bool:
+        """Say whether a stored config is for this kind of model."""
+
+    @classmethod
+    @abstractmethod
+    def prepare(cls, file: StudyFile, model: Model, pattern: Pattern) -> Self: ...
+
+    @classmethod
+    def models_read(cls, file: StudyFile, model: Model) -> list[Model]:
+        """List the models whose files another machine needs to run the study."""
+        return [model]
+
+    @classmethod
+    def scratch_server(cls, file: StudyFile, model: Folder, config: Config) -> Server | None:
+        """Return the server in which to check an export, or None if that is a Triton."""
+        return None
+
+    @classmethod
+    @abstractmethod
+    def export_warnings(cls, run: Run, trial: Trial, part: str) -> Iterator[str]: ...
+
+    @abstractmethod
+    def load(self) -> Load:
+        """Encode the study's workload, as the load that the generator sends."""
+
+    @abstractmethod
+    def build(self, cache: Path, member: str, variant: Variant, timeout_s: float) -> Built:
+        """Build a variant of one of its models, or raise Unbuildable."""
+
+    @abstractmethod
+    def deployed(self, bench: ServerBench, folder: Path) -> Config:
+        """Put a deployed model on the bench as it is, or raise BadInput or Unbuildable."""
+
+    @abstractmethod
+    def first_study(self, lone: Idle) -> FirstStudy:
+        """Suggest the keys of a first study, from how long lone requests took."""
+
+    @property
+    @abstractmethod
+    def traits(self) -> Traits: ...
+
+    def check_baseline(self, bench: ServerBench) -> None:
+        """Make any further check that the model as given can serve the workload."""
+
+    def explain(self, error: ConfigFailed) -> AutotuneError | None:
+        """Return the error for a failure of the baseline, where this kind has words of its own."""
+        return None
+
+    def token_conditions(self) -> dict[str, object] | None:
+        return None
+
+    @property
+    def other_hashes(self) -> dict[str, str]:
+        return {name: member.model.hash for name, member in self.members.items()}
+
+    @property
+    def hash(self) -> str:
+        """A hash of the files of all its models."""
+        others = self.other_hashes
+        return digest([self.model.hash, others]) if others else self.model.hash
+
+    @property
+    def devices(self) -> list[str]:
+        """The devices that it measures on. Beside a GPU, a pipeline's CPU stages do not count."""
+        parts = (self.space, *self.space.members.values())
+        uses = {v.on_gpu for part in parts for v in (part.baseline, *part.variants)}
+        kinds = {max(uses)} if self.members else uses
+        return [device for on_gpu in kinds for device in devices_of(self.server, on_gpu)]
+
+    @property
+    def study(self) -> Study:
+        return self.file.study
+
+    def _load(self, mix: Mix, stacker: Stacker | None = None) -> Load:
+        # The generator shares the host, so unless told otherwise it leaves half to the server. The
+        # steps of a sequence must leave from one process.
+        study, asked = self.study, self.study.workload.client_processes
+        senders = Senders(asked or 1, asked or max(1, usable_cores() // 2))
+        sending = self.traits, Senders() if self.model.stateful else senders, stacker
+        return Load(self.server.wire, mix, self.pattern, study.goal, study.timeout_ms / 1e3, *sending)
+
+
+def as_caveats(*notes: str | Caveat) -> tuple[Caveat, ...]:
+    """Drop repeated notes, and give those that are plain words no topic."""
+    return tuple(dict.fromkeys(Caveat(words=n) if isinstance(n, str) else n for n in notes))

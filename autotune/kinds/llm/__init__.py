@@ -1,0 +1,156 @@
+"""An LLM, whose requests are prompts that each take seconds, and whose server batches by itself."""
+
+TRAITS = Traits(simulated=False, warms_itself=True, lone_requests=(5, 5), ramp_rounds=1, flat_levels=2, scored_under_load=True, unjudged_rows=2, examples=2, knobs_change_answers=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Llm(ModelKind):
+    recipes: dict[str, Recipe]  # by backend
+    models: dict[Variant, Model]  # as each backend is given it, and the user's variants
+    prompt_tokens: Lengths | Array  # an array is a trace's
+    output_tokens: Lengths | Array
+
+    traits: ClassVar[Traits] = TRAITS
+    adapt_wire = triton_wire
+
+    @classmethod
+    def claim(cls, file: StudyFile, as_tritons: Callable[[], Model]) -> Model | None:
+        if file.study.server.protocol == "openai":
+            return open_llm(file.study.model, file.path.parent, file.place("model"))
+        model = as_tritons()
+        values = {each.name: getattr(model, each.name) for each in fields(model)}
+        return LanguageModel(**values) if model.backend == VLLM_BACKEND else None
+
+    @classmethod
+    def owns(cls, config: Config) -> bool:
+        return config.continuous_batching
+
+    @classmethod
+    def prepare(cls, file: StudyFile, model: Model, pattern: Pattern) -> Self:
+        refuse_others_keys(file)
+        in_triton, study = model.backend == VLLM_BACKEND, file.study
+        file = with_defaults(file, IN_TRITON) if in_triton else file
+        found = find_server(file, model)
+        models, recipes = found.models, found.recipes or {"openai": Recipe()}
+        model = next(iter(models.values()))
+        asked = file.study.search_space if found.recipes else None
+        space, lacking, more = fit_llm_space(file, asked or SearchSpace(), recipes, models, found.server.site, not in_triton)
+        if not space.by_variant:
+            place = file.place("search_space.precision")
+            raise BadInput(place, "no variant is left", "list one that a preset has")
+        if "energy" in study.objectives and not space.baseline.on_gpu:
+            raise BadInput(file.place("objectives"), "energy is measured on a GPU alone", "remove it")
+        data = read_prompts(file, model)
+        notes: list[str | Caveat] = [*found.notes, *more, *data.notes]
+        notes += (note for rows in (data.workload, data.evaluation) if rows for note in rows.notes)
+        usual = traced_lengths(file) or (Lengths(mean=PROMPT_TOKENS), Lengths(mean=OUTPUT_TOKENS))
+        lengths: dict[str, Any] = {}
+        for key, default in zip(("prompt_tokens", "output_tokens"), usual, strict=True):
+            lengths[key] = (stated := getattr(study.workload, key)) or default
+            is_used = key == "output_tokens" or data.workload.source == "generated"
+            if is_used and not stated and isinstance(default, Lengths):
+                notes.append(f"{key} is taken to be {default}: set workload.{key}")
+        if study.quality is None:
+            words = "quality is unchecked: set quality.data to check it"
+            notes.append(Caveat(words=words, topic="quality"))
+        judge = make_judge(file, model.outputs, data.evaluation, of_texts=True)
+        own = {variant: each for variant, each in models.items() if variant.name}
+        shared = file, model, own, data, pattern, judge, found.server, found.launch, space
+        left_out = (*found.left_out, *lacking)
+        return cls(*shared, left_out, as_caveats(*notes), recipes=recipes, models=models, **lengths)
+
+    @classmethod
+    def scratch_server(cls, file: StudyFile, model: Folder, config: Config) -> Server | None:
+        if LAUNCH not in model.files:
+            return None
+        gpus = file.study.server.gpus if config.uses_gpu else ()
+        cards, _ = choose_cards(gpus, "server.gpus", config.devices)
+        return StartedOpenAi(file.study.server, {}, cards)
+
+    @classmethod
+    def export_warnings(cls, run: Run, trial: Trial, part: str) -> Iterator[str]:
+        if trial.config.instance_count > 1:
+            yield "its replicas were sent requests by turns, and not through the nginx that it has"
+        if trial.artifact and not trial.artifact.files:
+            yield "the weights are not in it: its command names them"
+
+    def load(self) -> Load:
+        def encode(prompt: str, tokens: int) -> bytes:
+            tensors = {"prompt": np.array([prompt], object), "tokens": np.array([tokens])}
+            return self.server.wire.encode(self.model.name, tensors)
+
+        rows, shared = self.data.workload, self.study.workload.shared_prefix or 0
+        kept = range(0 if rows.source == "generated" else min(len(rows), MOST_ROTATION_ROWS))
+        texts = [rows.request(row)["prompt"].item().decode(errors="replace") for row in kept]
+        first, lengths = [encode("Count to ten.", 2)], (self.prompt_tokens, self.output_tokens)
+        return self._load(Prompts(first, encode, texts, *lengths, shared))
+
+    def build(self, cache: Path, member: str, variant: Variant, timeout_s: float) -> Built:
+        models = {(v.backend, v.name): model for v, model in self.models.items()}
+        builder, backend = Builder(cache, self.server.site, run_command), variant.backend
+        model, version = models[backend, variant.name], self.server.software.get(backend, "")
+        return build_llm(builder, model, self.recipes[backend], variant, version, timeout_s)
+
+    def deployed(self, bench: ServerBench, folder: Path) -> Config:
+        # Its launch.json or its model.json serves it. The manifest only tells what config that is.
+        try:
+            config = Config.model_validate(read_manifest(folder)["measured"]["config"])
+            files = {n: path for n, path in files_under(folder).items() if n not in EXPORT_FILES}
+            if self.model.backend != VLLM_BACKEND:
+                Launch.model_validate_json(files[LAUNCH].read_bytes())
+        except (KeyError, OSError, ValueError):
+            raise Unbuildable("it is not an export of an LLM") from None
+        config, given = config.but(name=DEPLOYED_NAME), self.model.config
+        built = Built(DEPLOYED_NAME, folder, hashes(files), (), given, partial(llm_pbtxt, given))
+        bench.deployer.built[MAIN][config.variant] = built
+        return config
+
+    def first_study(self, lone: Idle) -> FirstStudy:
+        target, ms = {"p99_ms": ROOM_TO_QUEUE * lone.latency_ms}, lone.medians
+        if "tpot" in ms:
+            target = {"ttft_p90_ms": ROOM_TO_QUEUE * ms["ttft"], "tpot_p90_ms": 3 * ms["tpot"]}
+        workload = "workload:\n  prompt_tokens: 512\n  output_tokens: 128"
+        quality = "quality:\n  data: eval.jsonl    # with: prompt\n  max_drop: 5%"
+        return FirstStudy(target, 60, {"workload": workload, "quality": quality})
+
+    def check_baseline(self, bench: ServerBench) -> None:
+        # The first request is a short one, which shows neither the context nor a cut answer.
+        with bench.open(self.space.baseline) as session:
+            assert isinstance(mix := session.load.mix, Prompts)
+            try:
+                session.answers([mix.longest()], [1])
+            except RequestRefused as error:
+                fix = "shorten workload.prompt_tokens and output_tokens, or give the server more"
+                is_cut, cause = "cut_answer" in error.causes, f"its longest request fails: {error}"
+                fix = "use a server that takes ignore_eos" if is_cut else f"{fix} context"
+                raise BadInput(self.file.place("workload"), cause, fix) from None
+
+    def explain(self, error: ConfigFailed) -> AutotuneError | None:
+        if isinstance(error, FellBack):
+            cause, fix = "the server puts nothing on the GPU", "use its CUDA build, or 'device: cpu'"
+            return AutotuneError(self.file.place("search_space.device"), cause, fix)
+        if not isinstance(error, RequestRefused) or error.row is not None:
+            return None
+        fix = "check the model, server.endpoint, and that the server takes ignore_eos"
+        fix = "give its key in server.headers" if "unauthorized" in error.causes else fix
+        return AutotuneError(self.file.place("model"), f"its first request failed: {error}", fix)
+
+    def token_conditions(self) -> dict[str, object]:
+        prompt, output = (
+            str(each) if isinstance(each, Lengths) else f"on average {each.mean():.0f}"
+            for each in (self.prompt_tokens, self.output_tokens)
+        )
+        return {
+            "prompt": prompt if self.data.workload.source == "generated" else None,
+            "output": output,
+            "shared_prefix": self.study.workload.shared_prefix or 0,
+            "endpoint": self.study.server.endpoint if self.server.wire.name == "openai" else None,
+        }
+
+    @property
+    def other_hashes(self) -> dict[str, str]:
+        # The study's own model counts once, whichever servers there are for it.
+        return {
+            MAIN if m.source == self.model.source else v.label: m.hash if m.files else m.source
+            for v, m in self.models.items()
+        }

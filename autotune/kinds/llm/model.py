@@ -1,0 +1,62 @@
+"""An LLM: a GGUF file, a checkpoint's folder, or a name that its server knows."""
+
+import os
+import struct
+from pathlib import Path
+from typing import BinaryIO
+
+from autotune.model import pbtxt
+
+
+
+VLLM_BACKEND = "vllm"  # Triton's
+
+
+class LanguageModel(Model):
+    """A model whose requests are prompts and whose answers are text, whatever its server's tensors."""
+
+    decoupled = True
+    inputs = (Tensor("prompt", "BYTES", (1,)),)
+    outputs = (Tensor("text", "BYTES", (1,)),)
+
+
+def open_llm(source: str, folder: Path, place: str) -> Model:
+    path, config = folder / os.path.expanduser(source), pbtxt.empty()  # noqa: PTH111
+    name = source.removeprefix("hf://")
+    config.name = safe_name(name.rstrip("/").rpartition("/")[2].removesuffix(".gguf"))
+    if name.startswith("-") or "{" in name or not name.isprintable():
+        raise BadInput(place, "a server would take this for a flag or a template", "rename it")
+    try:
+        if os.path.isfile(path):  # noqa: PTH113, since a name may be too long for a path
+            files, precision = {f"1/{safe_name(path.name)}": path}, _gguf_precision(path, place)
+        elif os.path.isdir(path):  # noqa: PTH112
+            files, precision = files_under(path), None
+        elif source.endswith(".gguf") or source.startswith((".", "/", "~")):
+            raise BadInput(place, f"{path} does not exist", "give its path from the study's folder")
+        else:
+            files, precision = {}, None
+        model = LanguageModel(name, path, None, 1, config, files, given_precision=precision)
+        _ = model.hash
+    except OSError as error:
+        raise BadInput(
+            place, f"cannot read {error.filename}: {error.strerror}", "make it readable"
+        ) from None
+    return model
+
+
+def _gguf_precision(path: Path, place: str) -> str | None:
+    import gguf
+
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise BadInput(place, f"{path.name} is not a GGUF file", "give one, a folder or a name")
+    try:
+        field = gguf.GGUFReader(path).get_field(gguf.Keys.General.FILE_TYPE)
+    except (IndexError, KeyError, OverflowError, RecursionError, ValueError):
+        raise BadInput(place, f"{path.name} is cut short or damaged", "fetch it again") from None
+    names = {kind.value: kind.name.partition("_")[2].lower() for kind in gguf.LlamaFileType}
+    return names.get(field.contents()) or None if field else None
+
+
+
+

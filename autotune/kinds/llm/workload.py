@@ -1,0 +1,49 @@
+"""An LLM study's prompts and lengths, and the keys that do not suit it."""
+
+PROMPT_TOKENS, OUTPUT_TOKENS, SCORED_TOKENS = 512, 128, 64
+
+
+def refuse_others_keys(file: StudyFile) -> None:
+    study = file.study
+    keys = study.model_fields_set & {"calibration", "members", "preprocess", "shared_with"}
+    others = {"repeats", "sequence_by", "sequence_length", "step_gap_ms"}
+    if unfit := [*keys, *(f"workload.{key}" for key in study.workload.model_fields_set & others)]:
+        raise BadInput(file.place(unfit[0]), "this is not for an LLM", "leave it out")
+    output = study.workload.output_tokens
+    bounds_gaps = any(bound.measure in ("tpot", "itl") for bound in study.goal.bounds)
+    if output and output.is_always_one and bounds_gaps:
+        cause = "an answer of one token has no tpot or itl"
+        raise BadInput(file.place("workload.output_tokens"), cause, "raise it, or bound ttft alone")
+    if study.workload.inputs and study.workload.prompt_tokens:
+        cause = "workload.inputs has the prompts"
+        raise BadInput(file.place("workload.prompt_tokens"), cause, "keep one")
+
+
+def read_prompts(file: StudyFile, model: Model) -> DataSets:
+    study, spec, evaluation = file.study, file.study.quality, None
+
+    def answered(rows: Rows, tokens: int) -> Rows:
+        most = column_of(np.full((len(rows), 1), tokens))
+        return replace(rows, columns=rows.columns | {"most_tokens": most}).shuffled(study.seed)
+
+    if spec:
+        place = file.place("quality.data")
+        rows = read_rows(spec.data, model.inputs, place, *scored_columns(file))
+        if len(rows) < 2:
+            raise BadInput(place, "one row cannot show a change in quality", "give a few hundred")
+        evaluation = answered(rows, spec.max_tokens or SCORED_TOKENS)
+    traced = study.workload.arrivals.trace and traced_lengths(file)
+    if study.workload.inputs:
+        place = file.place("workload.inputs")
+        workload = answered(read_rows(study.workload.inputs, model.inputs, place), 4)
+    elif evaluation is not None and not (study.workload.prompt_tokens or traced):
+        workload = replace(evaluation, labels=None, groups=None)
+    else:
+        workload = answered(Rows.of("generated", {"prompt": np.array([[b"One"], [b"Two"]])}), 4)
+    return DataSets(workload, evaluation, None, ())
+
+
+def traced_lengths(file: StudyFile) -> tuple[Array, Array] | None:
+    arrivals = file.study.workload.arrivals
+    place = file.place("workload.arrivals.trace")
+    return read_lengths(arrivals.trace, arrivals.column, place) if arrivals.trace else None

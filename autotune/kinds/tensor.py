@@ -1,0 +1,179 @@
+"""One model that takes tensors, perhaps in sequences, and perhaps answers in a stream."""
+
+FEWEST_DISTINCT = 64  # requests, to tell repeats from the rest
+LLM_KEYS = {"prompt_tokens", "output_tokens", "shared_prefix", "max_tokens", "endpoint"}
+
+
+@dataclass(frozen=True)
+class TensorModel(ModelKind):
+    server: TritonServer
+
+    @classmethod
+    def claim(cls, file: StudyFile, as_tritons: Callable[[], Model]) -> Model | None:
+        return as_tritons()
+
+    @classmethod
+    def owns(cls, config: Config) -> bool:
+        return True
+
+    @classmethod
+    def other_models(cls, file: StudyFile, model: Model) -> dict[str, Model]:
+        """Open the models that are served beside the study's own, each before any that calls it."""
+        return {}
+
+    @classmethod
+    def models_read(cls, file: StudyFile, model: Model) -> list[Model]:
+        own = (variant.model for variant in file.study.variants.values())
+        opened = (open_model(name, file.path.parent, file.place("model"), model) for name in own)
+        return [model, *cls.other_models(file, model).values(), *opened]
+
+    @classmethod
+    def prepare(cls, file: StudyFile, model: Model, pattern: Pattern) -> Self:
+        model, around, built, choice = with_server(file, model, cls.other_models(file, model))
+        _check_keys(file, model)
+        server, site, place = choice.server, choice.server.site, file.place("model")
+        data = read_sets(file, model.inputs, model.stateful)
+        if data.evaluation is not None:
+            data = replace(data, evaluation=numbered(file, model, data.evaluation))
+        carried = most_carried(model, data)
+        model = with_room(model, carried, place)
+        built = {n: with_room(m, carried, file.place(f"variants.{n}")) for n, m in built.items()}
+        main = placed(file, model, server, data.workload, place)
+        own = [as_variant(file, n, m, model, server, data.workload) for n, m in built.items()]
+
+        asked = asked_of(file, main, site.cores, data.evaluation is not None)
+        calibrated = data.with_calibration()
+        no_rows = NO_CALIBRATION if calibrated.calibration is None else None
+        variants, left_out = choose_variants(model, main.given.variant, asked, site, no_rows)
+        if not variants and not own:
+            reasons = "; ".join(dict.fromkeys(out.reason for out in left_out))
+            fixes = ["add a device, a backend or a precision that can run here", *choice.notes]
+            cause = f"no variant is left ({reasons})"
+            raise BadInput(file.place("search_space"), cause, "; ".join(fixes))
+        if any(v.quantization == "static" and is_converted(v, model) for v in variants):
+            data = calibrated
+        space, knob_notes = fit_space(file, asked, main, variants, own, site, data)
+        sets = [rows for rows in (data.workload, data.evaluation, data.calibration) if rows]
+        notes = [*choice.notes, *(note for each in (main, *own) for note in each.notes), *data.notes]
+        notes += [*(note for rows in sets for note in rows.notes), *knob_notes]
+        judge = make_judge(file, model.outputs, data.evaluation)
+        users = {each.given.variant: each.model for each in own}
+        found = judge, server, str(choice), space, left_out, as_caveats(*notes)
+        job = cls(file, model, users, data, pattern, *found).with_members(around, carried)
+        return replace(job, notes=(*job.notes, *_unchecked(file, model, job.space)))
+
+    def with_members(self, others: dict[str, Model], carried: int) -> Self:
+        """Add the other models' search spaces. `carried` is the most rows in one request."""
+        return self
+
+    @classmethod
+    def export_warnings(cls, run: Run, trial: Trial, part: str) -> Iterator[str]:
+        size = trial.config.parts[part].max_batch_size
+        given = run.baseline.config.parts[part].max_batch_size if run.baseline else size
+        if size and (size < given or not given):
+            to = "" if part == MAIN else f" to {part}"
+            yield f"a request{to} that carries more than {size} row(s) will now be refused"
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(simulated=not (self.model.stateful or self.model.decoupled))
+
+    def load(self) -> Load:
+        workload, wire, rows = self.study.workload, self.server.wire, self.data.workload
+        payloads = encode_rotation(wire, self.model.name, rows)
+        # These two get no stacker: its request would be a step of a sequence, or a hit in the cache.
+        if self.model.stateful:
+            lengths = np.diff(rows.take(slice(len(payloads))).starts(), append=len(payloads))
+            return self._load(Sequences(payloads, lengths, workload.step_gap_ms / 1e3))
+        if workload.repeats:
+            if len(distinct := list(dict.fromkeys(payloads))) < FEWEST_DISTINCT:
+                cause = f"{len(distinct)} different requests are too few to tell repeats"
+                fix = f"give at least {FEWEST_DISTINCT} in workload.inputs"
+                raise BadInput(self.file.place("workload.repeats"), f"{cause} from the rest", fix)
+            return self._load(Repeats(distinct, workload.repeats))
+        return self._load(Mix(payloads), make_stacker(wire, self.model.name, rows))
+
+    def build(self, cache: Path, member: str, variant: Variant, timeout_s: float) -> Built:
+        builder = Builder(cache, self.server.site, run_command, self.server.trtexec)
+        own: ModelKind | Member = self if member == MAIN else self.members[member]
+        model, data, space = own.model, own.data, own.space
+        if variant == space.baseline.variant or variant in self.own_variants:
+            return builder.build(self.own_variants.get(variant, model), variant, timeout_s, True)
+        if not backend_named(variant.backend).needs_shapes(variant):
+            return builder.build(model, variant, timeout_s, False, data.calibration)
+        sets = [rows for rows in (data.workload, data.evaluation) if rows is not None]
+        sizes = space.by_variant[variant].batch_sizes
+        return builder.build_largest(model, variant, timeout_s, data.calibration, sets, sizes)
+
+    def deployed(self, bench: ServerBench, folder: Path) -> Config:
+        builder, parts = Builder(bench.cache, self.server.site, run_command), {}
+        for name, built in bench.deployer.built.items():
+            path = folder if name == MAIN else folder.with_name(name)
+            model = open_model(str(path.absolute()), Path(), str(path))
+            if name == MAIN:
+                model = replace(model, calls=self.model.calls, members=self.model.members)
+                like = self.model, self.server, self.data.workload
+                found = as_variant(self.file, DEPLOYED_NAME, model, *like)
+                model, parts[name] = found.model, found.given
+            else:
+                parts[name] = as_given(model, self.server.site, str(path)).but(name=DEPLOYED_NAME)
+            variant = parts[name].variant
+            built[variant] = builder.build(model, variant, self.study.budget.copy_s, as_given=True)
+        return parts.pop(MAIN).but(members=parts)
+
+    def first_study(self, lone: Idle) -> FirstStudy:
+        columns = [f"{tensor.name} {list(tensor.shape)}" for tensor in self.model.inputs]
+        examples = {"workload": "workload:\n  inputs: requests.npz"} | quality_example(columns)
+        space = partial(spelt_out, self.space, self.model)
+        return FirstStudy({"p99_ms": ROOM_TO_QUEUE * lone.latency_ms}, 10, examples, space)
+
+
+def _check_keys(file: StudyFile, model: Model) -> None:
+    """Refuse the first key of a study that does not suit its model."""
+    study, workload = file.study, file.study.workload
+
+    def refuse(key: str, cause: str, fix: str = "leave it out") -> NoReturn:
+        raise BadInput(file.place(key), cause, fix)
+
+    if study.target.of_streams and not model.decoupled:
+        fix = "bound the whole answer, as in 'p99_ms: 50'"
+        refuse("target", "only a decoupled model answers in parts", fix)
+    asks_http = "protocol" in study.server.model_fields_set and study.server.protocol == "http"
+    if asks_http and model.decoupled:
+        refuse("server.protocol", "a stream needs gRPC")
+    if workload.repeats and (model.stateful or model.decoupled or study.shared_with):
+        cause = "the cache is not measured for sequences, streams or a shared device"
+        refuse("workload.repeats", cause)
+    for key in sorted(workload.model_fields_set & {"sequence_by", "sequence_length", "step_gap_ms"}):
+        if not model.stateful:
+            refuse(f"workload.{key}", "the model has no sequences")
+    idle_us = [batcher.max_sequence_idle_microseconds or 1e6 for batcher in model.sequencers]
+    if workload.step_gap_ms * 1e3 >= min(idle_us, default=math.inf):
+        fix = "make it less than the model's max_sequence_idle_microseconds, by default 1 s"
+        refuse("workload.step_gap_ms", "the server would end each sequence between its steps", fix)
+    if study.variants and model.calls:
+        refuse("variants", "a pipeline has none", "give it a study")
+    for name in ("workload", "quality", "server", "search_space"):
+        given = section.model_fields_set if (section := getattr(study, name)) else set()
+        if keys := sorted(given & {*LLM_KEYS, *knob_names(taken_by="presets")}):
+            fix = "leave it out, or set 'server.protocol: openai'"
+            refuse(f"{name}.{keys[0]}", "this is for an LLM", fix)
+
+
+def _unchecked(file: StudyFile, model: Model, space: Space) -> Iterator[Caveat]:
+    """Say what the run will not check; and refuse an objective that it cannot measure."""
+    study, parts = file.study, (space, *space.members.values())
+    if "energy" in study.objectives and not any(all(v.on_gpu for v in p.variants) for p in parts):
+        fix = "remove it, or keep search_space.device to gpu"
+        raise BadInput(file.place("objectives"), "energy is measured on a GPU alone", fix)
+    if study.quality is None:
+        changed = (v.precision != p.baseline.precision or v.name for p in parts for v in p.variants)
+        risk = ", though the study changes precision or weights" if any(changed) else ""
+        words = f"quality is unchecked{risk}: set quality.data to check it"
+        yield Caveat(words=words, topic="quality")
+    elif len(model.outputs) > 1 and not study.quality.output:
+        words = f"quality is judged on the first output, '{model.outputs[0].name}'"
+        yield Caveat(words=f"{words}: see quality.output", topic="quality")
+    has_gpu = space.baseline.uses_gpu or any(variant.on_gpu for variant in space.variants)
+    if study.constraints.gpu_memory_mb and not has_gpu:
+        yield Caveat(words="constraints.gpu_memory_mb has no effect, since configs run on the CPU")

@@ -1,0 +1,8 @@
+"""The loggers. Notes are at INFO, and each decision at DEBUG. None prints without a handler."""
+
+log = logging.getLogger("autotune")
+log.setLevel(logging.DEBUG)
+log.addHandler(logging.NullHandler())
+log.propagate = False  # or a program that logs only its own warnings would print every decision
+activity = log.getChild("activity")  # what the run is doing now, for the live display
+server_output = log.getChild("server")  # a failed server's last lines, for the log file alone

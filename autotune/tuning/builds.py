@@ -1,0 +1,28 @@
+"""A run's first phase: builds the variants, the likeliest winners first."""
+
+
+def build_variants(space: Space, bench: Bench, budget: Budget) -> tuple[Space, list[LeftOut]]:
+    """Return the space of the variants that could be built, and why the others were not."""
+    spaces, left_out = {MAIN: space} | space.members, []
+    built: dict[str, dict[Variant, KnobChoices]] = {name: {} for name in spaces}
+    wanted = [(name, variant) for name, own in spaces.items() for variant in own.variants]
+    for name, variant in sorted(wanted, key=lambda pair: build_order(pair[1])):
+        try:
+            with budget.building() as seconds:
+                most = bench.build(name, variant, seconds)
+            built[name][variant] = spaces[name].by_variant[variant].up_to(most)
+            reason = most and f"for batches above {most}, its build ran out of the GPU's memory"
+        except Unbuildable as error:
+            stop_if_disk_is_full(reason := str(error))
+        if reason:
+            left_out.append(LeftOut(variant=variant, reason=reason, member=name or None))
+    for name, own in spaces.items():  # in the study's order again
+        kept = {variant: built[name][variant] for variant in own.variants if variant in built[name]}
+        spaces[name] = replace(own, by_variant=kept)
+    return replace(spaces.pop(MAIN), members=spaces), left_out
+
+
+def stop_if_disk_is_full(reason: str) -> None:
+    """End the run if a failure came from a full disk, which is no fault of a config's."""
+    if "disk_full" in causes_in(reason):
+        raise AutotuneError("the disk", f"it is full: {reason}", "free some; the same command carries on")

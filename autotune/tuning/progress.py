@@ -1,0 +1,18 @@
+"""What a run shows on a live display. All else that it has to say goes through `autotune.log`."""
+
+
+@dataclass(frozen=True)
+class Status:
+    trial: Trial | None  # the one in hand
+    best: Trial | None
+    seconds_left: float | None  # None where another process keeps the time
+
+
+class Progress:
+    """Shows nothing. It is called only between probes, since drawing would delay requests."""
+
+    def began(self, status: Status) -> None:
+        """Show that work on a trial has begun."""
+
+    def ended(self, status: Status) -> None:
+        """Show that the trial in hand has been measured or confirmed, and stored."""

@@ -1,0 +1,29 @@
+"""A run's last phase: its front, its conditions and its warnings."""
+
+
+def with_result(run: Run, task: Task, standings: Standings, searcher: Searcher) -> Run:
+    trials, front, stopped_by = standings.trials, standings.confirmed_front, run.stopped_by or "converged"
+    run = run.but(
+        front=front,
+        baseline=trials[0],
+        stopped_by=stopped_by,
+        drift=standings.drift,
+        policy={"measure": MEASURE.model_dump(mode="json"), "search": SEARCH.model_dump(mode="json")},
+        untried=() if stopped_by == "converged" else searcher.untried(trials),
+        nearest_miss=None if front else nearest_miss(trials, task.study),
+        conditions=task.conditions(_durations([*front, trials[0]]), standings.headroom),
+    )
+    doubtful = [trial for trial in standings.unconfirmed if trial.status == "measured"]
+    return run.but(caveats=(*task.notes, *caveats(run, trials, doubtful, task.study, task.pattern.cycle)))
+
+
+def _durations(trials: Sequence[Trial]) -> str:
+    probes = [probe for trial in trials if (probe := confirming_probe(trial))]
+    if not probes:
+        return "nothing was confirmed"
+
+    def span(values: list[int]) -> str:
+        return " to ".join(f"{value:,}" for value in sorted({min(values), max(values)}))
+
+    requests, seconds = span([p.requests for p in probes]), span([round(p.seconds) for p in probes])
+    return f"each throughput confirmed on {requests} requests over {seconds} s"

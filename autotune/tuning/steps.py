@@ -1,0 +1,53 @@
+"""Chooses a worker's next step from the state of the run. It changes nothing."""
+
+
+@dataclass(frozen=True)
+class Step:
+    action: Literal["measure", "stop_search", "confirm", "finish", "wait"]
+    trial: Trial | None = None
+    decision: Decision | None = None
+    share_s: float = 0.0  # for each confirming probe
+
+
+@dataclass(frozen=True)
+class SearchState:
+    searcher: Searcher
+    baseline: Config
+    has_deployed: bool = False  # a deployed model is to be measured too, at the end
+    failures_at_stop: int | None = None  # how many trials were infeasible when it last stopped
+
+
+def next_step(snapshot: RunSnapshot, standings: Standings, search: SearchState, budget: Budget) -> Step:
+    """Search until that stops, then confirm the front and the baseline, and then finish."""
+    if snapshot.finishing:
+        return Step("wait")
+    if snapshot.orphans:
+        return _measure(Proposal(snapshot.orphans[0], "taken_over"))
+    if not (snapshot.trials or snapshot.in_hand):
+        return _measure(Proposal(Trial(trial=BASELINE, config=search.baseline), "baseline"))
+    # The deployed model will take about as long as two more confirmations of the leader.
+    reserved = standings.front[:1] * 2 if search.has_deployed else []
+    # A config that fails its confirmation leaves a gap that another may fill.
+    has_gap = search.failures_at_stop != snapshot.failures and not standings.waiting
+    if search.failures_at_stop is None or has_gap:
+        pending = [trial.config for trial in snapshot.unmeasured]
+        proposal, stop = search.searcher.propose(snapshot.trials, pending), "converged"
+        if proposal:
+            is_new = proposal.trial.config.variant not in {t.config.variant for t in snapshot.trials}
+            to_confirm = [*standings.unconfirmed, *reserved]
+            if not (stop := budget.stop(snapshot.trials, to_confirm, len(pending), is_new) or ""):
+                return _measure(proposal)
+        if not pending:
+            return Step("stop_search", decision=decided(stop, seconds_left=round(budget.left())))
+    if snapshot.unmeasured:
+        return Step("wait")
+    taken = {trial.trial for trial in snapshot.in_hand}
+    if waiting := [trial for trial in standings.waiting if trial.trial not in taken]:
+        return Step("confirm", waiting[0], share_s=budget.confirm_share([*waiting, *reserved]))
+    return Step("wait" if snapshot.in_hand else "finish")
+
+
+def _measure(proposal: Proposal) -> Step:
+    trial = proposal.trial
+    why = decided(proposal.code, config=str(trial.config), predicted_rps=trial.predicted_limit_rps)
+    return Step("measure", trial, why)

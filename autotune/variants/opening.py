@@ -1,0 +1,115 @@
+"""Opens the model that a study names: a file, hf://..., or a Triton model folder."""
+
+
+def open_model(source: str, folder: Path, place: str, like: Model | None = None, version: int | None = None) -> Model:
+    """Open a model by its path from `folder`. One whose file does not tell its tensors takes
+    those of the model that it is `like`."""
+    if source.startswith("hf://"):
+        path, name, revision = hub.fetch(source, place)
+        return _from_file(source, path, name, ".onnx", revision, like, place)
+    path = folder / Path(source).expanduser()
+    try:
+        if path.is_dir():
+            model = _from_folder(source, path, version)
+        elif path.exists():
+            model = _from_file(source, path, path.stem, path.suffix.lower(), None, like, place)
+        else:
+            fix = "from the study's folder; or for an LLM's name, set server.protocol: openai"
+            raise BadInput(place, f"{path} does not exist", f"{MODEL_SOURCES}, {fix}")
+        _ = model.hash
+    except OSError as error:
+        cause = f"cannot read {error.filename}: {error.strerror}"
+        raise BadInput(place, cause, "restore that file, or make it readable") from None
+    return model
+
+
+def named_backend(config: ModelConfig) -> str:
+    """Return the backend that a config names, itself or by its platform; or an empty string."""
+    by_platform = (each.name for each in all_backends() if config.platform in each.platforms)
+    return str(config.backend or next(by_platform, ""))
+
+
+def _by_suffix() -> dict[str, str]:
+    return {suffix: backend.name for backend in all_backends() for suffix in backend.suffixes}
+
+
+def _from_file(source: str, path: Path, name: str, suffix: str, revision: str | None, like: Model | None, place: str) -> Model:
+    config = pbtxt.empty()
+    config.name, config.backend = safe_name(name), _by_suffix().get(suffix, "")
+    model = Model(source, path, revision, 1, config, {})
+    return backend_named(config.backend).open_file(model, like, place)
+
+
+def _from_folder(source: str, folder: Path, pinned: int | None) -> Model:
+    place = folder / "config.pbtxt"
+    config = pbtxt.read(place) if place.exists() else pbtxt.empty()
+    config.name = safe_name(config.name or folder.resolve().name)
+    version, notes = _served_version(config, folder, pinned)
+    shared = {
+        name: path
+        for name, path in files_under(folder).items()
+        if name not in EXPORT_FILES and not name.split("/")[0].isdecimal()
+    }
+    home = folder / str(version)
+    if not pbtxt.is_ensemble(config):
+        config.backend = named_backend(config) or _backend_of_files(config, home)
+    model = Model(source, folder, None, version, config, shared, notes=notes)
+    backend = backend_named(model.backend)
+    model = backend.open_folder(model, home)
+    _check_tensors(config, place, model.graph)
+    if model.convertible:  # its file now has the usual name
+        config.ClearField("default_model_filename")
+        config.ClearField("cc_model_filenames")
+        threads = config.parameters.get(backend.threads_parameter or "")
+        if threads and not threads.string_value.isdecimal():
+            cause = f"{backend.threads_parameter} is not a number"
+            raise BadInput(place, cause, "use 0 for all cores")
+    return model
+
+
+def _backend_of_files(config: ModelConfig, home: Path) -> str:
+    """Tell the backend by the model's file, as Triton does when the config names none."""
+    for suffix, backend in _by_suffix().items():
+        file = home / (config.default_model_filename or f"model{suffix}")
+        if file.suffix == suffix and file.exists():
+            return backend
+    fix = "put model.onnx, model.plan, model.pt or model.py there, or name the backend"
+    raise BadInput(home, "the model's file is missing, and config.pbtxt names no backend", fix)
+
+
+def _check_tensors(config: pbtxt.ModelConfig, place: Path, graph: Graph | None) -> None:
+    for entry in (*config.input, *config.output):
+        if not entry.name or not entry.data_type or not entry.dims:
+            cause = f"the tensor '{entry.name}' lacks its name, data_type or dims"
+            raise BadInput(place, cause, "give all three")
+    pairs = ((config.input, graph.inputs), (config.output, graph.outputs)) if graph else ()
+    for entries, found in pairs:
+        names = [tensor.name for tensor in found]
+        for entry in entries:
+            if entry.name not in names:
+                cause = f"the ONNX graph has no tensor '{entry.name}' there"
+                raise BadInput(place, cause, suggest(entry.name, names))
+
+
+def _served_version(
+    config: pbtxt.ModelConfig, folder: Path, pinned: int | None
+) -> tuple[int, tuple[str, ...]]:
+    present = [int(p.name) for p in folder.iterdir() if p.is_dir() and p.name.isdecimal()]
+    listed = config.version_policy.specific.versions
+    served = [v for v in present if (not listed or v in listed) and pinned in (None, v)]
+    if not present and pbtxt.is_ensemble(config):  # git does not keep its empty folder
+        served = [pinned or max(listed, default=1)]
+    if not served:
+        fix = "name the model's own folder, which holds config.pbtxt and a folder such as 1/"
+        cause = "there is no version folder to serve"
+        if pinned:
+            cause, fix = (
+                f"an ensemble asks for its version {pinned}",
+                "add that, or correct the step",
+            )
+        raise BadInput(folder, cause, fix)
+    version = max(served)
+    if listed:
+        listed[:] = [version]
+    note = f"{folder.name} has several versions: only version {version} is tuned and exported"
+    return version, (note,) if len(present) > 1 else ()
