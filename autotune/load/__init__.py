@@ -1,1 +1,1 @@
-"""Schedules, transports and the generator: when to send, how to send, and how to judge."""
+"""Generates load: when to send requests, how to send them, and how to judge the answers."""

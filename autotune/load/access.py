@@ -1,4 +1,4 @@
-"""What it takes to reach a server that is not ours: TLS, headers and a path."""
+"""Holds what it takes to reach a server that we did not start: TLS, headers and a path prefix."""
 
 import socket
 import ssl
@@ -11,7 +11,7 @@ from autotune.load.transport import CONNECT_TIMEOUT_S, Address
 
 
 class _Socket(ssl.SSLSocket):
-    """Says that it would block in the way that a plain socket does."""
+    """A TLS socket that raises BlockingIOError when it would block, as a plain socket does."""
 
     def recv(self, *arguments: Any, **keywords: Any) -> bytes:
         try:
@@ -61,7 +61,7 @@ class Access:
         return connection
 
     def scrubbed(self, words: str) -> str:
-        """A gateway may quote the request that it refuses."""
+        """Return the text with secrets masked, as a gateway may quote the request it refuses."""
         for secret in self.secrets:
             words = words.replace(secret, "***")
         return words

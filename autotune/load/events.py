@@ -1,4 +1,4 @@
-"""Streamed answers of the OpenAI API: server-sent events over HTTP/1.1, to replicas by turns."""
+"""Reads the OpenAI API's streamed answers, which are server-sent events over HTTP/1.1."""
 
 import json
 import re
@@ -22,7 +22,7 @@ _turns = count()
 
 @dataclass(frozen=True)
 class Dialect:
-    """What one server wants in a request, beside the prompt and the length."""
+    """What one server needs in a request besides the prompt and the answer's length."""
 
     path: str
     model: str
@@ -47,7 +47,8 @@ class _Call:
 
 
 class EventTransport:
-    """Without TLS each request has a new connection: llama.cpp gives an idle one a thread."""
+    """Sends requests to the replicas in turn, and times the events of each answer. Only TLS
+    connections are reused, because llama.cpp spends a thread on each idle one."""
 
     def __init__(
         self, addresses: Sequence[Address], ledger: Ledger, access: Access, dialect: Dialect
@@ -75,15 +76,10 @@ class EventTransport:
             return
         more = {"model": dialect.model} | (dialect.forcing if stream.wanted else {})
         body = b"%b, %b" % (payload[:-1], json.dumps(more).encode()[1:])
-        headers = [
-            ("Host", access.authority),
-            ("Content-Type", "application/json"),
-            *access.headers,
-        ]
-        headers += [
-            ("Content-Length", str(len(body))),
-            *[("Connection", "close")] * (not access.tls),
-        ]
+        headers = [("Host", access.authority), ("Content-Type", "application/json")]
+        headers += [*access.headers, ("Content-Length", str(len(body)))]
+        if not access.tls:
+            headers.append(("Connection", "close"))
         call = _Call(index, payload, address, connection, reused, stream)
         request = h11.Request(method="POST", target=access.prefix + dialect.path, headers=headers)
         events = (request, h11.Data(data=body), h11.EndOfMessage())
@@ -149,10 +145,9 @@ class EventTransport:
         rest, call.unread = call.unread, call.unread + b"\n\n"
         _read_lines(call, now)
         if not call.finished:
-            begun = call.stream.times or not rest
-            raise _Failed(
-                "the stream was cut off" if begun else f"it did not stream: {rest[:200]!r}"
-            )
+            if rest and not call.stream.times:
+                raise _Failed(f"it did not stream: {rest[:200]!r}")
+            raise _Failed("the stream was cut off")
         self._end(call, None)
 
     def _end(self, call: _Call, error: str | None) -> None:
@@ -176,11 +171,11 @@ class EventTransport:
 
 
 class _Failed(Exception):
-    """By what the server said."""
+    """Raised when the server's own answer shows that the request failed."""
 
 
 def _read_lines(call: _Call, now: float) -> None:
-    """A read may end within a line or a character, so only whole events are decoded."""
+    """Handle the whole events received so far: a read may end within a line or a character."""
     *lines, call.unread = LINE_END.split(call.unread)
     for line in lines:
         name, _, value = line.partition(b":")
@@ -195,7 +190,7 @@ def _read_lines(call: _Call, now: float) -> None:
             elif data:
                 try:
                     _read_chunk(call, json.loads(data.decode(errors="replace")), now)
-                except (AttributeError, TypeError, ValueError):
+                except (AttributeError, KeyError, TypeError, ValueError):
                     raise _Failed(f"the stream has a malformed event: {data[:200]!r}") from None
 
 
@@ -208,7 +203,8 @@ def _read_chunk(call: _Call, chunk: dict[str, Any], now: float) -> None:
         stream.prompt_tokens = usage.get("prompt_tokens") and int(usage["prompt_tokens"])
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         stream.cached_tokens = cached and int(cached)
-    for choice in (chunk.get("choices") or [])[:1]:
+    if choices := chunk.get("choices"):
+        choice = choices[0]
         delta = choice.get("delta") or {}
         answer = delta.get("content") or choice.get("text") or ""
         answer += "".join(
@@ -216,7 +212,7 @@ def _read_chunk(call: _Call, chunk: dict[str, Any], now: float) -> None:
             for tool in delta.get("tool_calls") or ()
             for key in ("name", "arguments")
         )
-        # A role, a finish and usage are no tokens. Reasoning may come under both names at once.
+        # A role, a finish reason or usage is not a token. Reasoning under both names counts once.
         if answer or delta.get("reasoning") or delta.get("reasoning_content"):
             stream.times.append(now)
         elif not choice.get("finish_reason") and "" in (delta.get("content"), choice.get("text")):

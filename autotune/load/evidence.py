@@ -1,4 +1,4 @@
-"""How many misses a pass allows: MLPerf's rule for its Server scenario, at 99% confidence."""
+"""Says how many misses a pass allows, by MLPerf's Server scenario rule at 99% confidence."""
 
 import math
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ import numpy as np
 from scipy.special import bdtr
 
 DOUBT = 0.01
-Decision = Literal["enough", "hopeless"]
+EarlyEnd = Literal["enough", "hopeless"]
 
 
 def allowed_misses(requests: int, quantile: float) -> int:
-    """The most misses that still prove the quantile; -1 when the requests are too few."""
+    """Return the most misses that still prove the quantile, or -1 if the requests are too few."""
     misses = np.arange(int(requests * (1 - quantile)) + 1)
     return int((bdtr(misses, requests, 1 - quantile) < DOUBT).sum()) - 1
 
@@ -22,8 +22,8 @@ def fewest_requests(quantile: float) -> int:
 
 
 class Rule(Protocol):
-    """Ends a probe early. A request is late when it fails, or takes longer than `late_s`: to
-    its end, or with `to_first` to the first part of its stream."""
+    """Decides when a probe may end early. A request is late if it fails, or takes over `late_s` to
+    finish (with `to_first`, to send the first part of its stream)."""
 
     @property
     def late_s(self) -> float: ...
@@ -31,22 +31,22 @@ class Rule(Protocol):
     @property
     def to_first(self) -> bool: ...
 
-    def decide(self, judged: int, late: int) -> Decision | None: ...
+    def decide(self, judged: int, late: int) -> EarlyEnd | None: ...
 
 
 @dataclass
 class Sequential:
-    """Hopeless past `most_late`. Enough at the first look that proves the quantile."""
+    """Ends a probe when over `most_late` requests are late, or a check proves the quantile."""
 
     late_s: float
     most_late: int
-    looks: list[tuple[int, int]]  # requests, and the misses allowed among them
+    looks: list[tuple[int, int]]  # when to check: a count of requests, and the misses it allows
     to_first: bool = False
 
-    def decide(self, judged: int, late: int) -> Decision | None:
+    def decide(self, judged: int, late: int) -> EarlyEnd | None:
         if late > self.most_late:
             return "hopeless"
-        # Only at these few counts: a look after each request would pass many a lucky start.
+        # Check at these few counts only: checking after each request would pass lucky starts.
         while self.looks and judged >= self.looks[0][0]:
             if late <= self.looks.pop(0)[1]:
                 return "enough"

@@ -1,4 +1,4 @@
-"""Requests for text, over the OpenAI API and to Triton's vLLM backend.
+"""Encodes requests to generate text, for the OpenAI API and for Triton's vLLM backend.
 
 A request's tensors are `prompt`, and `tokens` for a length that is forced or `most_tokens` for one
 that is not. Decoding is always greedy. An answer's one tensor is `text`.
@@ -14,30 +14,29 @@ import numpy as np
 
 from autotune.load.access import OPEN, Access
 from autotune.load.events import Dialect, EventTransport
-from autotune.load.transport import Address, Wire
+from autotune.load.transport import Address, Ledger, Wire
 from autotune.study.arrays import Array
 
 PATHS = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
+VLLM_FLAGS = ("exclude_input_in_output", "return_num_input_tokens", "return_num_output_tokens")
 
 
-class Asking(bytes):
-    tokens: int | None  # that the answer must have
+class TextRequest(bytes):
+    tokens: int | None  # how many the answer must have, if its length is forced
 
 
-def _parts(tensors: dict[str, Array]) -> tuple[str, dict[str, Any]]:
-    prompt, forced = tensors["prompt"].item(), "tokens" in tensors
-    sampling = {
-        "temperature": 0,
-        "max_tokens": tensors["tokens" if forced else "most_tokens"].item(),
-    }
+def _prompt_and_sampling(tensors: dict[str, Array]) -> tuple[str, dict[str, Any]]:
+    prompt = tensors["prompt"].item()
     text = prompt if isinstance(prompt, str) else prompt.decode(errors="replace")
-    return text, sampling | ({"ignore_eos": True} if forced else {})
+    if "tokens" in tensors:
+        return text, {"temperature": 0, "max_tokens": tensors["tokens"].item(), "ignore_eos": True}
+    return text, {"temperature": 0, "max_tokens": tensors["most_tokens"].item()}
 
 
-def _asking(payload: bytes, sampling: dict[str, Any]) -> Asking:
-    asking = Asking(payload)
-    asking.tokens = sampling["max_tokens"] if "ignore_eos" in sampling else None
-    return asking
+def _text_request(payload: bytes, sampling: dict[str, Any]) -> TextRequest:
+    request = TextRequest(payload)
+    request.tokens = sampling["max_tokens"] if "ignore_eos" in sampling else None
+    return request
 
 
 def _answer(text: bytes) -> dict[str, Array]:
@@ -45,14 +44,11 @@ def _answer(text: bytes) -> dict[str, Array]:
 
 
 def _encode_openai(endpoint: str, model: str, tensors: dict[str, Array]) -> bytes:
-    text, sampling = _parts(tensors)
-    prompt = (
-        {"messages": [{"role": "user", "content": text}]}
-        if endpoint == "chat"
-        else {"prompt": text}
-    )
+    text, sampling = _prompt_and_sampling(tensors)
+    messages = [{"role": "user", "content": text}]
+    prompt = {"messages": messages} if endpoint == "chat" else {"prompt": text}
     body = {**prompt, **sampling, "stream": True, "stream_options": {"include_usage": True}}
-    return _asking(json.dumps(body).encode(), sampling)
+    return _text_request(json.dumps(body).encode(), sampling)
 
 
 def openai_wire(
@@ -62,30 +58,23 @@ def openai_wire(
     model: str = "",
     forcing: dict[str, Any] | None = None,
 ) -> Wire:
-    """All of a study's servers take the same encoded requests, to which each one's wire adds."""
+    """Return the OpenAI API's protocol. `model` and `forcing` are added only as a request is sent,
+    so all of a study's servers take the same encoded requests."""
     dialect = Dialect(PATHS[endpoint], model, forcing or {})
-    return Wire(
-        "openai",
-        partial(_encode_openai, endpoint),
-        _answer,
-        lambda address, ledger, _: EventTransport(replicas or [address], ledger, access, dialect),
-    )
+
+    def connect(address: Address, ledger: Ledger, expected: int) -> EventTransport:
+        return EventTransport(replicas or [address], ledger, access, dialect)
+
+    return Wire("openai", partial(_encode_openai, endpoint), _answer, connect)
 
 
 def triton_wire(streams: Wire) -> Wire:
     def encode(model: str, tensors: dict[str, Array]) -> bytes:
-        text, sampling = _parts(tensors)
+        text, sampling = _prompt_and_sampling(tensors)
         texts = {"text_input": text, "sampling_parameters": json.dumps(sampling)}
-        switches = (
-            "stream",
-            "exclude_input_in_output",
-            "return_num_input_tokens",
-            "return_num_output_tokens",
-        )
         inputs = {name: np.array([value.encode()], object) for name, value in texts.items()}
-        return _asking(
-            streams.encode(model, inputs | dict.fromkeys(switches, np.array([True]))), sampling
-        )
+        inputs |= dict.fromkeys(("stream", *VLLM_FLAGS), np.array([True]))
+        return _text_request(streams.encode(model, inputs), sampling)
 
     def decode(answer: bytes) -> dict[str, Array]:
         return _answer(b"".join(streams.decode(answer).get("text_output", np.array([])).flat))

@@ -7,26 +7,26 @@ from time import perf_counter, process_time
 
 import numpy as np
 
-from autotune.load.evidence import Decision, Rule
-from autotune.load.promptness import prompt
+from autotune.load.evidence import EarlyEnd, Rule
+from autotune.load.promptness import punctual_wakeups
 from autotune.load.transport import Ledger, Payloads, Transport
 from autotune.study.arrays import Array
 
 REVIEW_EVERY_S = 0.02
-# What the server and the kernel are given to hold, however far the load is beyond the server.
+# The server and the kernel never have to hold more than this, however great the overload.
 MOST_BYTES_IN_FLIGHT = 256 * 2**20
 
 
 @dataclass(frozen=True)
 class Timestamps:
-    """Seconds from the start, for each request that fell due."""
+    """The times at which each request was due, was sent and ended, in seconds from the start."""
 
     scheduled: Array
     sent: Array
     ended: Array
     ledger: Ledger
-    start: float = 0.0  # on the ledger's clock
-    decision: Decision | None = None  # why it ended early
+    start: float = 0.0  # perf_counter() at the start, since the ledger's times are on that clock
+    decision: EarlyEnd | None = None  # why it ended early
     held_back: bool = False  # some requests waited for room among those in flight
     cpu_s: float = 0.0
     processes: int = 1
@@ -37,7 +37,7 @@ class Timestamps:
 
     @property
     def latency_ms(self) -> Array:
-        # From when the request should have left. Timing from the send would hide every delay that
+        # Measure from when the request was due. Timing from the send would hide every delay that
         # held the generator back, and a struggling server causes most of those.
         latency: Array = (self.ended - self.scheduled) * 1e3
         latency[list(self.ledger.errors)] = np.inf
@@ -54,7 +54,7 @@ def open_loop(
     start: float | None = None,
     share: float = 1,
 ) -> Timestamps:
-    """Sends each request at its time, whether or not earlier ones have returned.
+    """Send each request at its scheduled time, whether or not earlier ones have returned.
 
     The rule sees the requests from `warmup` on. One of several processes is given their common
     `start`, and its `share` of the bound on requests in flight.
@@ -67,7 +67,7 @@ def open_loop(
     overdue = f"no answer within {timeout_s * 1e3:g} ms"
     following = oldest = judged = late = 0
     decision, held_back = None, False
-    with closing(transport), prompt():
+    with closing(transport), punctual_wakeups():
         start = review = start or perf_counter() + 0.005 + count * 1e-7
         due, cpu_before = (schedule + start).tolist(), process_time()
         while following < count or (transport.in_flight and oldest < following):
@@ -124,14 +124,12 @@ def open_loop(
 def closed_loop(
     transport: Transport, payloads: Payloads, concurrency: Sequence[int], stall_s: float
 ) -> Timestamps:
-    """Sends request i once fewer than `concurrency[i]` are in flight.
-
-    Gives up when nothing at all comes back for `stall_s`.
-    """
+    """Send request i once fewer than `concurrency[i]` are in flight, and return the times. Give up
+    when nothing at all comes back for `stall_s`."""
     ledger, count = transport.ledger, len(concurrency)
     sent: list[float] = []
-    decision: Decision | None = None
-    with closing(transport), prompt():
+    decision: EarlyEnd | None = None
+    with closing(transport), punctual_wakeups():
         start = heard = perf_counter()
         cpu_before = process_time()
         while len(sent) < count or transport.in_flight:

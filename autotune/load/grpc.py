@@ -1,4 +1,4 @@
-"""Unary gRPC calls on one HTTP/2 connection, framed here.
+"""Makes unary gRPC calls on one HTTP/2 connection, and does the framing itself.
 
 grpcio costs several times as much CPU per request, in threads that delay the schedule. A call's
 headers never change, so sending one is two frames around bytes that were encoded beforehand.
@@ -29,14 +29,6 @@ UNAVAILABLE = "14"
 MOST_STREAMS = 4096
 BUFFER_BYTES = 2**18
 HEAD = struct.Struct(">IBI")  # a frame's length and type, its flags, its stream
-CALL: dict[bytes | str, bytes | str] = {
-    ":method": "POST",
-    ":scheme": "http",
-    ":path": "",
-    ":authority": "localhost",
-    "content-type": "application/grpc",
-    "te": "trailers",
-}
 
 
 def _frame(kind: int, flags: int, stream: int, body: bytes = b"") -> bytes:
@@ -48,7 +40,7 @@ class Call:
 
     def __init__(self, index: int, stream: int, payload: bytes) -> None:
         self.index, self.stream, self.unsent = index, stream, memoryview(payload)
-        self.window = 0  # over the connection's initial window, which may change
+        self.window = 0  # relative to the connection's initial window, which may change
         self.parts: list[bytes] = []
         self.unread = b""
 
@@ -74,10 +66,11 @@ class GrpcTransport:
             self._socket = self._access.connect(self._address, "h2")
         except OSError as error:
             return f"cannot connect: {error}"
-        access = self._access
-        call: dict[bytes | str, bytes | str] = dict(CALL)
-        call |= {":scheme": "https" if access.tls else "http", ":authority": access.authority}
-        call[":path"] = f"/inference.GRPCInferenceService/{self.method}"
+        access, path = self._access, f"/inference.GRPCInferenceService/{self.method}"
+        call: dict[bytes | str, bytes | str] = {":method": "POST"}
+        call |= {":scheme": "https" if access.tls else "http", ":path": path}
+        call |= {":authority": access.authority, "content-type": "application/grpc"}
+        call["te"] = "trailers"
         call |= {name.lower(): value for name, value in access.headers}
         # The first call puts its headers in the server's table, and later ones refer to them.
         encoder, self._decoder = hpack.Encoder(), hpack.Decoder(max_header_list_size=2**24)
@@ -135,7 +128,8 @@ class GrpcTransport:
             self.close()
 
     def _fill(self) -> bool:
-        """Frames what the windows allow, a little at a time, so that no payload is held twice."""
+        """Queue as much waiting data as the flow-control windows allow, and say whether there was
+        any. It is framed a little at a time, so that no payload is held in memory twice."""
         before, waiting = len(self._out), self._uploading
         for _ in range(len(waiting)):
             if len(self._out) >= BUFFER_BYTES or self._window <= 0:
@@ -183,7 +177,7 @@ class GrpcTransport:
         elif kind in (HEADERS, CONTINUATION):
             if kind == HEADERS:
                 self._block_ends_call = bool(flags & END_STREAM)
-                body = _unpadded(body, flags)[5 * bool(flags & PRIORITY) :]
+                body = _unpadded(body, flags)[5 if flags & PRIORITY else 0 :]
             self._block += body
             if flags & END_HEADERS:
                 self._on_headers(call)

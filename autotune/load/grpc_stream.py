@@ -1,4 +1,4 @@
-"""A decoupled model's responses: each request has a streaming gRPC call to itself."""
+"""Streams a decoupled model's responses, with one streaming gRPC call for each request."""
 
 from collections.abc import Iterator
 from time import perf_counter
@@ -13,11 +13,9 @@ PREFIX_BYTES = 5
 
 
 def messages(data: bytes) -> Iterator[bytes]:
-    """Those that are whole."""
-    at = 0
-    while (end := at + PREFIX_BYTES + int.from_bytes(data[at + 1 : at + PREFIX_BYTES])) <= len(
-        data
-    ):
+    """Yield each complete length-prefixed gRPC message in the data."""
+    at, size = 0, len(data)
+    while (end := at + PREFIX_BYTES + int.from_bytes(data[at + 1 : at + PREFIX_BYTES])) <= size:
         yield data[at + PREFIX_BYTES : end]
         at = end
 
@@ -39,21 +37,22 @@ class GrpcStreamTransport(GrpcTransport):
                 words = response.error_message
             except DecodeError as error:
                 words = f"the answer is not a ModelStreamInferResponse: {error}"
-            if words:  # the call still ends well
+            if words:  # the request has failed, though its call will end with status OK
                 self.ledger.errors[call.index] = self._access.scrubbed(words)[:2000]
                 self.ledger.refused.add(call.index)
             elif response.infer_response.outputs:
                 _count(self.ledger.streams[call.index], response.infer_response)
 
     def _end(self, call: Call, error: str | None, reset: bool = False) -> None:
-        if not (error or call.index in self.ledger.errors):
-            error = self.ledger.streams[call.index].fault
-            self.ledger.refused.update([call.index] * bool(error))
+        failed = error or call.index in self.ledger.errors
+        if not failed and (error := self.ledger.streams[call.index].fault):
+            self.ledger.refused.add(call.index)
         super()._end(call, error, reset)
 
 
 def _count(stream: Stream, response: service_pb2.ModelInferResponse) -> None:
-    """Triton's vLLM backend tells each response's tokens. Any other response counts as one."""
+    """Record a response's arrival time and tokens in its stream. Triton's vLLM backend reports the
+    tokens of each response; any other response counts as one."""
     now, names = perf_counter(), (output.name for output in response.outputs)
     raw = dict(zip(names, response.raw_output_contents, strict=False))
     if "num_output_tokens" not in raw or "text_output" not in raw:
@@ -61,4 +60,5 @@ def _count(stream: Stream, response: service_pb2.ModelInferResponse) -> None:
         return
     stream.tokens = (stream.tokens or 0) + int.from_bytes(raw["num_output_tokens"][:4], "little")
     stream.prompt_tokens = int.from_bytes(raw.get("num_input_tokens", b"")[:4], "little") or None
-    stream.times += [now] * any(raw["text_output"][:4])  # those are its length
+    if any(raw["text_output"][:4]):  # the text is not empty: these four bytes are its length
+        stream.times.append(now)

@@ -1,4 +1,4 @@
-"""Keep-alive HTTP sockets under epoll, one request in flight on each.
+"""Sends HTTP requests on keep-alive sockets under epoll, with one request in flight on each.
 
 A general HTTP client costs several times as much CPU per request, and on a shared machine that is
 taken from the server. Most of what is left is the cost of waking up. So the kernel stamps each
@@ -132,7 +132,7 @@ class HttpTransport:
             connection.closing = b"\r\nconnection: close" in head
             if (at := head.find(b"\r\ncontent-length:")) >= 0:
                 connection.length = end + 4 + int(head[at + 17 : head.index(b"\r", at + 17)])
-            elif _unchunk(received, end + 4):  # a gateway's doing
+            elif _unchunk(received, end + 4):  # a gateway may send the body in chunks
                 connection.length = len(received)
             else:
                 return
@@ -144,7 +144,7 @@ class HttpTransport:
         unread_s = 0.0
         if stamps:
             seconds, nanoseconds = STAMP.unpack(stamps[0][2])
-            # The stamp is by a clock that can be set, so it is believed no further than we doze.
+            # The stamp's clock can be set, so never correct by more than the longest doze.
             unread_s = min(max(0.0, time() - seconds - nanoseconds / 1e9), MOST_UNREAD_S)
         self._end(connection)
         ledger.ended[index] -= unread_s
@@ -160,7 +160,7 @@ class HttpTransport:
         received.clear()
         connection.length = 0
         self._idle.append(connection)
-        # One that was answered before it was all sent is out of step.
+        # A connection that answered before its request was all sent cannot be reused.
         if connection.closing or connection.unsent:
             self._drop(connection, "")
 
@@ -181,7 +181,7 @@ class HttpTransport:
 
 
 def _unchunk(received: bytearray, start: int) -> bool:
-    """Joins a body's chunks in place, once the last has come."""
+    """Join a chunked body in place if its last chunk has come, and say whether it has."""
     parts, at = list[bytearray](), start
     while received.endswith(b"\r\n\r\n") and (line := received.find(b"\r\n", at)) >= 0:
         size = int(received[at:line].partition(b";")[0], 16)

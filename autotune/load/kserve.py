@@ -1,4 +1,4 @@
-"""Triton's inference messages over HTTP and gRPC, as the bytes on the wire."""
+"""Encodes and decodes Triton's inference messages, for HTTP and for gRPC."""
 
 import json
 import re
@@ -66,7 +66,7 @@ def _encode_grpc(model: str, tensors: dict[str, Array]) -> bytes:
 
 
 def _framed(message: bytes) -> bytes:
-    return len(message).to_bytes(PREFIX_BYTES) + message  # its first byte: not compressed
+    return len(message).to_bytes(PREFIX_BYTES) + message  # a first byte of 0: not compressed
 
 
 def _stamp_grpc(payload: bytes, parameters: Mapping[str, int | str]) -> bytes:
@@ -90,7 +90,7 @@ def _decode_grpc(answer: bytes) -> dict[str, Array]:
 
 
 def _decode_stream(answer: bytes) -> dict[str, Array]:
-    """Text is joined, and numbers follow each other along their last axis."""
+    """Merge a stream's responses: join text, and concatenate numbers along their last axis."""
     parts: dict[str, list[Array]] = {}
     for message in messages(answer):
         response = service_pb2.ModelStreamInferResponse.FromString(message).infer_response

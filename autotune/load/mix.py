@@ -1,4 +1,4 @@
-"""Which request leaves at each time of a schedule."""
+"""Chooses which request is sent at each time of a schedule."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,19 +8,20 @@ import numpy as np
 from autotune.load.payloads import OnDemand
 from autotune.load.schedule import Pattern
 from autotune.load.transport import Payloads
+from autotune.records.config import MAIN
 from autotune.study.arrays import Array
 
 
 @dataclass(frozen=True)
 class Traffic:
     schedule: Array
-    payloads: Payloads  # in rotation
-    models: Array | None = None  # each request's, by its name in the target's bounds
+    payloads: Payloads  # sent in rotation
+    models: Array | None = None  # each request's model, named as in the target's bounds
 
 
 @dataclass
 class Mix:
-    """The workload's requests, in rotation."""
+    """Supplies the workload's requests, in rotation."""
 
     payloads: Payloads
 
@@ -31,7 +32,7 @@ class Mix:
         return self.own(requests)
 
     def own(self, requests: int) -> Payloads:
-        """For the study's own model, and new to its cache."""
+        """Return requests for the study's own model alone, which its cache has not seen."""
         return self.payloads
 
     def for_each_model(self, requests: int) -> Payloads:
@@ -45,38 +46,37 @@ def _first(payloads: Payloads, count: int) -> list[bytes]:
 
 @dataclass
 class Shares(Mix):
-    """Several models' requests, shuffled together."""
+    """Supplies several models' requests, shuffled together in the given shares."""
 
     others: Mapping[str, Payloads]
     shares: Sequence[float]  # the study's own model's, and then each of the others'
 
     def traffic(self, pattern: Pattern, rate: float, requests: int, seed: int) -> Traffic:
         owners = self._owners(requests, seed)
-        names = np.array(["", *self.others])[owners]
-        return Traffic(pattern.schedule(rate, requests, seed), self._of(owners), names)
+        names = np.array([MAIN, *self.others])[owners]
+        return Traffic(pattern.schedule(rate, requests, seed), self._payloads(owners), names)
 
     def unscheduled(self, requests: int) -> Payloads:
-        return self._of(self._owners(requests, 0))
+        return self._payloads(self._owners(requests, 0))
 
     def for_each_model(self, requests: int) -> Payloads:
         sets = (self.payloads, *self.others.values())
         return [payload for own in sets for payload in _first(own, requests)]
 
     def _owners(self, requests: int, seed: int) -> Array:
-        owners = np.searchsorted(
-            np.cumsum(self.shares)[:-1], (np.arange(requests) + 0.5) / requests
-        )
+        positions = (np.arange(requests) + 0.5) / requests
+        owners = np.searchsorted(np.cumsum(self.shares)[:-1], positions)
         return np.random.default_rng([seed, 1]).permutation(owners)
 
-    def _of(self, owners: Array) -> Payloads:
+    def _payloads(self, owners: Array) -> Payloads:
         sets = [self.payloads, *self.others.values()]
         return [sets[owner][index % len(sets[owner])] for index, owner in enumerate(owners)]
 
 
 @dataclass
 class Repeats(Mix):
-    """A share of the requests are the first again, which a response cache therefore keeps. The
-    others go on round the rest, of which the cache is made too small to hold half."""
+    """Supplies requests of which a share repeat the first, and so hit the response cache. The
+    others cycle through the remaining payloads; the cache is sized to hold under half of those."""
 
     share: float
     _sent: int = field(default=0, init=False)

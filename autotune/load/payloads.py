@@ -1,4 +1,4 @@
-"""Rows as encoded requests, within a bound on memory."""
+"""Encodes rows as requests, within a bound on memory."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ MOST_ROTATION_ROWS = 10_000
 
 
 def encode_rotation(wire: Wire, model: str, rows: Rows) -> list[bytes]:
-    """As many of the rows as a probe may keep in memory."""
+    """Encode as many of the rows as a probe may keep in memory."""
     fitting = max(1, MOST_ROTATION_BYTES // len(wire.encode(model, rows.request(0))))
     count = min(len(rows), fitting, MOST_ROTATION_ROWS)
     return [wire.encode(model, rows.request(row)) for row in range(count)]
@@ -20,7 +20,7 @@ def encode_rotation(wire: Wire, model: str, rows: Rows) -> list[bytes]:
 
 @dataclass(frozen=True)
 class OnDemand(Sequence[bytes]):
-    """Encodes each request as it is sent. For scoring, where time matters less than memory."""
+    """A list that encodes each request as it is read, for when memory matters more than time."""
 
     length: int
     encode: Callable[[int], bytes]

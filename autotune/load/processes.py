@@ -1,4 +1,4 @@
-"""One schedule sent by several processes, each taking every n-th request."""
+"""Sends one schedule from several processes, each taking every n-th request."""
 
 import ctypes
 import math
@@ -15,13 +15,13 @@ from time import perf_counter
 import numpy as np
 
 from autotune.errors import AutotuneError
-from autotune.load.evidence import Decision, Rule
+from autotune.load.evidence import EarlyEnd, Rule
 from autotune.load.generator import Timestamps, open_loop
 from autotune.load.transport import Ledger, Payloads, Transport
 from autotune.study.arrays import Array
 
 PR_SET_PDEATHSIG = 1
-DECISIONS: tuple[Decision | None, ...] = (None, "enough", "hopeless")
+EARLY_ENDS: tuple[EarlyEnd | None, ...] = (None, "enough", "hopeless")
 # A generator that lags while this busy needs more processes. One that lags idle was kept waiting.
 BUSY = 0.5
 
@@ -38,32 +38,24 @@ class Senders:
         return max(self.fewest, min(self.most, math.ceil(rps / self._rps_each)))
 
     def learn(self, times: Timestamps) -> None:
-        """Note what one process can send, if these were busy enough to show it."""
+        """Note the rate that one process can send, if a probe kept it busy enough to tell."""
         if times.cpu_s / times.processes > BUSY * times.sent.max():
             self._rps_each = BUSY * len(times.sent) / times.cpu_s
 
 
-@dataclass
-class _Shared:
-    """The rule, applied to the sums over all processes. The first to decide does so for all."""
+class _SharedRule:
+    """Applies a rule to the counts of all processes. The first to decide does so for all."""
 
-    rule: Rule
-    tallies: Array  # in shared memory, a row for each process: judged, late, decision
-    own: int
+    def __init__(self, rule: Rule, tallies: Array, own: int) -> None:
+        self.rule, self.late_s, self.to_first = rule, rule.late_s, rule.to_first
+        self.tallies = tallies  # in shared memory, a row for each process: judged, late, early end
+        self.own = own
 
-    @property
-    def late_s(self) -> float:
-        return self.rule.late_s
-
-    @property
-    def to_first(self) -> bool:
-        return self.rule.to_first
-
-    def decide(self, judged: int, late: int) -> Decision | None:
+    def decide(self, judged: int, late: int) -> EarlyEnd | None:
         tallies = self.tallies
         tallies[self.own, :2] = judged, late
-        decided = DECISIONS[tallies[:, 2].max()] or self.rule.decide(*tallies[:, :2].sum(axis=0))
-        tallies[self.own, 2] = DECISIONS.index(decided)
+        decided = EARLY_ENDS[tallies[:, 2].max()] or self.rule.decide(*tallies[:, :2].sum(axis=0))
+        tallies[self.own, 2] = EARLY_ENDS.index(decided)
         return decided
 
 
@@ -92,12 +84,11 @@ def open_loops(
         indices = range(own, len(schedule), processes)
         rotation = [payloads[index % len(payloads)] for index in indices[: len(payloads)]]
         transport = connect(Ledger([0.0] * len(indices)))
-        shared, warming = rule and _Shared(rule, tallies, own), len(range(own, warmup, processes))
+        shared = rule and _SharedRule(rule, tallies, own)
+        warming, share = len(range(own, warmup, processes)), 1 / processes
         pipe.send("ready")
         times, start = schedule[own::processes], pipe.recv()
-        pipe.send(
-            open_loop(transport, rotation, times, timeout_s, shared, warming, start, 1 / processes)
-        )
+        pipe.send(open_loop(transport, rotation, times, timeout_s, shared, warming, start, share))
 
     # Forked, so that all of them share one copy of the payloads. They take no lock that another
     # thread might hold, which is what Python warns of.
@@ -127,7 +118,7 @@ def open_loops(
 
 
 def _merged(parts: list[Timestamps], schedule: Array) -> Timestamps:
-    """After an early end, up to the first request that its process did not send."""
+    """Merge the processes' timestamps. After an early end, stop at the first unsent request."""
     step = len(parts)
     count = min(len(schedule), *(own + len(part.sent) * step for own, part in enumerate(parts)))
     sent, ended, ledger = np.empty(count), np.empty(count), Ledger([])
@@ -139,8 +130,7 @@ def _merged(parts: list[Timestamps], schedule: Array) -> Timestamps:
         ledger.streams |= {indices[i]: own for i, own in part.ledger.streams.items() if i < kept}
         for kind in ("refused", "shed", "late", "unsent"):
             getattr(ledger, kind).update(indices[i] for i in getattr(part.ledger, kind) if i < kept)
-    decision = max((part.decision for part in parts), key=DECISIONS.index)
+    decision = max((part.decision for part in parts), key=EARLY_ENDS.index)
     held_back, cpu_s = any(part.held_back for part in parts), sum(part.cpu_s for part in parts)
-    return Timestamps(
-        schedule[:count], sent, ended, ledger, parts[0].start, decision, held_back, cpu_s, step
-    )
+    due, start = schedule[:count], parts[0].start
+    return Timestamps(due, sent, ended, ledger, start, decision, held_back, cpu_s, step)

@@ -14,8 +14,8 @@ SHORTEST_SLICE_NS = 100_000
 
 
 def _set_slice(libc: ctypes.CDLL, nanoseconds: int) -> None:
-    """From Linux 6.12, a thread with a short slice preempts busy ones when it wakes, with no
-    larger share of the CPU. Earlier kernels ignore this. 0 is the default."""
+    """Set this thread's time slice; 0 restores the default. From Linux 6.12, a thread with a short
+    slice preempts busy ones as it wakes, but gets no more CPU. Earlier kernels ignore it."""
     number = SCHED_SETATTR.get(platform.machine())
     if number and os.sched_getscheduler(0) == os.SCHED_OTHER:
         nice = os.getpriority(os.PRIO_PROCESS, 0)
@@ -24,7 +24,7 @@ def _set_slice(libc: ctypes.CDLL, nanoseconds: int) -> None:
 
 
 @contextmanager
-def prompt() -> Iterator[None]:
+def punctual_wakeups() -> Iterator[None]:
     collecting, libc = gc.isenabled(), ctypes.CDLL(None)
     gc.disable()
     libc.prctl(PR_SET_TIMERSLACK, ctypes.c_ulong(1))  # or each wait ends 50 us late

@@ -1,4 +1,4 @@
-"""An LLM's requests. Each is made for its probe, so that no cache has seen its beginning."""
+"""Makes an LLM's prompts anew for each probe, so that no cache has seen their beginnings."""
 
 import random
 import re
@@ -13,7 +13,7 @@ from autotune.load.transport import Payloads
 from autotune.study.arrays import Array
 from autotune.study.lengths import Lengths
 
-# Common enough that a tokenizer has each, after a space, as one token.
+# These are common enough that a tokenizer has each, after a space, as one token.
 WORDS = re.findall(
     r"\w+",
     """time year way day man world life hand part child eye place work week case point group
@@ -33,31 +33,28 @@ DRAWS = 1000
 
 @dataclass
 class Prompts(Mix):
-    encode: Callable[[str, int], bytes]  # from a prompt and its answer's length
-    texts: Sequence[str]  # of a file, where there is one
+    encode: Callable[[str, int], bytes]  # takes a prompt and its answer's length
+    texts: Sequence[str]  # the user's prompts; without any, prompts are made of random words
     prompt_tokens: Lengths | Array  # an array has a length for each arrival of a trace
     output_tokens: Lengths | Array
-    shared: float = 0  # of each prompt, the leading share that a cache may have seen
+    shared: float = 0  # the leading share of each prompt that a cache may have seen
     # Not seeded: the same seed comes again, and an attached server outlives a run.
     _words: random.Random = field(default_factory=random.Random, init=False)
     _sent: int = field(default=0, init=False)
 
     def traffic(self, pattern: Pattern, rate: float, requests: int, seed: int) -> Traffic:
         rows = pattern.first_row(seed) + np.arange(requests)
-        return Traffic(pattern.schedule(rate, requests, seed), self._made(rows, seed))
+        return Traffic(pattern.schedule(rate, requests, seed), self._requests(rows, seed))
 
     def own(self, requests: int) -> Payloads:
         self._sent += requests
-        return self._made(np.arange(self._sent - requests, self._sent), self._sent)
+        return self._requests(np.arange(self._sent - requests, self._sent), self._sent)
 
     def longest(self) -> bytes:
-        """About the longest that a run would send."""
-        traced = [
-            len(x) for x in (self.prompt_tokens, self.output_tokens) if isinstance(x, np.ndarray)
-        ]
-        prompts, outputs = self._lengths(
-            np.arange(max(traced or [DRAWS])), np.random.default_rng(0)
-        )
+        """Return a request about as long as the longest that a run would send."""
+        lengths = (self.prompt_tokens, self.output_tokens)
+        count = max((len(each) for each in lengths if isinstance(each, np.ndarray)), default=DRAWS)
+        prompts, outputs = self._lengths(np.arange(count), np.random.default_rng(0))
         at = int(np.argmax(outputs if self.texts else prompts + outputs))
         row = max(range(len(self.texts)), key=lambda row: len(self.texts[row]), default=0)
         return self.encode(self._prompt(row, int(prompts[at])), int(outputs[at]))
@@ -68,7 +65,7 @@ class Prompts(Mix):
             for each in (self.prompt_tokens, self.output_tokens)
         ]
 
-    def _made(self, rows: Array, seed: int) -> list[bytes]:
+    def _requests(self, rows: Array, seed: int) -> list[bytes]:
         chance = np.random.default_rng([seed, 2])
         prompts, outputs = self._lengths(rows, chance)
         first = int(chance.integers(max(1, len(self.texts))))

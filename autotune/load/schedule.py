@@ -1,4 +1,4 @@
-"""When requests leave."""
+"""Says when each request is to be sent."""
 
 from dataclasses import dataclass
 
@@ -9,22 +9,23 @@ from autotune.study.arrays import Array
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
-    """Gamma gaps with this coefficient of variation; or the gaps of a trace, in a loop."""
+    """An arrival pattern: gaps from a gamma distribution whose coefficient of variation is
+    `burstiness`, or the gaps of a trace, in a loop."""
 
     burstiness: float = 1.0
     trace: Array | None = None
 
     @property
     def cycle(self) -> int:
-        """The requests that it takes to meet all of the pattern's peaks."""
+        """Return how many requests it takes to meet all of a trace's peaks, or 0 without one."""
         return 0 if self.trace is None else len(self.trace)
 
     def first_row(self, seed: int) -> int:
-        """Where in the trace that seed's schedule begins."""
+        """Return the row of the trace at which that seed's schedule begins."""
         return int(np.random.default_rng(seed).integers(max(1, self.cycle)))
 
     def schedule(self, rate: float, requests: int, seed: int) -> Array:
-        """Seconds from the start. One seed gives one shape, which the rate only stretches."""
+        """Return send times in seconds. One seed gives one shape, which the rate stretches."""
         random, variance = np.random.default_rng(seed), self.burstiness**2
         if self.trace is not None:
             start = self.first_row(seed)

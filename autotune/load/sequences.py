@@ -1,8 +1,7 @@
-"""Requests that are steps of a sequence, for a model that keeps state between them."""
+"""Sends requests as the steps of sequences, for a model that keeps state between them."""
 
 import secrets
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from time import perf_counter
 
@@ -12,7 +11,7 @@ from autotune.load.generator import closed_loop
 from autotune.load.mix import Mix, Traffic
 from autotune.load.payloads import OnDemand
 from autotune.load.schedule import Pattern
-from autotune.load.transport import Address, Ledger, Payloads, Transport, Wire
+from autotune.load.transport import Address, Ledger, Payloads, Wire
 from autotune.study.arrays import Array
 
 ENDING_PATIENCE_S = 10
@@ -22,14 +21,14 @@ TEXT_ID = 128
 
 
 class Step(bytes):
-    """A request that is plain bytes is a whole sequence by itself."""
+    """A request that is one step of a sequence. Plain bytes are a whole sequence of one step."""
 
     sequence: int
     last: bool
 
 
 def steps(payloads: Payloads, sequences: Array) -> Payloads:
-    """Each with its sequence's number."""
+    """Return the payloads as Steps, given the number of each one's sequence."""
     ends = {number: index for index, number in enumerate(sequences.tolist())}
 
     def step(index: int) -> Step:
@@ -43,10 +42,10 @@ def steps(payloads: Payloads, sequences: Array) -> Payloads:
 
 @dataclass
 class Sequences(Mix):
-    """Sequences begin by the arrival pattern, and their steps follow at a fixed gap. A schedule
-    is a window on that, so its first and last sequences are cut short."""
+    """Supplies sequences that begin by the arrival pattern, with a fixed gap between their steps. A
+    schedule is a window on that traffic, so its first and last sequences are cut short."""
 
-    lengths: Array  # of the sequences that the payloads are, one after another
+    lengths: Array  # the steps in each sequence; the payloads hold one sequence after another
     gap_s: float
 
     def traffic(self, pattern: Pattern, rate: float, requests: int, seed: int) -> Traffic:
@@ -71,12 +70,10 @@ class SequenceTransport:
     def __init__(
         self, wire: Wire, text_ids: bool, address: Address, ledger: Ledger, expected: int
     ) -> None:
-        self._connect: Callable[[Ledger], Transport] = lambda own: wire.connect(
-            address, own, expected
-        )
-        self._inner, self._stamp = self._connect(ledger), wire.stamp
+        self._wire, self._address, self._expected = wire, address, expected
+        self._inner, self._stamp = wire.connect(address, ledger, expected), wire.stamp
         self.ledger, self.capacity = ledger, self._inner.capacity
-        self._first_id = secrets.randbits(28) << 32 | 1 << 31  # apart from any earlier probe's
+        self._first_id = secrets.randbits(28) << 32 | 1 << 31  # unlike any earlier probe's ids
         self._sending: dict[int, int] = {}  # by sequence, its step in flight
         self._waiting: dict[int, deque[tuple[int, bytes]]] = {}
         self._open: dict[int, bytes] = {}
@@ -106,7 +103,7 @@ class SequenceTransport:
 
     def abandon(self, index: int, reason: str) -> None:
         for queue in self._waiting.values():
-            for held in (held for held in queue if held[0] == index):
+            if held := next((held for held in queue if held[0] == index), None):
                 queue.remove(held)
                 self._held -= 1
                 self.ledger.ended[index], self.ledger.errors[index] = perf_counter(), reason
@@ -114,10 +111,10 @@ class SequenceTransport:
         self._inner.abandon(index, reason)
 
     def close(self) -> None:
-        """A sequence left open would keep its slot on the server, from the next probe's."""
+        """Disconnect, and end each open sequence, or it would keep a slot from the next probe."""
         self._inner.close()
         if ends := [self._stamped(n, step, False, True) for n, step in self._open.items()]:
-            transport = self._connect(Ledger([0.0] * len(ends)))
+            transport = self._wire.connect(self._address, Ledger([0.0] * len(ends)), self._expected)
             closed_loop(transport, ends, [len(ends)] * len(ends), ENDING_PATIENCE_S)
 
     def _send(self, sequence: int, index: int, payload: bytes) -> None:
@@ -129,11 +126,8 @@ class SequenceTransport:
 
     def _stamped(self, sequence: int, payload: bytes, first: bool, last: bool) -> bytes:
         number = self._first_id + sequence
-        flags: dict[str, int | str] = {
-            "sequence_id": str(number).zfill(TEXT_ID) if self._text_ids else number,
-            "sequence_start": first,
-            "sequence_end": last,
-        }
+        id_ = str(number).zfill(TEXT_ID) if self._text_ids else number
+        flags = {"sequence_id": id_, "sequence_start": first, "sequence_end": last}
         return self._stamp(payload, flags)
 
 

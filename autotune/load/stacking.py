@@ -1,4 +1,4 @@
-"""Single requests that carry a whole batch, so that a batch of an exact size can be run."""
+"""Builds single requests that carry a whole batch, so that a batch of an exact size can run."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Timestamps in, a probe's figures out."""
+"""Turns a probe's timestamps into its figures."""
 
 import math
 from typing import Any, Literal
@@ -7,6 +7,7 @@ import numpy as np
 
 from autotune.load.evidence import allowed_misses
 from autotune.load.generator import Timestamps
+from autotune.records.config import MAIN
 from autotune.records.probe import Percentiles, Probe, Tokens
 from autotune.study.arrays import Array
 from autotune.study.target import MEASURES, PERCENTILES, Bound, Measure, Target
@@ -28,14 +29,14 @@ def percentiles(values: Array) -> Percentiles:
 
 
 def _quantiles(values: Array) -> tuple[tuple[float, float], ...]:
-    """Those that there are enough requests for, up to the first failure."""
+    """Return each quantile that there are enough requests for, unless it falls on a failure."""
     found = ((share, quantile(values, share)) for share in SHARES if len(values) * (1 - share) >= 1)
     return tuple((share, round(ms, 3)) for share, ms in found if math.isfinite(ms))
 
 
 def timings(times: Timestamps, measure: Measure, requests: Array) -> Array:
-    """Milliseconds: one for each request, or for `itl` each gap. A failure is infinite, as is the
-    `ttft` of an answer with nothing in it. An answer of one token has no `tpot` or `itl`."""
+    """Return one kind of latency, in ms, for each request (for `itl`, each gap). A failure is
+    infinite, as is an empty answer's `ttft`. An answer of one token has no `tpot` or `itl`."""
     if measure == "latency":
         return np.asarray(times.latency_ms[requests])
     found: list[float] = []
@@ -56,11 +57,9 @@ def timings(times: Timestamps, measure: Measure, requests: Array) -> Array:
     return np.asarray(np.multiply(found, 1e3))
 
 
-def _of_tokens(times: Timestamps, judged: Array, seconds: float) -> dict[str, Any]:
+def _token_figures(times: Timestamps, judged: Array, seconds: float) -> dict[str, Any]:
     ledger = times.ledger
-    sound = (
-        (index for index in judged.tolist() if index not in ledger.errors) if ledger.streams else ()
-    )
+    sound = (i for i in judged.tolist() if i not in ledger.errors) if ledger.streams else ()
     streams = {i: stream for i in sound if (stream := ledger.streams.get(i)) and stream.tokens}
     if not streams:
         return {}
@@ -75,9 +74,8 @@ def _of_tokens(times: Timestamps, judged: Array, seconds: float) -> dict[str, An
     )
     found: dict[str, Any] = {"tokens": tokens, "output_tokens_per_s": round(output / seconds, 2)}
     if any(s.answered > s.times[0] for s in streams.values() if s.times):
-        waits = [
-            s.answered - times.start - times.scheduled[i] for i, s in streams.items() if s.answered
-        ]
+        start, due = times.start, times.scheduled
+        waits = [s.answered - start - due[i] for i, s in streams.items() if s.answered]
         found["first_answer_ms"] = percentiles(np.multiply(waits, 1e3))
     return found
 
@@ -101,7 +99,7 @@ def summarize(
     purpose: Purpose,
     models: Array | None = None,
 ) -> Probe:
-    """`models` has each request's, where several share the device."""
+    """Return a probe's figures. `models` names each request's model, if several share a device."""
     latency, judged = times.latency_ms[warmup:], np.arange(warmup, len(times.ended))
     requests = {
         name: judged if models is None else judged[models[judged] == name]
@@ -112,6 +110,8 @@ def summarize(
     of_streams: dict[str, Any] = {
         f"{measure}_ms": percentiles(timings(times, measure, judged)) for measure in streamed
     }
+    latencies = {name: timings(times, "latency", own) for name, own in requests.items()}
+    own_latency = latencies.pop(MAIN)
     lag = (times.sent - times.scheduled)[warmup:] * 1e3
     count, answered = len(latency), np.isfinite(latency)
     began = times.scheduled[warmup - 1] if warmup else 0.0
@@ -133,22 +133,15 @@ def summarize(
         first_error=errors[0] if errors else None,
         late_answers=sum(index >= warmup for index in times.ledger.late),
         unsent=sum(index >= warmup for index in times.ledger.unsent),
-        latency_ms=percentiles(timings(times, "latency", requests[""])),
-        others_latency_ms={
-            name: percentiles(timings(times, "latency", own))
-            for name, own in requests.items()
-            if name
-        },
+        latency_ms=percentiles(own_latency),
+        others_latency_ms={name: percentiles(ms) for name, ms in latencies.items()},
         send_lag_ms=percentiles(lag),
-        met_target=all(_meets(found, bound) for bound, found in values.items()),
-        proven=not times.cut_short
-        and all(_proves(found, bound) for bound, found in values.items()),
+        met_target=all(_meets(ms, bound) for bound, ms in values.items()),
+        proven=not times.cut_short and all(_proves(ms, bound) for bound, ms in values.items()),
         cut_short=times.cut_short,
         client_limited=lagged and not swamped,
         client_processes=times.processes,
         client_cpu_us=round(times.cpu_s * 1e6 / len(times.sent), 1),
-        latency_quantiles_ms=()
-        if purpose == "search"
-        else _quantiles(timings(times, "latency", requests[""])),
-        **of_streams | _of_tokens(times, judged, seconds),
+        latency_quantiles_ms=() if purpose == "search" else _quantiles(own_latency),
+        **of_streams | _token_figures(times, judged, seconds),
     )

@@ -1,4 +1,4 @@
-"""The seam between the generator and a protocol."""
+"""Defines the seam between the generator and a protocol."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,19 +13,20 @@ CONNECT_TIMEOUT_S = 2.0
 
 @dataclass
 class Stream:
-    """An answer that comes in parts."""
+    """The timing and the token counts of an answer that comes in parts."""
 
-    times: list[float] = field(default_factory=list)  # perf_counter() at each that has content
-    answered: float = 0.0  # at the first that is not reasoning
-    blank: float = 0.0  # at the last part with empty text, as a special token has
-    wanted: int | None = None  # tokens, where their number is forced
+    times: list[float] = field(default_factory=list)  # perf_counter() at each part with content
+    answered: float = 0.0  # perf_counter() at the first part that is not reasoning
+    blank: float = 0.0  # perf_counter() at the last part with empty text, such as a special token
+    wanted: int | None = None  # the number of tokens, if it is forced
     tokens: int | None = None  # by the server's count, since a part may hold several
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
 
     @property
     def fault(self) -> str | None:
-        """Once it has ended. A server that answered more briefly would only look faster."""
+        """Return an error if the finished answer lacks its forced length, or else None. A server
+        that answered more briefly would only look faster."""
         if self.wanted in (None, self.tokens):
             return None
         if self.tokens is None:
@@ -35,7 +36,7 @@ class Stream:
 
 @dataclass
 class Ledger:
-    """What became of each request, by index. Flat lists, so that the hot loop builds nothing."""
+    """Records each request's outcome by index. It is flat, so that the hot loop builds nothing."""
 
     ended: list[float]  # perf_counter() at the answer or the error; 0 until then
     errors: dict[int, str] = field(default_factory=dict)
@@ -60,7 +61,7 @@ class Transport(Protocol):
     def send(self, index: int, payload: bytes) -> None: ...
 
     def wait(self, seconds: float) -> None:
-        """Returns when something arrives, or after that long."""
+        """Block until something arrives, or for at most that long."""
 
     def abandon(self, index: int, reason: str) -> None: ...
 
@@ -69,9 +70,9 @@ class Transport(Protocol):
 
 @dataclass(frozen=True)
 class Wire:
-    """A protocol. `connect` takes an address, a ledger, and the number of
-    requests to expect in flight. `decode` raises ValueError when a tensor's bytes do not fill its
-    shape. `stamp` adds parameters to an encoded request."""
+    """A protocol: how to encode requests, connect to a server and decode its answers. `connect`
+    takes an address, a ledger, and the number of requests to expect in flight. `decode` raises
+    ValueError if a tensor's bytes do not fill its shape. `stamp` adds parameters to a request."""
 
     name: str
     encode: Callable[[str, dict[str, Array]], bytes]
