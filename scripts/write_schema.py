@@ -81,8 +81,9 @@ def loosened(node: Any, key: str) -> Any:
 
 
 def schema() -> dict[str, Any]:
-    strict = Study.model_json_schema()
-    sections = strict["$defs"]
+    # Sections are published under their titles, and PresetKnob's is Knob.
+    strict = json.loads(json.dumps(Study.model_json_schema()).replace("/PresetKnob", "/Knob"))
+    sections = dict(sorted((node["title"], node) for node in strict["$defs"].values()))
 
     def section(node: dict[str, Any]) -> dict[str, Any]:
         properties = {key: loosened(inner, key) for key, inner in node["properties"].items()}

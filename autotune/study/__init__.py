@@ -1,1 +1,1 @@
-"""The YAML in, frozen typed values out; and the product's words as types."""
+"""Reads a study's YAML into frozen, typed values."""

@@ -1,4 +1,4 @@
-"""One name for an array of any shape and type, which numpy 1 and 2 both accept."""
+"""Names the type of an array of any shape and dtype, in a way that numpy 1 and 2 both accept."""
 
 from typing import Any, TypeAlias
 

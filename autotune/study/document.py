@@ -1,4 +1,4 @@
-"""YAML text in; plain values out, with the line of each key."""
+"""Parses YAML into plain values, and remembers the line of each key."""
 
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ def read_document(path: Path, place: object, prefix: str = "") -> tuple[Any, dic
 
 
 def parse_document(text: str | bytes, source: str, prefix: str = "") -> tuple[Any, dict[str, str]]:
-    """`prefix` is the key under which the document will stand."""
+    """Parse YAML into values and the line of each dotted key. `prefix` is their parent key."""
     places: dict[str, str] = {}
     values = 0
 
@@ -34,9 +34,8 @@ def parse_document(text: str | bytes, source: str, prefix: str = "") -> tuple[An
         values += 1
         line = f"{source}:{node.start_mark.line + 1}"
         if depth > MOST_DEPTH or values > MOST_VALUES:
-            raise BadInput(
-                line, "this nests too deeply, or its aliases expand too far", "flatten it"
-            )
+            cause = "this nests too deeply, or its aliases expand too far"
+            raise BadInput(line, cause, "flatten it")
         if isinstance(node, yaml.SequenceNode):
             return [build(item, key, depth + 1) for item in node.value]
         if not isinstance(node, yaml.MappingNode):
@@ -60,11 +59,9 @@ def parse_document(text: str | bytes, source: str, prefix: str = "") -> tuple[An
     except yaml.MarkedYAMLError as error:
         marks = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark]
         start = f" ({error.context}, from line {marks[0]})" if error.context_mark else ""
-        raise BadInput(
-            f"{source}:{marks[-1]}",
-            f"this is not valid YAML: {error.problem}{start}",
-            "indent with spaces, close each bracket and quote, and put a space after each colon",
-        ) from None
+        cause = f"this is not valid YAML: {error.problem}{start}"
+        fix = "indent with spaces, close each bracket and quote, and put a space after each colon"
+        raise BadInput(f"{source}:{marks[-1]}", cause, fix) from None
     except (yaml.YAMLError, RecursionError) as error:
         cause = f"this is not YAML text: {str(error).splitlines()[0]}"
         raise BadInput(source, cause, "save the study as YAML, in UTF-8") from None
@@ -72,7 +69,7 @@ def parse_document(text: str | bytes, source: str, prefix: str = "") -> tuple[An
 
 
 def _scalar(node: yaml.Node, line: str) -> Any:
-    """Numbers and dates stay text until a key asks for a number: YAML 1.1 reads 010 as 8."""
+    """Return a scalar as text or None. Numbers are parsed later, as YAML 1.1 reads 010 as 8."""
     if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
         raise BadInput(line, f"the tag {node.tag} is not supported", "write the value plainly")
     return None if node.tag.endswith(":null") else node.value

@@ -1,4 +1,4 @@
-"""The user's own functions, named in a study as FILE.py:FUNCTION."""
+"""Loads the user's own functions, which a study names as FILE.py:FUNCTION."""
 
 import importlib.util
 import sys
@@ -12,7 +12,7 @@ from autotune.errors import BadInput
 def load_function(
     name: str, folder: Path, place: str, signature: str
 ) -> tuple[Callable[..., Any], Path]:
-    """With its file. `signature` says in words what it takes and returns."""
+    """Return the named function and its file. `signature` describes it in error messages."""
     file, _, attribute = name.rpartition(":")
     path = folder / file
     spec = importlib.util.spec_from_file_location(f"autotune_users_{path.stem}", path)
@@ -21,7 +21,7 @@ def load_function(
         raise BadInput(place, f"'{name}' names no function in a file that exists", fix)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        # Not through the loader, which would write bytecode among the user's files.
+        # The import system's loader would write bytecode among the user's files.
         exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
     except (Exception, SystemExit) as error:
         raise BadInput(place, f"{file} fails on import: {error!r}", "correct it") from None

@@ -1,4 +1,4 @@
-"""A number of tokens, or a distribution of them."""
+"""Describes a length in tokens, as a number or a distribution."""
 
 import math
 from typing import Annotated, Any, Self
@@ -14,7 +14,7 @@ Tokens = Annotated[Count, Field(le=MOST_TOKENS)]
 
 
 class Lengths(Section):
-    """Uniform from `min` to `max`; or log-normal with that mean and deviation, within them."""
+    """A distribution of lengths: uniform from `min` to `max`, or log-normal clipped to them."""
 
     min: Tokens | None = None
     max: Tokens | None = None
@@ -27,7 +27,7 @@ class Lengths(Section):
         return value if isinstance(value, dict | Lengths) else {"mean": value}
 
     @model_validator(mode="after")
-    def _is_one(self) -> Self:
+    def _is_a_distribution(self) -> Self:
         whole = self.mean or (self.min and self.max and not self.std)
         if not whole or (self.min or 1) > (self.max or MOST_TOKENS):
             fix = "write a number, {min: A, max: B} or {mean: M, std: S}"
@@ -49,9 +49,7 @@ class Lengths(Section):
     def __str__(self) -> str:
         if self.mean is None:
             return f"{self.min} to {self.max}"
-        bounds = f" within {self.min or 1} to {self.max}" if self.max else f" from {self.min}"
-        return (
-            f"{self.mean}"
-            + f" (std {self.std:g})" * bool(self.std)
-            + bounds * bool(self.min or self.max)
-        )
+        text = f"{self.mean} (std {self.std:g})" if self.std else str(self.mean)
+        if self.max:
+            return f"{text} within {self.min or 1} to {self.max}"
+        return f"{text} from {self.min}" if self.min else text

@@ -1,4 +1,4 @@
-"""Model Analyzer's YAML in; for each of its models, a study's values and the keys that are lost."""
+"""Converts Model Analyzer's YAML config into studies."""
 
 import os
 from collections.abc import Iterator
@@ -43,11 +43,11 @@ BY_LAUNCH = {
 
 
 def convert(path: Path, folder: Path) -> dict[str, tuple[Values, list[str]]]:
-    """Its paths are from the working folder, and a study's are from `folder`."""
+    """Return, for each model of a Model Analyzer config, a study's values and the keys it loses.
+    The config's paths are relative to the working folder, and the study's to `folder`."""
     document, _ = read_document(path, "--from-model-analyzer")
-    if not isinstance(document, dict) or not all(
-        document.get(key) for key in ("model_repository", "profile_models")
-    ):
+    required = ("model_repository", "profile_models")
+    if not isinstance(document, dict) or not all(document.get(key) for key in required):
         cause = "it lacks model_repository or profile_models"
         raise BadInput(path, cause, "add those that you give Model Analyzer on its command line")
     models, repository = document.pop("profile_models"), Path(str(document.pop("model_repository")))
@@ -55,12 +55,12 @@ def convert(path: Path, folder: Path) -> dict[str, tuple[Values, list[str]]]:
     for name, own in _models(models):
         keys = dict(_flat(document | own))  # a model's own section takes the general one's place
         replaced = [key for key, _ in _flat(document) if key not in keys]
-        values, lost = _study(keys, _from(folder, repository / name), folder)
+        values, lost = _study(keys, _relative_to(folder, repository / name), folder)
         studies[name] = values, [*lost, *replaced]
     return studies
 
 
-def _from(folder: Path, path: Path) -> str:
+def _relative_to(folder: Path, path: Path) -> str:
     return str(path) if path.is_absolute() else os.path.relpath(path, folder)
 
 
@@ -71,7 +71,7 @@ def _models(models: Any) -> Iterator[tuple[str, Values]]:
 
 
 def _flat(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """A list of one mapping is that mapping."""
+    """Yield each value with its dotted key. A list of one mapping counts as that mapping."""
     while isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
         value = value[0]
     if isinstance(value, dict):
@@ -82,7 +82,7 @@ def _flat(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _study(keys: Values, model: str, folder: Path) -> tuple[Values, list[str]]:
-    """Each key that is carried over is taken out of `keys`."""
+    """Move what can be converted out of `keys`, and return the study and the keys left over."""
     space = _ranges(keys)
     study: Values = {"model": model, "search_space": space, "server": _server(keys)}
     sizes = f"{TUNED}max_batch_size"
@@ -95,42 +95,37 @@ def _study(keys: Values, model: str, folder: Path) -> tuple[Values, list[str]]:
             study.setdefault(section, {})[key] = keys.pop(theirs)
     kinds = listed(keys.get(f"{TUNED}instance_group.kind", []))
     if kinds and all(kind in ("KIND_CPU", "KIND_GPU") for kind in kinds):
-        space["device"] = [
-            kind[5:].lower() for kind in listed(keys.pop(f"{TUNED}instance_group.kind"))
-        ]
+        del keys[f"{TUNED}instance_group.kind"]
+        space["device"] = [kind.removeprefix("KIND_").lower() for kind in kinds]
     if str(keys.pop("cpu_only", "")).lower() == "true":
         space["device"] = "cpu"
     for key in [key for key in keys if key.startswith(TUNED)]:
-        if not key.startswith(f"{TUNED}instance_group") and dict not in map(
-            type, listed(keys[key])
-        ):
+        has_mappings = any(isinstance(value, dict) for value in listed(keys[key]))
+        if not has_mappings and not key.startswith(f"{TUNED}instance_group"):
             space.setdefault("config", {})[key.removeprefix(TUNED)] = keys.pop(key)
     inputs = listed(keys.get("perf_analyzer_flags.input-data", []))
     if len(inputs) == 1 and str(inputs[0]).endswith(".json"):
         del keys["perf_analyzer_flags.input-data"]
-        study["workload"] = {"inputs": _from(folder, Path(inputs[0]))}
+        study["workload"] = {"inputs": _relative_to(folder, Path(inputs[0]))}
     if objectives := _objectives(keys):
-        study |= {
-            "objectives": list(dict.fromkeys([*objectives, "throughput", "quality"])),
-            "pick": objectives[0],
-        }
+        study["objectives"] = list(dict.fromkeys([*objectives, "throughput", "quality"]))
+        study["pick"] = objectives[0]
     return {key: value for key, value in study.items() if value}, list(keys)
 
 
 def _ranges(keys: Values) -> Values:
-    """Its automatic search: batch sizes by doubling up to 128, and up to 5 instances."""
+    """Return Model Analyzer's automatic search as a search space, with batch sizes that double."""
 
-    def bounds(name: str, most: int) -> list[int]:
-        ends = {f"run_config_search_min_{name}": 1, f"run_config_search_max_{name}": most}
-        return [
-            int(keys.pop(k)) if str(keys.get(k)).isdecimal() else usual for k, usual in ends.items()
-        ]
+    def number(name: str, default: int) -> int:
+        key = f"run_config_search_{name}"
+        return int(keys.pop(key)) if str(keys.get(key)).isdecimal() else default
 
     if str(keys.pop("run_config_search_disable", "")).lower() == "true":
         return {}
-    (least, most), (low, high) = bounds("model_batch_size", 128), bounds("instance_count", 5)
-    sizes = [max(1, least) << power for power in range(13) if max(1, least) << power <= most]
-    return {"max_batch_size": sizes, "instance_count": {"min": low, "max": high}}
+    least, most = max(1, number("min_model_batch_size", 1)), number("max_model_batch_size", 128)
+    sizes = [least << power for power in range(13) if least << power <= most]
+    instances = {"min": number("min_instance_count", 1), "max": number("max_instance_count", 5)}
+    return {"max_batch_size": sizes, "instance_count": instances}
 
 
 def _server(keys: Values) -> Values:
@@ -138,26 +133,23 @@ def _server(keys: Values) -> Values:
     if launch is None:
         return {}
     del keys["triton_launch_mode"]
-    server = {"launch": launch} | ({"url": "localhost:8000"} if launch == "attach" else {})
-    if keys.get("triton_server_path") == "tritonserver":  # its default, which means PATH
+    server = {"launch": launch} | ({"url": "http://localhost:8000"} if launch == "attach" else {})
+    if keys.get("triton_server_path") == "tritonserver":  # the default: look on PATH
         del keys["triton_server_path"]
-    server |= {
-        ours: str(keys.pop(theirs)) for theirs, ours in BY_LAUNCH[launch].items() if theirs in keys
-    }
-    return {
-        k: f"http://{v}" if k.endswith("url") and "://" not in v else v for k, v in server.items()
-    }
+    for theirs, ours in BY_LAUNCH[launch].items():
+        if theirs in keys:
+            value = str(keys.pop(theirs))
+            server[ours] = f"http://{value}" if "url" in ours and "://" not in value else value
+    return server
 
 
 def _objectives(keys: Values) -> list[str]:
-    """The weightiest first."""
+    """Take the objectives out of `keys`, and return our names for them, the heaviest first."""
     for name in listed(keys.pop("objectives", [])):
         keys[f"objectives.{name}"] = "1"
-    weights = {
-        name: float(weight)
-        if (weight := str(keys.pop(f"objectives.{name}"))).replace(".", "", 1).isdecimal()
-        else 1
-        for name in [key.removeprefix("objectives.") for key in keys]
-        if name in OBJECTIVES and f"objectives.{name}" in keys
-    }
+    weights = {}
+    for name in [key.removeprefix("objectives.") for key in keys]:
+        if name in OBJECTIVES and f"objectives.{name}" in keys:
+            weight = str(keys.pop(f"objectives.{name}"))
+            weights[name] = float(weight) if weight.replace(".", "", 1).isdecimal() else 1
     return [OBJECTIVES[name] for name in sorted(weights, key=lambda name: -weights[name])]

@@ -1,4 +1,4 @@
-"""Search spaces by name. Those of LLM servers also say how to start the server."""
+"""Finds the search spaces that have names. An LLM server's also says how to start it."""
 
 import glob
 from pathlib import Path
@@ -10,6 +10,7 @@ from autotune.study.document import read_document
 from autotune.study.recipe import Recipe
 from autotune.study.space import SearchSpace
 from autotune.study.spec import StudyFile, place_of
+from autotune.study.values import listed
 
 
 def presets() -> dict[str, Path]:
@@ -22,9 +23,7 @@ def presets() -> dict[str, Path]:
 
 def _servers() -> dict[str, Any]:
     documents = (read_document(path, path)[0] for path in presets().values())
-    return {
-        name: own for document in documents for name, own in document.get("servers", {}).items()
-    }
+    return {name: keys for each in documents for name, keys in each.get("servers", {}).items()}
 
 
 def preset_recipe(name: str) -> Recipe:
@@ -56,16 +55,17 @@ def inline_search_space(values: dict[str, Any], places: dict[str, str], study: P
 
 
 def inline_servers(values: dict[str, Any], places: dict[str, str], study: Path) -> bool:
-    """Whether the study is of an LLM. If so, each of its backends gets its preset's keys, under
-    those that the study gives it."""
+    """Say whether the study is of an LLM. If so, merge each backend's preset into `values`, where
+    the study's own keys win."""
     server, model = values.setdefault("server", {}), str(values.get("model"))
     if not isinstance(server, dict) or not isinstance(values.get("search_space", {}), dict):
         return False
     implied = "openai" if str(server.get("url")).rstrip("/").endswith("/v1") else None
     is_openai = str(server.get("protocol", implied)).lower() == "openai"
     is_gguf = model.endswith(".gguf")
+    default = "llamacpp" if is_gguf else "vllm"
     if "search_space" not in values and (is_gguf or is_openai) and not server.get("url"):
-        values["search_space"] = "llamacpp" if is_gguf else "vllm"
+        values["search_space"] = default
         inline_search_space(values, places, study)
     space = values.get("search_space", {})
     own, asked = space.get("servers") or {}, space.get("backend") or []
@@ -73,18 +73,16 @@ def inline_servers(values: dict[str, Any], places: dict[str, str], study: Path) 
         return False
     if not is_openai and glob.glob("*/model.json", root_dir=study.parent / model.replace("\0", "")):  # noqa: PTH207
         asked = ["triton-vllm"]
-    names = [str(name).strip().lower() for name in (asked if isinstance(asked, list) else [asked])]
-    names = names or list(own) or ["llamacpp" if is_gguf else "vllm"] * (is_gguf or is_openai)
-    if not (is_openai or own or is_gguf) and set(names) <= set(selectable_backends()):
+    names = [str(name).strip().lower() for name in listed(asked)]
+    if is_openai or is_gguf or own:
+        names = names or list(own) or [default]
+    elif set(names) <= set(selectable_backends()) or _servers().keys().isdisjoint(names):
         return False
     known = _servers()
-    if not (is_openai or own or is_gguf or set(names) & known.keys()):
-        return False
-    for name in (name for name in names if name not in known and name not in own):
-        fix = f"describe it under search_space.servers, or {suggest(name, known)}"
-        raise BadInput(
-            place_of("search_space.backend", places, study), f"'{name}' has no preset", fix
-        )
+    if unknown := [name for name in names if name not in known and name not in own]:
+        place = place_of("search_space.backend", places, study)
+        fix = f"describe it under search_space.servers, or {suggest(unknown[0], known)}"
+        raise BadInput(place, f"'{unknown[0]}' has no preset", fix)
     if space:
         space["backend"] = names
         space["servers"] = own | {n: _merged(known.get(n, {}), own.get(n, {})) for n in names}

@@ -1,4 +1,4 @@
-"""A study file and --set overrides in; a validated study, or the first fault with its line, out."""
+"""Reads a study file and its --set overrides, and reports the first fault with its line."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from autotune.errors import BadInput, suggest
 from autotune.study.document import parse_document, read_document
 from autotune.study.presets import inline_search_space, inline_servers
 from autotune.study.spec import Study, StudyFile, place_of
-from autotune.study.values import Invalid
+from autotune.study.values import Invalid, listed
 
 EXAMPLES = {
     "model": "model: model.onnx",
@@ -20,6 +20,7 @@ EXAMPLES = {
     "quality.data": "data: eval.npz",
     "calibration.data": "data: train.npz",
 }
+KEYED_BY_NAME = ("backends", "knobs", "members", "servers", "shared_with", "values", "variants")
 
 
 def read_study(path: Path, overrides: Sequence[str] = ()) -> StudyFile:
@@ -35,14 +36,12 @@ def read_study(path: Path, overrides: Sequence[str] = ()) -> StudyFile:
 
 
 def make_study(values: dict[str, Any], places: dict[str, str], path: Path) -> StudyFile:
-    """`path` is where its file is, or will be."""
+    """Validate plain values as a study whose file is, or will be, at `path`."""
     inline_search_space(values, places, path)
     values = {"name": path.stem} | _without_blanks(values)
     objectives = values.get("objectives")
     if isinstance(objectives, str | list) and "throughput" not in str(objectives).lower():
-        values.setdefault(
-            "pick", objectives if isinstance(objectives, str) else [*objectives, ""][0]
-        )
+        values.setdefault("pick", next(iter(listed(objectives)), ""))
     context = {"folder": path.absolute().parent, "llm": inline_servers(values, places, path)}
     try:
         study = Study.model_validate(values, context=context)
@@ -71,16 +70,16 @@ def apply_override(override: str, values: dict[str, Any], places: dict[str, str]
 
 
 def _without_blanks(values: dict[str, Any], section: type[BaseModel] | None = Study) -> Any:
-    """A known key with nothing after its colon has its default."""
+    """Drop each known key that has nothing after its colon, so that it takes its default."""
     known = section.model_fields if section else {}
     return {
-        key: _without_blanks(value, _inner(section, key)) if isinstance(value, dict) else value
+        key: _without_blanks(value, _subsection(section, key)) if isinstance(value, dict) else value
         for key, value in values.items()
         if value is not None or key not in known
     }
 
 
-def _inner(section: type[BaseModel] | None, key: str) -> type[BaseModel] | None:
+def _subsection(section: type[BaseModel] | None, key: str) -> type[BaseModel] | None:
     if section is None or key not in section.model_fields:
         return None
     kind = section.model_fields[key].annotation
@@ -91,16 +90,8 @@ def _inner(section: type[BaseModel] | None, key: str) -> type[BaseModel] | None:
 def _keys_under(path: Sequence[object]) -> list[str]:
     section: type[BaseModel] | None = Study
     for key, above in zip(path, ["", *path], strict=False):
-        if above not in (
-            "backends",
-            "knobs",
-            "members",
-            "servers",
-            "shared_with",
-            "values",
-            "variants",
-        ):  # the keys under these are names
-            section = _inner(section, str(key))
+        if above not in KEYED_BY_NAME:
+            section = _subsection(section, str(key))
     return list(section.model_fields) if section else []
 
 

@@ -1,4 +1,4 @@
-"""The keys under `search_space.servers.NAME`: how to start an LLM server, and set its knobs."""
+"""Defines `search_space.servers.NAME`: how to start an LLM server, and how to set its knobs."""
 
 import json
 import re
@@ -9,12 +9,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from autotune.errors import suggest
 from autotune.study.server import SECRET_HEADER
-from autotune.study.values import Invalid, Section
+from autotune.study.values import Invalid, Lowercase, Section
 
 PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_]+)\}")
-# Known once a config is; and only as it starts.
+# The placeholders that a config fills in, and those known only when its server starts.
 OF_A_CONFIG = ("model", "name", "value", "knobs", "threads", "output")
 OF_A_START = ("folder", "scratch", "host", "port", "gpus", "id")
+SECRET_FIX = "export it where autotune runs, and the server inherits it"
 
 
 def _template(text: str) -> str:
@@ -27,14 +28,12 @@ def _template(text: str) -> str:
 
 
 def _arguments(value: Any) -> Any:
-    if not isinstance(value, list | tuple) or not all(
-        isinstance(v, str | int | float) for v in value
-    ):
+    is_list = isinstance(value, list | tuple)
+    if not is_list or not all(isinstance(word, str | int | float) for word in value):
         fix = """write a list such as [--port, "{port}"], with each {...} in quotes"""
         raise Invalid("no shell runs it, so each argument must stand by itself", fix)
     if any(re.fullmatch(r"--(api[-_]key|hf[-_]token)(=.*)?", str(word)) for word in value):
-        fix = "export it where autotune runs, and the server inherits it"
-        raise Invalid("a secret among the arguments would be stored with each run", fix)
+        raise Invalid("a secret among the arguments would be stored with each run", SECRET_FIX)
     return value
 
 
@@ -43,8 +42,7 @@ def _variables(variables: dict[str, str]) -> dict[str, str]:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise Invalid("a variable's name is malformed", "write each as NAME: VALUE")
         if SECRET_HEADER.fullmatch(name.rpartition("_")[2]):
-            fix = "export it where autotune runs, and the server inherits it"
-            raise Invalid(f"the value of {name} would be stored with each run", fix)
+            raise Invalid(f"the value of {name} would be stored with each run", SECRET_FIX)
     return variables
 
 
@@ -61,13 +59,13 @@ Variables = Annotated[dict[str, Template], AfterValidator(_variables)]
 
 
 class Effect(Section):
-    """What setting a knob does."""
+    """What setting a knob adds to a server's launch."""
 
     arguments: Command = ()
-    environment: Variables = Field(default_factory=dict)  # added to any value, after a space
+    environment: Variables = Field(default_factory=dict)  # joined to any old value by a space
     files: dict[Annotated[str, AfterValidator(_file_name)], Template] = Field(default_factory=dict)
     engine: dict[str, Template] = Field(default_factory=dict)  # for Triton's model.json
-    build: Command = ()  # of a precision: it makes {output} from {model}
+    build: Command = ()  # for a precision, the command that makes {output} from {model}
 
     @model_validator(mode="before")
     @classmethod
@@ -75,13 +73,13 @@ class Effect(Section):
         return {"arguments": value} if isinstance(value, list | tuple | str) else value
 
 
-class Knob(Effect):
-    """With `values`, it takes only those, and each has its own effect beside the knob's."""
+class PresetKnob(Effect, title="Knob"):
+    """A knob of an LLM server. If `values` lists its choices, each adds its own effect too."""
 
-    values: dict[Annotated[str, AfterValidator(str.lower)], Effect] = Field(default_factory=dict)
+    values: dict[Lowercase, Effect] = Field(default_factory=dict)
 
     def effects(self, value: str) -> list[Effect]:
-        return [self, *([self.values[value.lower()]] if self.values else [])]
+        return [self, self.values[value.lower()]] if self.values else [self]
 
 
 class Recipe(Section):
@@ -94,7 +92,7 @@ class Recipe(Section):
     image: str | None = None
     model: str | None = None
     devices: tuple[Device, ...] = ("gpu",)
-    knobs: dict[str, Knob] = Field(default_factory=dict)
+    knobs: dict[str, PresetKnob] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
@@ -105,7 +103,7 @@ class Recipe(Section):
         return self
 
     def at(self, folder: Path) -> Self:
-        """With each program that is given by a relative path taken from that folder."""
+        """Return a copy in which programs given by relative paths are taken from that folder."""
 
         def placed(command: tuple[str, ...]) -> tuple[str, ...]:
             relative = command and "/" in command[0] and "{" not in command[0]

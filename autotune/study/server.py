@@ -1,4 +1,4 @@
-"""The keys under `server`. A study holds the names of secrets, and never their values."""
+"""Defines the keys under `server`. A study holds the names of secrets, never their values."""
 
 import re
 from typing import Annotated, Any, Self
@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from autotune.study.values import File, Invalid, Positive, Section, listed, one_of
+from autotune.study.values import File, Invalid, Lowercase, Positive, Section, listed, one_of
 
 LAUNCHES = ("embedded", "local", "docker", "attach")
 DEFAULT_LOAD_TIMEOUT_S = 300
@@ -15,18 +15,16 @@ SECRET_HEADER = re.compile(
     r"(?i)auth|cookie|credential|jwt|key|pass|secret|session|signature|token"
 )
 OWN_HEADERS = ("connection", "content-length", "content-type", "host", "te", "transfer-encoding")
+TLS_KEYS = ("ca_file", "cert_file", "key_file")
 KEYS_OF = {
-    "attach": (
-        *("url", "grpc_url", "metrics_url", "headers", "backends"),
-        *("ca_file", "cert_file", "key_file"),
-    ),
+    "attach": ("url", "grpc_url", "metrics_url", "headers", "backends", *TLS_KEYS),
     "docker": ("image",),
     "local": ("binary", "backend_directory", "trtexec"),
 }
 
 
 def _url(url: str) -> str:
-    """Its faults do not quote it, since it may hold a password."""
+    """Validate and tidy a URL. Errors do not quote it, since it may hold a password."""
     if "@" in url or "?" in url:
         raise Invalid("a URL here holds no password or query", "put secrets in server.headers")
     try:
@@ -46,10 +44,8 @@ def _headers(headers: dict[str, str]) -> dict[str, str]:
         if name.lower() in OWN_HEADERS:
             raise Invalid(f"{name} is set by autotune itself", "remove it")
         if SECRET_HEADER.search(name) and not VARIABLE.search(value):
-            raise Invalid(
-                f"the value of {name} would be stored with each run",
-                "put the secret in an environment variable, and write ${ITS_NAME} in its place",
-            )
+            fix = "put the secret in an environment variable, and write ${ITS_NAME} in its place"
+            raise Invalid(f"the value of {name} would be stored with each run", fix)
     return headers
 
 
@@ -101,19 +97,17 @@ class ServerSpec(Section):
     ca_file: File | None = None
     cert_file: File | None = None
     key_file: File | None = None
-    backends: Annotated[
-        tuple[Annotated[str, AfterValidator(str.lower)], ...], BeforeValidator(listed)
-    ] = ()
+    backends: Annotated[tuple[Lowercase, ...], BeforeValidator(listed)] = ()
     allow_shared: bool = False
 
     @property
     def implied(self) -> dict[str, str]:
-        """Each launch mode that has a key of its own set, and that key."""
+        """Map each launch mode that has any of its own keys set to the first such key."""
         return {m: key for m, keys in KEYS_OF.items() for key in keys[::-1] if getattr(self, key)}
 
     @property
     def onnx_default_batch(self) -> int | None:
-        """The default-max-batch-size that backend_config gives ONNX Runtime, if it gives one."""
+        """Return the default-max-batch-size that backend_config gives ONNX Runtime, if any."""
         pattern = r"onnxruntime,default-max-batch-size=([0-9]{1,4})"
         found = (re.fullmatch(pattern, setting) for setting in reversed(self.backend_config))
         return next((int(match[1]) for match in found if match), None)

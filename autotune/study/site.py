@@ -1,4 +1,4 @@
-"""What a server offers a model: its backends, its processor and its GPU."""
+"""Describes what a server offers a model: its backends, its processor and its GPU."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from autotune.records.base import Record
 
 
 class Gpu(Record):
-    """What is not known of it is None, as on a server that is seen through its metrics alone."""
+    """Describes a GPU. Unknown facts are None, as when a server is seen only by its metrics."""
 
     uuid: str | None = None
     name: str | None = None
@@ -19,7 +19,7 @@ class Gpu(Record):
 
     @property
     def has_tf32(self) -> bool:
-        """A GPU of unknown age is taken to have it, as those since 2020 do."""
+        """Say whether the GPU has TF32. If its age is unknown, assume so: all since 2020 do."""
         return self.compute_capability is None or self.compute_capability >= (8, 0)
 
 
@@ -33,7 +33,7 @@ class Site:
     cpu_only: frozenset[str] = frozenset()  # the runner's libraries that were built without CUDA
     tensorrt: str | None = None  # the version of the server's trtexec
     triton: tuple[int, ...] | None = None  # its release, where a backend's options depend on it
-    other_gpus: tuple[Gpu, ...] = ()  # of the same kind, for an LLM
+    other_gpus: tuple[Gpu, ...] = ()  # further GPUs of the same kind, which an LLM may use
 
     def runtime(self, backend: str) -> str:
         return "native" if backend in self.backends else "runner"

@@ -1,33 +1,17 @@
-"""The keys under `search_space`."""
+"""Defines the keys under `search_space`."""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, create_model
+from pydantic import BeforeValidator, Field, create_model
 
 from autotune.records.backends import PROVIDERS, selectable_backends
-from autotune.records.knobs import KNOBS, MOST_BATCH, Knob
+from autotune.records.knobs import KNOBS
 from autotune.study.recipe import Recipe
-from autotune.study.values import (
-    Invalid,
-    Section,
-    distinct,
-    knob,
-    listed,
-    microseconds,
-    named,
-    several,
-    whole,
-)
+from autotune.study.values import Invalid, Section, distinct, knob_type, listed, named, several
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
 QUANTIZATIONS = ("dynamic", "static")
-
-
-def _size_lists(value: Any) -> tuple[tuple[int, ...], ...]:
-    """Each value is a list itself, so [4, 8] is two values and [[4, 8]] is one."""
-    size = whole(1, MOST_BATCH)
-    return distinct(tuple(tuple(sorted(set(map(size, listed(v))))) for v in listed(value)))
 
 
 def _paths(value: Any, path: str = "") -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -42,7 +26,7 @@ def _paths(value: Any, path: str = "") -> Iterator[tuple[str, tuple[str, ...]]]:
         for key, inner in value.items():
             yield from _paths(inner, f"{path}.{key}" if path else key)
     elif path:
-        yield path, distinct(tuple(map(text, listed(value))))
+        yield path, distinct(map(text, listed(value)))
     else:
         raise Invalid("this names no field", "write lines like 'parameters.beam: [1, 4]'")
 
@@ -66,29 +50,14 @@ def _by_backend(value: Any) -> Iterator[tuple[str, Any]]:
     return ((str(name).lower(), knobs) for name, knobs in value.items())
 
 
-def _study_key(row: Knob) -> Any:
-    """Return the type and the default of the key under which a study lists a knob's values."""
-    types = {
-        "switch": Annotated[
-            tuple[bool, ...] | None, BeforeValidator(listed), AfterValidator(distinct)
-        ],
-        "count": Annotated[tuple[int, ...] | None, knob(*row.limits)],
-        "microseconds": Annotated[tuple[int, ...] | None, knob(*row.limits, microseconds)],
-        "sizes": Annotated[tuple[tuple[int, ...], ...] | None, BeforeValidator(_size_lists)],
-        "word": Annotated[tuple[str, ...] | None, named()],
-    }
-    return types[row.type], None
-
-
 if TYPE_CHECKING:
 
     class _TableKeys(Section):
         def __getattr__(self, knob: str) -> tuple[Any, ...] | None: ...
 
 else:
-    _TableKeys = create_model(
-        "_TableKeys", __base__=Section, **{k.name: _study_key(k) for k in KNOBS}
-    )
+    _keys = {knob.name: (knob_type(knob), None) for knob in KNOBS}
+    _TableKeys = create_model("_TableKeys", __base__=Section, **_keys)
 
 
 class Knobs(_TableKeys):

@@ -1,4 +1,4 @@
-"""A study's keys, types and defaults. docs/study.md explains each."""
+"""Defines a study's keys, types and defaults. docs/study.md explains each."""
 
 import math
 from dataclasses import replace
@@ -32,8 +32,19 @@ STREAM_TIMEOUT_MS = 60_000
 USUAL_MOST_TOKENS = 1000
 
 
+def _printable(name: str) -> str:
+    if not name.strip() or not name.replace("\u200d", "").isprintable() or len(name) > 200:
+        raise Invalid("this cannot be a name", "use 1 to 200 printable characters")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_printable)]
+Finite = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(plain_number)]
+
+
 class Arrivals(Section):
-    """`burstiness` is the gaps' coefficient of variation: 0 is constant, and 1 is Poisson."""
+    """The arrival pattern: a trace, or gaps whose coefficient of variation is `burstiness`, which
+    is 0 for constant arrivals and 1 for Poisson."""
 
     burstiness: Annotated[float, Field(ge=0, le=10), BeforeValidator(plain_number)] = 1.0
     trace: File | None = None
@@ -50,10 +61,8 @@ class Arrivals(Section):
             return value
         named = {"poisson": 1.0, "constant": 0.0}.get(str(value).lower())
         if named is None:
-            raise Invalid(
-                f"'{value}' is no pattern",
-                "use poisson, constant, {burstiness: CV} or {trace: FILE}",
-            )
+            fix = "use poisson, constant, {burstiness: CV} or {trace: FILE}"
+            raise Invalid(f"'{value}' is no pattern", fix)
         return {"burstiness": named}
 
     def __str__(self) -> str:
@@ -79,7 +88,7 @@ class Workload(Section):
 
 
 class Neighbour(Section):
-    """A model that shares the device."""
+    """Another model that shares the device, with its own target and share of the requests."""
 
     model: Annotated[str, Field(min_length=1)]
     target: Target
@@ -99,10 +108,8 @@ class MaxDrop(Section):
         relative = isinstance(value, str) and value.strip().endswith("%")
         amount = plain_number(value.strip().removesuffix("%") if relative else value)
         if not isinstance(amount, int | float) or not 0 <= amount < math.inf:
-            raise Invalid(
-                f"{value} is not a drop",
-                "write 0.01 for a drop in the metric's units, or 1% for a relative one",
-            )
+            fix = "write 0.01 for a drop in the metric's units, or 1% for a relative one"
+            raise Invalid(f"{value} is not a drop", fix)
         return {"amount": amount / 100 if relative else amount, "relative": relative}
 
     def allowed(self, baseline_score: float) -> float:
@@ -129,9 +136,6 @@ class QualitySpec(Section):
         return self
 
 
-Finite = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(plain_number)]
-
-
 class PreprocessSpec(Section):
     function: str | None = None
     tokenizer: str | None = None
@@ -154,7 +158,7 @@ class Calibration(Section):
 
 
 class OwnVariant(Section):
-    """One that the user built."""
+    """A variant of the model that the user built."""
 
     model: Annotated[str, Field(min_length=1)]
     precision: Annotated[str, named(*PRECISIONS, many=False)] | None = None
@@ -177,27 +181,19 @@ class Budget(Section):
 
     @property
     def copy_s(self) -> float:
-        """The time for copying a model as it is, which even the smallest budget must allow."""
+        """Return the seconds allowed for copying a model as it is, even on the smallest budget."""
         return max(3600, self.build_minutes * 60)
 
 
-def _printable(name: str) -> str:
-    if not name.strip() or not name.replace("\u200d", "").isprintable() or len(name) > 200:
-        raise Invalid("this cannot be a name", "use 1 to 200 printable characters")
-    return name
-
-
 class Study(Section):
-    name: Annotated[str, AfterValidator(_printable)]
+    name: Name
     model: Annotated[str, Field(min_length=1)]
     target: Target
     workload: Workload = Workload()
     quality: QualitySpec | None = None
     calibration: Calibration | None = None
     preprocess: PreprocessSpec = PreprocessSpec()
-    variants: dict[Annotated[str, AfterValidator(_printable)], OwnVariant] = Field(
-        default_factory=dict
-    )
+    variants: dict[Name, OwnVariant] = Field(default_factory=dict)
     members: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     shared_with: dict[str, Neighbour] = Field(default_factory=dict)
     search_space: SearchSpace | None = None
@@ -249,7 +245,7 @@ class Study(Section):
 
 
 class StudyFile(Section):
-    """A study, with where its keys were written, so that later faults can be placed too."""
+    """A study, with the line of each key, so that faults found later can name their place too."""
 
     study: Study
     path: Path

@@ -1,10 +1,11 @@
-"""The latency that a study asks for."""
+"""Defines the latency target that a study asks for."""
 
 from dataclasses import dataclass
 from typing import Literal, Self
 
 from pydantic import model_validator
 
+from autotune.records.config import MAIN
 from autotune.records.probe import Probe
 from autotune.records.trial import Trial
 from autotune.study.values import Invalid, Milliseconds, Section, Share
@@ -19,8 +20,8 @@ class Bound:
     measure: Measure
     quantile: float
     ms: float
-    model: str = ""  # one that shares the device; empty for the study's own
-    share: float = 1.0  # of all requests, those that it judges
+    model: str = MAIN  # or the name of another model that shares the device
+    share: float = 1.0  # the share of all requests that this bound judges
 
     @property
     def percentile(self) -> str:
@@ -67,8 +68,8 @@ class Target(Section):
 
     @property
     def bounds_ms(self) -> dict[float, float]:
-        """The whole latency that the study's own model is allowed at each quantile."""
-        return {b.quantile: b.ms for b in self.bounds if b.measure == "latency" and not b.model}
+        """Return the end-to-end latency allowed to the study's own model, by quantile."""
+        return {b.quantile: b.ms for b in self.bounds if b.measure == "latency" and b.model == MAIN}
 
     @property
     def longest_ms(self) -> float:
@@ -84,10 +85,10 @@ class Target(Section):
 
     @property
     def watched(self) -> Bound:
-        """What the generator counts misses of as it sends. Each is a miss of the target too."""
-        timed = [b for b in self.bounds if b.measure == "ttft"] or [
-            b for b in self.bounds if b.measure == "latency"
-        ]
+        """Return the one bound whose misses the generator counts as it sends. A request that misses
+        it also misses the target."""
+        timed = [b for b in self.bounds if b.measure == "ttft"]
+        timed = timed or [b for b in self.bounds if b.measure == "latency"]
         tails = {b.model: b for b in sorted(timed, key=lambda b: b.quantile)}.values()
         return Bound(timed[0].measure, min(b.quantile for b in tails), max(b.ms for b in tails))
 
@@ -96,7 +97,7 @@ class Target(Section):
 
 
 class Goal(Target):
-    """All that a probe must meet, which may be more than the study's `target`."""
+    """All the bounds that a probe must meet, which may be more than the study's `target` gives."""
 
     together: tuple[Bound, ...]
 
@@ -107,5 +108,5 @@ class Goal(Target):
 
 def observed_ms(seen: Probe | Trial, bound: Bound) -> float | None:
     own = getattr(seen, f"{bound.measure}_ms")
-    found = seen.others_latency_ms.get(bound.model) if bound.model else own
+    found = own if bound.model == MAIN else seen.others_latency_ms.get(bound.model)
     return getattr(found, bound.percentile, None)

@@ -1,13 +1,15 @@
-"""The kinds of value in a study, in the spellings that people use for them."""
+"""Parses the kinds of value in a study, in the spellings that people use for them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from autotune.errors import suggest
+from autotune.records.knobs import Knob
 
 MOST_STEPS = 32
 
@@ -17,7 +19,7 @@ class Section(BaseModel):
 
 
 class Invalid(ValueError):
-    """A value's fault. The reader adds the place."""
+    """Raised for a bad value, with a cause and a fix. The reader adds where it was written."""
 
     def __init__(self, cause: str, fix: str) -> None:
         super().__init__(cause)
@@ -57,20 +59,20 @@ def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    if not values:
+def distinct(values: Iterable[Any]) -> tuple[Any, ...]:
+    if not (unique := tuple(dict.fromkeys(values))):
         raise Invalid("the list is empty", "give at least one value, or leave the key out")
-    return tuple(dict.fromkeys(values))
+    return unique
+
+
+def _choice(value: Any, valid: tuple[str, ...]) -> str:
+    if (word := str(value).strip().lower()) not in valid:
+        raise Invalid(f"'{value}' is not supported here", suggest(word, valid))
+    return word
 
 
 def one_of(*valid: str) -> BeforeValidator:
-    def choose(value: Any) -> str:
-        word = str(value).strip().lower()
-        if word not in valid:
-            raise Invalid(f"'{value}' is not supported here", suggest(word, valid))
-        return word
-
-    return BeforeValidator(choose)
+    return BeforeValidator(lambda value: _choice(value, valid))
 
 
 def _llm_word(value: Any) -> str:
@@ -80,64 +82,66 @@ def _llm_word(value: Any) -> str:
 
 
 def named(*valid: str, many: bool = True) -> BeforeValidator:
-    """For an LLM, its servers' presets say which names there are."""
+    """Return a validator that takes the `valid` names, or for an LLM any: its presets decide."""
 
     def read(value: Any, info: ValidationInfo) -> Any:
-        choose: Any = (
-            _llm_word if (info.context or {}).get("llm") or not valid else one_of(*valid).func
-        )
-        return distinct(tuple(map(choose, listed(value)))) if many else choose(value)
+        is_free = not valid or (info.context or {}).get("llm")
+        choose = _llm_word if is_free else partial(_choice, valid=valid)
+        return distinct(map(choose, listed(value))) if many else choose(value)
 
     return BeforeValidator(read)
 
 
 def several(*valid: str) -> BeforeValidator:
-    choose: Any = one_of(*valid).func
-    return BeforeValidator(lambda value: distinct(tuple(map(choose, listed(value)))))
+    return BeforeValidator(lambda value: distinct(_choice(each, valid) for each in listed(value)))
 
 
-def whole(
-    lowest: int, highest: int, parse: Callable[[Any], Any] = plain_number
-) -> Callable[[Any], int]:
-    def read(value: Any) -> int:
-        number = parse(value)
-        if not isinstance(number, int | float) or not lowest <= number <= highest or number % 1:
-            raise Invalid(
-                f"{value} is out of range", f"use whole numbers from {lowest} to {highest}"
-            )
-        return int(number)
-
-    return read
+def _whole(value: Any, knob: Knob) -> int:
+    lowest, highest = knob.limits
+    number = microseconds(value) if knob.type == "microseconds" else plain_number(value)
+    if not isinstance(number, int | float) or not lowest <= number <= highest or number % 1:
+        raise Invalid(f"{value} is out of range", f"use whole numbers from {lowest} to {highest}")
+    return int(number)
 
 
-def knob(lowest: int, highest: int, parse: Callable[[Any], Any] = plain_number) -> BeforeValidator:
-    """A whole number, a list of them or {min, max}, as the sorted values to choose from."""
-    read = whole(lowest, highest, parse)
+def _numbers(value: Any, knob: Knob) -> tuple[int, ...]:
+    """Expand a whole number, a list of them or {min, max} into a knob's sorted values."""
+    if not isinstance(value, dict):
+        return distinct(sorted(_whole(each, knob) for each in listed(value)))
+    if set(value) != {"min", "max"}:
+        raise Invalid("a range has the keys min and max", "write {min: A, max: B}, or a list")
+    low, high = _whole(value["min"], knob), _whole(value["max"], knob)
+    if low > high:
+        raise Invalid(f"min ({low}) is above max ({high})", "swap them")
+    if high - low < MOST_STEPS:
+        return tuple(range(low, high + 1))
+    # Steps widen towards the top, where one more makes less difference.
+    shares = ((step / MOST_STEPS) ** 2 for step in range(MOST_STEPS + 1))
+    return tuple(sorted({low + round((high - low) * share) for share in shares}))
 
-    def expand(value: Any) -> tuple[int, ...]:
-        if not isinstance(value, dict):
-            return distinct(tuple(sorted(map(read, listed(value)))))
-        if set(value) != {"min", "max"}:
-            raise Invalid("a range has the keys min and max", "write {min: A, max: B}, or a list")
-        low, high = read(value["min"]), read(value["max"])
-        if low > high:
-            raise Invalid(f"min ({low}) is above max ({high})", "swap them")
-        if high - low < MOST_STEPS:
-            return tuple(range(low, high + 1))
-        # Steps widen towards the top, where one more makes less difference.
-        shares = ((step / MOST_STEPS) ** 2 for step in range(MOST_STEPS + 1))
-        return tuple(sorted({low + round((high - low) * share) for share in shares}))
 
-    return BeforeValidator(expand)
+def _size_lists(value: Any, knob: Knob) -> tuple[tuple[int, ...], ...]:
+    """Parse values that are each a list of sizes: [4, 8] is two values, and [[4, 8]] is one."""
+    return distinct(tuple(sorted({_whole(n, knob) for n in listed(v)})) for v in listed(value))
+
+
+def knob_type(knob: Knob) -> Any:
+    """Return the type of the key under which a study lists a knob's values."""
+    if knob.type == "switch":
+        return Annotated[tuple[bool, ...] | None, BeforeValidator(listed), AfterValidator(distinct)]
+    if knob.type == "word":
+        return Annotated[tuple[str, ...] | None, named()]
+    if knob.type == "sizes":
+        sizes = BeforeValidator(lambda value: _size_lists(value, knob))
+        return Annotated[tuple[tuple[int, ...], ...] | None, sizes]
+    return Annotated[tuple[int, ...] | None, BeforeValidator(lambda value: _numbers(value, knob))]
 
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(plain_number)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(plain_number)]
-Milliseconds = Annotated[
-    float,
-    Field(gt=0, le=3_600_000, allow_inf_nan=False),
-    BeforeValidator(_number({"us": 1e-3, "ms": 1, "s": 1e3})),
-]
+_in_ms = BeforeValidator(_number({"us": 1e-3, "ms": 1, "s": 1e3}))
+Milliseconds = Annotated[float, Field(gt=0, le=3_600_000, allow_inf_nan=False), _in_ms]
 Share = Annotated[float, Field(ge=0, le=0.5), BeforeValidator(_number({"%": 0.01}))]
 Fraction = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_number({"%": 0.01}))]
+Lowercase = Annotated[str, AfterValidator(str.lower)]
 File = Annotated[Path, AfterValidator(_beside_study)]

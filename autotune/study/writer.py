@@ -18,7 +18,7 @@ COMMENTS = {
 
 
 class _Dumper(yaml.SafeDumper):
-    """Our reader keeps every scalar as text, so none needs quotes to stay text, but for null."""
+    """Writes YAML that quotes no number or boolean, since our reader keeps all but null as text."""
 
 
 _Dumper.yaml_implicit_resolvers = {}
@@ -39,14 +39,14 @@ _Dumper.add_representer(
 
 
 def _commented(text: str) -> str:
-    """Users' text in a comment must not end it."""
+    """Return text as YAML comment lines, without the control characters that could end one."""
     return "".join(f"# {''.join(filter(str.isprintable, line))}\n" for line in text.splitlines())
 
 
 def study_text(
     values: Mapping[str, Any], heading: Sequence[str], examples: Mapping[str, str]
 ) -> str:
-    """A key that has no value is shown by its example, commented out."""
+    """Return a study as YAML under a heading, with each key's example as a comment."""
     text = _commented("\n".join(heading))
     for key in [*Study.model_fields, *(key for key in values if key not in Study.model_fields)]:
         if key in values or key in examples:
