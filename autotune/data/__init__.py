@@ -1,1 +1,1 @@
-"""Users' files in, requests and labels out."""
+"""Reads users' data files into requests and labels."""

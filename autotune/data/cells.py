@@ -11,38 +11,39 @@ import numpy as np
 from autotune.model.signature import Tensor
 from autotune.study.arrays import Array
 
-WORDS = {"true": 1, "false": 0}
+BOOLEANS = {"true": 1, "false": 0}
 NUMBER = re.compile(r"(?i)[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)")
 
 
 class Misfit(Exception):
-    """`row` is among those that were given at once."""
+    """A value does not fit the model. `row` is its index among the rows being converted."""
 
     def __init__(self, cause: str, fix: str, row: int = 0) -> None:
         self.cause, self.fix, self.row = cause, fix, row
 
 
-def number(text: str, decimal_comma: bool) -> int | float:
+def parse_number(text: str, decimal_comma: bool) -> int | float:
     word = text.strip().replace("\N{MINUS SIGN}", "-")
     if decimal_comma and "." not in word:
         word = word.replace(",", ".")
-    if word.lower() in WORDS:
-        return WORDS[word.lower()]
+    if word.lower() in BOOLEANS:
+        return BOOLEANS[word.lower()]
     if not NUMBER.fullmatch(word):
         shown = f"'{text[:40]}'" if word else "an empty cell"
         raise Misfit(f"{shown} is not a number", "write a plain one, or see 'preprocess'")
     return int(word) if word.lstrip("+-").isdecimal() else float(word)
 
 
-def numbers(text: str, decimal_comma: bool) -> Any:
-    """One, a list as in JSON, or several with spaces between them, as NumPy prints them."""
+def parse_numbers(text: str, decimal_comma: bool) -> Any:
+    """Parse one number, a JSON list, or numbers with spaces between them as NumPy prints them."""
     if text.lstrip().startswith("["):
         try:
             return json.loads(text)
         except (ValueError, RecursionError):
-            return [number(word, False) for word in text.strip("[] \n").split() or [""]]
-    words = text.split(" ") if " " in text.strip() else ()
-    return [number(w, decimal_comma) for w in words if w] if words else number(text, decimal_comma)
+            return [parse_number(word, False) for word in text.strip("[] \n").split() or [""]]
+    if " " in text.strip():
+        return [parse_number(word, decimal_comma) for word in text.split(" ") if word]
+    return parse_number(text, decimal_comma)
 
 
 def as_array(cell: Any, tensor: Tensor, decimal_comma: bool = False) -> Array:
@@ -51,7 +52,7 @@ def as_array(cell: Any, tensor: Tensor, decimal_comma: bool = False) -> Array:
     if isinstance(cell, Decimal):
         return np.asarray(float(cell))
     try:
-        return np.asarray(numbers(cell, decimal_comma) if isinstance(cell, str) else cell)
+        return np.asarray(parse_numbers(cell, decimal_comma) if isinstance(cell, str) else cell)
     except ValueError:
         raise Misfit("its lists are of unequal lengths", "make it rectangular") from None
 
@@ -62,7 +63,7 @@ def fitted(rows: Array, tensor: Tensor) -> Array:
 
 def _shaped(rows: Array, tensor: Tensor) -> Array:
     row = rows.shape[1:]
-    shapes = [row, (1, *row), *([(1, 1)] if not row else [])]
+    shapes = [row, (1, *row)] if row else [(), (1,), (1, 1)]
     # Flat values fill a shape that has at most one free axis beside the batch's.
     whole = (abs(tensor.shape[0]), *tensor.shape[1:])
     if len(row) == 1 and whole.count(-1) <= 1:

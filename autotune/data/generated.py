@@ -1,4 +1,4 @@
-"""Made-up requests, for a study that gives none."""
+"""Makes up requests for a study that gives none."""
 
 import math
 from collections.abc import Sequence
@@ -14,16 +14,12 @@ MOST_GENERATED_VALUES = 2**23  # for each input
 
 
 def generate_rows(inputs: Sequence[Tensor], seed: int) -> Rows:
-    """Whole numbers are 0 or 1, valid as any kind of id, and masks are all ones."""
+    """Make random requests. Integers are 0 or 1, valid as any kind of id; masks are all ones."""
     random = np.random.default_rng(seed)
-    arrays = {}
-    shapes = {
-        tensor: (
-            abs(tensor.shape[0]),
-            *(GENERATED_LENGTH if n < 0 else n for n in tensor.shape[1:]),
-        )
-        for tensor in [tensor for tensor in inputs if not tensor.optional] or inputs
-    }
+    arrays, shapes = {}, {}
+    for tensor in [tensor for tensor in inputs if not tensor.optional] or inputs:
+        sizes = (GENERATED_LENGTH if size < 0 else size for size in tensor.shape[1:])
+        shapes[tensor] = (abs(tensor.shape[0]), *sizes)
     fitting = MOST_GENERATED_VALUES // max(1, *map(math.prod, shapes.values()))
     for tensor, row in shapes.items():
         shape = (min(GENERATED_ROWS, max(2, fitting)), *row)

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ DEFAULT_TOKENS = 512
 
 
 class Preprocess:
-    """Each method takes one row, and raises Misfit."""
+    """Turns one row's raw cells into a model's inputs, or raises Misfit."""
 
     def __init__(self, spec: PreprocessSpec, folder: Path, place: Callable[[str], str]) -> None:
         self.spec, self._folder, self._place = spec, folder, place
@@ -35,13 +35,12 @@ class Preprocess:
             raise Misfit(f"{name} fails on it: {error!r}", "correct the row, or that") from None
         return dict(made) if hasattr(made, "keys") else {inputs[0].name: made}
 
-    def by_tokenizer(self, texts: Sequence[Any], inputs: Sequence[Tensor]) -> Row:
-        """Padded only to a length that the model has fixed, so that lengths keep their mix."""
-        texts = [_text(text) for text in texts]
+    def by_tokenizer(self, cells: Iterable[Any], inputs: Sequence[Tensor]) -> Row:
+        """Tokenize a row's texts. Pad only if the model fixes the length, so that lengths vary."""
+        texts = [_text(cell) for cell in cells]
         length, tokenizer = inputs[0].shape[-1], self._tokenizer
-        tokenizer.enable_truncation(
-            length if length > 0 else self.spec.max_tokens or DEFAULT_TOKENS
-        )
+        most_tokens = length if length > 0 else self.spec.max_tokens or DEFAULT_TOKENS
+        tokenizer.enable_truncation(most_tokens)
         encoded = tokenizer.encode(*texts)
         if length > 0:
             encoded.pad(length, pad_id=self._pad_id)
@@ -67,7 +66,7 @@ class Preprocess:
                 return np.load(io.BytesIO(data), allow_pickle=False)
             except (ValueError, EOFError) as error:
                 raise Misfit(f"it cannot be read: {error}", "save it as plain numbers") from None
-        if tensor.datatype == "UINT8" and len(tensor.shape) <= 2:  # the model decodes it
+        if tensor.datatype == "UINT8" and len(tensor.shape) <= 2:  # the model decodes the file
             return np.frombuffer(data, np.uint8)
         return self._image(data, tensor)
 
@@ -76,11 +75,11 @@ class Preprocess:
         from PIL import Image, ImageOps
 
         shape = tensor.shape[-3:]
-        first = shape[0] in (1, 3) and shape[-1] not in (1, 3)
-        if len(shape) < 3 or not (first or shape[-1] in (1, 3)):
+        planar = shape[0] in (1, 3) and shape[-1] not in (1, 3)  # channels come first
+        if len(shape) < 3 or not (planar or shape[-1] in (1, 3)):
             cause = f"'{tensor.name}' has no axis of 1 or 3 channels, to take it as an image"
             raise Misfit(cause, "turn files into inputs with preprocess.function")
-        (height, width), channels = (shape[1:], shape[0]) if first else (shape[:2], shape[2])
+        (height, width), channels = (shape[1:], shape[0]) if planar else (shape[:2], shape[2])
         try:
             with Image.open(io.BytesIO(data)) as opened:
                 if opened.mode[0] in "IF":
@@ -98,7 +97,7 @@ class Preprocess:
                 cause = f"the model takes {channels} channel(s)"
                 raise BadInput(self._place("preprocess"), cause, "give that many means, or one")
             pixels = (pixels / 255 - mean) / deviation
-        return pixels.transpose(2, 0, 1) if first else pixels
+        return pixels.transpose(2, 0, 1) if planar else pixels
 
     @cached_property
     def _function(self) -> Callable[..., Any]:
@@ -110,18 +109,17 @@ class Preprocess:
         name, place = str(self.spec.tokenizer), self._place("preprocess.tokenizer")
         require("tokenizers", "data", place)
         os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the generator forks
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the load generator forks
         from tokenizers import Tokenizer
 
         local = self._folder / Path(name).expanduser()
         try:
             if local.exists():
-                tokenizer = Tokenizer.from_file(
-                    str(local / "tokenizer.json" if local.is_dir() else local)
-                )
+                file = local / "tokenizer.json" if local.is_dir() else local
+                tokenizer = Tokenizer.from_file(str(file))
             else:
                 tokenizer = Tokenizer.from_pretrained(name.removeprefix("hf://"))
-        except Exception as error:  # it raises nothing narrower
+        except Exception as error:  # the library raises plain Exception
             words = next((line for line in str(error).splitlines() if line), repr(error))
             fix = "give ORG/REPO on Hugging Face, or the path of a tokenizer.json"
             raise BadInput(place, f"cannot load '{name}': {words}", fix) from None

@@ -1,4 +1,4 @@
-"""Requests, with any labels: all of a file's rows, or a choice of them in any order."""
+"""Holds requests and their labels: all of a file's rows, or a choice of them in any order."""
 
 import hashlib
 import math
@@ -16,16 +16,16 @@ from autotune.study.arrays import Array
 class Rows:
     source: str
     columns: dict[str, Column]
-    positions: Array  # of each row in the columns
+    positions: Array  # where each row is in the columns
     labels: Array | None = None
-    groups: Array | None = None  # of quality.slice_by
-    lines: Array | None = None  # by position, where the file has lines
+    groups: Array | None = None  # each row's value of quality.slice_by
+    lines: Array | None = None  # the line number of each position, if the file has lines
     notes: tuple[str, ...] = ()
-    sequences: Array | None = None  # each row's number; the steps of one follow each other
+    sequences: Array | None = None  # each row's sequence number; a sequence's rows are adjacent
 
     @classmethod
     def of(cls, source: str, arrays: Mapping[str, Array]) -> Self:
-        """`arrays[name][i]` is the tensor that request i carries, batch axis included."""
+        """Make rows from arrays: `arrays[name][i]` is request i's tensor, batch axis included."""
         columns = {name: column_of(array) for name, array in arrays.items()}
         return cls(source, columns, np.arange(len(next(iter(arrays.values())))))
 
@@ -37,7 +37,7 @@ class Rows:
         return {name: tensor for name, tensor in found.items() if tensor is not None}
 
     def shapes(self, name: str) -> list[tuple[int, ...]]:
-        """Those that the input has in these rows, the commonest first."""
+        """List the shapes that an input has in these rows, the commonest first."""
         column = self.columns[name]
         kinds = np.frombuffer(column.kinds, np.int32)[self.positions]
         counts = np.bincount(kinds[kinds != ABSENT], minlength=len(column.shapes))
@@ -60,7 +60,7 @@ class Rows:
         return f"{where} of {self.source}"
 
     def shuffled(self, seed: int) -> Self:
-        """A sequence stays whole."""
+        """Return the rows in a random order, keeping the steps of each sequence together."""
         random = np.random.default_rng(seed)
         if self.sequences is None:
             return self.take(random.permutation(len(self)))
@@ -68,18 +68,18 @@ class Rows:
         return self.take(np.argsort(places, kind="stable"))
 
     def starts(self) -> Array:
-        """The first row of each sequence. Without sequences, every row."""
+        """Return the index of each sequence's first row, or of every row if there are none."""
         if self.sequences is None:
             return np.arange(len(self))
         return np.flatnonzero(np.diff(self.sequences, prepend=-1))
 
     def not_finite(self) -> list[int]:
-        """Some of the rows that hold NaN or an infinity."""
+        """List the indices of some of the rows that hold NaN or an infinity."""
         odd = [position for column in self.columns.values() for position in column.not_finite]
         return list(map(int, np.flatnonzero(np.isin(self.positions, odd))))
 
     def keys(self) -> Array:
-        """Equal for rows with equal inputs."""
+        """Return a hash of each row's inputs, by which equal rows can be found."""
 
         def key(position: int) -> int:
             data = b"|".join(column.raw(position) for column in self.columns.values())

@@ -1,4 +1,4 @@
-"""Opens a text file in the encoding that it is in."""
+"""Opens a text file, detecting its encoding."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,13 +18,12 @@ def open_text(path: Path) -> Iterator[TextIO]:
     with path.open("rb") as binary:
         sample = binary.read(SAMPLE_BYTES)
     if len(sample) == SAMPLE_BYTES and b"\0" not in sample:
-        sample = sample.rstrip(bytes(range(128, 256)))  # or it may end within a character
+        sample = sample.rstrip(bytes(range(128, 256)))  # it may end in half of a character
     guess = from_bytes(sample, cp_isolation=ENCODINGS).best()
     encoding = guess.encoding if guess and guess.encoding != "utf_8" else "utf-8-sig"
     try:
         with path.open(encoding=encoding, newline="") as file:
             yield file
     except UnicodeError:
-        raise BadInput(
-            path, "this is not text in the encoding that it begins in", "save it as UTF-8"
-        ) from None
+        cause = "this is not text in the encoding that it begins in"
+        raise BadInput(path, cause, "save it as UTF-8") from None

@@ -1,4 +1,4 @@
-"""A trace of arrivals: a CSV file with a time for each request."""
+"""Reads a trace of arrivals, which is a CSV file with a time for each request."""
 
 import csv
 import math
@@ -20,27 +20,24 @@ from autotune.study.lengths import MOST_TOKENS
 FEWEST_ARRIVALS = 100
 MOST_BYTES = 2**30
 SAMPLE_CHARACTERS = 2**16
-# A longer trace is cut down to so many stretches, which together a confirmation can replay.
-STRETCHES, STRETCH = 100, 500
+# A longer trace is cut down to evenly spaced stretches, few enough for a confirmation to replay.
+STRETCHES, STRETCH_ROWS = 100, 500
 TIME_NAME = re.compile(r"time|arriv|^ts$|^t$", re.IGNORECASE)
-LENGTH_NAMES = [
-    re.compile(rf"(?i)(num[ _]?)?({words})[ _]?(tokens?|length|len)")
-    for words in (
-        "context|prompt|input|request|prefill",
-        "generated|output|completion|response|decode",
-    )
-]
+LENGTH_NAME = r"(?i)(num[ _]?)?({})[ _]?(tokens?|length|len)"
+PROMPT_NAME = re.compile(LENGTH_NAME.format("context|prompt|input|request|prefill"))
+OUTPUT_NAME = re.compile(LENGTH_NAME.format("generated|output|completion|response|decode"))
 TIME_FIX = "give each row a number, in any one unit, or a time like 2026-01-31 18:15:46.680"
+Row = tuple[int, list[str]]  # a line's number, and its cells
 
 
 def read_gaps(path: Path, column: str | None, place: str) -> Array:
-    """The gaps between arrivals in order of time, scaled to a mean of 1."""
-    return _read(path, column, place, False)[0]
+    """Return the gaps between a trace's arrivals, in order of time and scaled to a mean of 1."""
+    return _read(path, column, place, with_lengths=False)[0]
 
 
 def read_lengths(path: Path, column: str | None, place: str) -> tuple[Array, Array] | None:
-    """The prompt's tokens and the output's, of the arrival that ends each gap; if it has them."""
-    lengths = _read(path, column, place, True)[1]
+    """Return the prompt and output tokens of the request ending each gap, if the trace has them."""
+    lengths = _read(path, column, place, with_lengths=True)[1]
     return (lengths[:, 0], lengths[:, 1]) if lengths.size else None
 
 
@@ -63,8 +60,8 @@ def _read(path: Path, column: str | None, place: str, with_lengths: bool) -> tup
         cause = f"{path.name} has {len(times)} arrivals, which show no pattern"
         raise BadInput(place, cause, f"give at least {FEWEST_ARRIVALS}, or use poisson")
     order, kept = np.argsort(times, kind="stable"), np.arange(len(times) - 1)
-    if len(kept) > STRETCHES * STRETCH:
-        kept = np.concatenate([part[:STRETCH] for part in np.array_split(kept, STRETCHES)])
+    if len(kept) > STRETCHES * STRETCH_ROWS:
+        kept = np.concatenate([part[:STRETCH_ROWS] for part in np.array_split(kept, STRETCHES)])
     gaps = np.diff(np.array(times)[order])[kept]
     if np.mean(gaps == 0) > 0.9:
         cause = f"the times in {path.name} are too coarse: over 90% of the rows repeat another's"
@@ -73,7 +70,7 @@ def _read(path: Path, column: str | None, place: str, with_lengths: bool) -> tup
 
 
 def _tokens(cell: str, place: str) -> int:
-    """Not 1.000, which may be one or a thousand."""
+    """Parse a count of tokens. Refuse one like 1.000, which may be one or a thousand."""
     plain = re.fullmatch(r"(?i)[0-9]+([.,]0{1,2})?|[0-9]([.,][0-9]+)?e\+?[0-9]+", cell)
     count = float(cell.replace(",", ".")) if plain else math.nan
     if not count.is_integer() or count > MOST_TOKENS:
@@ -83,20 +80,16 @@ def _tokens(cell: str, place: str) -> int:
 
 
 def _length_columns(header: list[str], path: Path) -> list[int]:
-    found = [
-        [at for at, name in enumerate(header) if kind.fullmatch(name)] for kind in LENGTH_NAMES
-    ]
-    if any(found) and list(map(len, found)) != [1, 1]:
+    prompt = [at for at, name in enumerate(header) if PROMPT_NAME.fullmatch(name)]
+    output = [at for at, name in enumerate(header) if OUTPUT_NAME.fullmatch(name)]
+    if (prompt or output) and not len(prompt) == len(output) == 1:
         fix = "have one column named prompt_tokens, and one named output_tokens"
         raise BadInput(path, "it is not clear which columns are the lengths", fix)
-    return [at for columns in found for at in columns]
-
-
-Row = tuple[int, list[str]]
+    return prompt + output
 
 
 def _rows(path: Path, place: str) -> Generator[Row]:
-    """Those that are not empty, each with its line."""
+    """Yield each row of a CSV file that is not empty, with its line number."""
     if path.stat().st_size > MOST_BYTES:
         raise BadInput(place, f"{path.name} is over 1 GB", "keep a typical part of it")
     with open_text(path) as file:
@@ -115,7 +108,8 @@ def _rows(path: Path, place: str) -> Generator[Row]:
 
 
 def _time_column(rows: Iterator[Row], column: str | None, path: Path) -> tuple[int, Row, list[str]]:
-    """Reads on to the first row with a number or a time. The header is the fullest above it."""
+    """Read up to the first row with a number or a time. Return the time column's index, that row,
+    and the header, which is the fullest row above it."""
     header: list[str] = []
     for first in rows:
         if any(_seconds(cell) is not None for cell in first[1]):
@@ -125,11 +119,10 @@ def _time_column(rows: Iterator[Row], column: str | None, path: Path) -> tuple[i
         raise BadInput(path, "there are no times in this file", TIME_FIX)
     if column is None and len(first[1]) == 1:
         return 0, first, header
-    found = [
-        index
-        for index, name in enumerate(header)
-        if (name.lower() == column.strip().lower() if column else TIME_NAME.search(name))
-    ]
+    if column:
+        found = [at for at, name in enumerate(header) if name.lower() == column.strip().lower()]
+    else:
+        found = [at for at, name in enumerate(header) if TIME_NAME.search(name)]
     if len(found) != 1:
         wanted = f"named '{column}'" if column else "with 'time' in its name"
         choice = suggest(column or "timestamp", header) if header else "add a header row"

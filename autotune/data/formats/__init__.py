@@ -1,4 +1,4 @@
-"""A reader for each format. It yields chunks of rows, and holds no more of the file than that."""
+"""Lists a reader for each format. A reader yields chunks of rows, and holds one at a time."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""NumPy's .npy files and .npz archives, a few rows at a time. Nothing is ever unpickled."""
+"""Reads NumPy's .npy files and .npz archives, a few rows at a time. Nothing is ever unpickled."""
 
 import math
 import zipfile
@@ -20,14 +20,14 @@ DAMAGE = (ValueError, EOFError, TokenError, RuntimeError, zipfile.BadZipFile, zl
 MOST_ROWS_AT_ONCE, MOST_BYTES_AT_ONCE = 2**16, 2**31
 
 
-class _Stream:
+class _NpyFile:
     def __init__(self, file: IO[bytes], name: str, path: Path) -> None:
         self._file, self._name, self._path, self._at = file, name, path, 0
         self._whole: Array | None = None
         try:
             first = NPY.read_magic(file) == (1, 0)
             header = NPY.read_array_header_1_0 if first else NPY.read_array_header_2_0
-            self.shape, self._by_columns, self._dtype = header(file)
+            self.shape, self._fortran_order, self._dtype = header(file)
         except DAMAGE as error:
             raise self._damaged(error) from None
         self.rows = self.shape[0] if self.shape else 0
@@ -39,9 +39,9 @@ class _Stream:
             cause = f"'{self._name}' holds Python objects, and reading those could run code"
             fix = "save numbers in rows of one shape, and text as dtype=str; or use JSON Lines"
             raise BadInput(self._path, cause, fix)
-        if not self._by_columns:
+        if not self._fortran_order:
             return self._next(rows).reshape(rows, *self.shape[1:])
-        if self._whole is None:  # in Fortran's order, each row is spread over all of it
+        if self._whole is None:  # each row is spread over the whole file, so read it all
             self._whole = self._next(self.rows).reshape(self.shape, order="F")
         self._at += rows
         return self._whole[self._at - rows : self._at]
@@ -71,12 +71,12 @@ def read_npz(path: Path, wanted: Wanted) -> Iterator[Chunk]:
             members = {n[:-4]: archive.open(n) for n in archive.namelist() if n.endswith(".npy")}
         except DAMAGE:
             raise BadInput(path, "this is not an .npz archive, or it is cut short", fix) from None
-        streams = {name: _Stream(file, name, path) for name, file in members.items()}
+        streams = {name: _NpyFile(file, name, path) for name, file in members.items()}
         yield from _chunks(streams, path, wanted)
 
 
 def read_npy(path: Path, wanted: Wanted) -> Iterator[Chunk]:
-    """For a model with one input. Other columns that the study names are .npy files beside it."""
+    """Read a .npy file as a model's one input, and other named columns from files beside it."""
     needed = [tensor.name for tensor in wanted.inputs if not tensor.optional]
     if len(needed) > 1:
         cause = f"a .npy file holds one array, and the model has {len(needed)} inputs"
@@ -86,11 +86,11 @@ def read_npy(path: Path, wanted: Wanted) -> Iterator[Chunk]:
         if (beside := path.parent / f"{name.removesuffix('.npy')}.npy").is_file():
             files[name] = beside
     with ExitStack() as stack:
-        streams = {n: _Stream(stack.enter_context(f.open("rb")), n, f) for n, f in files.items()}
+        streams = {n: _NpyFile(stack.enter_context(f.open("rb")), n, f) for n, f in files.items()}
         yield from _chunks(streams, path, wanted)
 
 
-def _chunks(streams: dict[str, _Stream], path: Path, wanted: Wanted) -> Iterator[Chunk]:
+def _chunks(streams: dict[str, _NpyFile], path: Path, wanted: Wanted) -> Iterator[Chunk]:
     names = wanted.names
     counts = {name: stream.rows for name, stream in streams.items() if plain_name(name) in names}
     rows = max(counts.values(), default=max((s.rows for s in streams.values()), default=0))
@@ -99,11 +99,8 @@ def _chunks(streams: dict[str, _Stream], path: Path, wanted: Wanted) -> Iterator
         fix = "give each array one row per request, and at least one"
         raise BadInput(path, f"its row counts do not work: {found}", fix)
     # An archive may also hold what is not a column, such as the names of the classes.
-    used = {
-        name: stream
-        for name, stream in streams.items()
-        if name in counts or (stream.rows == rows and not stream.is_pickled)
-    }
+    columns = {name for name, s in streams.items() if s.rows == rows and not s.is_pickled}
+    used = {name: s for name, s in streams.items() if name in counts or name in columns}
     width = max(1, sum(stream.row_bytes for stream in used.values()))
     step = min(MOST_ROWS_AT_ONCE, max(1, CHUNK_BYTES // width))
     for start in range(0, rows, step):

@@ -1,4 +1,4 @@
-"""What a reader is told, and what it yields."""
+"""Defines what a file's reader is asked for, and the chunks of rows that it yields."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ from autotune.model.signature import Tensor
 
 CHUNK_ROWS, CHUNK_BYTES = 1024, 2**24
 SEQUENCE = "sequence_id"  # the column that numbers sequences, unless the study names another
+Record = tuple[int | None, dict[str, Any], int]  # a row's line number, cells, and size in bytes
 
 
 @dataclass(frozen=True)
@@ -23,38 +24,34 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Chunk:
-    """A column is an array with a row for each, or a list of cells, of which None is empty."""
+    """Holds some rows by column. A column is an array, or a list of cells with None for empty."""
 
     columns: dict[str, Any]
     rows: int
-    lines: Sequence[int] | None = None
-    names: Sequence[str] | None = None  # of files, where each is a row
+    lines: Sequence[int] = ()  # each row's line number, if the file has lines
+    names: Sequence[str] = ()  # each row's file name, if each row is a file
     decimal_comma: bool = False
 
 
 def plain_name(name: str) -> str:
-    """Columns are matched whatever their letter case and spaces."""
+    """Normalise a column's name, so that names match whatever their letter case and spacing."""
     return "_".join(name.casefold().split())
 
 
-def chunked(
-    records: Iterable[tuple[int | None, dict[str, Any], int]], decimal_comma: bool = False
-) -> Iterator[Chunk]:
-    """From each row's line, cells, and size in bytes."""
-    lines: list[Any] = []
-    rows: list[dict[str, Any]] = []
+def as_columns(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
 
-    def chunk() -> Chunk:
-        names = dict.fromkeys(name for row in rows for name in row)
-        columns = {name: [row.get(name) for row in rows] for name in names}
-        return Chunk(columns, len(rows), lines if lines[0] else None, None, decimal_comma)
 
-    held = 0
+def chunked(records: Iterable[Record], decimal_comma: bool = False) -> Iterator[Chunk]:
+    """Group rows into chunks, each of about CHUNK_BYTES or CHUNK_ROWS at most."""
+    lines, rows, held = [], [], 0
     for line, row, size in records:
-        lines.append(line)
+        if line is not None:
+            lines.append(line)
         rows.append(row)
         if len(rows) == CHUNK_ROWS or (held := held + size) >= CHUNK_BYTES:
-            yield chunk()
+            yield Chunk(as_columns(rows), len(rows), lines, decimal_comma=decimal_comma)
             lines, rows, held = [], [], 0
     if rows:
-        yield chunk()
+        yield Chunk(as_columns(rows), len(rows), lines, decimal_comma=decimal_comma)

@@ -1,4 +1,4 @@
-"""A folder with a file for each request: the column `file`. Its subfolder is the column `label`."""
+"""Reads a folder with a file per request, as the columns `file` and `label` (its subfolder)."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,9 +19,8 @@ def read(path: Path, wanted: Wanted) -> Iterator[Chunk]:
         for name in everything
         if not any(part[0] == "." or part.lower() in CLUTTER for part in name.split("/"))
     ]
-    classed = [name for name in names if "/" in name]
-    if classed and len(classed) < len(names):
-        stray = next(name for name in names if "/" not in name)
+    classed = any("/" in name for name in names)
+    if classed and (stray := next((name for name in names if "/" not in name), None)):
         raise BadInput(path / stray, "this file is in no class's folder", "move it, or remove it")
     if table := next((name for name in names if Path(name).suffix in TABLES), None):
         cause = "each file of a folder is one request, and this one holds many"

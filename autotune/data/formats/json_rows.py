@@ -1,4 +1,4 @@
-"""JSON Lines; and a JSON file, which is a list of rows or Perf Analyzer's input data."""
+"""Reads JSON Lines, and a JSON file that is a list of rows or Perf Analyzer's input data."""
 
 import base64
 import json
@@ -20,13 +20,13 @@ ROW_FIX = 'write each row as an object, like {"text": "hello", "label": 3}'
 
 
 def _parse(text: str, place: str) -> Any:
-    def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):
             raise BadInput(place, "an object here has a key twice", "keep one")
         return found
 
     try:
-        return json.loads(text, object_pairs_hook=once)
+        return json.loads(text, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         fix = "a file with an object on each line is .jsonl" if "Extra" in str(error) else ROW_FIX
         raise BadInput(place, f"this is not JSON: {error}", fix) from None
