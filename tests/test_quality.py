@@ -149,8 +149,8 @@ def test_malformed_outputs(answer, words):
 
 @pytest.mark.parametrize("name", ["accuracy", "f1", "roc_auc", "top_2"])
 def test_one_hot_labels_are_classes(name):
-    function, one_hot = metric(name).function, np.eye(SCORES.shape[1])[LABELS]
-    assert function(SCORES, one_hot) == function(SCORES, LABELS)
+    one_hot = np.eye(SCORES.shape[1])[LABELS]
+    assert score(metric(name), SCORES, one_hot) == score(metric(name), SCORES, LABELS)
 
 
 def test_stretches_of_answers_join_whether_or_not_their_shapes_agree():

@@ -1,1 +1,1 @@
-"""Outputs in, a verdict out."""
+"""Scores a variant's outputs, and judges them against the baseline's."""

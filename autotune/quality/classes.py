@@ -12,7 +12,7 @@ from autotune.study.spec import StudyFile
 
 
 def numbered(file: StudyFile, model: Model, rows: Rows) -> Rows:
-    """By quality.classes, else the output's label_filename, else the names in sorted order."""
+    """Replace label names by their index in quality.classes, label_filename or sorted order."""
     spec, labels = file.study.quality, rows.labels
     assert spec is not None
     names = [tensor.name for tensor in model.outputs]
@@ -39,13 +39,12 @@ def numbered(file: StudyFile, model: Model, rows: Rows) -> Rows:
             words, classes = ([f"{float(name):.17g}" for name in side] for side in (words, classes))
         except ValueError:
             return rows  # the labels are class numbers already
-    if classes and output.dtype.kind == "f" and output.shape[-1] not in (-1, 1, len(classes)):
-        cause = (
-            f"there are {len(classes)} classes, and '{output.name}' has {output.shape[-1]} scores"
-        )
+    width = output.shape[-1]
+    if classes and output.dtype.kind == "f" and width not in (-1, 1, len(classes)):
+        cause = f"there are {len(classes)} classes, and '{output.name}' has {width} scores"
         raise BadInput(place, cause, "list one name for each score")
     if not classes:
-        if len(words) != max(2, output.shape[-1]):
+        if len(words) != max(2, width):
             cause = f"the labels are {len(words)} names, and nothing says which class each is"
             raise BadInput(place, cause, "list them here, in the order of the model's scores")
         classes = words

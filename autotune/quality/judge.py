@@ -1,4 +1,4 @@
-"""A study's quality bar, ready to judge outputs."""
+"""Judges a variant's outputs by a study's quality metric and its allowed drop."""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -33,10 +33,10 @@ class Judge:
     # The baseline's outputs on an earlier pass. An LLM's greedy text depends on its batch-mates, so
     # the baseline agrees with itself only in part, and a variant is held to that.
     earlier: Outputs | None = None
-    of_texts: bool = False  # an LLM's, of which a few that are equal prove little
+    of_texts: bool = False  # the outputs are an LLM's texts, so a few equal ones prove little
 
     def assess(self, outputs: Outputs, reference: Outputs) -> Quality:
-        """`outputs` may be of the first rows only. Raises MetricFailed."""
+        """Judge outputs, or their first rows, against the baseline's. May raise MetricFailed."""
         ours = outputs[self.output]
         theirs = reference[self.output][: len(ours)]
 
@@ -60,9 +60,8 @@ class Judge:
             for name in np.unique(groups)
         }
         whole, sign = whole.but(slices=slices), 1 if self.metric.higher_is_better else -1
-        worst = min(
-            slices, key=lambda n: (VERDICTS.index(slices[n].verdict), sign * (slices[n].delta or 0))
-        )
+        ranks = {n: (VERDICTS.index(s.verdict), sign * (s.delta or 0)) for n, s in slices.items()}
+        worst = min(ranks, key=lambda name: ranks[name])
         verdict = slices[worst].verdict
         if self.holds_slices and VERDICTS.index(verdict) < VERDICTS.index(whole.verdict):
             return whole.but(verdict=verdict, deciding_slice=worst, rows_to_decide=None)
@@ -75,11 +74,10 @@ class Judge:
         return Slice(rows=len(ours))
 
     def assess_baseline(self, reference: Outputs, whole: bool = True) -> Quality:
-        """Here a metric that fails is the study's fault, not a config's. So is one on which no
-        config could do worse. Unless `whole`, the outputs are not those of the labels' rows."""
-        if self.of_texts and 2 * answers(reference[self.output]).count("") > len(
-            reference[self.output]
-        ):
+        """Score the baseline. Raise BadInput if the metric fails or no config could do worse, which
+        is the study's fault. Unless `whole`, the outputs are not those of the labels' rows."""
+        texts = answers(reference[self.output]) if self.of_texts else []
+        if texts.count("") > len(texts) / 2:
             fix = "raise quality.max_tokens, which reasoning may use up; or check server.endpoint"
             raise BadInput(self.place, "most of the baseline's answers are empty", fix)
         fix = "check quality.metric, quality.labels and quality.output against the model"
@@ -88,7 +86,7 @@ class Judge:
         except MetricFailed as error:
             raise BadInput(self.place, f"on the output '{self.output}', {error}", fix) from None
         if whole and self.of_texts and not (self.metric.file or found.score):
-            first = answers(reference[self.output][:1])[0][:80]
+            first = texts[0][:80]
             cause = f"the baseline's {self.metric.name} is 0, with answers such as {first!r}"
             raise BadInput(self.place, cause, "ask for the answer alone, or choose another metric")
         return found
@@ -105,7 +103,7 @@ def make_judge(
     if output is None:
         cause = f"the model has no output '{spec.output}'"
         raise BadInput(file.place("quality.output"), cause, suggest(str(spec.output), by_name))
-    labels = rows.labels
+    labels, groups, place = rows.labels, rows.groups, file.place("quality.metric")
     if labels is not None and labels.dtype.kind == "f" and not np.isfinite(labels).all():
         fix = "remove the rows that have no label"
         raise BadInput(file.place("quality.labels"), "some labels are NaN or infinite", fix)
@@ -117,11 +115,9 @@ def make_judge(
         return found
 
     if labels is None and not spec.metric and output.dtype.kind == "f" and output.shape[-1] == 1:
-        raise BadInput(
-            file.place("quality.metric"),
-            f"'{output.name}' is one number a row, which could be a class's score or a quantity",
-            "set it to agreement for a score; for a quantity, give quality.labels or a function",
-        )
+        cause = f"'{output.name}' is one number a row, which could be a class's score or a quantity"
+        fix = "set it to agreement for a score; for a quantity, give quality.labels or a function"
+        raise BadInput(place, cause, fix)
     usual = "exact_match" if of_texts and labels is not None else _default_metric(output, labels)
     metric = find(spec.metric or usual, "quality.metric")
     if spec.higher_is_better not in (None, metric.higher_is_better):
@@ -133,22 +129,11 @@ def make_judge(
         cause = "choices are numbered from 0, and no label is 0"
         raise BadInput(file.place("quality.labels"), cause, "give them as letters")
     report = tuple(find(name, "quality.report") for name in spec.report)
-    groups = rows.groups
     if groups is not None and (groups.ndim > 1 or len(np.unique(groups)) > MOST_SLICES):
         cause = f"it must give each row one of at most {MOST_SLICES} groups"
         raise BadInput(file.place("quality.slice_by"), cause, "name a column such as a language")
-    place = file.place("quality.metric")
-    return Judge(
-        metric,
-        report,
-        output.name,
-        labels,
-        spec.max_drop,
-        place,
-        groups,
-        spec.hold_slices,
-        of_texts=of_texts,
-    )
+    bar, hold = spec.max_drop, spec.hold_slices
+    return Judge(metric, report, output.name, labels, bar, place, groups, hold, of_texts=of_texts)
 
 
 def _flat_text(rows: Array) -> Array:

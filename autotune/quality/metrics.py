@@ -1,4 +1,4 @@
-"""The built-in metrics, and the user's own. Each takes the outputs and the truth, a row each.
+"""Defines the built-in metrics, and loads the user's own. Each compares outputs with the truth.
 
 The truth is the labels, or the baseline's outputs. A metric raises ValueError when they do not fit.
 """
@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,35 +21,21 @@ from autotune.study.functions import load_function
 @dataclass(frozen=True)
 class Metric:
     name: str
-    function: Callable[[Array, Array], float]
+    function: Callable[[Array, Array], Any]
+    # `function` gives a few numbers for each row, and `total` makes the score of them, so outputs
+    # of any size can be read a block at a time. Without `total`, `function` gives the score itself.
+    total: Callable[[Array], float] | None = np.mean
     higher_is_better: bool = True
     against_baseline: bool = False
     file: Path | None = None
-    # For one that needs only a few numbers of each row: those, and the score that they come to.
-    # Outputs of any size are then read a block at a time.
-    summary: Callable[[Array, Array], Array] | None = None
-    total: Callable[[Array], float] = np.mean
-
-
-def _by_rows(
-    name: str,
-    summary: Callable[[Array, Array], Array],
-    total: Callable[[Array], float] = np.mean,
-    higher_is_better: bool = True,
-    against_baseline: bool = False,
-) -> Metric:
-    def function(outputs: Array, truth: Array) -> float:
-        return float(total(summary(outputs, truth)))
-
-    return Metric(name, function, higher_is_better, against_baseline, None, summary, total)
 
 
 def _flat(rows: Array) -> Array:
     return rows.reshape(len(rows), -1)
 
 
-def classes(outputs: Array) -> Array:
-    """The class of each row: the output itself, its highest score, or one score thresholded."""
+def _predicted(outputs: Array) -> Array:
+    """Return each row's class: the output itself, its highest score, or one score thresholded."""
     if outputs.dtype.kind != "f":
         return _flat(outputs)
     if outputs.ndim > 1 and outputs.shape[-1] > 1:
@@ -70,27 +57,24 @@ def _class_labels(outputs: Array, labels: Array) -> Array:
 
 
 def _paired_classes(outputs: Array, labels: Array) -> tuple[Array, Array]:
-    predicted, truth = classes(outputs), _class_labels(outputs, labels)
+    predicted, truth = _predicted(outputs), _class_labels(outputs, labels)
     if predicted.shape != truth.shape:
-        raise ValueError(
-            f"each row gives {predicted.shape[1]} prediction(s) and has {truth.shape[1]} label(s)"
-        )
+        given, needed = predicted.shape[1], truth.shape[1]
+        raise ValueError(f"each row gives {given} prediction(s) and has {needed} label(s)")
     if (predicted.dtype.kind in "OSU") != (truth.dtype.kind in "OSU"):
         raise ValueError("one of the output and the labels is text, and the other is numbers")
     if truth.dtype.kind in "OSU":
         return _text(predicted), _text(truth)
     if outputs.dtype.kind == "f":
         width = outputs.shape[-1] if outputs.ndim > 1 else 1
-        _check_class_ids(
-            truth, width if width > 1 else np.inf if predicted.dtype.kind == "f" else 2
-        )
+        is_class_number = predicted.dtype.kind == "f"  # and so not a thresholded score
+        _check_class_ids(truth, np.inf if is_class_number else max(2, width))
     return predicted.ravel(), truth.ravel()
 
 
 def _text(values: Array) -> Array:
-    return np.array(
-        [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.flat]
-    )
+    texts = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.flat]
+    return np.array(texts)
 
 
 def _check_class_ids(labels: Array, count: float) -> None:
@@ -106,7 +90,7 @@ def _row_means(values: Array, rows: int) -> Array:
     return np.asarray(values.reshape(rows, -1).mean(axis=1))
 
 
-def _right(outputs: Array, labels: Array) -> Array:
+def _row_accuracy(outputs: Array, labels: Array) -> Array:
     predicted, truth = _paired_classes(outputs, labels)
     return _row_means(predicted == truth, len(outputs))
 
@@ -116,7 +100,7 @@ def _pairs(outputs: Array, labels: Array) -> Array:
 
 
 def _f1(pairs: Array) -> float:
-    """Of class 1 when the classes are 0 and 1; otherwise the mean over classes."""
+    """Return the F1 score of class 1 if the classes are 0 and 1, or else the mean over classes."""
     from sklearn import metrics  # slow to import
 
     predicted, truth = pairs.reshape(-1, 2).T
@@ -132,15 +116,15 @@ def _scores(outputs: Array, labels: Array) -> tuple[Array, Array]:
     return scores, truth.astype(int)
 
 
-def _in_top(outputs: Array, labels: Array, k: int) -> Array:
+def _in_top_k(outputs: Array, labels: Array, k: int) -> Array:
     scores, truth = _scores(outputs, labels)
     if scores.shape[1] <= k:
         raise ValueError(f"with {scores.shape[1]} score(s) a row, every label is in the top {k}")
     return np.asarray((np.argsort(-scores, axis=1, kind="stable")[:, :k] == truth).any(axis=1))
 
 
-def roc_auc(outputs: Array, labels: Array) -> float:
-    """With more than two classes, the mean of each against the rest."""
+def _roc_auc(outputs: Array, labels: Array) -> float:
+    """Return the area under the ROC curve, averaged over each class against the rest."""
     from sklearn import metrics
 
     scores, truth = _scores(outputs, labels)
@@ -157,23 +141,21 @@ def roc_auc(outputs: Array, labels: Array) -> float:
 def _errors(outputs: Array, labels: Array) -> Array:
     values, truth = _flat(outputs), _flat(labels)
     if values.shape != truth.shape:
-        raise ValueError(
-            f"each row gives {values.shape[1]} value(s) and has {truth.shape[1]} label(s)"
-        )
-    errors: Array = values.astype(float) - truth.astype(float)
-    return errors
+        given, needed = values.shape[1], truth.shape[1]
+        raise ValueError(f"each row gives {given} value(s) and has {needed} label(s)")
+    return np.asarray(values.astype(float) - truth.astype(float))
 
 
-def _absolute(outputs: Array, labels: Array) -> Array:
+def _absolute_errors(outputs: Array, labels: Array) -> Array:
     return _row_means(np.abs(_errors(outputs, labels)), len(outputs))
 
 
-def _squared(outputs: Array, labels: Array) -> Array:
+def _squared_errors(outputs: Array, labels: Array) -> Array:
     return _row_means(np.square(_errors(outputs, labels)), len(outputs))
 
 
 def _agreeing(outputs: Array, reference: Array) -> Array:
-    return _row_means(classes(outputs) == classes(reference), len(outputs))
+    return _row_means(_predicted(outputs) == _predicted(reference), len(outputs))
 
 
 def _cosines(outputs: Array, reference: Array) -> Array:
@@ -184,29 +166,27 @@ def _cosines(outputs: Array, reference: Array) -> Array:
     return np.where((ours == theirs).all(axis=1), 1, similarity)
 
 
-BUILT_IN = {
-    metric.name: metric
-    for metric in (
-        _by_rows("accuracy", _right),
-        _by_rows("f1", _pairs, _f1),
-        _by_rows("exact_match", exactly),
-        _by_rows("multiple_choice", chosen),
-        Metric("roc_auc", roc_auc),
-        _by_rows("mae", _absolute, higher_is_better=False),
-        _by_rows("rmse", _squared, lambda rows: np.sqrt(rows.mean()), higher_is_better=False),
-        _by_rows("agreement", _agreeing, against_baseline=True),
-        _by_rows("cosine", _cosines, against_baseline=True),
-    )
-}
+METRICS = (
+    Metric("accuracy", _row_accuracy),
+    Metric("f1", _pairs, _f1),
+    Metric("exact_match", exactly),
+    Metric("multiple_choice", chosen),
+    Metric("roc_auc", _roc_auc, total=None),
+    Metric("mae", _absolute_errors, higher_is_better=False),
+    Metric("rmse", _squared_errors, lambda rows: np.sqrt(rows.mean()), higher_is_better=False),
+    Metric("agreement", _agreeing, against_baseline=True),
+    Metric("cosine", _cosines, against_baseline=True),
+)
+BUILT_IN = {metric.name: metric for metric in METRICS}
 
 
 def find_metric(name: str, folder: Path, place: str, has_labels: bool) -> Metric:
     if ".py" in name:
         function, path = load_function(name, folder, place, "(outputs, labels), returning a number")
-        return Metric(name, function, against_baseline=not has_labels, file=path)
+        return Metric(name, function, total=None, against_baseline=not has_labels, file=path)
     word = re.sub(r"[- ]", "_", name.strip().lower())
     if match := re.fullmatch(r"top_?([1-9]\d*)(_accuracy)?", word):
-        metric = _by_rows(f"top_{match[1]}", partial(_in_top, k=int(match[1])))
+        metric = Metric(f"top_{match[1]}", partial(_in_top_k, k=int(match[1])))
     elif word in BUILT_IN:
         metric = BUILT_IN[word]
     else:

@@ -7,11 +7,11 @@ import numpy as np
 from autotune.model.signature import Tensor
 from autotune.study.arrays import Array
 
-Outputs = dict[str, Array]  # by name, a row for each request; of objects where shapes vary
+Outputs = dict[str, Array]  # by name, a row for each request; the dtype is object if shapes vary
 
 
 class BadOutputs(Exception):
-    row: int | None = None  # the first that shows the fault, where only some do
+    row: int | None = None  # the first row that shows the fault, if only some do
 
 
 def gather(
@@ -39,32 +39,25 @@ def joined(parts: Sequence[Outputs]) -> Outputs:
         own = [part[name] for part in parts]
         if len({rows.shape[1:] for rows in own}) == 1:
             return np.concatenate(own)
-        return _ragged([row for rows in own for row in rows])
+        return np.fromiter((row for rows in own for row in rows), object)
 
     return {name: rows_of(name) for name in parts[0]}
 
 
 def _check_numbers(name: str, rows: list[Array], expected: Array | None) -> None:
-    """An infinity may be meant, as in masked logits: it is wrong where the baseline has none."""
+    """Refuse NaN, and an infinity where the baseline has none (masked logits may mean one)."""
     if rows[0].dtype.kind != "f":
         return
     if spoilt := [index for index, row in enumerate(rows) if np.isnan(row).any()]:
         fault = BadOutputs(f"the output '{name}' holds NaN in {len(spoilt)} of {len(rows)} rows")
         fault.row = spoilt[0] if len(spoilt) < len(rows) else None
         raise fault
-    for row, right in () if expected is None else zip(rows, expected, strict=False):
-        if np.isinf(row).any() and not np.isinf(right).any():
-            raise BadOutputs(f"the output '{name}' holds an infinity where the baseline has none")
+    pairs = () if expected is None else zip(rows, expected, strict=False)
+    if any(np.isinf(row).any() and not np.isinf(right).any() for row, right in pairs):
+        raise BadOutputs(f"the output '{name}' holds an infinity where the baseline has none")
 
 
 def _stack(rows: list[Array], tensor: Tensor) -> Array:
     if tensor.shape[0] in (1, -1) and all(row.ndim > 1 and len(row) == 1 for row in rows):
         rows = [row[0] for row in rows]  # drop the batch axis
-    return np.stack(rows) if len({row.shape for row in rows}) == 1 else _ragged(rows)
-
-
-def _ragged(rows: Sequence[Array]) -> Array:
-    ragged = np.empty(len(rows), object)
-    for index, row in enumerate(rows):
-        ragged[index] = row
-    return ragged
+    return np.stack(rows) if len({row.shape for row in rows}) == 1 else np.fromiter(rows, object)

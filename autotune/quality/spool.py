@@ -1,4 +1,4 @@
-"""A variant's outputs on a whole evaluation set, kept on disk where their rows are alike."""
+"""Collects a variant's outputs on an evaluation set, on disk while their rows have one shape."""
 
 import tempfile
 from collections.abc import Iterator
@@ -22,10 +22,8 @@ class Spool:
             parts = self._parts.setdefault(name, [])
             if not parts and rows.dtype.kind != "O" and rows.size:
                 self._files[name] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            alike = not parts or (rows.shape[1:], rows.dtype) == (
-                parts[0].shape[1:],
-                parts[0].dtype,
-            )
+            first = parts[0] if parts else rows
+            alike = rows.shape[1:] == first.shape[1:] and rows.dtype == first.dtype
             if name in self._files and alike:
                 rows.tofile(self._files[name])
                 shape = (len(rows) + sum(map(len, parts)), *rows.shape[1:])

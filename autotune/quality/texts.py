@@ -1,4 +1,4 @@
-"""Whether each generated text is right, for the metrics of an LLM."""
+"""Says whether each generated text is right, for the metrics of an LLM."""
 
 import re
 import unicodedata
@@ -8,8 +8,8 @@ import numpy as np
 
 from autotune.study.arrays import Array
 
-# A letter that is set apart as the answer; or else a capital that stands alone. "A" and "I" before
-# most words are English, and no choice.
+# The choice in a text is a letter that is MARKED as the answer, or else a capital that stands
+# ALONE. "A" and "I" before most words are ordinary English, and so are not taken as choices.
 MARKED = re.compile(r"(?i)(?:^|answer(?: is)?\b)[\W_]*([a-j])\s*(?:[):*_]|\.(?!\w)|$)")
 ALONE = re.compile(
     r"(?<![A-Za-z0-9'\u2019])(?![AI] (?!is |because |since "
@@ -26,7 +26,7 @@ def _texts(values: Array) -> list[str]:
 
 
 def answers(outputs: Array) -> list[str]:
-    """Without the reasoning that a server has left in them."""
+    """Return each generated text, without any <think> reasoning that the server left in it."""
     return [THOUGHT.sub("", text).strip() for text in _texts(outputs)]
 
 
@@ -37,16 +37,16 @@ def _plain(text: str) -> str | Decimal:
 
 
 def exactly(outputs: Array, labels: Array) -> Array:
-    """But for letter case, spacing, a full stop at the end, and how a number is written."""
-    return np.array(
-        [_plain(a) == _plain(b) for a, b in zip(answers(outputs), _texts(labels), strict=True)]
-    )
+    """Say which answers equal their labels, ignoring case, spacing, a last dot and number
+    format."""
+    pairs = zip(answers(outputs), _texts(labels), strict=True)
+    return np.array([_plain(answer) == _plain(label) for answer, label in pairs])
 
 
 def chosen(outputs: Array, labels: Array) -> Array:
-    """A label is a letter from A to J, or a choice's number from 0."""
+    """Say whether each answer picks its label: a letter from A to J, or a number from 0."""
     right = [
-        chr(65 + int(x)) if x in map(str, range(10)) else x.strip(" ().").upper()
+        "ABCDEFGHIJ"[int(x)] if x in map(str, range(10)) else x.strip(" ().").upper()
         for x in _texts(labels)
     ]
     if odd := [letter for letter in right if not re.fullmatch("[A-J]", letter)]:

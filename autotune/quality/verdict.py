@@ -1,4 +1,4 @@
-"""A quality delta, its paired 95% interval, and the verdict against the bar."""
+"""Compares a variant's score with the baseline's: the delta, its 95% interval, and the verdict."""
 
 import math
 from collections.abc import Iterator
@@ -20,9 +20,6 @@ class MetricFailed(Exception):
     pass
 
 
-Rows = slice | Array  # all of them, or a mask
-
-
 @contextmanager
 def _computing(metric: Metric) -> Iterator[None]:
     try:
@@ -32,39 +29,40 @@ def _computing(metric: Metric) -> Iterator[None]:
         raise MetricFailed(f"{metric.name} cannot be computed: {words}") from None
 
 
-class Scored:
-    """One side's outputs, ready to be scored on any choice of their rows."""
+class Scorer:
+    """Scores one model's outputs with a metric, on all of their rows or on a choice of them."""
 
     def __init__(self, metric: Metric, outputs: Array, truth: Array) -> None:
         self.metric, self.outputs, self._truth = metric, outputs, truth
-        self._summary: Array | None = None
-        if metric.summary and not _ragged(outputs, truth):
+        self._by_row: Array | None = None
+        if metric.total and not _is_ragged(outputs, truth):
             with _computing(metric):
-                parts = [metric.summary(outputs[at], truth[at]) for at in blocks(outputs)]
-                self._summary = np.concatenate(parts)
+                parts = [metric.function(outputs[at], truth[at]) for at in blocks(outputs)]
+                self._by_row = np.concatenate(parts)
 
-    def on(self, rows: Rows = slice(None)) -> float:
+    def on(self, rows: slice | Array = slice(None)) -> float:
         metric = self.metric
         with _computing(metric):
-            if self._summary is not None:
-                value = float(metric.total(self._summary[rows]))
+            if self._by_row is not None:
+                found = self._by_row[rows]
             else:
                 outputs, truth = self.outputs[rows], self._truth[rows]
-                if metric.against_baseline and not metric.file and _ragged(outputs, truth):
+                if metric.against_baseline and not metric.file and _is_ragged(outputs, truth):
                     # Each token then counts as a row.
                     outputs, truth = np.concatenate(list(outputs)), np.concatenate(list(truth))
-                # Copies, since the user's function may write to them.
-                value = float(metric.function(np.array(outputs), np.array(truth)))
+                # Pass copies, since the user's function may write to them.
+                found = metric.function(np.array(outputs), np.array(truth))
+            value = float(metric.total(found) if metric.total else found)
         if not math.isfinite(value):
             raise MetricFailed(f"{metric.name} came out as {value}")
         return value
 
 
 def score(metric: Metric, outputs: Array, truth: Array) -> float:
-    return Scored(metric, outputs, truth).on()
+    return Scorer(metric, outputs, truth).on()
 
 
-def _ragged(*sides: Array) -> bool:
+def _is_ragged(*sides: Array) -> bool:
     return any(side.ndim == 1 and isinstance(side[0], np.ndarray) for side in sides)
 
 
@@ -76,8 +74,9 @@ def compare(
     bar: MaxDrop,
     sampled: bool = False,
 ) -> Quality:
-    """With `sampled`, outputs that are equal on these rows may yet differ on others."""
-    sides = Scored(metric, outputs, truth), Scored(metric, reference, truth)
+    """Judge the difference between the outputs' score and the baseline's against the allowed drop.
+    Equal outputs get no margin of error, unless `sampled` says that other rows may differ."""
+    sides = Scorer(metric, outputs, truth), Scorer(metric, reference, truth)
     ours, theirs = (side.on() for side in sides)
     delta, allowed, rows = ours - theirs, bar.allowed(theirs), len(truth)
     margin = 0.0 if not sampled and _same(outputs, reference) else _margin(sides, theirs)
@@ -98,14 +97,14 @@ def compare(
 
 
 def surely_fails(quality: Quality) -> bool:
-    """On the first rows alone. Twice the 95% margin leaves room for a look at each of several."""
+    """Say whether the first rows already fail by twice the 95% margin, which allows many looks."""
     low, high = quality.interval or (-math.inf, math.inf)
     return quality.gain + (high - low) < -(quality.max_drop or 0)
 
 
 def _same(outputs: Array, reference: Array) -> bool:
-    """Equal but for fp32 rounding: the same function, so no other rows could tell them apart."""
-    if _ragged(outputs, reference):
+    """Say whether outputs are equal but for fp32 rounding, so that other rows would agree too."""
+    if _is_ragged(outputs, reference):
         outputs, reference = (np.concatenate([r.ravel() for r in s]) for s in (outputs, reference))
     if outputs.shape != reference.shape:
         return False
@@ -118,9 +117,9 @@ def _same(outputs: Array, reference: Array) -> bool:
     return True
 
 
-def _margin(sides: tuple[Scored, Scored], baseline: float) -> float:
-    """A grouped jackknife of the paired difference: it serves any metric, the user's included.
-    A group is a run of rows, so that the steps of a sequence mostly stay together."""
+def _margin(sides: tuple[Scorer, Scorer], baseline: float) -> float:
+    """Return the 95% margin of error of the paired difference in score, by a grouped jackknife,
+    which serves any metric. A group is a run of rows, so a sequence mostly stays together."""
     rows = len(sides[0].outputs)
     groups = min(GROUPS, rows)
     deltas = []

@@ -1,1 +1,1 @@
-"""A model of Triton's batcher. It chooses what to measure, and is never reported as a result."""
+"""Simulates Triton's batcher to choose what to measure. It is never reported as a result."""

@@ -1,4 +1,4 @@
-"""Requests through a queue, a dynamic batcher and a number of instances."""
+"""Simulates requests passing through a queue, a dynamic batcher and a number of instances."""
 
 from bisect import bisect_right
 from functools import cache
@@ -16,8 +16,8 @@ JITTER_DRAWS = 2003
 
 
 @cache
-def _luck(jitter: float) -> list[float]:
-    """Factors on successive executions' times, log-normal with a mean of 1."""
+def _jitter_factors(jitter: float) -> list[float]:
+    """Return factors on the times of successive executions, log-normal with a mean of 1."""
     factors = np.random.default_rng(0).lognormal(0, jitter, JITTER_DRAWS)
     return list(map(float, factors / factors.mean()))
 
@@ -37,8 +37,9 @@ class Batcher:
         return float(rates.max()) * at_once / self.scale
 
     def latency_ms(self, schedule: Array, scale: float | None = None) -> Array:
-        """A batch leaves when an instance is free, and it is full or its oldest has waited. For
-        the last share of its time, the contention, it needs a device that takes one at a time."""
+        """Simulate a schedule of arrivals, and return each request's latency. A batch starts when
+        an instance is free, and it is full or its oldest request has waited the queue delay. For
+        the last share of its time, the contention, it needs the device to itself."""
         arrivals, count = schedule.tolist(), len(schedule)
         service = (self.curve_s * (scale or self.scale)).tolist()
         largest, delay, shared = self.largest, self.delay_s, self.timing.contention
@@ -46,7 +47,7 @@ class Batcher:
         free, device_free = [0.0] * self.instances, 0.0
         ends, sizes = [], []
         first = 0
-        for luck in cycle(_luck(self.timing.jitter)):
+        for factor in cycle(_jitter_factors(self.timing.jitter)):
             if first == count:
                 break
             start = arrivals[first]
@@ -55,9 +56,9 @@ class Batcher:
             if start < free[0]:
                 start = free[0]
             size = bisect_right(arrivals, start, first, first + largest) - first
-            end = start + service[size] * luck
+            end = start + service[size] * factor
             if shared:
-                end = device_free = max(end, device_free + shared * service[size] * luck)
+                end = device_free = max(end, device_free + shared * service[size] * factor)
             heapreplace(free, end)
             ends.append(end)
             sizes.append(size)

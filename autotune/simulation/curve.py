@@ -1,4 +1,4 @@
-"""Execution time against batch size, from Triton's statistics."""
+"""Estimates execution time against batch size, from Triton's statistics."""
 
 import numpy as np
 
@@ -18,7 +18,7 @@ def pooled(first: BatchTimes, second: BatchTimes) -> BatchTimes:
 
 
 def pace(now: BatchTimes, before: BatchTimes) -> float | None:
-    """How much longer batches of the same sizes take now. None when few sizes are in both."""
+    """Return how many times longer the same batch sizes take now, or None if too few are shared."""
     weights = {size: min(now[size][1], before[size][1]) for size in now.keys() & before.keys()}
     if sum(weights.values()) < ENOUGH_EXECUTIONS:
         return None
@@ -27,7 +27,7 @@ def pace(now: BatchTimes, before: BatchTimes) -> float | None:
 
 
 def curve_ms(seen: BatchTimes, largest: int) -> Array:
-    """The time of each batch size from 0 to `largest`.
+    """Estimate the execution time of each batch size from 0 to `largest`.
 
     Sizes seen often stand alone, so bends and steps show; rare neighbours are averaged. Beyond
     the sizes seen, the overall slope goes on.

@@ -1,4 +1,4 @@
-"""The rate at which a simulated config just meets the target, and the fit to a real probe."""
+"""Finds the rate at which a simulated config just meets the target, and fits it to a real probe."""
 
 import math
 from collections.abc import Callable
@@ -10,13 +10,13 @@ from autotune.study.arrays import Array
 
 Bounds = dict[float, float]  # the latency allowed at each quantile, in milliseconds
 LOWEST_UTILISATION = 0.01
-SCALES = (0.25, 6.0)
-ALIKE = 1.6
+SCALES = (0.25, 6.0)  # the least and the most that a fit may scale execution time by
+MEDIAN_TOLERANCE = 1.6  # the factor by which the median's scale may differ from the tail's
 
 
-def strain(latency_ms: Array, bounds: Bounds) -> float:
-    """Tail latency over the target: 1 is the limit. Each quantile is averaged with its neighbours,
-    since in a short probe it rests on a handful of requests."""
+def _tail_ratio(latency_ms: Array, bounds: Bounds) -> float:
+    """Return tail latency divided by its target, so that 1 is the limit. Each quantile is averaged
+    with its neighbours, since in a short probe it rests on a handful of requests."""
     ordered = np.sort(latency_ms)
 
     def around(quantile: float) -> float:
@@ -27,16 +27,16 @@ def strain(latency_ms: Array, bounds: Bounds) -> float:
     return max(around(quantile) / ms for quantile, ms in bounds.items())
 
 
-def _crossing(rising: Callable[[float], bool], low: float, high: float, within: float) -> float:
+def _bisect(too_high: Callable[[float], bool], low: float, high: float, within: float) -> float:
     while high / low > 1 + within:
         middle = math.sqrt(low * high)
-        low, high = (low, middle) if rising(middle) else (middle, high)
+        low, high = (low, middle) if too_high(middle) else (middle, high)
     return math.sqrt(low * high)
 
 
 def simulated_limit(batcher: Batcher, pattern: Array, bounds: Bounds, above: float = 0) -> float:
-    """`pattern` is a schedule at one request a second. 0 when no rate from `above` up meets the
-    target, which takes one simulation at most to find out."""
+    """Return the highest simulated rate that meets the target, or 0 if none from `above` up does
+    (which takes one simulation at most). `pattern` is a schedule at one request a second."""
 
     def misses(rate: float) -> bool:
         latency = batcher.latency_ms(pattern / rate)
@@ -51,28 +51,26 @@ def simulated_limit(batcher: Batcher, pattern: Array, bounds: Bounds, above: flo
         low, high = low / 2, low
         if above or low < capacity * LOWEST_UTILISATION:
             return 0.0
-    return _crossing(misses, low, high, 0.006)
+    return _bisect(misses, low, high, 0.006)
 
 
 def fit_scale(
     batcher: Batcher, schedule: Array, measured_ms: Array, warmup: int, bounds: Bounds
 ) -> tuple[float, bool]:
-    """The stretch of execution time that gives a probe's tail when its schedule is replayed, and
-    whether the replay then resembles the probe.
-
-    The replay meets the same bursts as the probe did, so an unlucky schedule is not mistaken for
-    a slow config.
-    """
+    """Return the factor on execution time that reproduces a probe's tail latency, and whether the
+    simulation then resembles the probe. It replays the probe's own schedule, bursts included, so
+    an unlucky schedule is not mistaken for a slow config."""
     measured = measured_ms[warmup:]
-    wanted = strain(measured, bounds)
+    wanted = _tail_ratio(measured, bounds)
     if not math.isfinite(wanted):
         return batcher.scale, False
 
     def replay(scale: float) -> Array:
         return batcher.latency_ms(schedule, scale)[warmup:]
 
-    scale = _crossing(lambda s: strain(replay(s), bounds) > wanted, *SCALES, 0.002)
-    # The median must call for much the same stretch, or the tail is not that of a queue.
-    fastest, slowest = (np.median(replay(scale * factor)) for factor in (1 / ALIKE, ALIKE))
+    scale = _bisect(lambda s: _tail_ratio(replay(s), bounds) > wanted, *SCALES, 0.002)
+    # The median must call for much the same scale, or the tail is not that of a queue.
+    fastest = np.median(replay(scale * (1 / MEDIAN_TOLERANCE)))
+    slowest = np.median(replay(scale * MEDIAN_TOLERANCE))
     alike = bool(fastest <= np.median(measured) <= slowest)
     return scale, alike and SCALES[0] * 1.1 < scale < SCALES[1] / 1.1
