@@ -7,7 +7,7 @@ import pytest
 from autotune.errors import AutotuneError, BadInput
 from autotune.hardware.meter import Meter, Reading
 from autotune.hardware.nvml import choose_card
-from autotune.hardware.prometheus import RemoteCard
+from autotune.hardware.prometheus import RemoteCard, parse
 from autotune.measure.burst import first_sound, recovery
 from autotune.measure.confirm import confirming_probe
 from autotune.records.policy import SEARCH
@@ -158,6 +158,34 @@ def test_an_attached_servers_gpu_is_the_one_whose_memory_grew():
     card = RemoteCard([metrics(1300), metrics(500)].pop)
     reading = card.read()
     assert (reading.used_mb, reading.utilization, reading.power_w) == (800, 0.4, None)
+
+
+METRICS_PAGE = """# TYPE nv_energy_consumption counter
+nv_energy_consumption{gpu_uuid="A"} 1234.5
+nv_gpu_power_usage{note="a } b",gpu_uuid="A"} 70 1700000000000
+"""
+COUNTERS = {"energy_consumption": 1234.5, "gpu_power_usage": 70}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "<html>502 Bad Gateway</html>",
+        "# TYPE nv_gpu_utilization",
+        "nv_gpu_utilization 0.5",
+        'nv_gpu_utilization{gpu_uuid="A"} busy',
+        'nv_gpu_utilization{gpu_uuid="A", ="b"} 1',
+        'nv_gpu_utilization{gpu_uuid="A"} ' + "9" * 400,
+    ],
+    ids=lambda line: line[:40],
+)
+def test_a_bad_line_of_metrics_costs_no_other(line):
+    assert parse(f"{line}\n{METRICS_PAGE}") == {"A": COUNTERS}
+
+
+def test_metrics_that_are_cut_short_give_no_wrong_value():
+    for end in range(len(METRICS_PAGE)):
+        assert parse(METRICS_PAGE[:end]).get("A", {}).items() < COUNTERS.items()
 
 
 def test_recovery_is_at_the_first_window_that_meets_the_target():

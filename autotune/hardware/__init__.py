@@ -1,1 +1,1 @@
-"""NVML and the host."""
+"""Reads the state of the GPUs and the host, and locks devices."""

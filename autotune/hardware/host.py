@@ -1,4 +1,4 @@
-"""The machine that the server runs on."""
+"""Describes the machine that the server runs on."""
 
 import contextlib
 import math
@@ -40,7 +40,7 @@ def read_host() -> Host:
 
 
 def usable_cores(cpu_max: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
-    """The cores that this process may use, within a container's quota."""
+    """Count the cores that this process may use, within a container's quota."""
     cores = len(os.sched_getaffinity(0))
     try:
         quota, period = cpu_max.read_text().split()
@@ -50,10 +50,8 @@ def usable_cores(cpu_max: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
 
 
 def memory_mb(processes: list[psutil.Process]) -> float | None:
-    """Resident memory, with the libraries and weights that instances share counted once.
-
-    Proportional set size would do that too, but it falls whenever a stranger maps the same files.
-    """
+    """Return the processes' resident memory, counting shared libraries and weights once.
+    Proportional set size would too, but it falls whenever another process maps the same files."""
     own, shared = 0, dict[str, int]()
     for process in processes:
         try:

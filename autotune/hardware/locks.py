@@ -1,4 +1,4 @@
-"""One command at a time on each device, for all of a machine's users. A lock ends with it."""
+"""Locks each device to one command at a time, across users. A lock ends with its process."""
 
 import contextlib
 import fcntl
@@ -6,15 +6,17 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
+from io import FileIO
 from pathlib import Path
 
 from autotune.errors import AutotuneError, BadInput
 
 POLL_S = 0.2
+Note = Callable[[str], None]
 
 
-def _open(device: str) -> int:
-    """Not under TMPDIR, which schedulers give each job one of."""
+def _open(device: str) -> FileIO:
+    """Open a device's lock file. It is not under TMPDIR, which schedulers set for each job."""
     folder = Path(os.environ.get("AUTOTUNE_LOCKS") or "/dev/shm/autotune-locks")
     path = folder / re.sub(r"[^\w.-]", "_", device)[:200]
     try:
@@ -25,37 +27,31 @@ def _open(device: str) -> int:
         with contextlib.suppress(FileExistsError):
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
             os.fchmod(descriptor, 0o666)
-            return descriptor
-        return os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+            return FileIO(descriptor, "r+")
+        return FileIO(os.open(path, os.O_RDWR | os.O_NOFOLLOW), "r+")
     except OSError as error:
         fix = "name a folder that all of the machine's users can write to in AUTOTUNE_LOCKS"
         raise BadInput(path, f"cannot lock the device: {error.strerror}", fix) from None
 
 
-def _take(descriptor: int) -> bool:
+def _try_lock(file: FileIO) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
 
 
 def is_held(device: str) -> bool:
-    descriptor = _open(device)
-    try:
-        return not _take(descriptor)
-    finally:
-        os.close(descriptor)
+    with _open(device) as file:
+        return not _try_lock(file)
 
 
 @contextlib.contextmanager
 def holding_all(
-    devices: Iterable[str],
-    study: str,
-    wait_s: float = 0,
-    note: Callable[[str], None] = lambda _: None,
+    devices: Iterable[str], study: str, wait_s: float = 0, note: Note = lambda _: None
 ) -> Iterator[None]:
-    """In one order, so that two commands cannot each wait for the other."""
+    """Lock several devices, in sorted order so that two commands cannot wait for each other."""
     with contextlib.ExitStack() as stack:
         for device in sorted(set(devices)):
             stack.enter_context(holding(device, study, wait_s, note))
@@ -64,13 +60,13 @@ def holding_all(
 
 @contextlib.contextmanager
 def holding(
-    device: str, study: str, wait_s: float = 0, note: Callable[[str], None] = lambda _: None
+    device: str, study: str, wait_s: float = 0, note: Note = lambda _: None
 ) -> Iterator[None]:
-    descriptor, told = _open(device), False
-    deadline = time.monotonic() + max(wait_s, POLL_S)  # another may only be looking
-    try:
-        while not _take(descriptor):
-            holder = os.pread(descriptor, 500, 0).decode(errors="replace") or "another command"
+    # Always wait a little, since `is_held` in another process takes the lock for a moment.
+    deadline, told = time.monotonic() + max(wait_s, POLL_S), False
+    with _open(device) as file:
+        while not _try_lock(file):
+            holder = os.pread(file.fileno(), 500, 0).decode(errors="replace") or "another command"
             if time.monotonic() > deadline:
                 fix = "wait for it to end, or have this command wait with --wait MINUTES"
                 raise AutotuneError(device, f"this device is in use by {holder}", fix)
@@ -80,8 +76,6 @@ def holding(
             time.sleep(POLL_S)
         words = f"process {os.getpid()} of user {os.getuid()}, on the study '{study}'"
         with contextlib.suppress(OSError):
-            os.ftruncate(descriptor, 0)
-            os.pwrite(descriptor, f"{words} since {time.strftime('%F %T')}".encode(), 0)
+            file.truncate(0)
+            file.write(f"{words} since {time.strftime('%F %T')}".encode())
         yield
-    finally:
-        os.close(descriptor)

@@ -1,4 +1,4 @@
-"""What one server uses of a GPU, from readings of the whole device."""
+"""Works out what one server uses of a GPU, from readings of the whole device."""
 
 import statistics
 import threading
@@ -22,21 +22,22 @@ class Reading:
     power_w: float | None = None
     energy_j: float | None = None  # a running total
     throttling: frozenset[str] | None = None
-    processes: dict[int, float] | None = None  # by id, the memory of each; 0 where it is not told
+    processes: dict[int, float] | None = None  # MB by process id; 0 where the driver does not say
     sm_clock_mhz: float | None = None
     memory_clock_mhz: float | None = None
 
 
 def together(readings: Sequence[Reading]) -> Reading:
-    """Of several GPUs, as if they were one."""
+    """Combine the readings of several GPUs, as if they were one."""
 
     def total(name: str) -> float | None:
         values = [getattr(reading, name) for reading in readings]
         return None if None in values else float(sum(values))
 
     processes: dict[int, float] = {}
-    for pid, mb in (pair for reading in readings for pair in (reading.processes or {}).items()):
-        processes[pid] = processes.get(pid, 0) + mb
+    for reading in readings:
+        for pid, mb in (reading.processes or {}).items():
+            processes[pid] = processes.get(pid, 0) + mb
     reasons = [reading.throttling for reading in readings if reading.throttling is not None]
     return Reading(
         at=readings[0].at,
@@ -52,7 +53,8 @@ def together(readings: Sequence[Reading]) -> Reading:
 
 
 class Meter:
-    """`before` is a reading from before the server, or the model, came to the device."""
+    """Measures a server's use of a GPU. `before` is a reading from before it or its model
+    loaded."""
 
     def __init__(
         self,
@@ -67,7 +69,7 @@ class Meter:
 
     def held_mb(self) -> float | None:
         reading = self._read()
-        return self._held(reading, self._ours([reading]))
+        return self._used_mb(reading, self._server_pids([reading]))
 
     def peak_mb(self) -> float | None:
         return _most([self._peak_mb, self.held_mb()])
@@ -76,7 +78,7 @@ class Meter:
     def sampling(self) -> Iterator[list[Reading]]:
         readings, done = [self._read()], threading.Event()
         if self._adopted is None:
-            self._adopted = self._ours(readings)
+            self._adopted = self._server_pids(readings)
 
         def sample() -> None:
             while not done.wait(self._every_s):
@@ -92,8 +94,8 @@ class Meter:
         readings.append(self._read())
 
     def use(self, readings: Sequence[Reading], rps: float) -> GpuUse:
-        ours = self._ours(readings)
-        peak = _most([self._held(reading, ours) for reading in readings])
+        ours = self._server_pids(readings)
+        peak = _most([self._used_mb(reading, ours) for reading in readings])
         self._peak_mb = _most([self._peak_mb, peak])
         # The last reading is taken once the load has ended.
         watts, during = _watts(readings), readings[1:-1] or readings[1:]
@@ -113,9 +115,9 @@ class Meter:
             memory_clock_mhz=_mean([reading.memory_clock_mhz for reading in loaded]),
         )
 
-    def _ours(self, readings: Sequence[Reading]) -> set[int]:
-        """In a container, NVML gives the host's ids, which match none of ours. The server's are
-        then those that came to the device between its start and its first probe."""
+    def _server_pids(self, readings: Sequence[Reading]) -> set[int]:
+        """Return the server's process ids on the GPU. In a container NVML gives the host's ids, so
+        take those that came to the device between the server's start and its first probe."""
         seen = {pid for reading in readings for pid in reading.processes or ()}
         if matched := seen & self._family():
             return matched
@@ -123,7 +125,7 @@ class Meter:
             return self._adopted
         return seen - set(self._before.processes or ())
 
-    def _held(self, reading: Reading, ours: set[int]) -> float | None:
+    def _used_mb(self, reading: Reading, ours: set[int]) -> float | None:
         own = [mb for pid, mb in (reading.processes or {}).items() if pid in ours]
         if own and all(own):
             return round(sum(own), 1)
@@ -142,7 +144,7 @@ def _mean(values: Sequence[float | None]) -> float | None:
 
 
 def _watts(readings: Sequence[Reading]) -> float | None:
-    """The energy counter moves in steps, so it is timed from its first step to its last."""
+    """Return the mean power, timed from the energy counter's first step up to its last."""
     known = [(r.at, r.energy_j) for r in readings if r.energy_j is not None]
     steps = [after for before, after in pairwise(known) if after[1] > before[1]]
     if len(steps) < 2:

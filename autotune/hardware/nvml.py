@@ -1,4 +1,4 @@
-"""The machine's GPUs, through NVML. Any one counter may be missing, and is then None."""
+"""Reads the machine's GPUs through NVML. Any one counter may be missing, and is then None."""
 
 import os
 import time
@@ -35,7 +35,7 @@ def _over(value: float | None, unit: float) -> float | None:
 
 
 class Card:
-    """A GPU, or one MIG instance of it. `number` is what nvidia-smi calls the whole GPU."""
+    """Reads one GPU, or one MIG instance of it. `number` is the whole GPU's index in nvidia-smi."""
 
     def __init__(self, number: int, whole: Any, instance: Any = None) -> None:
         self.number, self._whole = number, whole
@@ -52,18 +52,19 @@ class Card:
         )
 
     def read(self) -> Reading:
-        handle, memory = self._handle, self._memory()
+        handle, whole, memory = self._handle, self._whole, self._memory()
         running = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
         held: dict[int, float] = defaultdict(float)
         for process in running or ():
             held[process.pid] += (process.usedGpuMemory or 0) / MB
         # Old drivers know the reasons only by their former name.
-        reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, self._whole)
+        reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, whole)
         if reasons is None:
-            reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, self._whole)
+            reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, whole)
+        throttling = frozenset(name for bits, name in THROTTLING.items() if (reasons or 0) & bits)
 
         def own(call: Callable[..., Any]) -> Any:
-            """A MIG instance has no share of the whole GPU's counters to call its own."""
+            """Read a counter of the whole GPU, or None for a MIG instance, which has no share."""
             return None if self.gpu.mig else _ask(call, handle)
 
         busy = own(pynvml.nvmlDeviceGetUtilizationRates)
@@ -73,46 +74,41 @@ class Card:
             utilization=busy and busy.gpu / 100,
             power_w=_over(own(pynvml.nvmlDeviceGetPowerUsage), 1e3),
             energy_j=_over(own(pynvml.nvmlDeviceGetTotalEnergyConsumption), 1e3),
-            throttling=None
-            if reasons is None
-            else frozenset(name for bits, name in THROTTLING.items() if reasons & bits),
+            throttling=None if reasons is None else throttling,
             processes=None if running is None else dict(held),
-            sm_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, self._whole, pynvml.NVML_CLOCK_SM),
-            memory_clock_mhz=_ask(
-                pynvml.nvmlDeviceGetClockInfo, self._whole, pynvml.NVML_CLOCK_MEM
-            ),
+            sm_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, whole, pynvml.NVML_CLOCK_SM),
+            memory_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, whole, pynvml.NVML_CLOCK_MEM),
         )
 
     def _memory(self) -> Any:
-        """The second version leaves out what the driver reserves."""
+        """Read the memory counters, leaving out what the driver reserves if NVML is new enough."""
         info = pynvml.nvmlDeviceGetMemoryInfo
         return _ask(info, self._handle, pynvml.nvmlMemory_v2) or _ask(info, self._handle)
 
 
 def cards() -> list[Card]:
-    """Raises NVMLError where there is no working driver."""
+    """List the GPUs and MIG instances. Raises NVMLError if there is no working driver."""
     pynvml.nvmlInit()
     found = []
     for number in range(pynvml.nvmlDeviceGetCount()):
         whole = _ask(pynvml.nvmlDeviceGetHandleByIndex, number)
-        if whole is None:  # lost, or closed to us
+        if whole is None:  # the GPU is lost, or we may not use it
             continue
         if (_ask(pynvml.nvmlDeviceGetMigMode, whole) or [0])[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
             found.append(Card(number, whole))
             continue
         for index in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, whole) or 0):
             instance = _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, whole, index)
-            found += [] if instance is None else [Card(number, whole, instance)]
+            if instance is not None:
+                found.append(Card(number, whole, instance))
     return [card for card in found if card.gpu.uuid]
 
 
 def choose_cards(
     asked: Sequence[str] | None, place: str, most: int = 1
 ) -> tuple[list[Card], str | None]:
-    """Allowed GPUs of one kind that no run holds, with the fewest processes; and a warning.
-
-    Each is handed on by its UUID, since NVML and CUDA need not number GPUs alike.
-    """
+    """Return up to `most` allowed GPUs of one kind, the unlocked and least busy, and any warning.
+    Each is handed on by its UUID, since NVML and CUDA need not number GPUs alike."""
     if asked is not None and not asked:
         return [], None
     try:
@@ -143,9 +139,7 @@ def choose_cards(
         return is_held(str(card.gpu.uuid)), len(card.read().processes or ())
 
     ranked = sorted(dict.fromkeys(allowed), key=use)
-    alike = [
-        card for card in ranked[1:] if card.gpu.name == ranked[0].gpu.name and not use(card)[0]
-    ]
+    alike = [c for c in ranked[1:] if c.gpu.name == ranked[0].gpu.name and not use(c)[0]]
     return [*ranked[:1], *alike][:most], None
 
 
