@@ -1,1 +1,1 @@
-"""The model repository."""
+"""Writes a tuned model into a Triton model repository, or as an LLM's launch files."""

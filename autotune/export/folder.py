@@ -14,6 +14,7 @@ from autotune.export.launcher import launchers
 from autotune.export.native import make_native, native_warnings
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
+from autotune.records.config import MAIN
 from autotune.records.run import Run
 from autotune.records.trial import Artifact, Trial
 from autotune.variants.cache import variant_folder
@@ -25,29 +26,30 @@ MANIFEST_VERSION = 1
 
 @dataclass(frozen=True)
 class Package:
-    """All that one export writes. A part is a member's name, or empty for the study's own model."""
+    """The model folders that one export writes. A `part` is a member's name, or MAIN."""
 
     run: Run
     trial: Trial
     cache: Path
-    native: bool = False  # for the native backend, in the place of the runner
+    native: bool = False  # export for Triton's native backend, in the place of the runner
     alias: str | None = None
 
     @property
     def artifacts(self) -> dict[str, Artifact]:
-        """Each before any that calls it."""
+        """The measured files of each model, by part. A model comes before any that calls it."""
         assert self.trial.artifact is not None
-        return self.trial.artifact.members | {"": self.trial.artifact}
+        return self.trial.artifact.members | {MAIN: self.trial.artifact}
 
-    def name(self, part: str = "") -> str:
+    def name(self, part: str = MAIN) -> str:
         if self.alias:
-            return f"{self.alias}_{part}" if part else self.alias
-        return part or str(self.run.conditions.model["name"])
+            return self.alias if part == MAIN else f"{self.alias}_{part}"
+        return str(self.run.conditions.model["name"]) if part == MAIN else part
 
     def converts(self, part: str) -> bool:
+        """Say whether that model is converted from the runner to Triton's native backend."""
         return self.native and self.trial.config.parts[part].runtime == "runner"
 
-    def write(self, folder: Path, part: str = "") -> None:
+    def write(self, folder: Path, part: str = MAIN) -> None:
         artifact, config = self.artifacts[part], self.trial.config.parts[part]
         self._copy(artifact, folder)
         texts = self._texts(part)
@@ -60,11 +62,12 @@ class Package:
         if convert := self.converts(part):
             requirements = ()
             make_native(folder, config)
-        # Python would write bytecode here, and a Triton that polls would load the model again.
+        # This file stops Python from writing bytecode, which would make a polling Triton reload.
         for place in {path.parent for path in folder.rglob("*.py")}:
             (place / "__pycache__").touch()
-        pins = "autotune-" * ("requirements.txt" in artifact.files) + "requirements.txt"
         if requirements:
+            taken = "requirements.txt" in artifact.files
+            pins = "autotune-requirements.txt" if taken else "requirements.txt"
             (folder / pins).write_text("".join(f"{pin}\n" for pin in requirements))
         run, internal = self.run, {"artifact", "timing"}
         manifest = {
@@ -73,7 +76,7 @@ class Package:
             "exported_at": datetime.now(UTC).isoformat(timespec="seconds"),
             "study": run.study,
             "run": run.run,
-            "member": part or None,
+            "member": None if part == MAIN else part,
             "models": list(map(self.name, self.artifacts)),
             "runtime": "native" if convert else config.runtime,
             "as_measured": not any(map(self.converts, self.artifacts)),
@@ -87,13 +90,12 @@ class Package:
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
     def is_in(self, target: Path) -> bool:
-        """Whether that folder, and its members beside it, are these very files and configs."""
+        """Say whether `target`, and its members beside it, already hold these files and configs."""
         for part, artifact in self.artifacts.items():
-            folder = target.with_name(self.name(part)) if part else target
+            folder = target if part == MAIN else target.with_name(self.name(part))
             files = files_under(folder) if folder.is_dir() else {}
-            written = {
-                n: hashlib.sha256(t.encode()).hexdigest() for n, t in self._texts(part).items()
-            }
+            texts = self._texts(part).items()
+            written = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts}
             wanted = artifact.files | written
             versions = {name.split("/")[0] for name in files if name.split("/")[0].isdecimal()}
             if len(versions) > 1 or hashes({n: files[n] for n in files.keys() & wanted}) != wanted:
@@ -101,18 +103,15 @@ class Package:
         return True
 
     def _texts(self, part: str) -> dict[str, str]:
-        config = self.artifacts[part].config_pbtxt and self._config_text(part)
-        return self.artifacts[part].texts | ({"config.pbtxt": config} if config else {})
-
-    def _config_text(self, part: str) -> str:
-        text = self.artifacts[part].config_pbtxt
-        if not self.alias:
-            return text
-        config = pbtxt.parse(text)
+        """Return a model's config files by path, with the models renamed if there is an alias."""
+        artifact = self.artifacts[part]
+        if not (self.alias and artifact.config_pbtxt):
+            return artifact.configs
+        config = pbtxt.parse(artifact.config_pbtxt)
         config.name = self.name(part)
         for step in config.ensemble_scheduling.step:
             step.model_name = self.name(step.model_name)
-        return pbtxt.text(config)
+        return artifact.configs | {"config.pbtxt": pbtxt.text(config)}
 
     def _copy(self, artifact: Artifact, folder: Path) -> None:
         source = variant_folder(self.cache, artifact.variant_key)
@@ -122,15 +121,13 @@ class Package:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(source / name, folder / name)
         if hashes(files_under(folder)) != artifact.files:
-            raise AutotuneError(
-                source,
-                "the files that were measured are missing from the cache, or have changed",
-                f"export from the AUTOTUNE_HOME of {self.trial.worker}, or run the study again",
-            )
+            cause = "the files that were measured are missing from the cache, or have changed"
+            fix = f"export from the AUTOTUNE_HOME of {self.trial.worker}, or run the study again"
+            raise AutotuneError(source, cause, fix)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """Empty for a folder that is not an export."""
+    """Return a model folder's manifest, or an empty dict if the folder is not an export."""
     try:
         return dict(json.loads((folder / MANIFEST).read_text()))
     except (OSError, TypeError, ValueError):

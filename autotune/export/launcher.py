@@ -1,5 +1,5 @@
-"""An LLM's launch as a shell script and as a Compose file. Several replicas get an nginx before
-them, which gives each a request in turn."""
+"""Writes how to start an LLM's server, as a shell script and as a Compose file. Several replicas
+get an nginx in front, which gives each a request in turn."""
 
 import shlex
 from collections.abc import Mapping
@@ -50,7 +50,7 @@ def launchers(launch: Launch) -> dict[str, str]:
 
 
 def _word(template: str) -> str:
-    """Quoted, but for its placeholders, which become the script's variables."""
+    """Quote a word for the shell, and turn its placeholders into the script's variables."""
     parts = PLACEHOLDER.split(template)
     quoted = (
         (f'"${part}"' if part in OF_A_START else shlex.quote(f"{{{part}}}"))
@@ -62,24 +62,22 @@ def _word(template: str) -> str:
 
 
 def _script(launch: Launch) -> str:
-    variables = "".join(
-        f"{name}={_word(text)} " for name, text in (NO_TELEMETRY | launch.environment).items()
-    )
+    environment = NO_TELEMETRY | launch.environment
+    variables = "".join(f"{name}={_word(text)} " for name, text in environment.items())
     starts = "".join(
         f'    CUDA_VISIBLE_DEVICES="$gpus" {variables}\\\n        '
         f"{' '.join(map(_word, command))} &\n"
         for command in launch.commands
     )
     stop = f"; for id in $ids; do {' '.join(map(_word, launch.stop))}; done" if launch.stop else ""
-    count = launch.replicas * launch.gpus
+    every_gpu = ",".join(map(str, range(launch.replicas * launch.gpus)))
     lines = [
         "#!/usr/bin/env bash",
         f"# Serves the config that autotune measured, at HOST (127.0.0.1) and PORT ({PORT}).",
         "set -eu",
         'folder="$(cd "$(dirname "$0")" && pwd)"',
         'work="$(mktemp -d)" ids=',
-        "IFS=, read -ra devices <<< "
-        f'"${{CUDA_VISIBLE_DEVICES:-{",".join(map(str, range(count)))}}}"',
+        f'IFS=, read -ra devices <<< "${{CUDA_VISIBLE_DEVICES:-{every_gpu}}}"',
         f'finish() {{ set +e; kill $(jobs -p) 2>/dev/null{stop}; wait; rm -rf "$work"; }}',
         "trap finish EXIT",
         "",
@@ -108,7 +106,7 @@ def _compose(launch: Launch) -> str:
     services: dict[str, Any] = {}
     for number in range(launch.replicas):
         gpus = [str(gpu) for gpu in range(number * launch.gpus, (number + 1) * launch.gpus)]
-        port = PORT + (number + 1) * (launch.replicas > 1)
+        port = PORT + number + 1 if launch.replicas > 1 else PORT
         values = {"folder": "/model", "scratch": "/scratch", "host": "127.0.0.1", "port": port}
         values |= {"gpus": ",".join(gpus), "id": f"replica{number}"}
         for part, command in enumerate(launch.commands):
@@ -120,7 +118,8 @@ def _compose(launch: Launch) -> str:
             if gpus:
                 device = {"driver": "nvidia", "device_ids": gpus, "capabilities": ["gpu"]}
                 service["deploy"] = {"resources": {"reservations": {"devices": [device]}}}
-            services[f"replica{number}" + f"-{part}" * bool(launch.commands[1:])] = service
+            suffix = f"-{part}" if len(launch.commands) > 1 else ""
+            services[f"replica{number}{suffix}"] = service
     if launch.replicas > 1:
         services["balancer"] = {
             "image": "nginx",
@@ -129,44 +128,31 @@ def _compose(launch: Launch) -> str:
             "volumes": [".:/model:ro"],
         }
     volumes: dict[str, Any] = {f"scratch{number}": {} for number in range(launch.replicas)}
-    head = (
-        f"# Serves at 127.0.0.1:{PORT}. IMAGE must have the server's version that was measured.\n"
-    )
-    return head + yaml.safe_dump({"services": services, "volumes": volumes}, sort_keys=False)
+    head = f"# Serves at 127.0.0.1:{PORT}. IMAGE must have the server's version that was measured."
+    return f"{head}\n" + yaml.safe_dump({"services": services, "volumes": volumes}, sort_keys=False)
 
 
 def _literal(template: str, values: Mapping[str, object]) -> str:
+    """Fill a template's placeholders, and escape each $ so that Compose leaves it alone."""
     return filled(template, values).replace("$", "$$")
 
 
 def _service(launch: Launch, command: list[str], values: Mapping[str, object]) -> dict[str, Any]:
     variables = NO_TELEMETRY | launch.environment
-    environment: dict[str, str | None] = {
-        k: _literal(text, values) for k, text in variables.items()
-    }
+    environment = {name: _literal(text, values) for name, text in variables.items()}
     if command[:2] != ["docker", "run"]:
-        image = (
-            f"${{IMAGE:-{launch.image}}}" if launch.image else "${IMAGE:?name the server's image}"
-        )
+        if_unset = f"-{launch.image}" if launch.image else "?name the server's image"
         return {
-            "image": image,
+            "image": f"${{IMAGE:{if_unset}}}",
             "entrypoint": command,
             "environment": environment | {"HF_TOKEN": None},
             "network_mode": "host",
             "ipc": "host",
         }
-    # The command is a container's already: its options come first, each as --NAME=VALUE.
+    # The command is `docker run`, whose options come before the image, each as --NAME=VALUE.
     at = next(index for index, word in enumerate(command) if index > 1 and not word.startswith("-"))
     options = [word.partition("=")[::2] for word in command[2:at]]
-
-    def given(name: str) -> list[str]:
-        return [value for key, value in options if key == name]
-
-    inherited = {name: environment.get(name) for name in given("--env")}
-    service = {
-        "image": command[at],
-        "environment": inherited,
-        "ports": given("--publish"),
-        "ipc": "host",
-    }
+    inherited = {name: environment.get(name) for option, name in options if option == "--env"}
+    ports = [value for option, value in options if option == "--publish"]
+    service = {"image": command[at], "environment": inherited, "ports": ports, "ipc": "host"}
     return service | ({"command": command[at + 1 :]} if command[at + 1 :] else {})

@@ -30,7 +30,8 @@ STAMP = r"\d{8}T\d{6}\.\d{6}Z"
 
 
 def refuse_source(target: Path, source: Path) -> None:
-    """The baseline must stay the original, or losses in quality would add up from run to run."""
+    """Raise BadInput if an export to `target` would write over the study's own model. The baseline
+    must stay the original, or losses in quality would add up from run to run."""
     for ours in (target.resolve(), target.parent.resolve() / target.name):
         for theirs in (source.resolve(), source.parent.resolve() / source.name):
             if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
@@ -40,22 +41,22 @@ def refuse_source(target: Path, source: Path) -> None:
 
 @dataclass(frozen=True)
 class Repository:
-    """While one is open, no other command changes it."""
+    """An open model repository and its history. No other command changes it while it is open."""
 
     folder: Path
     history: Path
-    beside: bool  # whether a rename can go between the two
+    beside: bool  # the history is beside the folder, so a rename can go between the two
     stamp: str
 
     def stage(self, name: str, write: Callable[[Path], None]) -> Path:
-        """Has `write` fill a new folder, out of Triton's sight."""
+        """Have `write` fill a new model folder out of Triton's sight, and return its path."""
         partial = self.history / name / f"{self.stamp}.partial"
         partial.parent.mkdir(parents=True, exist_ok=True)
         write(partial)
         return partial
 
     def swap(self, name: str, partial: Path, ending: str = "") -> Path | None:
-        """Returns where the folder that it replaced is kept, under that ending."""
+        """Put a staged folder into the repository, and return where any old one is kept."""
         target, kept = self.folder / name, self.history / name / f"{self.stamp}{ending}"
         if not self.beside:
             inside = self.folder / f".autotune-{name}-{self.stamp}.partial"
@@ -70,12 +71,12 @@ class Repository:
         return Path(shutil.move(staged, kept))
 
     def replaced(self, name: str) -> list[Path]:
-        """What its exports replaced, and a rollback has not yet put back. The latest is last."""
+        """List the folders that a rollback of this model could still put back, oldest first."""
         found = (self.history / name).glob("*")
         return sorted(path for path in found if re.fullmatch(STAMP, path.name))
 
     def restore(self, name: str, kept: Path | None) -> Path | None:
-        """With None, the model is taken out. Returns where what stood there is kept."""
+        """Put back a kept folder, or given None remove the model. Return where the old one went."""
         if kept is None:
             undone = self.history / name / f"{self.stamp}.undone"
             return Path(shutil.move(self.folder / name, undone))
@@ -91,10 +92,9 @@ class Repository:
         return replaced
 
     def tidy(self) -> None:
-        """After this command, or one that was killed."""
-        inside = (
-            re.fullmatch(rf"\.autotune-(.+)-({STAMP}.*)", p.name) for p in self.folder.iterdir()
-        )
+        """Delete half-written folders and finish any half-done swap, even of a killed command."""
+        pattern = rf"\.autotune-(.+)-({STAMP}.*)"
+        inside = (re.fullmatch(pattern, path.name) for path in self.folder.iterdir())
         found = [(self.folder / match[0], match[1], match[2]) for match in inside if match]
         found += [(path, path.parent.name, path.name) for path in self.history.glob("*/*")]
         for path, name, entry in found:
@@ -112,7 +112,7 @@ class Repository:
 
 @contextlib.contextmanager
 def opened(folder: Path, spare: Path) -> Iterator[Repository]:
-    """Its history is beside it, or under `spare` when nothing can be renamed from there."""
+    """Lock and open a repository. Its history goes beside it if possible, or else under `spare`."""
     folder.mkdir(parents=True, exist_ok=True)
     folder, descriptor = folder.resolve(), os.open(folder, os.O_RDONLY)
     try:
@@ -131,7 +131,8 @@ def opened(folder: Path, spare: Path) -> Iterator[Repository]:
 
 
 def _beside(repository: Path) -> Path | None:
-    """None when the repository is a mount of its own, or its parent is closed to us."""
+    """Make and return a history folder beside the repository, or None if folders cannot be renamed
+    from there: the repository is a mount of its own, or its parent is not writable."""
     if repository.is_mount():
         return None
     folder = repository.with_name(f".{repository.name}.autotune")
@@ -149,8 +150,10 @@ def _beside(repository: Path) -> Path | None:
 
 
 def _freshen(folder: Path) -> None:
-    """On disk, and newer than what it replaces, which is how Triton tells that it has changed."""
-    for path in () if folder.is_symlink() else (*folder.rglob("*"), folder):
+    """Flush a folder to disk and update its times, by which Triton tells that it has changed."""
+    if folder.is_symlink():
+        return
+    for path in (*folder.rglob("*"), folder):
         if not path.is_symlink():
             descriptor = os.open(path, os.O_RDONLY)
             try:
@@ -161,6 +164,7 @@ def _freshen(folder: Path) -> None:
 
 
 def _exchange(staged: Path, target: Path) -> None:
+    """Swap two folders, in one step where the file system can."""
     swap = getattr(ctypes.CDLL(None), "renameat2", None)
     if swap and swap(AT_FDCWD, bytes(staged), AT_FDCWD, bytes(target), RENAME_EXCHANGE) == 0:
         return

@@ -16,14 +16,13 @@ LOAD_TIMEOUT_S = 1800
 
 
 def in_order(repository: Repository, folders: Mapping[str, Path]) -> list[str]:
-    """`folders` has each model before any that calls it. An ensemble may never take more rows
-    than its steps, so one that shrinks goes before them."""
+    """Return the order in which to swap models, given each before any that calls it. An ensemble
+    may never take more rows than its steps, so one whose batch size shrinks goes before them."""
 
     def shrinks(name: str) -> bool:
         with suppress(BadInput):
-            new, old = (
-                pbtxt.read(f / "config.pbtxt") for f in (folders[name], repository.folder / name)
-            )
+            new = pbtxt.read(folders[name] / "config.pbtxt")
+            old = pbtxt.read(repository.folder / name / "config.pbtxt")
             return pbtxt.is_ensemble(new) and bool(new.max_batch_size < old.max_batch_size)
         return False
 
@@ -34,7 +33,7 @@ def in_order(repository: Repository, folders: Mapping[str, Path]) -> list[str]:
 def swap_in(
     repository: Repository, staged: Mapping[str, Path], server: Endpoint | None
 ) -> dict[str, Path | None]:
-    """Returns where what each replaced is kept. Unless all goes well, all is put back."""
+    """Swap all staged folders in, or on failure none. Return where each old one is kept."""
     order, replaced, told = in_order(repository, staged), dict[str, Path | None](), False
     try:
         for name in order:
@@ -45,13 +44,12 @@ def swap_in(
     except BaseException as error:
         for name in reversed(replaced):
             repository.restore(name, replaced[name])
-        for name in reversed(order) if server and told else ():
-            verb = "load" if replaced[name] else "unload"
-            with suppress(ConfigFailed):
-                assert server
-                server.call(
-                    f"/v2/repository/models/{quote(name)}/{verb}", {}, "load", LOAD_TIMEOUT_S
-                )
+        if server and told:
+            for name in reversed(order):
+                verb = "load" if replaced[name] else "unload"
+                path = f"/v2/repository/models/{quote(name)}/{verb}"
+                with suppress(ConfigFailed):
+                    server.call(path, {}, "load", LOAD_TIMEOUT_S)
         if isinstance(error, ConfigFailed):
             fix = "check that it serves this repository in explicit mode, and has the packages"
             cause = f"the server did not load it, so the export was undone: {error}"
@@ -61,7 +59,7 @@ def swap_in(
 
 
 def reload(server: Endpoint, folder: Path, names: Sequence[str]) -> None:
-    """Raises ConfigFailed, also when what it then serves is not what the folder says."""
+    """Have a server load these models. Raise ConfigFailed unless it then serves their configs."""
     for name in names:
         control = Control(server, quote(name), HTTP, server.address)
         control.load(LOAD_TIMEOUT_S)
