@@ -1,60 +1,58 @@
-"""Whether one confirmed config is better than another, beyond noise; and so for two runs."""
+"""Says whether one confirmed config, or one run, is better than another beyond noise."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from autotune.ranking.pareto import BY_RATE, NOISE, TIE_BREAKS
+from autotune.ranking.pareto import TIE_BREAKS
 from autotune.records.changes import Change, Comparison, Difference, Outcome
-from autotune.records.run import Conditions, Run
+from autotune.records.objectives import OBJECTIVES
+from autotune.records.run import Run
 from autotune.records.trial import Trial
 
 LEAST_RATE_NOISE = 0.05
-# Runs compare when these match. The rest of their conditions is what a comparison judges.
+# Two runs can be compared only if these match. Other changes are what a comparison judges.
 MUST_MATCH = ("workload", "hardware", "evaluation")
+# Changes in these are not reported.
 INCIDENTAL = {
-    "hardware": ("gpu.uuid", "price_per_hour"),
-    "workload": ("inputs",),
-    "evaluation": ("set", "calibration_hash"),
-    "measurement": ("duration", "headroom", "launch", "generator"),
+    *("hardware.gpu.uuid", "hardware.price_per_hour", "workload.inputs"),
+    *("evaluation.set", "evaluation.calibration_hash"),
+    *(f"measurement.{key}" for key in ("duration", "headroom", "launch", "generator")),
 }
 
 
-def _value(trial: Trial, objective: str) -> float | None:
-    return {
-        "quality": trial.quality.score,
-        "memory": trial.memory_mb,
-        "latency": trial.idle_latency_ms,
-        "energy": trial.gpu.joules_per_request if trial.gpu else None,
-    }.get(objective, trial.throughput_rps)
+def _compared_as(objective: str) -> str:
+    return "throughput" if OBJECTIVES[objective].by_rate else objective
+
+
+def _joint_margin(*intervals: tuple[float, float] | None) -> float:
+    """Return the margin of error of a difference, given the intervals of its two terms."""
+    return math.hypot(*((high - low) / 2 for low, high in filter(None, intervals)))
 
 
 def difference(new: Trial, old: Trial, objective: str, drift: float) -> Difference:
-    objective = "throughput" if objective in BY_RATE else objective
-    now, before = _value(new, objective), _value(old, objective)
+    """Compare two trials on one objective: better, worse, the same within noise, or unknown."""
+    name = _compared_as(objective)
+    now, before = OBJECTIVES[name].read(new), OBJECTIVES[name].read(old)
     if now is None or before is None:
-        return Difference(
-            objective=objective, before=before, now=now, noise=None, outcome="unknown"
-        )
-    if objective == "quality":
-        widths = [(t.quality.interval or (0.0, 0.0)) for t in (new, old)]
-        noise = math.hypot(*((high - low) / 2 for low, high in widths)) + 1e-6 * abs(before)
-        gain = (now - before) * (1 if new.quality.higher_is_better else -1)
-    elif objective == "throughput":
-        widths = [(t.limit_interval_rps or (0.0, 0.0)) for t in (new, old)]
-        spread = math.hypot(*((high - low) / 2 for low, high in widths))
-        noise, gain = max(before * max(LEAST_RATE_NOISE, 2 * drift), spread), now - before
-        # A confirmation steps down on an unlucky schedule, so the limits must agree.
-        limits = (new.limit_rps or now) - (old.limit_rps or before)
-        gain = min(gain, limits, key=abs) * (gain * limits > 0)
+        return Difference(objective=name, before=before, now=now, noise=None, outcome="unknown")
+    if name == "quality":
+        noise = _joint_margin(new.quality.interval, old.quality.interval) + 1e-6 * abs(before)
+        gain = now - before if new.quality.higher_is_better else before - now
+    elif name == "throughput":
+        margin = _joint_margin(new.limit_interval_rps, old.limit_interval_rps)
+        noise, gain = max(before * max(LEAST_RATE_NOISE, 2 * drift), margin), now - before
+        # An unlucky schedule lowers a confirmed rate, so a change counts only if the limits agree.
+        limit_gain = (new.limit_rps or now) - (old.limit_rps or before)
+        gain = min(gain, limit_gain, key=abs) if gain * limit_gain > 0 else 0
     else:
-        noise, gain = before * NOISE[objective], before - now
+        noise, gain = before * OBJECTIVES[name].noise, before - now
     outcome: Outcome = "same" if abs(gain) <= noise else "better" if gain > 0 else "worse"
-    return Difference(objective=objective, before=before, now=now, noise=noise, outcome=outcome)
+    return Difference(objective=name, before=before, now=now, noise=noise, outcome=outcome)
 
 
 def deciding(new: Trial, old: Trial, run: Run) -> Difference | None:
-    """The first that is beyond noise, in the order that names a run's winner."""
+    """Return two trials' first difference beyond noise, in the order that picks the winner."""
     order = [name for name in (run.pick, "throughput", *TIE_BREAKS) if name in run.objectives]
     found = (difference(new, old, name, run.drift or 0) for name in order)
     return next((each for each in found if each.outcome in ("better", "worse")), None)
@@ -64,70 +62,51 @@ def is_too_lossy(quality: Difference, bar: float) -> bool:
     return quality.outcome == "worse" and abs((quality.now or 0) - (quality.before or 0)) > bar
 
 
-def changed_conditions(now: Conditions, before: Conditions) -> list[Change]:
+def changes_between(now: Run, before: Run) -> list[Change]:
+    """List what changed in the conditions, the baseline, and the rules that choose a winner."""
+    ours, theirs = _compared_facts(now), _compared_facts(before)
     changes = []
-    for part, values in now:
-        ours, theirs = dict(_flat(values)), dict(_flat(getattr(before, part)))
-        changes += [
-            Change(
-                key=f"{part}.{key}",
-                before=theirs.get(key),
-                now=ours.get(key),
-                comparable=part not in MUST_MATCH,
-            )
-            for key in ours | theirs
-            if ours.get(key) != theirs.get(key) and key not in INCIDENTAL.get(part, ())
-        ]
+    for part in ours:
+        for key in ours[part] | theirs[part]:
+            new, old = ours[part].get(key), theirs[part].get(key)
+            if new != old and key not in INCIDENTAL:
+                changes += [Change(key=key, before=old, now=new, comparable=part not in MUST_MATCH)]
     return changes
 
 
-def changes_between(now: Run, before: Run) -> list[Change]:
-    """List what changed in the conditions, the baseline, and the rules that choose a winner."""
-    ours, theirs = _rules(now), _rules(before)
-    return changed_conditions(now.conditions, before.conditions) + [
-        Change(key=key, before=theirs.get(key), now=ours.get(key), comparable=True)
-        for key in ours | theirs
-        if ours.get(key) != theirs.get(key)
-    ]
-
-
-def _rules(run: Run) -> dict[str, Any]:
-    bar = (run.spec.get("quality") or {}).get("max_drop")
-    shown = bar and (f"{bar['amount'] * 100:g}%" if bar["relative"] else bar["amount"])
-    limits = _flat(run.spec.get("constraints") or {}, "constraints.")
+def _compared_facts(run: Run) -> dict[str, dict[str, Any]]:
+    """Return each part of a run's conditions, and its rules for winning, under dotted keys."""
+    drop = (run.spec.get("quality") or {}).get("max_drop")
+    shown = drop and (f"{drop['amount'] * 100:g}%" if drop["relative"] else drop["amount"])
     baseline = run.baseline and str(run.baseline.config)
-    return {"baseline": baseline, "pick": run.pick, "quality.max_drop": shown, **dict(limits)}
+    rules = {"baseline": baseline, "pick": run.pick, "quality.max_drop": shown}
+    rules |= _flat(run.spec.get("constraints") or {}, "constraints")
+    return {part: dict(_flat(values, part)) for part, values in run.conditions} | {"rules": rules}
 
 
-def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flat(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        yield from (
-            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
-        )
+        path = f"{prefix}.{key}"
+        yield from _flat(value, path) if isinstance(value, dict) else [(path, value)]
 
 
 def compare_runs(now: Run, before: Run) -> Comparison:
-    changes, differences = changes_between(now, before), []
+    """Compare two runs' winners. The outcome is that on the objective by which the later run
+    picks, unless quality has dropped by more than the study allows, which makes it "worse"."""
+    changes, found = changes_between(now, before), {}
     outcome: Outcome = "better" if now.front else "worse" if before.front else "same"
     if now.front and before.front:
         new, old, drift = now.front[0], before.front[0], max(now.drift or 0, before.drift or 0)
-        names = dict.fromkeys(
-            "throughput" if n in BY_RATE else n for n in (now.pick, *now.objectives, "quality")
-        )
-        differences = [difference(new, old, name, drift) for name in names]
-        outcome = _outcome(differences, new.quality.max_drop or 0)
+        names = map(_compared_as, (now.pick, *now.objectives, "quality"))
+        found = {name: difference(new, old, name, drift) for name in names}
+        outcome = found[_compared_as(now.pick)].outcome
+        if is_too_lossy(found["quality"], new.quality.max_drop or 0):
+            outcome = "worse"
+        elif outcome == "unknown":
+            outcome = "same"
+    if not all(change.comparable for change in changes):
+        outcome = "unknown"
+    differences = tuple(found.values())
     return Comparison(
-        run=now,
-        against=before,
-        outcome=outcome if all(change.comparable for change in changes) else "unknown",
-        differences=differences,
-        changes=changes,
+        run=now, against=before, outcome=outcome, differences=differences, changes=changes
     )
-
-
-def _outcome(differences: Sequence[Difference], bar: float) -> Outcome:
-    """By the pick. A loss of quality counts too, once it is more than a study would allow."""
-    quality = next(each for each in differences if each.objective == "quality")
-    if is_too_lossy(quality, bar):
-        return "worse"
-    return "same" if differences[0].outcome == "unknown" else differences[0].outcome

@@ -1,7 +1,7 @@
-"""Why each trial lost, which knobs mattered, and what else the measurements plainly show.
+"""Says why each trial lost, which knobs mattered, and what else the measurements plainly show.
 
-A search that aims at the front makes few trials, and no sample of its space. So a knob's effect is
-read from pairs of trials, and not from a fitted model of importance.
+The search makes few trials, all aimed at the front, so they are no fair sample of the space. A
+knob's effect is therefore read from pairs of trials, and not from a fitted model of importance.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,14 +9,17 @@ from typing import Any
 
 from autotune.ranking.comparison import LEAST_RATE_NOISE
 from autotune.ranking.pareto import covers, dominates, point_of
+from autotune.records.config import MAIN
 from autotune.records.insights import Effect
 from autotune.records.run import Run
-from autotune.records.trial import Trial
+from autotune.records.trial import BASELINE, Trial
 
 
 def reasons(run: Run, trials: Sequence[Trial]) -> dict[int, str]:
+    """Return why each trial that is not on the front is not, by the trial's number."""
     headroom = run.conditions.measurement.get("headroom", 0)
     front = {trial.trial: point_of(trial, headroom) for trial in run.front}
+    tests = {"dominated by": dominates, "no better, beyond noise, than": covers}
 
     def why(trial: Trial) -> str:
         if not trial.feasible:
@@ -24,49 +27,42 @@ def reasons(run: Run, trials: Sequence[Trial]) -> dict[int, str]:
         if run.status != "finished":
             return f"{trial.status}, in a run that has not finished"
         own = point_of(trial, headroom)
-        for words, beats in (
-            ("dominated by", dominates),
-            ("no better, beyond noise, than", covers),
-        ):
-            for number in (n for n, rival in front.items() if beats(rival, own, run.objectives)):
-                return f"{words} trial {number}"
+        for words, beats in tests.items():
+            for number, rival in front.items():
+                if beats(rival, own, run.objectives):
+                    return f"{words} trial {number}"
         return "not confirmed: its lead was within the machine's drift, or the time ran out"
 
     return {trial.trial: why(trial) for trial in trials if trial.trial not in front}
 
 
 def _knobs(trial: Trial) -> dict[str, Any]:
-    """Threads follow the instances, unless the study sweeps them."""
-    return {
-        f"{name}: {knob}".removeprefix(": "): value
-        for name, part in trial.config.parts.items()
-        if part.backend != "ensemble" or part.settings
-        for knob, value in {
-            "variant": part.label,
-            "batch size": part.batch_words,
-            "queue delay": part.queue_delay_us,
-            "instances": part.instance_count,
-            **part.settings,
-        }.items()
-    }
+    """Return a trial's knobs by name, less its threads, which mostly follow from its instances."""
+    found: dict[str, Any] = {}
+    for name, part in trial.config.parts.items():
+        own: dict[str, Any] = {"variant": part.label, "batch size": part.batch_words}
+        own |= {"queue delay": part.queue_delay_us, "instances": part.instance_count}
+        if part.executes or part.settings:
+            prefix = "" if name == MAIN else f"{name}: "
+            found |= {prefix + knob: value for knob, value in (own | part.settings).items()}
+    return found
 
 
 def effects(trials: Sequence[Trial]) -> list[Effect]:
-    """For each knob, the two trials that differ in it alone and whose limits are farthest apart,
-    with the baseline's value if there are such. Knobs that never changed alone share one effect."""
+    """Return each knob's effect, largest first: the widest gap in limit between two trials that
+    differ in that knob alone, preferably where one has the baseline's value. Knobs that never
+    changed alone share one effect, from the baseline to the fastest trial."""
     known = sorted((t for t in trials if t.limit_rps), key=lambda trial: -(trial.limit_rps or 0))
     knobs, found = {trial.trial: _knobs(trial) for trial in known}, []
     given = _knobs(trials[0]) if trials else {}
 
     def effect(names: Sequence[str], worse: Trial, better: Trial) -> Effect:
-        low, high = (
-            ", ".join(_value_words(n, knobs[t.trial].get(n)) for n in names)
-            for t in (worse, better)
-        )
+        sides = knobs[worse.trial], knobs[better.trial]
+        low, high = (", ".join(_value_words(n, side.get(n)) for n in names) for side in sides)
         return Effect(", ".join(names), worse, better, (low, high), len(names) == 1)
 
     for knob in dict.fromkeys(name for own in knobs.values() for name in own):
-        lines: dict[object, dict[Any, Trial]] = {}
+        lines: dict[object, dict[Any, Trial]] = {}  # trials that differ in this knob alone
         for trial in known:
             rest = frozenset(pair for pair in knobs[trial.trial].items() if pair[0] != knob)
             lines.setdefault(rest, {}).setdefault(knobs[trial.trial].get(knob), trial)
@@ -74,14 +70,15 @@ def effects(trials: Sequence[Trial]) -> list[Effect]:
         for line in (line for line in lines.values() if len(line) > 1):
             best, *_, worst = line.values()
             own = line.get(given.get(knob), best)
-            pairs.append(
-                (given.get(knob) in line, effect([knob], worst if own is best else own, best))
-            )
-        found += [max(pairs, key=lambda pair: (pair[0], pair[1].factor))[1]] if pairs else []
-    if known and 0 in knobs:
+            worse = worst if own is best else own
+            pairs.append((given.get(knob) in line, effect([knob], worse, best)))
+        if pairs:
+            found.append(max(pairs, key=lambda pair: (pair[0], pair[1].factor))[1])
+    if BASELINE in knobs:
         top, alone = knobs[known[0].trial], {each.knob for each in found}
         moved = [name for name in top | given if top.get(name) != given.get(name)]
-        found += [effect(moved, trials[0], known[0])] if set(moved) - alone else []
+        if set(moved) - alone:
+            found.append(effect(moved, trials[0], known[0]))
     return sorted(found, key=lambda each: -each.factor)
 
 
@@ -90,34 +87,31 @@ def _value_words(knob: str, value: object) -> str:
 
 
 def findings(run: Run, trials: Sequence[Trial], found: Sequence[Effect]) -> Iterator[str]:
+    """Yield a sentence for each thing that the trials show about the knobs and the winner."""
     noise = 1 + max(LEAST_RATE_NOISE, 2 * (run.drift or 0))
     for effect in (effect for effect in found if effect.alone):
         (low, high), knob = effect.values, effect.knob
         pair = f"trials {effect.worse.trial} and {effect.better.trial}"
-        more = [_knobs(trial).get(knob) for trial in (effect.worse, effect.better)]
         gain = f"by {effect.factor - 1:.0%}" if effect.factor < 2 else f"{effect.factor:.1f} times"
         if effect.factor > noise:
             yield f"Changing {knob} from {low} to {high} raised the limit {gain} ({pair})."
         elif knob.endswith("instances"):
-            what = (
-                "A second instance"
-                if set(more) == {1, 2}
-                else f"Going between {low} and {high} instances"
-            )
+            between = f"Going between {low} and {high} instances"
+            what = "A second instance" if {low, high} == {"1", "2"} else between
             of = f" of {knob.partition(':')[0]}" if ":" in knob else ""
             yield f"{what}{of} gained nothing beyond noise ({pair})."
         else:
             yield f"Between {low} and {high}, {knob} made no difference beyond noise ({pair})."
     for label in dict.fromkeys(t.config.label for t in trials if t.failure == "quality"):
         yield f"{label} failed on quality, and was not tried further."
-    for trial in [t for t in trials if t.failure == "batching"][:1]:
+    if trial := next((t for t in trials if t.failure == "batching"), None):
         yield f"Trial {trial.trial} answers rightly alone, and wrongly when requests are batched."
-    for winner in run.front[:1]:
-        yield from _of_the_winner(winner, run.pick)
+    if run.front:
+        yield from _winner_findings(run.front[0], run.pick)
 
 
-def _of_the_winner(winner: Trial, pick: str) -> Iterator[str]:
-    if not winner.trial:
+def _winner_findings(winner: Trial, pick: str) -> Iterator[str]:
+    if winner.is_baseline:
         yield f"The model as given is the winner: nothing that was tried beat it by {pick}."
     if winner.limited_by == "client":
         yield "The load generator was the limit, so the server may carry more than is shown."
@@ -125,8 +119,8 @@ def _of_the_winner(winner: Trial, pick: str) -> Iterator[str]:
         yield "The budget ended before the winner's limit was pinned down, and it may be higher."
     if winner.bottleneck:
         yield f"The bottleneck is {winner.bottleneck}: requests queue longest there at the limit."
-    most, formed = winner.config.batch_rows, {} if winner.config.members else winner.batch_sizes
-    if most > 1 and formed:
+    most, formed = winner.config.batch_rows, winner.batch_sizes
+    if most > 1 and formed and not winner.config.members:
         mean = sum(size * count for size, count in formed.items()) / sum(formed.values())
         full = formed.get(most, 0) / sum(formed.values())
         yield f"The winner's batches averaged {mean:.1f} of {most} rows, and {full:.0%} were full."

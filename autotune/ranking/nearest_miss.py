@@ -1,8 +1,9 @@
-"""When no config meets the study: the one that came closest, and what to relax."""
+"""Finds the trial that came closest, and what to relax, when no config meets the study."""
 
 import math
 from collections.abc import Sequence
 
+from autotune.records.config import MAIN
 from autotune.records.run import NearestMiss
 from autotune.records.trial import Trial
 from autotune.study.spec import Study
@@ -18,20 +19,22 @@ def nearest_miss(trials: Sequence[Trial], study: Study) -> NearestMiss:
         part = best.quality.slices.get(best.quality.deciding_slice or "")
         drop = 1.1 * (abs(part.delta or 0) if part else -best.quality.gain)
         relax += f"; or raise quality.max_drop to {drop:.2g}, to let {best.config.label} be tried"
-    return NearestMiss(
-        trial=trial.trial, config=trial.config, reason=trial.reason or "", relax=relax
-    )
+    reason = trial.reason or ""
+    return NearestMiss(trial=trial.trial, config=trial.config, reason=reason, relax=relax)
 
 
 def _gap(trial: Trial, study: Study) -> tuple[float, str]:
-    """By what factor the trial missed, and the change that would let it in."""
-    for key, most_mb in study.constraints if trial.failure == "constraint" else ():
-        if most_mb and (used := getattr(trial, key) or 0) > most_mb:
-            return used / most_mb, f"raise constraints.{key} to {math.ceil(used * 1.05)}"
-    for name, best in trial.missed_ms.items():
+    """Return the factor by which a trial missed the study, and the change that would let it in."""
+    if trial.failure == "constraint":
+        for key, most_mb in study.constraints:
+            if most_mb and (used := getattr(trial, key) or 0) > most_mb:
+                return used / most_mb, f"raise constraints.{key} to {math.ceil(used * 1.05)}"
+    if trial.missed_ms:
+        name, best = next(iter(trial.missed_ms.items()))
         model, _, key = name.rpartition(".")
         bound = next(b.ms for b in study.goal.bounds if (b.model, b.key) == (model, key))
-        place, enough = f"shared_with.{model}." * bool(model), math.ceil(2 * max(best, bound))
+        place = "" if model == MAIN else f"shared_with.{model}."
+        enough = math.ceil(2 * max(best, bound))
         words = f"raise {place}target.{key} above {best:.3g}; about {enough} leaves room to queue"
         return best / bound, words
     if trial.feasible:

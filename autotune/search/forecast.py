@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from autotune.load.schedule import Pattern
 from autotune.measure.drift import drift
-from autotune.ranking.pareto import Point, joules_of, point
+from autotune.ranking.pareto import Point, point_of
 from autotune.records.config import Config
 from autotune.records.policy import SEARCH
 from autotune.records.trial import Timing, Trial
@@ -58,8 +58,9 @@ def forecast(config: Config, anchors: Sequence[Trial]) -> Forecast:
     waited_ms = (config.queue_delay_us - known.queue_delay_us) / 1e3
     latency = max(0.0, (anchor.idle_latency_ms or 0) + waited_ms) * min(1, _threads(known, config))
     batcher = Batcher(config, _carried_over(anchor.timing, known, config))
-    guess = point(config, 0, anchor.quality, memory, latency, joules_of(anchor))
-    return Forecast(guess, anchor, batcher)
+    guess = {"config": config, "throughput_rps": None, "limit_rps": None}
+    figures = {"gpu_memory_mb": memory, "host_memory_mb": memory, "idle_latency_ms": latency}
+    return Forecast(point_of(anchor.model_copy(update=guess | figures), 0), anchor, batcher)
 
 
 def _threads(known: Config, config: Config) -> float:
