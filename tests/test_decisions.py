@@ -4,8 +4,10 @@ import pytest
 
 from autotune.errors import BadInput
 from autotune.ranking.comparison import compare_runs
+from autotune.ranking.pareto import front_trials
 from autotune.ranking.picking import picked
-from autotune.report.changes import comparison_facts
+from autotune.records.objectives import OBJECTIVES, Objective
+from autotune.report.changes import comparison_facts, difference_rows
 from autotune.store.store import Store
 from autotune.workflows.nightly import challenge
 from tests import records
@@ -113,3 +115,12 @@ def test_picks():
     for objective, rps in (("energy", None), ("memory", 5), ("speed", None)):
         with pytest.raises(BadInput):
             picked(run, objective, rps)
+
+
+def test_a_new_objective_is_one_row(monkeypatch):
+    monkeypatch.setitem(OBJECTIVES, "start", Objective(lambda t: t.cold_start_s, "s", 0.1))
+    fast, quick = trial(1, rps=200).but(cold_start_s=9), trial(2).but(cold_start_s=1)
+    assert front_trials([fast, quick], ("throughput", "start"), "start", 0) == [quick, fast]
+    assert picked(finished(fast, quick), "start", None) == quick
+    now, before = (finished(each, objectives=["start"], pick="start") for each in (quick, fast))
+    assert difference_rows(compare_runs(now, before))[0] == ("start s", "9", "1", "0.9", "better")

@@ -73,8 +73,9 @@ def test_one_failure_does_not_stop_the_rest(night):
     written = cli.folder / ".autotune" / "nightly"
     assert r'| a "b"\\ \| \*c\* | exported |' in (written / "summary.md").read_text()
     families = text_string_to_metric_families((written / "autotune.prom").read_text())
-    samples = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
-    assert samples["autotune_nightly_success", "dies"] == 0
+    found = (sample for family in families for sample in family.samples)
+    samples = {(s.name, s.labels["study"], s.labels.get("config")): s.value for s in found}
+    assert samples["autotune_nightly_success", "dies", None] == 0
     rate = samples["autotune_throughput_requests_per_second", NAME, "winner"]
     assert rate == winner["throughput_rps"]
 

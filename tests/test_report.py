@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 import sqlite3
 import subprocess
 import sys
@@ -12,9 +13,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from pydantic import create_model
 
 import autotune
 from autotune.ranking import insights
+from autotune.records.changes import Night
+from autotune.records.decision import decided
+from autotune.records.insights import Insights
+from autotune.report import documents
+from autotune.report.metrics import metrics_text
+from autotune.report.page import render
 from autotune.store.rows import write_trial
 from autotune.store.store import Store
 from tests import records
@@ -253,3 +262,64 @@ def test_findings_rest_on_trials_that_differ_in_one_knob():
     [together] = insights.effects([trials[0], trials[3]])
     assert (together.knob, together.factor, together.alone) == ("batch size, queue delay", 2, False)
     assert insights.reasons(run, trials)[2] == "no better, beyond noise, than trial 1"
+
+
+def test_the_journal_has_the_decisions_and_the_policy():
+    run = records.run(policy={"most_probes": 8})
+    decision = decided("back_off", rps=80.0, missed_rps=100.0).but(trial=3)
+    printed = documents.journal(run, [], [decision])
+    assert printed["decisions"] == [
+        {
+            "phase": "limit",
+            "trial": 3,
+            "code": "back_off",
+            "figures": {"rps": 80, "missed_rps": 100},
+            "words": "probe 80 requests/s, since 100 missed the target",
+        }
+    ]
+    assert printed["policy"] == run.policy and "policy" not in documents.result(run)
+    assert documents.journal(run, [])["decisions"] == []
+
+
+def test_a_field_added_to_a_record_is_not_published():
+    def extended(record):
+        return create_model("Extended", __base__=type(record), private=(int, 1))(**dict(record))
+
+    run, trial, probe = map(extended, (records.run(), records.trial(0), records.probe(100)))
+    [entry] = documents.journal(run, [trial.but(probes=[probe])])["trials"]
+    measured = documents.measurement(probe, trial, run.conditions, [])
+    assert "cause" in entry
+    assert "private" not in {*entry, *entry["probes"][0], *measured, *documents.result(run)}
+
+
+def decisions_on_the_page(decisions):
+    """Return the cells of each row of the Decisions table, or None if the page has none."""
+    text = render.page(Insights(records.run(), [], {}, [], [], [], decisions))
+    table = re.search(r'<details id="decisions" class="screen">.*?</details>', text, re.DOTALL)
+    return table and [re.findall(r"<td.*?>(.*?)</td>", row) for row in table[0].split("<tr>")[2:]]
+
+
+def test_the_page_lists_decisions_as_text():
+    dropped = decided("dropped", failure="crash", reason="<b>\x1b").but(trial=0)
+    assert decisions_on_the_page([]) is None
+    assert decisions_on_the_page([dropped, decided("no_winner")]) == [
+        ["search", "0", r"drop it, for its crash: &lt;b&gt;\x1b"],
+        ["finish", "-", "no config meets the study"],
+    ]
+
+
+def test_a_long_run_shows_its_first_and_last_decisions():
+    many = [decided("hopeless").but(trial=number) for number in range(2000)]
+    rows = decisions_on_the_page(many)
+    assert rows.pop(250)[0].startswith("1,500 more left out")
+    assert [int(row[1]) for row in rows] == [*range(250), *range(1750, 2000)]
+    assert len(decisions_on_the_page(many[:500])) == 500
+
+
+def test_gauges_keep_any_name_and_leave_out_what_was_not_measured():
+    name = 'a "b"\\\nc'
+    text = metrics_text([Night(study=name, action="failed", reason="", exit_code=1)], 1.8e9)
+    found = {family.name: family.samples for family in text_string_to_metric_families(text)}
+    assert len(found) == 5 and all(each.startswith("autotune_nightly_") for each in found)
+    [written] = found["autotune_nightly_timestamp_seconds"]
+    assert (written.labels, written.value) == ({"study": name}, 1.8e9)

@@ -1,1 +1,1 @@
-"""Results as tables and JSON."""
+"""Results for people and programs: tables, JSON, CSV, Markdown, metrics and the page."""

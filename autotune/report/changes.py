@@ -1,10 +1,11 @@
-"""Comparisons and nights in words, for a terminal and for Markdown."""
+"""Puts comparisons of runs, and nightly results, into words for a terminal and for Markdown."""
 
 from collections.abc import Sequence
 
 from autotune.records.changes import Change, Comparison, Night
+from autotune.records.objectives import OBJECTIVES
 from autotune.records.trial import Trial
-from autotune.report.text import figure, quality_words
+from autotune.report.text import figure, quality_words, trials_by_role
 
 OUTCOMES = {
     "better": "An improvement, beyond noise.",
@@ -12,41 +13,37 @@ OUTCOMES = {
     "worse": "A regression.",
     "unknown": "Not comparable: the workload, target, hardware or evaluation set changed.",
 }
-UNITS = {"throughput": "requests/s", "memory": "MB", "latency": "ms", "energy": "J"}
+DIFFERENCE_HEADS = ("winner's", "before", "now", "noise", "change")
 
 
 def difference_rows(found: Comparison) -> list[Sequence[str]]:
-    """The heads first."""
-    rows: list[Sequence[str]] = [("winner's", "before", "now", "noise", "change")]
+    """Return a row of cells for each objective on which two runs' winners were compared."""
+    rows: list[Sequence[str]] = []
     for each in found.differences:
-        values = (each.before, each.now, each.noise)
-        cells = [
-            f"{v:.4f}" if v is not None and each.objective == "quality" else figure(v)
-            for v in values
-        ]
-        name = f"{each.objective} {UNITS.get(each.objective, '')}".strip()
+        values, exact = (each.before, each.now, each.noise), each.objective == "quality"
+        cells = [f"{v:.4f}" if exact and v is not None else figure(v) for v in values]
+        name = f"{each.objective} {OBJECTIVES[each.objective].unit}".strip()
         judged = each.outcome if found.outcome != "unknown" else "unknown"
         rows.append((name, *cells, {"same": "within noise", "unknown": "-"}.get(judged, judged)))
     return rows
 
 
 def comparison_facts(found: Comparison) -> dict[str, str]:
-    now, before = (
-        str(r.front[0].config) if r.front else "none" for r in (found.run, found.against)
-    )
+    runs = found.run, found.against
+    now, before = (str(run.front[0].config) if run.front else "none" for run in runs)
+    conditions = [change for change in found.changes if change.key != "baseline"]
     rows = {
         "winner": f"{now}, as before" if now == before else f"{now}\nwas {before}",
         "new on the front": "\n".join(str(trial.config) for trial in found.joined),
         "off the front": "\n".join(str(trial.config) for trial in found.left),
         "baseline": _baseline_words(found),
-        "conditions": change_words([c for c in found.changes if c.key != "baseline"], "\n")
-        or "the same",
+        "conditions": change_words(conditions, "\n") or "the same",
     }
     return {name: words for name, words in rows.items() if words}
 
 
 def _baseline_words(found: Comparison) -> str:
-    """Say that the runs' baselines differ; or nothing, where they do not."""
+    """Return a note that the two runs' baselines differ, or an empty string if they do not."""
     for change in found.changes:
         if change.key == "baseline":
             words = "it differs, so the gains of the two runs cannot be compared"
@@ -66,20 +63,14 @@ def _short(value: object) -> str:
 def _measured(trial: Trial) -> str:
     if not trial.feasible:
         return f"{trial.config}: {trial.reason}"
-    return (
-        f"{trial.config}: {figure(trial.throughput_rps)} requests/s; {quality_words(trial.quality)}"
-    )
+    rate = figure(trial.throughput_rps)
+    return f"{trial.config}: {rate} requests/s; {quality_words(trial.quality)}"
 
 
 def night_facts(night: Night) -> dict[str, str]:
     rows: dict[str, str] = {night.action: night.reason}
-    if run := night.run:
-        trials = {
-            "winner": run.front and run.front[0],
-            "deployed": run.deployed,
-            "baseline": run.baseline,
-        }
-        rows |= {name: _measured(trial) for name, trial in trials.items() if trial}
+    if night.run:
+        rows |= {role: _measured(trial) for role, trial in trials_by_role(night.run).items()}
     if found := night.comparison:
         rows[f"since run {found.against.run}"] = OUTCOMES[found.outcome]
         if words := _baseline_words(found):

@@ -1,102 +1,101 @@
-"""What --json prints. Scripts rely on these fields: only add."""
+"""The documents that --json prints. Scripts rely on their fields, so only ever add to them."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from autotune.records.base import Record
 from autotune.records.changes import Comparison, Night
+from autotune.records.decision import Decision
 from autotune.records.probe import Probe
 from autotune.records.run import Conditions, Run
 from autotune.records.trial import Trial
 
 SCHEMA_VERSION = 1
 Document = dict[str, Any]
+# The published fields of each record. A field that is added to a record stays private until listed.
+OBSERVED = """ttft_ms tpot_ms itl_ms first_answer_ms tokens output_tokens_per_s others_latency_ms
+    stages cache_hit_share batch_sizes latency_quantiles_ms latency_ms latency_split_ms gpu"""
+ENTRY = f"""{OBSERVED} config status failure cause reason throughput_rps limit_rps
+    limit_interval_rps limited_by missed_ms bottleneck idle_latency_ms cold_start_s setup_s
+    cost_per_million_requests cost_per_million_tokens burst expected_load quality gpu_memory_mb
+    host_memory_mb idle_gpu_memory_mb idle_host_memory_mb calibrated_limit_rps predicted_limit_rps
+    predicted_is_bound predicted_from seconds confirmed_at worker"""
+MEASUREMENT = f"""{OBSERVED} seed offered_rps achieved_rps requests warmup_requests seconds errors
+    first_error late_answers unsent send_lag_ms met_target proven cut_short client_limited
+    client_processes client_cpu_us repeated disturbed"""
+PROBE = f"{MEASUREMENT} purpose limit_estimate_rps pace"
+RESULT = """study run status started_at finished_at stopped_by search_seconds build_seconds drift
+    objectives pick warnings conditions left_out untried nearest_miss"""
 
 
 def document(**fields: Any) -> Document:
     return {"schema_version": SCHEMA_VERSION, **fields}
 
 
-def entry(trial: Trial, probes: bool = False) -> Document:
-    hidden = {"artifact", "timing"} | (set() if probes else {"probes"})
-    fields = trial.model_dump(mode="json", exclude=hidden)
-    return {"trial": trial.trial, "config_id": trial.config_id} | fields
+def _fields(record: Record, names: str) -> Document:
+    """Return the named fields of a record, as JSON values. Spaces separate the names."""
+    return record.model_dump(mode="json", include=set(names.split()))
+
+
+def entry(trial: Trial) -> Document:
+    return _fields(trial, "trial config_id") | _fields(trial, ENTRY)
+
+
+def _winner(run: Run) -> Document | None:
+    return entry(run.front[0]) if run.front else None
 
 
 def result(run: Run) -> Document:
-    hidden = {
-        "fingerprint",
-        "model_path",
-        "member_paths",
-        "caveats",
-        "spec",
-        "baseline",
-        "deployed",
-        "front",
-    }
     return document(
-        **run.model_dump(mode="json", exclude=hidden),
+        **_fields(run, RESULT),
         baseline=run.baseline and entry(run.baseline),
         deployed=run.deployed and entry(run.deployed),
         front=[entry(trial) for trial in run.front],
     )
 
 
-def journal(run: Run, trials: Sequence[Trial]) -> Document:
-    on_front = {trial.trial for trial in run.front}
+def journal(run: Run, trials: Sequence[Trial], decisions: Sequence[Decision] = ()) -> Document:
+    """Return what `autotune trials --json` prints: a run's trials, probes and decisions."""
+    front = {trial.trial for trial in run.front}
+    probes = {t.trial: [_fields(probe, PROBE) for probe in t.probes] for t in trials}
+    entries = [entry(t) | {"probes": probes[t.trial], "on_front": t.trial in front} for t in trials]
     return document(
-        **run.model_dump(mode="json", include={"study", "run", "status", "conditions"}),
-        trials=[entry(t, probes=True) | {"on_front": t.trial in on_front} for t in trials],
+        **_fields(run, "study run status conditions policy"),
+        trials=entries,
+        decisions=[_fields(d, "phase trial code figures") | {"words": str(d)} for d in decisions],
     )
 
 
 def listing(runs: Sequence[Run]) -> Document:
-    shown = {"study", "run", "status", "started_at", "finished_at", "conditions"}
-    return document(
-        runs=[
-            run.model_dump(mode="json", include=shown)
-            | {"front_size": len(run.front), "winner": entry(run.front[0]) if run.front else None}
-            for run in runs
-        ]
-    )
+    shown = "study run status started_at finished_at conditions"
+    rows = [_fields(r, shown) | {"front_size": len(r.front), "winner": _winner(r)} for r in runs]
+    return document(runs=rows)
 
 
 def measurement(
     probe: Probe, trial: Trial, conditions: Conditions, warnings: Sequence[str]
 ) -> Document:
-    return document(
-        **probe.model_dump(mode="json", exclude={"purpose", "limit_estimate_rps", "pace"}),
-        config_id=trial.config_id,
-        config=trial.config.model_dump(mode="json"),
-        conditions=conditions.model_dump(mode="json"),
-        warnings=list(warnings),
-    )
+    measured = _fields(probe, MEASUREMENT) | _fields(trial, "config_id config")
+    return document(**measured, conditions=conditions.model_dump(mode="json"), warnings=[*warnings])
 
 
 def exported(
     run: Run, trial: Trial, folder: Path, replaced: Path | None, warnings: Sequence[str]
 ) -> Document:
-    return document(
-        study=run.study,
-        run=run.run,
-        trial=trial.trial,
-        config_id=trial.config_id,
-        config=trial.config.model_dump(mode="json"),
-        path=str(folder.absolute()),
-        replaced=replaced and str(replaced),
-        warnings=list(warnings),
-    )
+    source = _fields(run, "study run") | _fields(trial, "trial config_id config")
+    path, kept = str(folder.absolute()), replaced and str(replaced)
+    return document(**source, path=path, replaced=kept, warnings=list(warnings))
 
 
 def comparison(found: Comparison) -> Document:
     sides = {"now": found.run, "before": found.against}
     return document(
-        study=found.run.study,
-        run=found.run.run,
+        **_fields(found.run, "study run"),
         against=found.against.run,
         regression=found.outcome == "worse",
-        **found.model_dump(mode="json", include={"outcome", "differences", "changes"}),
-        winner={side: entry(run.front[0]) if run.front else None for side, run in sides.items()},
+        **_fields(found, "outcome differences changes"),
+        winner={side: _winner(run) for side, run in sides.items()},
         joined_front=list(map(entry, found.joined)),
         left_front=list(map(entry, found.left)),
         conditions={side: run.conditions.model_dump(mode="json") for side, run in sides.items()},
@@ -104,14 +103,12 @@ def comparison(found: Comparison) -> Document:
 
 
 def nights(done: Sequence[Night]) -> Document:
-    return document(
-        studies=[
-            night.model_dump(mode="json", exclude={"run", "comparison", "challenger"})
-            | {
-                "challenger": night.challenger and night.challenger.trial,
-                "result": night.run and result(night.run),
-                "comparison": night.comparison and comparison(night.comparison),
-            }
-            for night in done
-        ]
-    )
+    return document(studies=list(map(_night, done)))
+
+
+def _night(night: Night) -> Document:
+    return _fields(night, "study action reason exit_code path diff warnings seconds") | {
+        "challenger": night.challenger and night.challenger.trial,
+        "result": night.run and result(night.run),
+        "comparison": night.comparison and comparison(night.comparison),
+    }

@@ -6,23 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from autotune.records.changes import Comparison, Night
 from autotune.records.run import Run
 from autotune.records.trial import Trial
-from autotune.report.changes import OUTCOMES, comparison_facts, difference_rows, night_facts
-from autotune.report.text import (
-    bound_head,
-    change,
-    conditions_words,
-    figure,
-    headline_bound,
-    printable,
-    throughput_figure,
-    title_words,
-)
+from autotune.report import changes, text
+from autotune.report.text import figure, printable
 from autotune.study.target import observed_ms
 
 
-def escaped(text: object) -> str:
-    marks = re.sub(r"([\\`*_\[\]<>|&~$#!]|(?<=:)/(?=/)|(?<=www)\.)", r"\\\1", printable(text))
-    return re.sub(r"(?<!\w)@", "@\u200b", marks).replace("\n", "<br>")  # or it would be a mention
+def escaped(words: object) -> str:
+    marks = re.sub(r"([\\`*_\[\]<>|&~$#!]|(?<=:)/(?=/)|(?<=www)\.)", r"\\\1", printable(words))
+    return re.sub(r"(?<!\w)@", "@\u200b", marks).replace("\n", "<br>")  # @name would be a mention
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -35,63 +26,50 @@ def facts(rows: Mapping[str, str]) -> str:
 
 
 def trials(run: Run, shown: Sequence[Trial]) -> str:
-    bound, base = headline_bound(run), run.baseline and run.baseline.throughput_rps
-    heads = (
-        "trial",
-        "config",
-        "requests/s",
-        "gain",
-        "limit",
-        bound_head(bound),
-        "quality delta",
-        "MB",
-        "status",
-    )
+    bound, rows = text.headline_bound(run), []
+    figure_heads = ("requests/s", "gain", "limit", text.bound_head(bound), "quality delta", "MB")
     ranks = {trial.trial: "front" if rank else "winner" for rank, trial in enumerate(run.front)}
-    rows = (
-        (
-            trial.trial or "0, the baseline",
-            trial.config,
-            throughput_figure(trial),
-            f"{trial.throughput_rps / base:.1f}x" if base and trial.throughput_rps else "-",
-            *map(figure, (trial.limit_rps, observed_ms(trial, bound))),
-            "-"
-            if (delta := trial.quality.delta) is None
-            else f"{change(delta)}, {trial.quality.verdict}",
-            figure(trial.memory_mb),
-            ranks.get(trial.trial) or trial.reason or trial.status,
-        )
-        for trial in shown
-    )
+    for trial in shown:
+        name = "0, the baseline" if trial.is_baseline else trial.trial
+        rates = text.throughput_figure(trial), text.gain_figure(trial, run.baseline)
+        limit, tail, mb = map(figure, (trial.limit_rps, observed_ms(trial, bound), trial.memory_mb))
+        delta, verdict = trial.quality.delta, trial.quality.verdict
+        quality = "-" if delta is None else f"{text.change(delta)}, {verdict}"
+        status = ranks.get(trial.trial) or trial.reason or trial.status
+        rows.append((name, trial.config, *rates, limit, tail, quality, mb, status))
     notes = [f"No config meets the study: {run.nearest_miss.relax}."] if run.nearest_miss else []
-    notes += ["+ marks a lower bound."] * any("+" in throughput_figure(trial) for trial in shown)
+    if any("+" in text.throughput_figure(trial) for trial in shown):
+        notes.append("+ marks a lower bound.")
     listed = "".join(f"- {escaped(words)}\n" for words in (*notes, *run.warnings))
-    parts = [f"## {escaped(title_words(run))}\n", table(heads, rows)]
-    return "\n".join([*parts, listed + facts(conditions_words(run.conditions))])
+    title, heads = escaped(text.title_words(run)), ("trial", "config", *figure_heads, "status")
+    return f"## {title}\n\n{table(heads, rows)}\n{listed}{_conditions(run)}"
+
+
+def _conditions(run: Run) -> str:
+    return facts(text.conditions_words(run.conditions))
 
 
 def comparison(found: Comparison) -> str:
     title = f"## {escaped(found.run.study)}: run {found.run.run} against {found.against.run}\n"
-    parts = [title, f"**{OUTCOMES[found.outcome]}**\n", *_compared(found)]
-    return "\n".join([*parts, facts(conditions_words(found.run.conditions))])
+    outcome = f"**{changes.OUTCOMES[found.outcome]}**\n"
+    return "\n".join([title, outcome, *_compared(found), _conditions(found.run)])
 
 
 def _compared(found: Comparison) -> list[str]:
-    heads, *rows = difference_rows(found)
-    return [*([table(heads, rows)] if rows else []), facts(comparison_facts(found))]
+    rows, words = changes.difference_rows(found), facts(changes.comparison_facts(found))
+    return [table(changes.DIFFERENCE_HEADS, rows), words] if rows else [words]
 
 
 def nights(done: Sequence[Night]) -> str:
-    parts = [
-        "# autotune nightly\n",
-        table(("study", "action", "why"), ((n.study, n.action, n.reason) for n in done)),
-    ]
-    for night in (night for night in done if night.run):
-        assert night.run
-        parts += [f"## {escaped(night.study)}, run {night.run.run}\n", facts(night_facts(night))]
+    rows = [(night.study, night.action, night.reason) for night in done]
+    parts = ["# autotune nightly\n", table(("study", "action", "why"), rows)]
+    for night in done:
+        if not (run := night.run):
+            continue
+        parts += [f"## {escaped(night.study)}, run {run.run}\n", facts(changes.night_facts(night))]
         if found := night.comparison:
             parts += [f"### Against run {found.against.run}\n", *_compared(found)]
-        parts += ["### Conditions\n", facts(conditions_words(night.run.conditions))]
+        parts += ["### Conditions\n", _conditions(run)]
         if night.diff:
             lines = printable(night.diff).splitlines()
             parts += ["### What changed\n", "".join(f"    {line}\n" for line in lines)]

@@ -1,10 +1,13 @@
-"""A night in Prometheus's text format, for node_exporter's textfile collector."""
+"""Nightly results in Prometheus's text format, for node_exporter's textfile collector."""
 
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+
+from prometheus_client import Metric, generate_latest
 
 from autotune.errors import Regression
 from autotune.records.changes import Night
-from autotune.report.text import target_words
+from autotune.report.text import run_target_words, trials_by_role
 
 HELP = {
     "autotune_nightly_success": "Whether the study found a winner, and any export went well.",
@@ -19,7 +22,7 @@ HELP = {
     "autotune_quality_delta": "The score, less the baseline's.",
     "autotune_memory_bytes": "On the device that the config runs on.",
 }
-Sample = tuple[str, dict[str, object], float | None]
+Sample = tuple[str, dict[str, str], float | None]
 
 
 def _samples(night: Night, now: float) -> Iterator[Sample]:
@@ -33,39 +36,27 @@ def _samples(night: Night, now: float) -> Iterator[Sample]:
         return
     host, model = run.conditions.hardware, run.conditions.model
     labels = {
-        "run": run.run,
+        "run": str(run.run),
         "model_hash": model["hash"][:12],
-        "device": (host["gpu"] or {}).get("name") or host["cpu"] or host.get("url"),
-        "target": target_words(run.conditions.workload["target"]),
+        "device": str((host["gpu"] or {}).get("name") or host["cpu"] or host.get("url")),
+        "target": run_target_words(run),
         "arrivals": run.conditions.workload["arrivals"],
     }
     yield "autotune_run_info", labels, 1
     yield "autotune_front_configs", {}, len(run.front)
-    roles = {
-        "winner": run.front and run.front[0],
-        "baseline": run.baseline,
-        "deployed": run.deployed,
-    }
-    for role, trial in ((role, trial) for role, trial in roles.items() if trial):
+    for role, trial in trials_by_role(run).items():
         yield "autotune_throughput_requests_per_second", {"config": role}, trial.throughput_rps
         yield "autotune_quality_score", {"config": role}, trial.quality.score
         yield "autotune_quality_delta", {"config": role}, trial.quality.delta
         yield "autotune_memory_bytes", {"config": role}, trial.memory_mb and trial.memory_mb * 2**20
 
 
-def _label(value: object) -> str:
-    return str(value).replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-
-
 def metrics_text(nights: Sequence[Night], now: float) -> str:
-    """What was not measured has no sample."""
-    lines = {
-        name: [f"# HELP {name} {words}", f"# TYPE {name} gauge"] for name, words in HELP.items()
-    }
+    """Return the nights' results as Prometheus gauges. What was not measured is left out."""
+    gauges = {name: Metric(name, words, "gauge") for name, words in HELP.items()}
     for night in {night.study: night for night in nights}.values():
         for name, labels, value in _samples(night, now):
-            pairs = ",".join(
-                f'{k}="{_label(v)}"' for k, v in {"study": night.study, **labels}.items()
-            )
-            lines[name] += [f"{name}{{{pairs}}} {float(value)!r}"] if value is not None else []
-    return "".join(f"{line}\n" for family in lines.values() if family[2:] for line in family)
+            if value is not None:
+                gauges[name].add_sample(name, {"study": night.study, **labels}, value)
+    filled = [gauge for gauge in gauges.values() if gauge.samples]
+    return generate_latest(SimpleNamespace(collect=lambda: filled)).decode()

@@ -1,4 +1,4 @@
-"""Trials as flat rows, each with its conditions: for CSV, Markdown and a DataFrame."""
+"""Trials as flat rows, each with its run's conditions, for CSV and for a DataFrame."""
 
 import csv
 import io
@@ -10,39 +10,21 @@ from autotune.records.config import Config
 from autotune.records.probe import Percentiles
 from autotune.records.run import Run
 from autotune.records.trial import Trial
-from autotune.report.text import conditions_words, printable, target_words
+from autotune.report.text import conditions_words, printable, run_target_words
 
-KNOBS = (
-    *("backend", "runtime", "device", "precision", "quantization"),
-    *(
-        "max_batch_size",
-        "dynamic_batching",
-        "queue_delay_us",
-        "instance_count",
-        "threads_per_instance",
-    ),
-)
+VARIANT = ("backend", "runtime", "device", "precision", "quantization")
+BATCHING = ("max_batch_size", "dynamic_batching", "queue_delay_us")
+KNOBS = (*VARIANT, *BATCHING, "instance_count", "threads_per_instance")
 FIGURES = ("throughput_rps", "limit_rps", "limited_by", "gpu_memory_mb", "host_memory_mb")
-MORE = (
-    "output_tokens_per_s",
-    "cost_per_million_tokens",
-    "cost_per_million_requests",
-    "cold_start_s",
-    "status",
-    "failure",
-    "reason",
-)
+QUALITY = ("metric", "score", "delta", "verdict")
+COSTS = ("cost_per_million_tokens", "cost_per_million_requests")
+MORE = ("output_tokens_per_s", *COSTS, "cold_start_s", "status", "failure", "reason")
 
 
 def _row(run: Run, trial: Trial, conditions: dict[str, str]) -> dict[str, Any]:
     quality, ranks = trial.quality, {entry.trial: rank for rank, entry in enumerate(run.front, 1)}
     low, high = quality.interval or (None, None)
-    spreads = {
-        "": trial.latency_ms,
-        "ttft_": trial.ttft_ms,
-        "tpot_": trial.tpot_ms,
-        "itl_": trial.itl_ms,
-    }
+    tokens = {"ttft_": trial.ttft_ms, "tpot_": trial.tpot_ms, "itl_": trial.itl_ms}
     return {
         "study": run.study,
         "run": run.run,
@@ -54,24 +36,21 @@ def _row(run: Run, trial: Trial, conditions: dict[str, str]) -> dict[str, Any]:
         **{name: getattr(trial, name) for name in FIGURES},
         **{
             f"{prefix}{name}_ms": getattr(spread, name, None)
-            for prefix, spread in spreads.items()
+            for prefix, spread in {"": trial.latency_ms, **tokens}.items()
             for name in Percentiles.model_fields
         },
-        **{
-            f"quality_{name}": getattr(quality, name)
-            for name in ("metric", "score", "delta", "verdict")
-        },
+        **{f"quality_{name}": getattr(quality, name) for name in QUALITY},
         "quality_delta_low": low,
         "quality_delta_high": high,
-        "joules_per_request": trial.gpu.joules_per_request if trial.gpu else None,
+        "joules_per_request": trial.joules_per_request,
         **{name: getattr(trial, name) for name in MORE},
-        "target": target_words(run.conditions.workload["target"]),
+        "target": run_target_words(run),
         **conditions,
     }
 
 
 def records(run: Run, trials: Sequence[Trial]) -> tuple[list[str], list[dict[str, Any]]]:
-    """The columns, which are the same for every run, and the rows."""
+    """Return the column names, which are the same for every run, and a row for each trial."""
     conditions = conditions_words(run.conditions)
     blank = Config(
         backend="", max_batch_size=0, dynamic_batching=False, queue_delay_us=0, instance_count=0
@@ -89,8 +68,8 @@ def csv_text(run: Run, trials: Sequence[Trial]) -> str:
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet runs text that begins like a formula. One that splits cells at semicolons
-    may find such a beginning after any of those."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula. Do so after each
+    semicolon too, since some spreadsheets split cells there."""
     if not isinstance(value, str):
         return value
     return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", printable(value).replace("\n", " "))

@@ -1,85 +1,72 @@
-"""Results for a terminal of 80 columns."""
+"""Lays out results for a terminal of 80 columns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 
+from autotune.records.backends import backend_row
 from autotune.records.changes import Comparison, Night
-from autotune.records.config import Config
-from autotune.records.probe import GpuUse, LatencySplit, Probe
+from autotune.records.config import MAIN, Config
+from autotune.records.probe import Probe
 from autotune.records.run import Conditions, LeftOut, Plan, Run
 from autotune.records.trial import Trial
-from autotune.report.changes import OUTCOMES, comparison_facts, difference_rows, night_facts
-from autotune.report.text import (
-    LOWER_BOUND,
-    bound_head,
-    burst_words,
-    change,
-    conditions_table,
-    facts,
-    figure,
-    gpu_words,
-    headline_bound,
-    limit_words,
-    observed_words,
-    percentiles,
-    plain,
-    quality_words,
-    split_words,
-    throughput_figure,
-    title_words,
-)
+from autotune.report import changes, text
+from autotune.report.text import facts, figure, plain
 from autotune.study.target import observed_ms
 
 Page = Iterator[RenderableType]
 KNOB_HEADS = ("variant", "batch", "delay\nms", "inst\nx thr")
+LEFT_ALIGNED = ("variant", "status", "study", "winner", "started (UTC)", "winner's", "change")
 
 
-def _table(*heads: str) -> Table:
+def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     table.padding = (0, 0)
     for head in heads:
-        left = head in (
-            "variant",
-            "status",
-            "study",
-            "winner",
-            "started (UTC)",
-            "winner's",
-            "change",
-        )
-        table.add_column(head, justify="left" if left else "right", overflow="fold")
+        table.add_column(head, justify="left" if head in LEFT_ALIGNED else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
     return table
 
 
+def _conditions(conditions: Conditions) -> Page:
+    yield ""
+    yield facts(text.conditions_words(conditions))
+
+
 def _knobs(config: Config) -> list[str]:
+    """Return a config's cells under KNOB_HEADS. Of several models, each has its own lines."""
     if config.members:
-        parts = {name: part for name, part in config.parts.items() if part.backend != "ensemble"}
+        parts = {name: part for name, part in config.parts.items() if part.executes}
         rows = [_knobs(part) for part in parts.values()]
         for name, row in zip(parts, rows, strict=True):
-            row[0] = f"{name}: {row[0]}" if name else row[0]
+            row[0] = _named(name, row[0])
             row[1:] = [cell + "\n" * row[0].count("\n") for cell in row[1:]]
         return ["\n".join(column) for column in zip(*rows, strict=True)]
     threads = f"x{config.threads_per_instance}" if config.threads_per_instance else ""
-    delay = "-" if config.continuous_batching else f"{config.queue_delay_us / 1e3:.3g}"
-    label = "\n".join([config.label.replace("onnxruntime", "ort"), *config.setting_words])
-    return [label, config.batch_words, delay, f"{config.instance_count}{threads}"]
+    short = backend_row(config.backend).abbreviation
+    label = config.label.replace(config.backend, short[0]) if short else config.label
+    variant = "\n".join([label, *config.setting_words])
+    return [variant, config.batch_words, config.delay_words, f"{config.instance_count}{threads}"]
+
+
+def _named(part: str, words: object) -> str:
+    return str(words) if part == MAIN else f"{part}: {words}"
 
 
 def _delta(trial: Trial) -> str:
     flag = "?" if trial.quality.verdict == "inconclusive" else ""
-    return "-" if trial.quality.delta is None else change(trial.quality.delta) + flag
+    return "-" if trial.quality.delta is None else text.change(trial.quality.delta) + flag
 
 
 def _legend(trials: Sequence[Trial]) -> Page:
-    notes = []
-    if any(trial.config.backend == "onnxruntime" for trial in trials):
-        notes.append("ort is ONNX Runtime.")
+    abbreviations = {backend_row(trial.config.backend).abbreviation for trial in trials}
+    notes = [f"{short} is {meaning}." for short, meaning in sorted(filter(None, abbreviations))]
     if any(trial.config.on_gpu for trial in trials):
         notes.append("MB is GPU memory, for a config on the GPU.")
-    causes = {LOWER_BOUND.get(t.limited_by or "") for t in trials if t.throughput_rps}
+    causes = {text.LOWER_BOUND.get(t.limited_by or "") for t in trials if t.throughput_rps}
     if named := sorted(filter(None, causes)):
         notes.append(f"+ is a lower bound, set by {' or '.join(named)}.")
     if any(trial.quality.verdict == "inconclusive" for trial in trials):
@@ -88,85 +75,58 @@ def _legend(trials: Sequence[Trial]) -> Page:
         yield plain(" ".join(notes), "dim")
 
 
-def _title(run: Run) -> RenderableType:
-    return plain(title_words(run), "bold")
-
-
-def _gain(trial: Trial, baseline: Trial | None) -> str:
-    if not (baseline and baseline.throughput_rps and trial.throughput_rps):
-        return "-"
-    return f"{trial.throughput_rps / baseline.throughput_rps:.1f}x"
-
-
 def front_page(run: Run) -> Page:
-    yield _title(run)
-    bound = headline_bound(run)
-    table = _table(
-        "trial",
-        *KNOB_HEADS,
-        "req/s",
-        "gain",
-        bound_head(bound).replace(" ", "\n"),
-        "quality\ndelta",
-        "MB",
-    )
-    base = [run.baseline] if run.baseline and all(t.trial for t in run.front) else []
-    for place, trial in enumerate([*run.front, *base]):
-        name = str(trial.trial) if trial.trial else "0 base"
-        tail = figure(observed_ms(trial, bound))
-        figures = [throughput_figure(trial), _gain(trial, run.baseline), tail, _delta(trial)]
-        cells = [name, *_knobs(trial.config), *figures, figure(trial.memory_mb)]
-        table.add_row(*map(plain, cells), style="bold" if run.front and not place else "")
-    yield table
-    yield from _legend([*run.front, *base])
-    yield ""
-    yield facts(_verdict(run))
-    yield ""
-    yield conditions_table(run.conditions)
+    yield plain(text.title_words(run), "bold")
+    bound, shown, rows = text.headline_bound(run), list(run.front), []
+    if run.baseline and not any(trial.is_baseline for trial in shown):
+        shown.append(run.baseline)
+    for trial in shown:
+        name = "0 base" if trial.is_baseline else trial.trial
+        rates = text.throughput_figure(trial), text.gain_figure(trial, run.baseline)
+        tail, memory = figure(observed_ms(trial, bound)), figure(trial.memory_mb)
+        rows.append([name, *_knobs(trial.config), *rates, tail, _delta(trial), memory])
+    tail_head = text.bound_head(bound).replace(" ", "\n")
+    table = _table(("trial", *KNOB_HEADS, "req/s", "gain", tail_head, "quality\ndelta", "MB"), rows)
+    if run.front:
+        table.rows[0].style = "bold"
+    yield from (table, *_legend(shown), "", facts(_verdict(run)), *_conditions(run.conditions))
 
 
-def _resources(split: LatencySplit | None, gpu: GpuUse | None) -> dict[str, str]:
-    rows = {"mean ms": split and split_words(split), "GPU": gpu and gpu_words(gpu)}
-    return {name: words for name, words in rows.items() if words}
+def _resources(seen: Probe | Trial) -> dict[str, str]:
+    """Return rows of words on where a request's time went, the GPU's use and the like."""
+    split = ", ".join(f"{name} {figure(ms)}" for name, ms in seen.latency_split_ms or ())
+    rows = {"mean ms": split, "GPU": seen.gpu and text.gpu_words(seen.gpu)}
+    return {name: words for name, words in rows.items() if words} | text.observed_words(seen)
+
+
+def _winner_facts(run: Run, winner: Trial) -> dict[str, str]:
+    rate, limit = figure(winner.throughput_rps), text.limit_words(winner)
+    rows = {"winner": f"trial {winner.trial}, by {run.pick}: {winner.config}"}
+    rows["throughput"] = f"{rate} requests/s confirmed; its limit is {limit}"
+    rows |= {"quality": text.quality_words(winner.quality), **_resources(winner)}
+    if winner.bottleneck:
+        rows["bottleneck"] = f"{winner.bottleneck}, where requests queue longest at the limit"
+    if cost := winner.cost_per_million_requests:
+        price = run.conditions.hardware["price_per_hour"]
+        rows["cost"] = f"{figure(cost)} for a million requests, at {price:g} an hour"
+    if cost := winner.cost_per_million_tokens:
+        rows["cost"] += f"; {figure(cost)} for a million tokens of output"
+    if winner.cold_start_s:
+        rows["cold start"] = f"{figure(winner.cold_start_s)} s from its load to its first answer"
+    if winner.burst:
+        rows["burst"] = text.burst_words(winner.burst)
+    if load := winner.expected_load:
+        rows[f"at {load.rps:g}/s"] = f"{load.replicas} replica(s); {text.expected_latency(load)}"
+    return rows
 
 
 def _verdict(run: Run) -> dict[str, str]:
-    rows = {}
-    if run.front:
-        winner = run.front[0]
-        rows["winner"] = f"trial {winner.trial}, by {run.pick}: {winner.config}"
-        rows["throughput"] = (
-            f"{figure(winner.throughput_rps)} requests/s confirmed; "
-            f"its limit is {limit_words(winner)}"
-        )
-        rows["quality"] = quality_words(winner.quality)
-        rows |= _resources(winner.latency_split_ms, winner.gpu) | observed_words(winner)
-        if winner.bottleneck:
-            rows["bottleneck"] = f"{winner.bottleneck}, where requests queue longest at the limit"
-        if winner.cost_per_million_requests:
-            price = run.conditions.hardware["price_per_hour"]
-            cost = figure(winner.cost_per_million_requests)
-            rows["cost"] = f"{cost} for a million requests, at {price:g} an hour"
-        if winner.cost_per_million_tokens:
-            rows["cost"] += (
-                f"; {figure(winner.cost_per_million_tokens)} for a million tokens of output"
-            )
-        if winner.cold_start_s:
-            rows["cold start"] = (
-                f"{figure(winner.cold_start_s)} s from its load to its first answer"
-            )
-        if winner.burst:
-            rows["burst"] = burst_words(winner.burst)
-        if load := winner.expected_load:
-            latency = (
-                percentiles(load.latency_ms) + " ms" if load.latency_ms else "too light to time"
-            )
-            rows[f"at {load.rps:g}/s"] = f"{load.replicas} replica(s); {latency}"
+    rows = _winner_facts(run, run.front[0]) if run.front else {}
     if miss := run.nearest_miss:
         rows["result"] = "no config meets the study"
         rows["nearest miss"] = f"trial {miss.trial}, {miss.config}: {miss.reason}"
         rows["to relax"] = miss.relax
-    if run.front and not all(trial.trial for trial in run.front):
+    if any(trial.is_baseline for trial in run.front):
         rows["baseline"] = "it is on the front itself"
     if run.baseline and not run.baseline.feasible:
         rows["baseline"] = str(run.baseline.reason)
@@ -174,74 +134,60 @@ def _verdict(run: Run) -> dict[str, str]:
         rows["left out"] = _reasons(run.left_out)
     if run.untried:
         rows["untried"] = "\n".join(_apart_from(c, run.front) for c in run.untried)
-    ending = {"converged": "converged", None: "not ended"}.get(run.stopped_by)
-    rows["search"] = (
-        f"{ending or f'stopped by budget.{run.stopped_by}'} after {run.search_seconds:.0f} s, "
-        f"plus {run.build_seconds:.0f} s of builds"
-    )
-    return rows
+    endings = {"converged": "converged", None: "not ended"}
+    ending = endings.get(run.stopped_by, f"stopped by budget.{run.stopped_by}")
+    builds = f"{run.build_seconds:.0f} s of builds"
+    return rows | {"search": f"{ending} after {run.search_seconds:.0f} s, plus {builds}"}
 
 
 def _apart_from(config: Config, front: Sequence[Trial]) -> str:
-    """Of several models, only those that differ from the winner's."""
+    """Describe a config, leaving out each of its models that is set as in the winner."""
     parts, known = config.parts.items(), front[0].config.parts if front else {}
-    differing = [
-        f"{name}: {part}".removeprefix(": ") for name, part in parts if part != known.get(name)
-    ]
-    return "; ".join(differing)
+    return "; ".join(_named(name, part) for name, part in parts if part != known.get(name))
 
 
 def trials_page(run: Run, trials: Sequence[Trial]) -> Page:
-    yield _title(run)
-    table = _table("trial", *KNOB_HEADS, "limit\nreq/s", "req/s", "quality\ndelta", "MB", "status")
-    on_front = {trial.trial for trial in run.front}
+    yield plain(text.title_words(run), "bold")
+    heads = ("trial", *KNOB_HEADS, "limit\nreq/s", "req/s", "quality\ndelta", "MB", "status")
+    on_front, rows = {trial.trial for trial in run.front}, []
     for trial in trials:
         status = "front" if trial.trial in on_front else trial.failure or trial.status
-        figures = [figure(trial.limit_rps), throughput_figure(trial), _delta(trial)]
-        cells = [trial.trial, *_knobs(trial.config), *figures, figure(trial.memory_mb), status]
-        table.add_row(*map(plain, cells))
-    yield table
+        figures = [figure(trial.limit_rps), text.throughput_figure(trial), _delta(trial)]
+        rows.append([trial.trial, *_knobs(trial.config), *figures, figure(trial.memory_mb), status])
+    yield _table(heads, rows)
     yield plain("Trial 0 is the baseline. A limit is an estimate; req/s is confirmed.", "dim")
     yield from _legend(trials)
     if reasons := {f"trial {trial.trial}": trial.reason for trial in trials if trial.reason}:
-        yield ""
-        yield facts(reasons)
-    yield ""
-    yield conditions_table(run.conditions)
+        yield from ("", facts(reasons))
+    yield from _conditions(run.conditions)
 
 
 def list_page(runs: Sequence[Run]) -> Page:
-    """No figures, since there is no room for their conditions."""
+    """Yield a table of runs. It shows no figures, since there is no room for their conditions."""
     if not runs:
         yield plain("There are no runs yet. 'autotune demo' makes one.")
         return
-    table = _table("run", "study", "started (UTC)", "status", "front", "winner")
+    rows = []
     for run in runs:
+        start = f"{run.started_at:%Y-%m-%d %H:%M}"
         winner = run.front[0].config if run.front else "-"
-        cells = [run.run, run.study, f"{run.started_at:%Y-%m-%d %H:%M}", run.status]
-        table.add_row(*map(plain, [*cells, len(run.front), winner]))
-    yield table
+        rows.append([run.run, run.study, start, run.status, len(run.front), winner])
+    yield _table(("run", "study", "started (UTC)", "status", "front", "winner"), rows)
 
 
 def probe_page(probe: Probe, trial: Trial, conditions: Conditions) -> Page:
-    errors = f"{probe.errors}" + (f"; the first: {probe.first_error}" if probe.errors else "")
     target = ", ".join(f"{key} {ms:g}" for key, ms in conditions.workload["target"].items())
-    yield facts(
-        {
-            "config": str(trial.config),
-            "requests/s": f"{figure(probe.offered_rps)} offered, "
-            f"{figure(probe.achieved_rps)} achieved",
-            "requests": f"{probe.requests:,} in {probe.seconds:.1f} s",
-            "errors": errors,
-            "latency ms": percentiles(probe.latency_ms),
-            **_resources(probe.latency_split_ms, probe.gpu),
-            **observed_words(probe),
-            "send lag ms": percentiles(probe.send_lag_ms),
-            "target": f"{target}: {'met' if probe.met_target else 'missed'}",
-        }
-    )
-    yield ""
-    yield conditions_table(conditions)
+    rows = {
+        "config": str(trial.config),
+        "requests/s": f"{figure(probe.offered_rps)} offered, {figure(probe.achieved_rps)} achieved",
+        "requests": f"{probe.requests:,} in {probe.seconds:.1f} s",
+        "errors": f"{probe.errors}; the first: {probe.first_error}" if probe.errors else "0",
+        "latency ms": text.percentiles(probe.latency_ms),
+        **_resources(probe),
+        "send lag ms": text.percentiles(probe.send_lag_ms),
+        "target": f"{target}: {'met' if probe.met_target else 'missed'}",
+    }
+    yield from (facts(rows), *_conditions(conditions))
 
 
 def plan_page(plan: Plan) -> Page:
@@ -254,9 +200,7 @@ def plan_page(plan: Plan) -> Page:
             rows[name] = f"{len(values)} values from {values[0]} to {values[-1]}"
         elif values:
             rows[name] = ", ".join(map(str, values))
-    yield facts(rows)
-    yield ""
-    yield conditions_table(plan.conditions)
+    yield from (facts(rows), *_conditions(plan.conditions))
 
 
 def _reasons(left_out: Sequence[LeftOut]) -> str:
@@ -268,19 +212,15 @@ def _reasons(left_out: Sequence[LeftOut]) -> str:
 
 def comparison_page(found: Comparison) -> Page:
     title = f"{found.run.study}, run {found.run.run} against {found.against.run}."
-    yield plain(f"{title} {OUTCOMES[found.outcome]}", "bold")
-    heads, *rows = difference_rows(found)
-    if rows:
-        table = _table(*heads)
-        for row in rows:
-            table.add_row(*map(plain, row))
-        yield table
-    yield from ("", facts(comparison_facts(found)), "", conditions_table(found.run.conditions))
+    yield plain(f"{title} {changes.OUTCOMES[found.outcome]}", "bold")
+    if rows := changes.difference_rows(found):
+        yield _table(changes.DIFFERENCE_HEADS, rows)
+    yield from ("", facts(changes.comparison_facts(found)), *_conditions(found.run.conditions))
 
 
 def night_page(night: Night) -> Page:
-    yield _title(night.run) if night.run else plain(night.study, "bold")
-    yield facts(night_facts(night))
+    yield plain(text.title_words(night.run) if night.run else night.study, "bold")
+    yield facts(changes.night_facts(night))
     if night.run:
-        yield from ("", conditions_table(night.run.conditions))
+        yield from _conditions(night.run.conditions)
     yield ""

@@ -1,4 +1,4 @@
-"""Figures and conditions in words. Users' text is never read as markup or as terminal codes."""
+"""Puts figures and conditions into words. Users' text is never read as markup or terminal codes."""
 
 import shlex
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from autotune.records.probe import GpuUse, LatencySplit, Observed, Percentiles, Tokens
+from autotune.records.probe import GpuUse, Observed, Percentiles, Tokens
 from autotune.records.quality import Quality
 from autotune.records.run import Conditions, Run
-from autotune.records.trial import Burst, Trial
+from autotune.records.trial import Burst, ExpectedLoad, Trial
 from autotune.study.target import Bound, Target
 
 LOWER_BOUND = {"client": "the load generator", "budget": "the budget"}
@@ -34,7 +34,10 @@ def percentiles(values: Percentiles) -> str:
     return ", ".join(f"{name} {'failed' if ms is None else figure(ms)}" for name, ms in values)
 
 
-def change(delta: float) -> str:
+def change(delta: float | None) -> str:
+    """Format a difference in quality, with its sign."""
+    if delta is None:
+        return "-"
     return f"{delta:+.4f}" if abs(delta) >= 5e-5 or not delta else f"{delta:+.1e}"
 
 
@@ -42,10 +45,8 @@ def quality_words(quality: Quality) -> str:
     if quality.score is None or quality.delta is None or quality.interval is None:
         return "unchecked"
     low, high = map(change, quality.interval)
-    words = (
-        f"{quality.metric} {quality.score:.4f}, {change(quality.delta)} from the baseline "
-        f"(95% interval {low} to {high}): {quality.verdict}"
-    )
+    words = f"{quality.metric} {quality.score:.4f}, {change(quality.delta)} from the baseline "
+    words += f"(95% interval {low} to {high}): {quality.verdict}"
     for name, other in quality.report.items():
         words += f"; {name} {other.score:.4f} ({change(other.delta or 0)})"
     if worst := worst_slice_words(quality):
@@ -74,14 +75,22 @@ def target_words(target: dict[str, float]) -> str:
 
 def title_words(run: Run) -> str:
     state = "" if run.status == "finished" else f" ({run.status})"
-    return (
-        f"{run.study}, run {run.run}{state}: throughput at "
-        f"{target_words(run.conditions.workload['target'])}"
-    )
+    return f"{run.study}, run {run.run}{state}: throughput at {run_target_words(run)}"
+
+
+def run_target_words(run: Run) -> str:
+    return target_words(run.conditions.workload["target"])
+
+
+def trials_by_role(run: Run) -> dict[str, Trial]:
+    """Return a run's winner, deployed model and baseline, as far as it has them."""
+    winner = run.front[0] if run.front else None
+    roles = {"winner": winner, "deployed": run.deployed, "baseline": run.baseline}
+    return {role: trial for role, trial in roles.items() if trial}
 
 
 def headline_bound(run: Run) -> Bound:
-    """The target's tail: on the first token, if it bounds that."""
+    """Return the target's highest percentile: of the first token if any, or else of the latency."""
     bounds = Target.model_validate(run.conditions.workload["target"]).bounds
     return max(bounds, key=lambda b: (b.measure == "ttft", b.measure == "latency", b.quantile))
 
@@ -91,9 +100,14 @@ def bound_head(bound: Bound) -> str:
 
 
 def throughput_figure(trial: Trial) -> str:
-    return figure(trial.throughput_rps) + "+" * bool(
-        trial.throughput_rps and trial.limited_by in LOWER_BOUND
-    )
+    is_lower_bound = trial.throughput_rps and trial.limited_by in LOWER_BOUND
+    return figure(trial.throughput_rps) + ("+" if is_lower_bound else "")
+
+
+def gain_figure(trial: Trial, baseline: Trial | None) -> str:
+    if not (baseline and baseline.throughput_rps and trial.throughput_rps):
+        return "-"
+    return f"{trial.throughput_rps / baseline.throughput_rps:.1f}x"
 
 
 def limit_words(trial: Trial) -> str:
@@ -106,9 +120,8 @@ def observed_words(seen: Observed) -> dict[str, str]:
     times |= {"first answer": seen.first_answer_ms, **seen.others_latency_ms}
     rows = {f"{name} ms": percentiles(ms) for name, ms in times.items() if ms and ms.p50}
     if seen.tokens:
-        rows["tokens"] = (
-            f"{figure(seen.output_tokens_per_s)} of output a second; {token_words(seen.tokens)}"
-        )
+        rate = figure(seen.output_tokens_per_s)
+        rows["tokens"] = f"{rate} of output a second; {token_words(seen.tokens)}"
     if seen.stages:
         rows["stages"] = "\n".join(
             f"{name}: queue {figure(stage.queue_ms)} ms, compute {figure(stage.compute_ms)} ms, "
@@ -127,22 +140,16 @@ def token_words(tokens: Tokens) -> str:
 
 
 def _workload(load: dict[str, Any]) -> str:
-    rows, arrivals = f"{load['rows']} {_rows(load)} in rotation", f"{load['arrivals']} arrivals"
+    source = "generated rows" if load["inputs"] == "generated" else f"rows of {load['inputs']}"
+    rows, arrivals = f"{load['rows']} {source} in rotation", f"{load['arrivals']} arrivals"
     if not (tokens := load.get("tokens")):
         shapes = ", ".join(f"{name} {shape}" for name, shape in load["shapes"].items())
         return "; ".join([f"{rows}, {arrivals}", shapes, *_traffic(load)])
     prompts = f"prompts of {tokens['prompt']} words" if tokens["prompt"] else rows
-    prefix = (
-        f"the first {tokens['shared_prefix']:.0%} shared"
-        if tokens["shared_prefix"]
-        else "each with a new beginning"
-    )
+    shared = tokens["shared_prefix"]
+    prefix = f"the first {shared:.0%} shared" if shared else "each with a new beginning"
     endpoint = f", to {tokens['endpoint']}" if tokens["endpoint"] else ""
     return f"{prompts}, {prefix}{endpoint}; answers forced to {tokens['output']} tokens; {arrivals}"
-
-
-def _rows(load: dict[str, Any]) -> str:
-    return "generated rows" if load["inputs"] == "generated" else f"rows of {load['inputs']}"
 
 
 def _traffic(load: dict[str, Any]) -> list[str]:
@@ -153,10 +160,6 @@ def _traffic(load: dict[str, Any]) -> list[str]:
         f"{other['share']:.0%} of the requests go to {name}, at {target_words(other['target'])}"
         for name, other in load["shared_with"].items()
     ]
-
-
-def split_words(split: LatencySplit) -> str:
-    return ", ".join(f"{name} {figure(ms)}" for name, ms in split)
 
 
 def gpu_words(use: GpuUse) -> str:
@@ -171,6 +174,10 @@ def gpu_words(use: GpuUse) -> str:
     known = [words.format(figure(value)) for words, value in parts.items() if value is not None]
     throttled = [f"throttled by {', '.join(use.throttling)}"] if use.throttling else []
     return ", ".join(known + throttled) or "its counters could not be read"
+
+
+def expected_latency(load: ExpectedLoad) -> str:
+    return f"{percentiles(load.latency_ms)} ms" if load.latency_ms else "too light to time"
 
 
 def burst_words(burst: Burst) -> str:
@@ -205,10 +212,6 @@ def facts(rows: dict[str, str]) -> Table:
     for name, words in rows.items():
         table.add_row(plain(name), plain(words))
     return table
-
-
-def conditions_table(conditions: Conditions) -> Table:
-    return facts(conditions_words(conditions))
 
 
 def conditions_words(conditions: Conditions) -> dict[str, str]:

@@ -13,8 +13,8 @@ from autotune.records.insights import Insights
 from autotune.records.run import Run
 from autotune.records.trial import Trial
 from autotune.report.changes import change_words
-from autotune.report.page.summary import sides, trial_rows
-from autotune.report.text import figure, headline_bound, printable
+from autotune.report.page.summary import TrialRow, sides, trial_rows
+from autotune.report.text import figure, headline_bound, printable, trials_by_role
 from autotune.simulation.batcher import Batcher
 from autotune.study.target import Bound, observed_ms
 
@@ -28,17 +28,22 @@ SYMBOLS = {
     "infeasible": "x-thin-open",
 }
 COLOURS = {"dominated": "--grey", "infeasible": "--grey", "front": "--winner"}
+TIME_BARS = (
+    ("queue", "--third", "/"),
+    ("model", "--ink-soft", ""),
+    ("network and client", "--line", "."),
+)
 SIMULATED_REQUESTS = 20_000
 AXES: dict[str, Callable[[Trial], float | None]] = {
     "Memory, MB": lambda t: t.memory_mb,
     "Quality delta": lambda t: t.quality.delta,
     "A lone request's latency, ms": lambda t: t.idle_latency_ms,
-    "Energy for each request, J": lambda t: t.gpu.joules_per_request if t.gpu else None,
+    "Energy for each request, J": lambda t: t.joules_per_request,
 }
 
 
 def _text(words: object) -> str:
-    """Plotly reads some HTML in any text, links included."""
+    """Wrap and escape text for a chart, since Plotly reads some HTML in any text, even links."""
     lines = textwrap.wrap(printable(words)[:400], 44)
     return "<br>".join(html.escape(line, quote=False) for line in lines)
 
@@ -46,12 +51,18 @@ def _text(words: object) -> str:
 def _marker(role: str, size: int = 10) -> Chart:
     colour = COLOURS.get(role, f"--{role}")
     size = round(size * 1.6) if role == "winner" else size
-    return {
-        "symbol": SYMBOLS[role],
-        "size": size,
-        "color": colour,
-        "line": {"width": 1.5 * (colour == "--grey")},
-    }
+    outline = {"width": 1.5 if colour == "--grey" else 0}
+    return {"symbol": SYMBOLS[role], "size": size, "color": colour, "line": outline}
+
+
+def _line(role: str) -> Chart:
+    return {"color": f"--{role}", "width": 1.5}
+
+
+def _bars(name: str, colour: str, hatching: str, hover: str) -> Chart:
+    pattern = {"shape": hatching, "fillmode": "overlay", "solidity": 0.15}
+    marker = {"color": colour, "pattern": pattern}
+    return {"type": "bar", "name": name, "marker": marker, "hovertemplate": hover}
 
 
 def _chart(traces: list[Chart], x: str, y: str, **layout: Any) -> Chart | None:
@@ -80,30 +91,27 @@ def charts(insights: Insights) -> dict[str, Any]:
 
 
 def _front(insights: Insights, name: str, value: Callable[[Trial], float | None]) -> Chart | None:
-    rows, traces = trial_rows(insights), []
-    for role in ("infeasible", "dominated", "front", "winner", "baseline"):
-        own = [
-            row
-            for row in rows
-            if (not row.trial.trial if role == "baseline" else row.standing == role)
-            and (row.trial.trial or role not in ("dominated", "infeasible"))
-            and value(row.trial) is not None
-        ]
-        words = (f"trial {r.trial.trial}: {r.trial.config}. {r.reason}" for r in own)
-        traces.append(
-            {
-                "name": {"dominated": "off the front"}.get(role, role),
-                "mode": "markers",
-                "x": [value(row.trial) for row in own],
-                "y": [row.trial.limit_rps or 0 for row in own],
-                "text": list(map(_text, words)),
-                "customdata": [row.trial.trial for row in own],
-                "marker": _marker(role, 5 if len(own) > 100 else 10),
-                "opacity": 0.5 if len(own) > 100 else 1,
-                "cliponaxis": False,
-                "hovertemplate": "%{text}<br>limit %{y:,.4~r} requests/s<extra></extra>",
-            }
-        )
+    roles = ("infeasible", "dominated", "front", "winner", "baseline")  # the last is drawn on top
+    groups, traces = {role: list[TrialRow]() for role in roles}, []
+    for row in (row for row in trial_rows(insights) if value(row.trial) is not None):
+        if row.trial.is_baseline:
+            groups["baseline"].append(row)
+        if not row.trial.is_baseline or row.standing in ("front", "winner"):
+            groups[row.standing].append(row)
+    for role, own in groups.items():
+        trace = {
+            "name": "off the front" if role == "dominated" else role,
+            "mode": "markers",
+            "x": [value(row.trial) for row in own],
+            "y": [row.trial.limit_rps or 0 for row in own],
+            "text": [_text(f"trial {r.trial.trial}: {r.trial.config}. {r.reason}") for r in own],
+            "customdata": [row.trial.trial for row in own],
+            "marker": _marker(role, 5 if len(own) > 100 else 10),
+            "opacity": 0.5 if len(own) > 100 else 1,
+            "cliponaxis": False,
+            "hovertemplate": "%{text}<br>limit %{y:,.4~r} requests/s<extra></extra>",
+        }
+        traces.append(trace)
     free = {"rangemode": "normal" if "delta" in name else "tozero"}
     return _chart(traces, name, "Limit, requests/s", xaxis=free, legend={"traceorder": "reversed"})
 
@@ -116,16 +124,12 @@ def _target(bound: Bound, place: str = "start") -> Chart:
 
 
 def _lone(insights: Insights) -> Chart | None:
-    """Where no trial has a limit, how far each is from the target."""
+    """Chart how far each trial is from the target, for a run in which none met it at any rate."""
     bound = headline_bound(insights.run)
     missed = {t.trial: ms for t in insights.trials if (ms := t.missed_ms.get(bound.key))}
-    bars: Chart = {
-        "type": "bar",
-        "name": "the least that was measured",
-        "marker": {"color": "--grey"},
-    }
-    bars |= {"x": [f"trial {number}" for number in missed], "y": list(missed.values())}
-    return _chart([bars], "", f"{bound.measure}, ms", shapes=[_target(bound)], bargap=0.7)
+    bars = {"type": "bar", "name": "the least that was measured", "marker": {"color": "--grey"}}
+    data: Chart = {"x": [f"trial {number}" for number in missed], "y": list(missed.values())}
+    return _chart([bars | data], "", f"{bound.measure}, ms", shapes=[_target(bound)], bargap=0.7)
 
 
 def _load(run: Run) -> Chart | None:
@@ -136,13 +140,8 @@ def _load(run: Run) -> Chart | None:
     }
     top = 1.1 * max([2.5 * bound.ms, *(min(ms for _, ms in own) for own in seen.values() if own)])
     for role, trial in sides(run).items():
-        line = {"color": f"--{role}", "dash": "dash" if role == "winner" else "dot", "width": 1.5}
-        simulated = {
-            "name": f"{role}, simulated",
-            "mode": "lines",
-            "hoverinfo": "skip",
-            "line": line,
-        }
+        line = _line(role) | {"dash": "dash" if role == "winner" else "dot"}
+        curve = {"name": f"{role}, simulated", "mode": "lines", "hoverinfo": "skip", "line": line}
         own = sorted(seen[role], key=lambda pair: pair[1])
         # An overloaded probe is pinned to the top edge, and its hover text has its figure.
         symbols = ["triangle-up" if ms > top else SYMBOLS[role] for _, ms in own]
@@ -156,19 +155,15 @@ def _load(run: Run) -> Chart | None:
             "cliponaxis": False,
             "hovertemplate": "%{text} at %{x:,.4~r}/s<extra></extra>",
         }
-        traces += [measured, simulated | _simulated(run, trial, bound)]
+        traces += [measured, curve | _simulated(run, trial, bound)]
     y = f"{bound.key.removesuffix('_ms').replace('_', ' ')}, ms"
-    return _chart(
-        traces,
-        "Offered load, requests/s",
-        y,
-        yaxis={"range": [0, top]},
-        shapes=[_target(bound, "middle")],
-    )
+    shapes = [_target(bound, "middle")]
+    return _chart(traces, "Offered load, requests/s", y, yaxis={"range": [0, top]}, shapes=shapes)
 
 
 def _simulated(run: Run, trial: Trial, bound: Bound) -> Chart:
-    """On the timing that its probes showed. A trace's gaps are not stored."""
+    """Return a trial's simulated latency against load, from the timing that its probes showed. The
+    curve is empty for a replayed trace, whose gaps are not stored."""
     arrivals = run.spec.get("workload", {}).get("arrivals", {})
     fitted = any(probe.limit_estimate_rps for probe in trial.probes)
     if not (trial.timing and fitted) or arrivals.get("trace"):
@@ -188,7 +183,7 @@ def _distribution(run: Run) -> Chart | None:
             "x": [1 / (1 - share) for share, _ in trial.latency_quantiles_ms],
             "y": [ms for _, ms in trial.latency_quantiles_ms],
             "text": [f"p{share * 100:g}" for share, _ in trial.latency_quantiles_ms],
-            "line": {"color": f"--{role}", "width": 1.5},
+            "line": _line(role),
             "marker": _marker(role, 5),
             "hovertemplate": "%{text}: %{y:,.3~r} ms<extra></extra>",
         }
@@ -199,14 +194,8 @@ def _distribution(run: Run) -> Chart | None:
     shapes = [_target(bound)] if bound.measure == "latency" else []
     seen = (ms for trial in sides(run).values() for _, ms in trial.latency_quantiles_ms)
     top = 1.12 * max([*seen, bound.ms * len(shapes)])
-    return _chart(
-        traces,
-        "Percentile",
-        "Latency, ms",
-        xaxis={"type": "log"} | ticks,
-        yaxis={"range": [0, top]},
-        shapes=shapes,
-    )
+    axes = {"xaxis": {"type": "log", **ticks}, "yaxis": {"range": [0, top]}}
+    return _chart(traces, "Percentile", "Latency, ms", shapes=shapes, **axes)
 
 
 def _time(run: Run) -> Chart | None:
@@ -216,34 +205,13 @@ def _time(run: Run) -> Chart | None:
             places[role] = split.queue, split.compute, split.other
         for name, stage in trial.stages.items():
             places[f"{role}: {_text(name)}"] = stage.queue_ms, stage.compute_ms, 0
-    parts = (
-        ("queue", "--third", "/"),
-        ("model", "--ink-soft", ""),
-        ("network and client", "--line", "."),
-    )
-    traces = [
-        {
-            "type": "bar",
-            "orientation": "h",
-            "name": name,
-            "x": [times[index] for times in places.values()],
-            "y": list(places),
-            "marker": {
-                "color": colour,
-                "pattern": {"shape": shape, "fillmode": "overlay", "solidity": 0.15},
-            },
-            "hovertemplate": "%{x:,.3~r} ms",
-        }
-        for index, (name, colour, shape) in enumerate(parts)
-    ]
+    traces = []
+    for index, (name, colour, hatching) in enumerate(TIME_BARS):
+        data = {"x": [times[index] for times in places.values()], "y": list(places)}
+        traces.append(_bars(name, colour, hatching, "%{x:,.3~r} ms") | data | {"orientation": "h"})
     layout = {"barmode": "stack", "bargap": 0.5, "legend": {"traceorder": "normal"}}
-    return _chart(
-        traces,
-        "Mean time of a request, ms",
-        "",
-        yaxis={"autorange": "reversed", "showgrid": False},
-        **layout,
-    )
+    downward = {"autorange": "reversed", "showgrid": False}
+    return _chart(traces, "Mean time of a request, ms", "", yaxis=downward, **layout)
 
 
 def _batches(run: Run) -> Chart | None:
@@ -251,78 +219,41 @@ def _batches(run: Run) -> Chart | None:
     for role, trial in sides(run).items():
         formed, total = trial.batch_sizes, sum(trial.batch_sizes.values())
         largest = max([largest, *formed])
-        pattern = {
-            "shape": "" if role == "winner" else "\\",
-            "fillmode": "overlay",
-            "solidity": 0.15,
-        }
-        traces += [
-            {
-                "type": "bar",
-                "name": role,
-                "x": list(formed),
-                "y": [count / total for count in formed.values()],
-                "marker": {"color": f"--{role}", "pattern": pattern},
-                "hovertemplate": "%{y:.1%} had %{x} rows",
-            }
-        ] * (max(formed, default=0) > 1)
+        if max(formed, default=0) > 1:
+            hatching = "" if role == "winner" else "\\"
+            data = {"x": list(formed), "y": [count / total for count in formed.values()]}
+            traces.append(_bars(role, f"--{role}", hatching, "%{y:.1%} had %{x} rows") | data)
     whole = {"dtick": 1} if largest <= 12 else {}
-    axes = {
-        "xaxis": whole | {"range": [0.4, largest + 0.6], "showgrid": False},
-        "yaxis": {"tickformat": ".0%"},
-    }
-    return _chart(traces, "Rows in a batch", "Share of batches", showlegend=True, **axes)
+    x, y = whole | {"range": [0.4, largest + 0.6], "showgrid": False}, {"tickformat": ".0%"}
+    return _chart(traces, "Rows in a batch", "Share of batches", showlegend=True, xaxis=x, yaxis=y)
 
 
 def _trend(insights: Insights) -> Chart | None:
-    history = insights.history
+    history, traces, shapes = insights.history, [], []
     if len(history) < 2:
         return None
-    numbers = [run.run for run, _ in history]
     times = [run.started_at.strftime("%Y-%m-%d %H:%M:%S") for run, _ in history]
-    shown = {
-        "baseline": [run.baseline for run, _ in history],
-        "winner": [run.front[0] if run.front else None for run, _ in history],
-    }
-    traces = [
-        {
+    for role in ("baseline", "winner"):
+        trials = [trials_by_role(run).get(role) for run, _ in history]
+        notes = [
+            _text(f"run {run.run}: {trial.config if trial else 'none'}. {change_words(changes)}")
+            for trial, (run, changes) in zip(trials, history, strict=True)
+        ]
+        trace = {
             "name": role,
             "mode": "lines+markers",
             "x": times,
             "y": [trial and trial.throughput_rps for trial in trials],
-            "text": [
-                _text(f"run {number}: {trial.config if trial else 'none'}. {change_words(changes)}")
-                for number, trial, (_, changes) in zip(numbers, trials, history, strict=True)
-            ],
-            "line": {"color": f"--{role}", "width": 1.5},
+            "text": notes,
+            "line": _line(role),
             "marker": _marker(role, 7 if len(history) < 60 else 3),
             "hovertemplate": "%{y:,.4~r} requests/s<br>%{text}<extra></extra>",
         }
-        for role, trials in shown.items()
-    ]
-    shapes = [
-        {
-            "type": "line",
-            "yref": "paper",
-            "y0": 0,
-            "y1": 1,
-            "x0": time,
-            "x1": time,
-            "layer": "below",
-        }
-        | {
-            "line": {
-                "color": "--ink",
-                "dash": "dot" if all(c.comparable for c in changes) else "solid",
-            }
-        }
-        for time, (_, changes) in zip(times, history, strict=True)
-        if changes
-    ]
-    return _chart(
-        traces,
-        "Start of the run, UTC",
-        "Throughput, requests/s",
-        xaxis={"type": "date"},
-        shapes=shapes,
-    )
+        traces.append(trace)
+    for time, (_, changes) in zip(times, history, strict=True):
+        if changes:
+            dash = "dot" if all(change.comparable for change in changes) else "solid"
+            upright = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "x0": time, "x1": time}
+            shapes.append(upright | {"layer": "below", "line": {"color": "--ink", "dash": dash}})
+    titles = "Start of the run, UTC", "Throughput, requests/s"
+    return _chart(traces, *titles, xaxis={"type": "date"}, shapes=shapes)

@@ -12,23 +12,16 @@ from autotune import __version__
 from autotune.model.knobs import config_diff
 from autotune.records.insights import Insights
 from autotune.records.run import Run
+from autotune.report import text
 from autotune.report.changes import change_words
 from autotune.report.page import charts, summary
-from autotune.report.text import (
-    bound_head,
-    conditions_words,
-    export_command,
-    figure,
-    headline_bound,
-    printable,
-    target_words,
-)
 
 HERE = Path(__file__).parent
+DECISIONS_AT_EACH_END = 250  # a long run's page shows its first and its last decisions
 
 
 def page(insights: Insights, flags: Sequence[str] = ()) -> str:
-    """`flags` are those with which a command finds the run's store."""
+    """Return the report's HTML. Its export command gets `flags`, to find the run's store."""
     run = insights.run
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(HERE),
@@ -36,25 +29,26 @@ def page(insights: Insights, flags: Sequence[str] = ()) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=lambda value: text.printable(value) if type(value) is str else value,
     )
-    templates.filters |= {"figure": figure, "change_words": change_words}
+    templates.filters |= {"figure": text.figure, "change_words": change_words}
     scripts = [_plotly(), (HERE / "page.js").read_text(encoding="utf-8")]
     hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
     return templates.get_template("page.html").render(
         insights=insights,
         run=run,
-        target=target_words(run.conditions.workload["target"]),
-        tail=bound_head(headline_bound(run)),
-        conditions=conditions_words(run.conditions),
+        target=text.run_target_words(run),
+        tail=text.bound_head(text.headline_bound(run)),
+        conditions=text.conditions_words(run.conditions),
         answers=summary.answers(run),
         sides=summary.sides(run),
         rows=summary.side_by_side(run),
         trials=summary.trial_rows(insights),
-        others=[w for w in run.warnings if w not in summary.placed_warnings(run)],
+        others=summary.other_warnings(run),
         diff=_diff(run).splitlines(),
-        command=export_command("autotune", run.study, ["--run", str(run.run), *flags]),
+        command=text.export_command("autotune", run.study, ["--run", str(run.run), *flags]),
         charts=charts.charts(insights),
+        ends=DECISIONS_AT_EACH_END,
         scripts=scripts,
         allowed=" ".join(f"'sha256-{each}'" for each in hashes),
         style=(HERE / "page.css").read_text(encoding="utf-8"),
@@ -63,7 +57,7 @@ def page(insights: Insights, flags: Sequence[str] = ()) -> str:
 
 
 def _plotly() -> str:
-    """Its script alone. The Python package is slow to import."""
+    """Return Plotly's JavaScript, without importing its Python package, which is slow."""
     package = importlib.util.find_spec("plotly")
     assert package and package.origin
     path = Path(package.origin).parent / "package_data" / "plotly.min.js"
@@ -71,15 +65,13 @@ def _plotly() -> str:
 
 
 def _diff(run: Run) -> str:
-    given, won = (
-        run.baseline and run.baseline.artifact,
-        run.front[0].artifact if run.front else None,
-    )
+    given = run.baseline and run.baseline.artifact
+    won = run.front[0].artifact if run.front else None
     if not (given and won):
         return ""
     pairs = {name: (given.members[name], own) for name, own in won.members.items()}
     return "".join(
-        config_diff(before.configs.get(file, ""), text, "baseline", f"{name}/{file}")
+        config_diff(before.configs.get(file, ""), content, "baseline", f"{name}/{file}")
         for name, (before, now) in ({run.conditions.model["name"]: (given, won)} | pairs).items()
-        for file, text in now.configs.items()
+        for file, content in now.configs.items()
     )
