@@ -12,13 +12,13 @@ import pandas as pd
 
 from autotune.errors import AutotuneError
 from autotune.ops.home import Home, find_home
-from autotune.ops.progress import Progress
 from autotune.records.run import Run
 from autotune.records.trial import Trial
 from autotune.report.records import records
 from autotune.study.reader import read_study
 from autotune.study.spec import StudyFile
-from autotune.workflows.export import TrialChoice, ExportOptions, export
+from autotune.tuning.progress import Progress
+from autotune.workflows.export import ExportOptions, TrialChoice, export
 from autotune.workflows.report import report
 from autotune.workflows.tune import RunOptions, tune
 

@@ -1,5 +1,7 @@
 """The loggers. Notes are at INFO, and each decision at DEBUG. None prints without a handler."""
 
+import logging
+
 log = logging.getLogger("autotune")
 log.setLevel(logging.DEBUG)
 log.addHandler(logging.NullHandler())

@@ -12,9 +12,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from autotune.kinds.baseline import build, open_bench
-from autotune.kinds.prepare import prepare
+from autotune.kinds import prepare
+from autotune.kinds.baseline import open_bench
 from autotune.measure.session import Session
+from autotune.records.config import MAIN
 from autotune.study.reader import read_study
 
 STUDY = Path(__file__).parents[1] / "studies" / "smollm2.yaml"
@@ -53,8 +54,8 @@ def main(folder: Path) -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     job = prepare(read_study(STUDY, KEYS))
     bench, [config] = open_bench(job, folder), job.space.configs()
-    bench.deployer.built[config.variant] = build(job, config.variant, folder, 600)
-    with bench.deployed(config) as session:
+    bench.build(MAIN, config.variant, 600)
+    with bench.open(config) as session:
         rounds = [(ours(session, seed), theirs(session, seed, folder)) for seed in range(ROUNDS)]
     for index, name in enumerate(("median TTFT, ms", "median TPOT, ms", "prompt tokens")):
         sides = [[round(each[side][index], 1) for each in rounds] for side in (0, 1)]

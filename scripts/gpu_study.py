@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from autotune.errors import BadInput, installed
-from autotune.kinds.prepare import prepare
+from autotune.kinds import prepare
 from autotune.study.reader import read_study
 from tests.models import classifier, classifier_data, torch_classifier, write_study
 

@@ -1,5 +1,6 @@
 """The real embedded Triton, laid out or running as a user's own would be; and labs on it."""
 
+import logging
 import random
 import shutil
 import socket
@@ -11,15 +12,17 @@ from pathlib import Path
 
 import psutil
 
+from autotune.kinds import prepare
 from autotune.kinds.baseline import open_bench
-from autotune.kinds.prepare import prepare
+from autotune.log import log
+from autotune.measure.trial import TrialRunner
 from autotune.ops.home import Home
-from autotune.ops.progress import Progress
 from autotune.serving import wheel
 from autotune.serving.launched import free_ports
 from autotune.serving.process import Guarded, scratch_folder, server_environment
 from autotune.serving.triton import Endpoint
 from autotune.study.reader import read_study
+from autotune.tuning.progress import Progress
 from autotune.workflows.tune import tune
 from tests.models import known_data, write_study
 from tests.stand_ins import executable, script
@@ -42,6 +45,12 @@ def job_for(folder, model="m", **keys):
 def bench_for(folder, model="m", **keys):
     job = job_for(folder, model, **keys)
     return open_bench(job, folder / "cache"), job.space.baseline
+
+
+def measure_on(bench, trial, check_batching):
+    """With the study of the folder in which `bench_for` made that bench."""
+    study = read_study(bench.cache.parent / "s.yaml").study
+    return TrialRunner(bench, study).measure(trial, check_batching)
 
 
 def tuned(folder, model="m", **keys):
@@ -135,6 +144,18 @@ def eventually(condition):
         assert time.monotonic() < deadline
         time.sleep(0.05)
     return result
+
+
+@contextmanager
+def on_log(action):
+    """Calls `action` whenever autotune logs a line meanwhile."""
+    handler = logging.Handler()
+    handler.emit = lambda record: action()
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
 
 
 def orphaned_memory():

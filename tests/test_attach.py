@@ -10,12 +10,21 @@ import pytest
 import trustme
 
 from autotune.errors import BadInput
-from autotune.kinds.baseline import build, open_bench
+from autotune.kinds.baseline import open_bench
 from autotune.load.mix import Traffic
+from autotune.records.config import MAIN
 from autotune.records.trial import Trial
 from autotune.serving import attached, guest
 from tests.models import classifier, classifier_data, known_model
-from tests.servers import QUALITY, eventually, job_for, bench_for, running_triton, study_in
+from tests.servers import (
+    QUALITY,
+    bench_for,
+    eventually,
+    job_for,
+    measure_on,
+    running_triton,
+    study_in,
+)
 from tests.stand_ins.gateway import Gateway
 
 pytestmark = pytest.mark.slow
@@ -106,7 +115,7 @@ def test_a_refused_token_is_not_quoted(tmp_path, gateway, monkeypatch):
     known_model(tmp_path / "m")
     server = {"url": gateway.url, "headers": BEARER, "ca_file": "ca.pem", "backends": "python"}
     bench, baseline = bench_for(tmp_path, server=server)
-    with bench.deployed(baseline) as session:
+    with bench.open(baseline) as session:
         gateway.token = "revoked"
         sent = session.send(Traffic(np.zeros(1), session.load.mix.payloads), None, checked=False)
         gateway.token = TOKEN
@@ -141,12 +150,12 @@ def test_grpc_under_mutual_tls_carries_requests_and_a_large_model(tmp_path, auth
         server = {"url": triton.url, "backends": "python"}
         bench, baseline = bench_for(tmp_path, server=server)
         with pytest.raises(BadInput, match=r"server\.grpc_url: 49 MB"):
-            bench.quality(baseline)
+            bench.score(baseline)
         server |= {"grpc_url": f"https://127.0.0.1:{triton.ports['grpc']}", "protocol": "grpc"}
         server |= {"ca_file": "ca.pem", "cert_file": "client.pem", "key_file": "client.key"}
         server["headers"] = {"triton-grpc-protocol-key": "${TRITON_TOKEN}"}
         bench, baseline = bench_for(tmp_path, server=server, quality=QUALITY)
-        assert bench.quality(baseline).score == 1
+        assert bench.score(baseline).score == 1
         assert triton.loaded() == []
 
 
@@ -157,19 +166,21 @@ def test_it_finds_the_backends_and_new_weights_replace_the_old(tmp_path, triton)
     keys = {"variants": {"narrow": "other.onnx"}, "quality": QUALITY}
     job = job_for(tmp_path, "m.onnx", server={"url": triton.url}, **keys)
     assert job.server.site.backends == {"python"}
-    assert any("shows no GPU" in note and "server.metrics_url" in note for note in job.notes)
+    assert any(
+        "shows no GPU" in note.words and "server.metrics_url" in note.words for note in job.notes
+    )
     triton.http.call("/v2/health/ready")
 
     bench, narrow = open_bench(job, tmp_path / "cache"), job.space.variants[-1]
-    bench.deployer.built[narrow] = build(job, narrow, tmp_path / "cache", 600)
-    assert bench.quality(job.space.baseline).score > 0.95
-    assert bench.quality(job.space.by_variant[narrow].given).verdict == "fail"
+    bench.build(MAIN, narrow, 600)
+    assert bench.score(job.space.baseline).score > 0.95
+    assert bench.score(job.space.by_variant[narrow].given).verdict == "fail"
 
 
 def test_a_failed_load_leaves_the_server_ready(tmp_path, triton):
     known_model(tmp_path / "m", no_memory_at_instances=2)
     bench, baseline = bench_for(tmp_path, server={"url": triton.url, "backends": "python"})
-    trial = bench.measure(Trial(trial=1, config=baseline.but(instance_count=2)), False)
+    trial = measure_on(bench, Trial(trial=1, config=baseline.but(instance_count=2)), False)
     assert trial.failure == "load" and "cannot allocate the weights" in trial.reason
 
 
@@ -179,7 +190,7 @@ def test_live_traffic_is_refused_unless_allowed(tmp_path, triton, monkeypatch):
     bench, baseline = bench_for(tmp_path, server=server)
     with (
         pytest.raises(BadInput, match="live traffic, to m version 1"),
-        bench.deployed(baseline) as session,
+        bench.open(baseline) as session,
     ):
         triton.http.json("/v2/models/m/infer", ROW)
         session.probe(100, 10, 0, "search")
@@ -188,7 +199,7 @@ def test_live_traffic_is_refused_unless_allowed(tmp_path, triton, monkeypatch):
         with pytest.raises(BadInput, match=r"server\.allow_shared"):
             job_for(tmp_path, server=server)
         job = job_for(tmp_path, server=server | {"allow_shared": True})
-        assert any("other traffic" in note for note in job.notes)
+        assert any("other traffic" in note.words for note in job.notes)
 
 
 def test_the_scratch_model_goes_when_the_command_is_killed(tmp_path, cli, triton):

@@ -8,11 +8,8 @@ from hypothesis import strategies as st
 
 from autotune.errors import BadInput
 from autotune.model import pbtxt
-from autotune.model.backends import accelerator, overwritten_cuda_options, served_as, without_runner
 from autotune.model.fields import set_field
-from autotune.model.knobs import for_measuring, render
-from autotune.model.placement import as_given
-from autotune.model.source import open_model
+from autotune.model.pbtxt import for_measuring
 from autotune.search.choices import VariantLimits, make_choices
 from autotune.search.space import Space
 from autotune.serving.server import ConfigFailed
@@ -22,7 +19,11 @@ from autotune.study.site import Gpu, Site
 from autotune.study.space import SearchSpace
 from autotune.study.values import Invalid
 from autotune.variants import runner
+from autotune.variants.backends.onnxruntime import accelerator, overwritten_cuda_options
 from autotune.variants.catalogue import build_order, choose_variants
+from autotune.variants.opening import open_model
+from autotune.variants.placement import as_given
+from autotune.variants.rendering import render, served_as, without_runner
 from tests import records
 from tests.conftest import SHARED_DATA
 from tests.models import classifier, write_study

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune.kinds.prepare import prepare
+from autotune.kinds import prepare
 from autotune.ops import shipping
 from tests.models import known_data, known_model, write_study
 from tests.python_models import ensemble

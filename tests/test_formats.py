@@ -21,7 +21,7 @@ from autotune.errors import BadInput
 from autotune.model.signature import Tensor
 from autotune.study.spec import PreprocessSpec
 from tests.models import known_model
-from tests.servers import job_for, bench_for
+from tests.servers import bench_for, job_for
 
 X, TEXT = Tensor("x", "FP32", (1, 2)), Tensor("text", "BYTES", (1, 1))
 VALUES, LABELS = [[1.5, -2], [0.25, 1000], [3, 4]], [0, 1, 0]
@@ -259,7 +259,9 @@ def test_label_names_find_their_classes(tmp_path):
     def right(**keys):
         rows = (job := job_for(tmp_path, quality=quality | keys)).data.evaluation
         found = [rows.request(row)["INPUT"].argmax() for row in range(len(rows))]
-        return np.mean(found == rows.labels), any("sorted order" in note for note in job.notes)
+        return np.mean(found == rows.labels), any(
+            "sorted order" in note.words for note in job.notes
+        )
 
     assert (right(), right(classes=names)) == ((0.5, True), (1, False))
     with pytest.raises(BadInput, match=r"'west' is 0 times.*\n.*did you mean 'wset'"):
@@ -298,5 +300,7 @@ def test_the_worst_slice_can_be_held_to_the_bar(tmp_path, held, verdict):
 def test_a_table_is_scored_through_the_server(tmp_path):
     known_model(tmp_path / "m")
     names, quality = named_table(tmp_path)
-    bench, baseline = bench_for(tmp_path, quality=quality | {"classes": names, "slice_by": "language"})
-    assert [part.score for part in bench.quality(baseline).slices.values()] == [1, 1]
+    bench, baseline = bench_for(
+        tmp_path, quality=quality | {"classes": names, "slice_by": "language"}
+    )
+    assert [part.score for part in bench.score(baseline).slices.values()] == [1, 1]

@@ -9,10 +9,11 @@ import pytest
 
 from autotune.errors import distribution, installed
 from autotune.hardware.nvml import choose_card
-from autotune.kinds.baseline import build, open_bench
+from autotune.kinds.baseline import open_bench
 from autotune.measure import calibration
 from autotune.measure.warmup import warm_up
 from autotune.model import pbtxt
+from autotune.records.config import MAIN
 from autotune.serving.docker import DockerFailed, newest_image
 from autotune.serving.local import INSTALLATION, find_binary
 from autotune.serving.server import FellBack
@@ -25,7 +26,7 @@ from tests.models import (
     torch_classifier,
     torch_convolutions,
 )
-from tests.servers import QUALITY, job_for, bench_for, running_triton
+from tests.servers import QUALITY, bench_for, job_for, running_triton
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -73,10 +74,10 @@ def serves_each(folder, model, server, **space):
     space = {"device": "gpu", "max_batch_size": 8} | space
     job = job_for(folder, model, quality=QUALITY, server=server, search_space=space)
     bench = open_bench(job, folder / "cache")
-    assert bench.quality(job.space.baseline).score > 0.95
+    assert bench.score(job.space.baseline).score > 0.95
     for config in job.space.configs():
-        bench.deployer.built[config.variant] = build(job, config.variant, folder / "cache", 120)
-        with bench.deployed(config) as session:
+        bench.build(MAIN, config.variant, 120)
+        with bench.open(config) as session:
             assert bench.scorer.batched(session).score > 0.9, config
             probe, _ = session.probe(200, 200, 0, "measure")
         assert probe.errors == 0 and (not config.on_gpu or probe.gpu.peak_memory_mb > 0), config
@@ -92,7 +93,7 @@ def test_python_that_ignores_its_gpu_fails(tmp_path, embedded):
     known_model(tmp_path / "m", extra="instance_group { kind: KIND_GPU }")
     bench, baseline = bench_for(tmp_path)
     with pytest.raises(FellBack):
-        bench.quality(baseline)
+        bench.score(baseline)
 
 
 @pytest.mark.parametrize("file", ["model.pt", "model.pt2"])
@@ -158,7 +159,7 @@ def bench_and_configs(folder, model, **keys):
     job = job_for(folder, model, **{"workload": IMAGES} | keys)
     bench = open_bench(job, folder / "cache")
     for variant in job.space.variants:
-        bench.deployer.built[variant] = build(job, variant, folder / "cache", 120)
+        bench.build(MAIN, variant, 120)
     return bench, job.space.baseline, list(job.space.configs())
 
 
@@ -179,7 +180,7 @@ def test_smaller_batches_fit_in_the_memory_of_the_largest_and_clocks_are_read(
 ):
     torch_convolutions(tmp_path / "m", side=224)
     bench, baseline, _ = bench_and_configs(tmp_path, "m")
-    with bench.deployed(baseline.but(dynamic_batching=True, instance_count=2)) as session:
+    with bench.open(baseline.but(dynamic_batching=True, instance_count=2)) as session:
         session.run_batches(32)
         largest_mb = session.deployment.meter.held_mb()
         warm_up(session)
@@ -198,7 +199,7 @@ def test_pytorch_convolves_in_tf32_unless_the_variant_is_fp32(tmp_path, card, em
     bench, baseline, [exact] = bench_and_configs(tmp_path, "m", search_space=space)
     right, errors = network.double()(images.double()).detach().numpy(), []
     for config in (baseline, exact):
-        with bench.deployed(config) as session:
+        with bench.open(config) as session:
             found = first_answer(session, {"x": images.numpy()})["y"]
         errors.append(np.linalg.norm(found - right) / np.linalg.norm(right))
     assert baseline.label == "pytorch cudnn tf32"
@@ -222,7 +223,7 @@ def test_a_plan_without_a_batch_limit_takes_its_engines(tmp_path, native):
     given = pbtxt.parse(bench.deployer.artifact(config).config_pbtxt)
     for field in ("name", "max_batch_size", "dynamic_batching"):
         given.ClearField(field)
-    shutil.copytree(bench.deployer.built[config.variant].folder, tmp_path / "plan")
+    shutil.copytree(bench.deployer.built[MAIN][config.variant].folder, tmp_path / "plan")
     (tmp_path / "plan" / "config.pbtxt").write_text(pbtxt.text(given))
     baseline = job_for(tmp_path, "plan", server=native).space.baseline
     assert (baseline.max_batch_size, baseline.dynamic_batching) == (16, True)
@@ -241,33 +242,35 @@ def test_fp8_convolutions_graphs_and_a_part_of_the_outputs_are_served(tmp_path, 
     bench, baseline, [engine] = bench_and_configs(tmp_path, "m", server=native, search_space=space)
     request, answers = {"x": np.load(tmp_path / "requests.npz")["x"][:3]}, []
     for config in (baseline, engine):
-        with bench.deployed(config) as session:
+        with bench.open(config) as session:
             answers.append(first_answer(session, request))
     assert list(answers[1]) == ["y"]
     assert np.linalg.norm(answers[1]["y"] - answers[0]["y"]) < 0.1 * np.linalg.norm(answers[0]["y"])
 
 
 def test_an_engines_memory_is_that_of_its_largest_batch(tmp_path, native):
-    bench, configs = engines(tmp_path, native, max_batch_size=[2, 128])
     held_mb = []
-    for config in configs:
-        with bench.deployed(config) as session:
+    for sizes in ([2], [2, 128]):
+        (tmp_path / str(sizes[-1])).mkdir()
+        bench, configs = engines(tmp_path / str(sizes[-1]), native, max_batch_size=sizes)
+        with bench.open(configs[0]) as session:
             held_mb.append(session.deployment.meter.held_mb())
-    assert held_mb[0] > held_mb[1] / 2
+    # At batch 128, one of its activations alone is 256 MB in fp16.
+    assert held_mb[1] > held_mb[0] + 128
 
 
 def test_an_engines_lone_batches_explain_its_rate_under_load(tmp_path, native):
     bench, [config] = engines(tmp_path, native, max_batch_size=16)
-    with bench.deployed(config) as session:
+    with bench.open(config) as session:
         timing, reached = calibration.loaded(session, calibration.idle(session).timing)
-    assert reached.rps <= 2 * 16 / timing.batch_ms[16][0] * 1e3
+    assert reached.rps <= 1.3 * 16 / timing.batch_ms[16][0] * 1e3
 
 
 def test_the_cuda_provider_plans_its_convolutions_again_at_each_change_of_size(tmp_path, native):
     onnx_convolutions(tmp_path / "m.onnx")
     bench, baseline, _ = bench_and_configs(tmp_path, "m.onnx", server=native, search_space={})
     mean_ms = []
-    with bench.deployed(baseline) as session:
+    with bench.open(baseline) as session:
         warm_up(session)
         for sizes in ([3] * 40, [3, 4] * 20):
             session.run_batches(3)

@@ -136,8 +136,8 @@ def test_padding_is_checked_and_not_taken_on_trust(tmp_path, masked, verdict):
         job.space.by_variant[job.space.baseline.variant],
     )
     assert options.settings == {"pad_batches": (True, False)}
-    bench.quality(job.space.baseline)
-    with bench.deployed(options.config([8, 50_000, 1, None], {})) as session:
+    bench.score(job.space.baseline)
+    with bench.open(options.config([8, 50_000, 1, None], {})) as session:
         assert bench.scorer.batched(session).verdict == verdict
 
 
@@ -147,7 +147,7 @@ def test_a_model_with_no_mask_is_not_padded(tmp_path):
         tmp_path, "m.onnx", quality=quality, search_space={"max_batch_size": 8, "pad_batches": True}
     )
     assert not any(config.pad_batches for config in job.space.configs())
-    assert any("pad_batches is not tuned" in note for note in job.notes)
+    assert any("pad_batches is not tuned" in note.words for note in job.notes)
 
 
 def test_an_output_that_is_as_wide_as_the_padding_by_chance_is_not_cut():

@@ -8,19 +8,20 @@ from contextlib import ExitStack
 import pytest
 
 from autotune.errors import AutotuneError, BadInput
-from autotune.kinds.baseline import build, open_bench
+from autotune.kinds.baseline import open_bench
 from autotune.model import pbtxt
 from autotune.model.files import files_under
+from autotune.records.config import MAIN
 from autotune.serving import choice, launched
 from autotune.serving.choice import choose_launch
 from autotune.study.server import ServerSpec
 from tests.models import classifier, classifier_data, known_model
 from tests.servers import (
     QUALITY,
+    bench_for,
     eventually,
     install_triton,
     job_for,
-    bench_for,
     nothing_left,
     running_triton,
     study_in,
@@ -85,7 +86,7 @@ def test_a_backend_that_the_server_has_is_used_natively(tmp_path, server, protoc
     config = pbtxt.parse(artifact.config_pbtxt)
     assert config.backend == "onnxruntime" and artifact.requirements == ()
     assert config.parameters["intra_op_thread_count"].string_value == "3"
-    with nothing_left(), bench.deployed(baseline.unbatched) as session:
+    with nothing_left(), bench.open(baseline.unbatched) as session:
         assert bench.scorer.alone(session).score > 0.95
         assert session.deployment.memory_mb() > 10 and session.deployment.cold_start_s > 0
     assert job.server.software["triton"] == "2.51.0"
@@ -122,7 +123,7 @@ def test_a_container_is_on_loopback_and_passes_over_a_taken_port(tmp_path, docke
     with launched.socket.create_server(("127.0.0.1", 0)) as taken:
         ports = [launched.free_ports(2), [taken.getsockname()[1], 0]]
         monkeypatch.setattr(launched, "free_ports", lambda count: ports.pop())
-        with bench.deployed(baseline) as session:
+        with bench.open(baseline) as session:
             run = docker.runs[-1]
             assert run.publish == [f"127.0.0.1:{session.deployment.address[1]}:8000"]
             assert (run.gpus, run.pull, run.shm_size) == (None, "never", "1g")
@@ -146,7 +147,7 @@ def test_what_docker_refuses_is_told(tmp_path, docker, monkeypatch):
     Nvml(monkeypatch, tmp_path / "gpu", [Device(uuid="GPU-ff")])
     bench, baseline = bench_for(tmp_path, server={"launch": "docker"})
     with pytest.raises(AutotuneError, match=r"could not select device driver(.|\n)*Toolkit"):
-        bench.quality(baseline)
+        bench.score(baseline)
     assert docker.runs[-1].gpus == "device=GPU-ff"
 
 
@@ -159,7 +160,7 @@ def test_engines_are_built_by_the_servers_own_trtexec(tmp_path, server, monkeypa
     assert job.space.baseline.label == "onnxruntime cuda tf32"
     assert job.server.software["tensorrt"] == "11.1.0"
     [variant] = job.space.variants
-    built = build(job, variant, tmp_path / "cache", 600)
+    built = job.build(tmp_path / "cache", MAIN, variant, 600)
     assert list(files_under(built.folder)) == ["3/model.plan", "labels.txt"]
     engine = json.loads((built.folder / "3" / "model.plan").read_text())
     assert engine["gpu"] == Device.uuid
@@ -181,7 +182,7 @@ def test_a_server_reads_the_tensors_that_a_config_leaves_out(tmp_path):
             "        config.set_max_batch_size(6)\n        return config\n"
         )
     bench, baseline = bench_for(tmp_path, quality=QUALITY)
-    assert (baseline.max_batch_size, bench.quality(baseline).score) == (6, 1)
+    assert (baseline.max_batch_size, bench.score(baseline).score) == (6, 1)
 
 
 ADDS_BATCHING = """
@@ -207,7 +208,7 @@ def test_a_full_config_gets_what_its_backend_adds_in_each_launch_mode(tmp_path, 
             server["allow_shared"] = True
         bench, baseline = bench_for(tmp_path, quality=QUALITY, server=server)
         assert (baseline.max_batch_size, baseline.dynamic_batching) == (6, True)
-        assert bench.quality(baseline).score == 1
+        assert bench.score(baseline).score == 1
 
 
 def test_an_engine_that_outgrows_the_gpu_is_built_for_smaller_batches(
@@ -220,7 +221,7 @@ def test_an_engine_that_outgrows_the_gpu_is_built_for_smaller_batches(
     monkeypatch.setenv("MOST_BATCH", "30")
     job = job_for(tmp_path, "m.onnx", server=server, search_space=space)
     [variant] = job.space.variants
-    built = build(job, variant, tmp_path / "cache", 600)
+    built = job.build(tmp_path / "cache", MAIN, variant, 600)
     engine = json.loads((built.folder / "1" / "model.plan").read_text())
     assert (built.most_batch, engine["flags"]["maxShapes"]) == (24, "x:24x32")
     assert job.space.by_variant[variant].up_to(built.most_batch).batch_sizes == [8, 16, 24]
@@ -231,7 +232,7 @@ def test_a_rate_limiter_is_obeyed(tmp_path):
     known_model(tmp_path / "m", max_batch_size=0, base_ms=100)
     bench, baseline = bench_for(tmp_path)
     limiter = {"instance_group.rate_limiter": '{ resources { name: "r" count: 1 } }'}
-    with bench.deployed(baseline.but(instance_count=4, fields=limiter)) as session:
+    with bench.open(baseline.but(instance_count=4, fields=limiter)) as session:
         assert session.closed([4] * 4).ended.max() >= 0.4
 
 
@@ -240,6 +241,6 @@ def test_knobs_that_would_do_nothing_are_named(tmp_path):
     space = {"provider": "tensorrt", "max_batch_size": 8, "preferred_batch_size": [[64]]}
     space |= {"backends": {"openvino": {"instance_count": 2}}, "cuda_graphs": True}
     space["config"] = {"optimization.graph.level": [1]}
-    notes = " ".join(job_for(tmp_path, "m.onnx", search_space=space).notes)
+    notes = " ".join(map(str, job_for(tmp_path, "m.onnx", search_space=space).notes))
     for words in ("provider", "above 8", "backends.openvino", "cuda_graphs", "graph.level"):
         assert words in notes

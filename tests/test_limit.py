@@ -14,7 +14,7 @@ def search(start, true_limit, fits):
     probes, rate = [], start
     while rate:
         probes.append(probe(rate, rate <= true_limit, true_limit if fits else None))
-        rate = next_rate(probes)
+        rate = next_rate(probes).rps
     return probes
 
 
@@ -41,7 +41,7 @@ def test_a_lucky_pass_alone_gives_a_finite_interval():
 
 
 def test_a_probe_cut_short_never_settles_the_limit():
-    assert next_rate([probe(105, False, 100, cut_short=True)]) == pytest.approx(96)
+    assert next_rate([probe(105, False, 100, cut_short=True)]).rps == pytest.approx(96)
 
 
 def test_a_lagging_generator_makes_it_a_lower_bound():
@@ -119,14 +119,14 @@ def test_a_confirmation_that_is_held_cannot_pass_sooner():
 
 def test_a_close_race_gets_a_second_probe_and_a_lost_one_no_precision():
     first = [probe(95, True, 100)]
-    assert [next_rate(first, bar) for bar in (50, 99, 150)] == [None, 96, None]
-    assert next_rate(first * 2, 99) is None
+    assert [next_rate(first, bar).rps for bar in (50, 99, 150)] == [None, 96, None]
+    assert next_rate(first * 2, 99).rps is None
     loose = [probe(100, False), probe(75, True)]
-    assert next_rate(loose, rate_to_beat=120) is None
-    assert 75 < next_rate(loose, rate_to_beat=80) < 100
+    assert next_rate(loose, rate_to_beat=120).rps is None
+    assert 75 < next_rate(loose, rate_to_beat=80).rps < 100
     unsettled = [probe(50, True)]
-    rate = round(next_rate(unsettled, rate_to_beat=123.4567), 3)
-    assert next_rate([*unsettled, probe(rate, False)], rate_to_beat=123.4567) is None
+    rate = round(next_rate(unsettled, rate_to_beat=123.4567).rps, 3)
+    assert next_rate([*unsettled, probe(rate, False)], rate_to_beat=123.4567).rps is None
 
 
 def test_drift_widens_the_headroom():
@@ -158,7 +158,7 @@ def test_a_miss_at_a_lower_rate_undoes_a_pass():
 
 
 def test_a_pass_that_its_replay_calls_lucky_is_no_floor():
-    assert next_rate([probe(130, True, 90)]) == pytest.approx(90 * 0.96)
+    assert next_rate([probe(130, True, 90)]).rps == pytest.approx(90 * 0.96)
 
 
 def test_a_config_that_meets_the_target_without_a_proof_is_kept_and_barely_stepped_down():
@@ -171,3 +171,27 @@ def test_a_config_that_meets_the_target_without_a_proof_is_kept_and_barely_stepp
     )
     assert kept is made[1] and not kept.proven
     assert made[-1].offered_rps > 70
+
+
+@pytest.mark.parametrize(("true_limit", "estimate", "hold_s"), [(8000, 10_000, 60), (6, 10, 0)])
+def test_steps_down_overrun_the_budget_by_a_bounded_time(true_limit, estimate, hold_s):
+    left_s = [60.0]
+
+    class Timed(FakeProber):
+        def probe(self, rate, requests, seed, purpose, rule):
+            left_s[0] -= requests / rate
+            return super().probe(rate, requests, seed, purpose, rule)
+
+    earlier = [probe(0.95 * estimate, True, estimate)]
+    made, passed = confirm(
+        Timed(true_limit),
+        earlier,
+        TARGET,
+        lambda _: 0,
+        7,
+        max(hold_s, 5),
+        lambda: left_s[0],
+        hold_s,
+    )
+    assert len(made) >= 4 and passed.offered_rps <= true_limit
+    assert left_s[0] > -60 - 10 * len(made)

@@ -14,8 +14,8 @@ import yaml
 
 from autotune.errors import BadInput
 from autotune.export.launcher import launchers
+from autotune.kinds import prepare
 from autotune.kinds.baseline import open_bench
-from autotune.kinds.prepare import prepare
 from autotune.serving.server import ConfigFailed
 from autotune.serving.triton import Endpoint
 from autotune.study.presets import preset_recipe
@@ -174,7 +174,7 @@ def test_each_preset_starts_with_its_flags(tmp_path, monkeypatch, preset, expect
     assert preset != "trtllm" or yaml.safe_load(texts["options.yaml"]) == {
         "kv_cache_config": {"enable_block_reuse": False}
     }
-    with nothing_left(), bench.deployed(config) as session:
+    with nothing_left(), bench.open(config) as session:
         assert session.probe(20, 5, 0, "measure")[0].tokens.output == 4
     files = launchers(launch.but(replicas=2, gpus=2))
     subprocess.run(["bash", "-n"], input=files["serve.sh"], text=True, check=True)

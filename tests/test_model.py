@@ -4,14 +4,13 @@ from onnx import TensorProto, helper
 
 from autotune.errors import BadInput
 from autotune.model import pbtxt
-from autotune.model.backends import served_as
-from autotune.model.knobs import render
-from autotune.model.placement import as_given
-from autotune.model.source import open_model
 from autotune.serving.numpy_guard import check_python_model
 from autotune.serving.server import ConfigFailed
 from autotune.serving.triton import check_effective
 from autotune.study.site import Gpu, Site
+from autotune.variants.opening import open_model
+from autotune.variants.placement import as_given
+from autotune.variants.rendering import render, served_as
 from tests import records
 from tests.models import classifier, known_model, save_graph
 from tests.servers import job_for

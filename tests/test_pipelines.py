@@ -14,7 +14,16 @@ from autotune.search.joint import JointSpace
 from autotune.workflows.check import check
 from tests.models import classifier, classifier_data, known_model
 from tests.python_models import TENSORS, caller, ensemble
-from tests.servers import QUALITY, job_for, bench_for, running_triton, study_in, trials_of, tuned
+from tests.servers import (
+    QUALITY,
+    bench_for,
+    job_for,
+    measure_on,
+    running_triton,
+    study_in,
+    trials_of,
+    tuned,
+)
 
 slow = pytest.mark.slow
 BRIEF = {"target": {"p90_ms": 400}, "budget": {"minutes": 0.05, "trials": 2}}
@@ -112,7 +121,8 @@ def test_the_search_follows_the_bottleneck_to_the_best_of_the_whole(tmp_path):
         Climber(job.space, job.study),
         [measured(Trial(trial=0, config=job.space.baseline))],
     )
-    while trial := climber.next_trial(trials):
+    while proposal := climber.propose(trials):
+        trial = proposal.trial
         trials.append(measured(trial))
     best = max(trials, key=lambda trial: (trial.limit_rps, -trial.host_memory_mb))
     assert {name: part.instance_count for name, part in best.config.members.items()} == needs
@@ -146,12 +156,14 @@ def test_a_neighbour_fails_a_config_by_its_target_or_its_answers(tmp_path):
     others = sharing(tmp_path, wrong_at=2)
     others["slow"]["target"] = {"p50_ms": 20}
     bench, baseline = bench_for(tmp_path, shared_with=others)
-    bench.quality(baseline)
-    with bench.deployed(baseline) as session:
+    bench.score(baseline)
+    with bench.open(baseline) as session:
         probe = session.probe(20, 20, 0, "measure")[0]
     assert not probe.met_target and probe.others_latency_ms["slow"].p50 >= 40
     batched = {"slow": baseline.members["slow"].but(dynamic_batching=True)}
-    trial = bench.measure(Trial(trial=1, config=baseline.but(members=batched)), check_batching=True)
+    trial = measure_on(
+        bench, Trial(trial=1, config=baseline.but(members=batched)), check_batching=True
+    )
     assert trial.failure == "batching" and trial.reason.startswith("slow: ")
 
 

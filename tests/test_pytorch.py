@@ -8,19 +8,18 @@ import pytest
 
 from autotune.errors import BadInput
 from autotune.export.native import make_native
-from autotune.kinds.baseline import build, open_bench
+from autotune.kinds.baseline import open_bench
 from autotune.model import pbtxt
-from autotune.model.backends import served_as
-from autotune.model.knobs import render
-from autotune.model.placement import as_given
-from autotune.model.source import open_model
-from autotune.records.config import Variant
+from autotune.records.config import MAIN, Variant
 from autotune.serving.process import run_command
 from autotune.study.site import Gpu, Site
 from autotune.study.space import ModelSpace
 from autotune.variants import runner
 from autotune.variants.builder import Builder
 from autotune.variants.catalogue import choose_variants
+from autotune.variants.opening import open_model
+from autotune.variants.placement import as_given
+from autotune.variants.rendering import render, served_as
 from tests import records
 from tests.models import classifier_data, torch_classifier
 from tests.servers import QUALITY, job_for
@@ -40,11 +39,11 @@ def test_each_precision_is_served_and_scored(tmp_path, file):
     job = job_for(tmp_path, quality=QUALITY)
     bench, baseline = open_bench(job, tmp_path / "cache"), job.space.baseline
     assert (baseline.label, baseline.runtime) == ("pytorch fp32", "runner")
-    assert bench.quality(baseline).score > 0.95
+    assert bench.score(baseline).score > 0.95
     assert bench.deployer.artifact(baseline).requirements[1].startswith("torch==")
     half = baseline.but(precision="bf16" if file == "model.pt" else "fp16", dynamic_batching=True)
-    bench.deployer.built[half.variant] = build(job, half.variant, tmp_path / "cache", 600)
-    with bench.deployed(half) as session:
+    bench.build(MAIN, half.variant, 600)
+    with bench.open(half) as session:
         assert bench.scorer.batched(session).score > 0.95
         scores = session.load.wire.decode(session.answers(session.load.mix.payloads[:1], [1])[0])[
             "scores"
@@ -89,7 +88,7 @@ def test_a_model_saved_in_bf16_is_known_as_that_and_never_cast(tmp_path, torch, 
     assert [v.label for v in job.space.variants] == ["pytorch bf16"]
     assert "already bf16" in job.left_out[0].reason
     bench = open_bench(job, tmp_path / "cache")
-    with bench.deployed(job.space.baseline) as session:
+    with bench.open(job.space.baseline) as session:
         assert session.probe(100, 5, 0, "measure")[0].errors == 0
 
 
@@ -99,7 +98,9 @@ def test_a_native_export_is_refused_where_the_runner_casts(tmp_path):
     deployer = open_bench(job, tmp_path / "cache").deployer
 
     def exported(config):
-        built = deployer.built[config.variant] = build(job, config.variant, tmp_path / "cache", 600)
+        built = deployer.built[MAIN][config.variant] = job.build(
+            tmp_path / "cache", MAIN, config.variant, 600
+        )
         folder = shutil.copytree(built.folder, tmp_path / config.precision)
         (folder / "config.pbtxt").write_text(deployer.artifact(config).config_pbtxt)
         make_native(folder, config)
@@ -146,8 +147,10 @@ def test_dictionaries_are_served_and_one_in_the_result_is_not_exported_natively(
     torch.jit.script(Keyed()).save(str(path))
     job = job_for(tmp_path)
     bench, baseline = open_bench(job, tmp_path / "cache"), job.space.baseline
-    assert bench.quality(baseline).verdict == "unchecked"
-    folder = shutil.copytree(bench.deployer.built[baseline.variant].folder, tmp_path / "exported")
+    assert bench.score(baseline).verdict == "unchecked"
+    folder = shutil.copytree(
+        bench.deployer.built[MAIN][baseline.variant].folder, tmp_path / "exported"
+    )
     (folder / "config.pbtxt").write_text(bench.deployer.artifact(baseline).config_pbtxt)
     with pytest.raises(BadInput, match=r"it returns Dict\[str, Tensor\]"):
         make_native(folder, baseline)

@@ -10,13 +10,14 @@ from autotune.hardware.nvml import choose_card
 from autotune.hardware.prometheus import RemoteCard, parse
 from autotune.measure.burst import first_sound, recovery
 from autotune.measure.confirm import confirming_probe
+from autotune.records.config import MAIN
 from autotune.records.policy import SEARCH
 from autotune.records.probe import GpuUse
 from autotune.records.trial import Trial
 from autotune.tuning.caveats import caveats
 from tests import records
 from tests.models import classifier, gpu_model, known_model
-from tests.servers import job_for, bench_for, tuned
+from tests.servers import bench_for, job_for, measure_on, tuned
 from tests.stand_ins.nvml import Device, Nvml
 
 FIRST, SECOND = "GPU-aaaa-1", "GPU-bbbb-2"
@@ -133,6 +134,14 @@ def test_lag_that_is_too_small_to_limit_the_rate_is_still_told(lag_ms, warned):
     assert ("generator's own lag was 8 ms" in warnings_of(trial)) == warned
 
 
+@pytest.mark.parametrize(("seconds", "warned"), [(5, True), (60, False)])
+def test_a_gpu_winner_that_was_held_briefly(seconds, warned):
+    probe = records.probe(100, purpose="confirm", seconds=seconds)
+    trial = records.trial(0, device="gpu").but(probes=[probe], latency_ms=probe.latency_ms)
+    found = caveats(records.run(front=[trial]), [trial], [], records.study(), 0)
+    assert any("held its rate for only 5 s" in caveat.words for caveat in found) == warned
+
+
 def test_an_engine_over_the_memory_constraint_is_put_down_to_its_profile():
     engine = records.trial(0, backend="tensorrt", device="gpu").failed("constraint", "large")
     assert "lower search_space.max_batch_size" in warnings_of(engine)
@@ -200,7 +209,7 @@ def test_recovery_is_at_the_first_window_that_meets_the_target():
 def test_a_backlog_takes_time_to_clear(tmp_path):
     known_model(tmp_path / "m", max_batch_size=0, base_ms=50)
     bench, baseline = bench_for(tmp_path, target={"p90_ms": 200}, workload={"arrivals": "constant"})
-    with bench.deployed(baseline) as session:
+    with bench.open(baseline) as session:
         burst = recovery(session, 15, 0, most_s=8)
     # 1.3 s at 30 a second leaves 13 waiting, and at most 5 a second are spare.
     assert (burst.rps, burst.seconds, burst.failure) == (30, 1.3, None)
@@ -247,7 +256,7 @@ def test_a_disturbed_probe_is_repeated_once_and_then_flagged(tmp_path, nvml, hos
     [device] = nvml(Device(host_ids=host_ids)).devices
     gpu_model(tmp_path, gpu_mb=700)
     bench, baseline = bench_for(tmp_path)
-    with bench.deployed(baseline) as session:
+    with bench.open(baseline) as session:
 
         def probe():
             found, _ = session.probe(200, 20, 0, "search")
@@ -279,11 +288,11 @@ def test_what_falls_back_to_the_cpu_is_no_gpu_result(tmp_path, nvml):
     gpu_model(tmp_path)  # it takes no memory there
     job = job_for(tmp_path)
     assert job.space.baseline.device == "cpu"
-    assert any("puts nothing on the GPU" in note for note in job.notes)
+    assert any("puts nothing on the GPU" in note.words for note in job.notes)
     bench, baseline = bench_for(tmp_path, server={"gpus": 0}, search_space={"device": "cpu"})
     on_gpu = baseline.but(device="gpu")
-    bench.deployer.built[on_gpu.variant] = bench.deployer.built[baseline.variant]
-    trial = bench.measure(Trial(trial=1, config=on_gpu), False)
+    bench.deployer.built[MAIN][on_gpu.variant] = bench.deployer.built[MAIN][baseline.variant]
+    trial = measure_on(bench, Trial(trial=1, config=on_gpu), False)
     assert (trial.failure, trial.reason) == (
         "load",
         "it was to run on the GPU, and put nothing there",
@@ -294,8 +303,12 @@ def test_what_falls_back_to_the_cpu_is_no_gpu_result(tmp_path, nvml):
 def test_the_real_server_refuses_a_gpu_that_it_cannot_see(tmp_path, nvml, monkeypatch):
     nvml(Device())
     classifier(tmp_path / "m.onnx")
-    monkeypatch.setattr("autotune.serving.embedded.distribution", lambda name: (name, "1"))
-    assert any("has no CUDA support" in note for note in job_for(tmp_path, "m.onnx").notes)
-    monkeypatch.setattr("autotune.serving.embedded.distribution", lambda name: (f"{name}-gpu", "1"))
+    monkeypatch.setattr(
+        "autotune.variants.backends.onnxruntime.distribution", lambda name: (name, "1")
+    )
+    assert any("has no CUDA support" in note.words for note in job_for(tmp_path, "m.onnx").notes)
+    monkeypatch.setattr(
+        "autotune.variants.backends.onnxruntime.distribution", lambda name: (f"{name}-gpu", "1")
+    )
     with pytest.raises(AutotuneError, match="KIND_GPU but no GPUs are available"):
         tuned(tmp_path, "m.onnx")

@@ -13,14 +13,14 @@ from autotune.data.rows import Rows
 from autotune.data.sets import DataSets
 from autotune.errors import BadInput
 from autotune.kinds.defaults import default_search_space
+from autotune.kinds.placing import PlacedModel
 from autotune.kinds.space import fit_space
-from autotune.kinds.subject import PlacedModel
 from autotune.model import pbtxt
-from autotune.model.backends import named_backend
-from autotune.model.knobs import render
-from autotune.model.placement import as_given
 from autotune.model.source import Model
 from autotune.study.site import Gpu, Site
+from autotune.variants.opening import named_backend
+from autotune.variants.placement import as_given
+from autotune.variants.rendering import render
 from tests import records
 from tests.conftest import SHARED_DATA
 

@@ -5,6 +5,7 @@ import pytest
 from autotune.kinds.defaults import default_search_space
 from autotune.load.schedule import Pattern
 from autotune.ranking.nearest_miss import nearest_miss
+from autotune.records.clock import Clock
 from autotune.records.trial import Timing, Trial
 from autotune.search.choices import VariantLimits, make_choices
 from autotune.search.forecast import forecasts_miss
@@ -13,7 +14,7 @@ from autotune.search.space import Space
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.limit import simulated_limit
 from autotune.study.space import SearchSpace
-from autotune.tuning.budget import Budget
+from autotune.tuning.budget import Budget, hold_s
 from tests import records
 
 BASELINE = records.config(batch=1, threads_per_instance=2)
@@ -47,7 +48,8 @@ def measured(trial, time_ms=lambda size: 6 + size / 2):
 def search(space, measure, last_front=()):
     planner = Planner(space, STUDY, Pattern(), last_front)
     trials = [measure(Trial(trial=0, config=space.baseline))]
-    while trial := planner.next_trial(trials):
+    while proposal := planner.propose(trials):
+        trial = proposal.trial
         trials.append(measure(trial))
     assert len({trial.config_id for trial in trials}) == len(trials)
     return trials
@@ -169,14 +171,21 @@ def test_the_search_goes_on_past_a_baseline_that_fails(failure):
     assert best(trials).config.largest_batch == (1 if failure == "batching" else 8)
 
 
+class Stopped(Clock):
+    seconds = 0.0
+
+    def now(self):
+        return self.seconds
+
+
 def test_the_budget_times_builds_apart_and_reserves_confirmation():
-    now = [0.0]
-    budget = Budget(records.study(budget={"minutes": 2, "trials": 3}), clock=lambda: now[0])
+    clock = Stopped()
+    budget = Budget(records.study(budget={"minutes": 2, "trials": 3}), clock)
     with budget.building():
-        now[0] += 500
+        clock.seconds += 500
     assert (budget.left(), budget.build_seconds) == (120, 500)
     trials = [records.trial(0, rps=200).but(seconds=5)] * 2
-    now[0] += 105
+    clock.seconds += 105
     assert budget.stop(trials, to_confirm=[]) is None
     assert budget.stop(trials, to_confirm=trials) == "minutes"
     assert [budget.stop(trials, trials[:1], 0, new) for new in (False, True)] == ["minutes", None]
@@ -184,14 +193,14 @@ def test_the_budget_times_builds_apart_and_reserves_confirmation():
 
 
 def test_the_budget_reserves_the_time_that_deployments_took_and_a_gpu_winners_hold():
-    now = [0.0]
-    budget = Budget(records.study(budget={"minutes": 10}), clock=lambda: now[0])
+    clock = Stopped()
+    budget = Budget(records.study(budget={"minutes": 10}), clock)
     quick = [records.trial(0, rps=2000).but(seconds=5)] * 2
     slow = [trial.but(setup_s=40) for trial in quick]
     on_gpu = [records.trial(0, rps=2000, device="gpu").but(seconds=5)] * 2
-    now[0] = 520
+    clock.seconds = 520
     assert [budget.stop(t, t) for t in (quick, slow, on_gpu)] == [None, "minutes", "minutes"]
-    assert (budget.hold_s(quick[0]), budget.hold_s(on_gpu[0])) == (0, 60)
+    assert [hold_s(records.study(), each[0]) for each in (quick, on_gpu)] == [0, 60]
     assert budget.confirm_share(slow[:1]) == (80 - 40) / 2
 
 

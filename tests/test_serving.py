@@ -16,11 +16,12 @@ from autotune.load.kserve import GRPC, HTTP
 from autotune.load.processes import Senders
 from autotune.measure import calibration
 from autotune.measure.session import Session
+from autotune.records.clock import Clock
 from autotune.records.trial import Trial
 from autotune.serving import launched
 from autotune.serving.server import ConfigFailed, RequestRefused
 from tests.models import known_model, save_graph, write_study
-from tests.servers import QUALITY, eventually, bench_for, nothing_left, orphaned_memory
+from tests.servers import QUALITY, bench_for, eventually, measure_on, nothing_left, orphaned_memory
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +34,7 @@ def wire(request):
 def test_it_listens_on_loopback_and_forms_real_batches(tmp_path, wire):
     known_model(tmp_path / "m", base_ms=20)
     bench, baseline = bench_for(tmp_path, server={"protocol": wire.name})
-    with nothing_left(), bench.deployed(baseline.but(dynamic_batching=True)) as session:
+    with nothing_left(), bench.open(baseline.but(dynamic_batching=True)) as session:
         sockets = [c for p in psutil.Process().children(True) for c in p.net_connections()]
         assert {c.laddr.ip.removeprefix("::ffff:") for c in sockets if c.status == "LISTEN"} == {
             "127.0.0.1"
@@ -52,7 +53,7 @@ def test_memory_is_of_one_config_alone(tmp_path):
     bench, baseline = bench_for(tmp_path)
 
     def memory(instances):
-        with bench.deployed(baseline.but(instance_count=instances)) as session:
+        with bench.open(baseline.but(instance_count=instances)) as session:
             return session.deployment.memory_mb()
 
     before, large, after = memory(1), memory(4), memory(1)
@@ -65,7 +66,7 @@ def test_what_is_loaded_already_is_not_loaded_again(tmp_path):
     bench, baseline = bench_for(tmp_path)
 
     def processes(config):
-        with bench.deployed(config):
+        with bench.open(config):
             return {process.pid for process in psutil.Process().children(recursive=True)}
 
     with nothing_left(), bench.deployer.keeping():
@@ -79,9 +80,9 @@ def test_what_is_loaded_already_is_not_loaded_again(tmp_path):
 def test_a_variant_that_is_plainly_bad_is_failed_on_its_first_rows(tmp_path):
     known_model(tmp_path / "m", negated_at_instances=2)
     bench, baseline = bench_for(tmp_path, quality=QUALITY)
-    bench.quality(baseline)
+    bench.score(baseline)
     for instances, verdict, rows in ((2, "fail", 128), (1, "pass", 400)):
-        with bench.deployed(baseline.but(instance_count=instances)) as session:
+        with bench.open(baseline.but(instance_count=instances)) as session:
             quality = bench.scorer.alone(session)
         assert (quality.verdict, quality.rows) == (verdict, rows)
 
@@ -91,7 +92,7 @@ def test_calibration_tells_whether_instances_contend(tmp_path, shares_device):
     device = {"device": tmp_path / "device.lock"} if shares_device else {}
     known_model(tmp_path / "m", max_batch_size=2, base_ms=250, **device)
     bench, baseline = bench_for(tmp_path, target={"p99_ms": 5000})
-    with bench.deployed(baseline.but(instance_count=3, dynamic_batching=True)) as session:
+    with bench.open(baseline.but(instance_count=3, dynamic_batching=True)) as session:
         timing, _ = calibration.loaded(session, calibration.idle(session).timing)
     assert timing.contention == pytest.approx(shares_device, abs=0.25)
 
@@ -107,12 +108,15 @@ def test_a_generator_that_cannot_keep_up_gets_more_processes(tmp_path):
                 pass
             super().send(index, payload)
 
-    load = replace(bench.deployer.load, wire=replace(HTTP, connect=Laborious))
-    with nothing_left(), bench.deployed(baseline) as session, pytest.MonkeyPatch.context() as patch:
+    load = bench.deployer.load
+    with nothing_left(), bench.open(baseline) as session, pytest.MonkeyPatch.context() as patch:
         patch.setattr("autotune.load.processes.BUSY", 0.01)
-        growing = Session(session.deployment, baseline, replace(load, senders=Senders(1, 4)))
+        session.deployment.wire = replace(HTTP, connect=Laborious)
+        growing = Session(
+            session.deployment, baseline, replace(load, senders=Senders(1, 4)), Clock()
+        )
         probe, times = growing.probe(5000, 200, 0, "search")
-        later = Session(session.deployment, baseline, growing.load)
+        later = Session(session.deployment, baseline, growing.load, Clock())
         assert later.send(load.mix.traffic(load.pattern, 5000, 20, 0), None).processes == 4
     assert (probe.client_processes, probe.requests, probe.errors) == (4, 200, 0)
     assert probe.client_limited and (times.scheduled <= times.sent).all()
@@ -128,7 +132,7 @@ def test_a_port_that_is_taken_is_passed_over(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ports = [launched.free_ports(2), [taken.getsockname()[1], 0]]
         monkeypatch.setattr(launched, "free_ports", lambda count: ports.pop())
-        with bench.deployed(baseline) as session:
+        with bench.open(baseline) as session:
             assert session.deployment.address != taken.getsockname()
 
 
@@ -148,11 +152,13 @@ def test_a_port_that_is_taken_is_passed_over(tmp_path, monkeypatch):
 def test_a_config_that_fails_is_infeasible_in_the_servers_words(tmp_path, fault, failure, words):
     known_model(tmp_path / "m", base_ms=3, **fault)
     patience = {"server": {"load_timeout_s": 8}} if failure == "hang" else {}
-    bench, baseline = bench_for(tmp_path, quality=QUALITY, workload={"timeout_ms": 6000}, **patience)
-    assert bench.quality(baseline).score == 1
+    bench, baseline = bench_for(
+        tmp_path, quality=QUALITY, workload={"timeout_ms": 6000}, **patience
+    )
+    assert bench.score(baseline).score == 1
     config = baseline.but(dynamic_batching=True, instance_count=2)
     with nothing_left():
-        trial = bench.measure(Trial(trial=1, config=config), check_batching=True)
+        trial = measure_on(bench, Trial(trial=1, config=config), check_batching=True)
     assert (trial.status, trial.failure, trial.throughput_rps) == ("infeasible", failure, None)
     assert words in trial.reason
 
@@ -160,14 +166,14 @@ def test_a_config_that_fails_is_infeasible_in_the_servers_words(tmp_path, fault,
 def test_wrong_batches_are_caught_without_evaluation_data(tmp_path):
     known_model(tmp_path / "m", base_ms=3, wrong_at=2)
     bench, baseline = bench_for(tmp_path)
-    trial = bench.measure(Trial(trial=1, config=baseline.but(dynamic_batching=True)), True)
+    trial = measure_on(bench, Trial(trial=1, config=baseline.but(dynamic_batching=True)), True)
     assert (trial.failure, trial.quality.verdict) == ("batching", "unchecked")
 
 
 def test_ready_means_that_an_inference_succeeded(tmp_path, wire):
     known_model(tmp_path / "m", raise_at=1)
     bench, baseline = bench_for(tmp_path, server={"protocol": wire.name})
-    with nothing_left(), pytest.raises(RequestRefused, match="layer 3"), bench.deployed(baseline):
+    with nothing_left(), pytest.raises(RequestRefused, match="layer 3"), bench.open(baseline):
         pytest.fail("it was taken for ready")
 
 
@@ -175,8 +181,8 @@ def test_requests_that_a_full_queue_sheds_are_misses_and_still_get_scored(tmp_pa
     policy = "dynamic_batching { default_queue_policy { max_queue_size: 2 } }"
     known_model(tmp_path / "m", base_ms=4, extra=policy)
     bench, baseline = bench_for(tmp_path, quality=QUALITY, server={"protocol": wire.name})
-    bench.quality(baseline)
-    with bench.deployed(baseline) as session:
+    bench.score(baseline)
+    with bench.open(baseline) as session:
         probe, _ = session.probe(5000, 200, 0, "search")
         assert bench.scorer.batched(session).score == 1
     assert probe.errors and not probe.met_target
@@ -186,7 +192,7 @@ def test_requests_that_a_full_queue_sheds_are_misses_and_still_get_scored(tmp_pa
 def test_a_server_killed_under_load(tmp_path, wire):
     known_model(tmp_path / "m")
     bench, baseline = bench_for(tmp_path, server={"protocol": wire.name})
-    with nothing_left(), bench.deployed(baseline) as session:
+    with nothing_left(), bench.open(baseline) as session:
         psutil.Process().children()[0].children()[0].kill()
         with pytest.raises(ConfigFailed, match="killed, as happens when memory runs out"):
             session.probe(100, 50, 0, "search")
@@ -218,7 +224,7 @@ def test_the_runner_returns_each_request_its_own_tensors(tmp_path, wire):
         tmp_path, "m.onnx", workload={"inputs": "r.npz"}, server={"protocol": wire.name}
     )
     config = baseline.but(max_batch_size=6, dynamic_batching=True, queue_delay_us=500_000)
-    with bench.deployed(config) as session:
+    with bench.open(config) as session:
         answers = session.answers([wire.encode("m", request) for request in requests], [8] * 8)
         assert max(session.batches()) > 3
     for request, answer in zip(requests, map(wire.decode, answers), strict=True):

@@ -22,6 +22,7 @@ from autotune.store.pruning import prune_store
 from autotune.store.store import Store
 from autotune.variants.cache import mark_used, sweep
 from tests import records
+from tests.servers import on_log
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
@@ -145,11 +146,12 @@ def test_a_database_that_drops_out_is_waited_for(postgres, monkeypatch):
         with pytest.raises(AutotuneError, match="the store failed"):
             store.save(run, records.trial(0))
         monkeypatch.setattr(database, "RETRY_S", 0)
-        store.database.on_outage = lambda words: postgres.start()
-        store.save(run, records.trial(0))
+        store.database.patient = True
+        with on_log(postgres.start):
+            store.save(run, records.trial(0))
         assert len(store.trials(run)) == 1 and store.database.waited_s > 0
         postgres.stop()
-        with Store(store.url.render_as_string(), False, lambda words: postgres.start()) as again:
+        with on_log(postgres.start), Store(store.url.render_as_string(), False, True) as again:
             assert len(again.runs()) == 1
 
 

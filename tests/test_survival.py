@@ -13,7 +13,7 @@ from autotune.errors import AutotuneError
 from autotune.hardware.locks import holding
 from autotune.workflows.tune import _new_run
 from tests.models import known_data, known_model, write_study
-from tests.servers import QUALITY, eventually, job_for, nothing_left, orphaned_memory
+from tests.servers import QUALITY, eventually, job_for, nothing_left, on_log, orphaned_memory
 
 slow = pytest.mark.slow
 TARGET = {"p50_ms": 100}
@@ -85,7 +85,7 @@ def test_a_second_command_says_who_holds_the_device_or_waits():
         holding("GPU-1", "second").__enter__()
     holder = holding("GPU-1", "first")
     holder.__enter__()
-    with holding("GPU-1", "second", 60, lambda words: holder.__exit__(None, None, None)):
+    with on_log(lambda: holder.__exit__(None, None, None)), holding("GPU-1", "second", 60):
         assert "'second'" in Path(os.environ["AUTOTUNE_LOCKS"], "GPU-1").read_text()
 
 

@@ -11,7 +11,6 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 from autotune.data.rows import Rows
-from autotune.model.source import open_model
 from autotune.records.config import Variant
 from autotune.serving.process import Guarded, run_command
 from autotune.serving.trtexec import find_trtexec
@@ -20,6 +19,7 @@ from autotune.variants import half, quantize
 from autotune.variants.backend import Unbuildable
 from autotune.variants.backends.tensorrt import trtexec_flags
 from autotune.variants.builder import Builder
+from autotune.variants.opening import open_model
 from autotune.variants.profile import shape_profile
 from tests.models import classifier, save_graph
 from tests.stand_ins import script, trtexec

@@ -14,7 +14,7 @@ from autotune.ops.home import Home
 from autotune.workflows.check import check
 from tests.models import known_model
 from tests.python_models import accumulator, streamer
-from tests.servers import QUALITY, job_for, bench_for, study_in, trials_of, tuned
+from tests.servers import QUALITY, bench_for, job_for, study_in, trials_of, tuned
 
 slow = pytest.mark.slow
 BUDGET = {"minutes": 0.05, "trials": 2}
@@ -61,8 +61,10 @@ def test_sequences_that_a_probe_cuts_off_give_up_their_slots(tmp_path):
     accumulator(tmp_path / "m", strategy)
     write_steps(tmp_path)
     workload = {"sequence_by": "call", "step_gap_ms": 300}
-    bench, baseline = bench_for(tmp_path, quality=SUMS, workload=workload, server={"protocol": "grpc"})
-    with bench.deployed(baseline) as session:
+    bench, baseline = bench_for(
+        tmp_path, quality=SUMS, workload=workload, server={"protocol": "grpc"}
+    )
+    with bench.open(baseline) as session:
         assert session.probe(20, 400, 0, "search", Sequential(0.001, 2, []))[0].cut_short
         assert bench.scorer.alone(session).score == 0
 
@@ -135,7 +137,7 @@ def test_only_the_stated_repeats_hit_the_cache(tmp_path):
     assert pbtxt.parse(cached.artifact.config_pbtxt).response_cache.enable
     job = job_for(tmp_path, **keys)
     assert not any(config.response_cache for config in job.space.configs())
-    assert any("workload.repeats" in note for note in job.notes)
+    assert any("workload.repeats" in note.words for note in job.notes)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from autotune.load.kserve import HTTP
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
 from autotune.serving.embedded import EmbeddedServer
+from autotune.serving.server import Folder, Servable
 from autotune.study.server import ServerSpec
 from tests.conftest import Cli
 from tests.models import classifier, classifier_data, known_data, known_model, write_study
@@ -131,9 +132,8 @@ def test_an_export_gives_its_stored_score_in_a_fresh_server(tuned, tmp_path, tri
     scored = np.random.default_rng(0).permutation(600)[120:]
     rows, labels = data["x"].astype(np.float32)[scored, None], data["label"][scored]
     first = HTTP.encode("net", {"x": rows[0]})
-    with EmbeddedServer(ServerSpec()).deploy(
-        "net", files_under(folder), config, first
-    ) as deployment:
+    servable = Servable(Folder("net", files_under(folder), config), first)
+    with EmbeddedServer(ServerSpec()).deploy(servable) as deployment:
         client, right = http.InferenceServerClient("{}:{}".format(*deployment.address)), []
         for row, label in zip(rows, labels, strict=True):
             tensor = http.InferInput("x", [1, 32], "FP32").set_data_from_numpy(row)

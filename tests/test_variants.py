@@ -5,8 +5,6 @@ from onnx import TensorProto, helper
 
 from autotune.data.rows import Rows
 from autotune.hardware.host import usable_cores
-from autotune.model.placement import as_given
-from autotune.model.source import open_model
 from autotune.records.config import Variant
 from autotune.serving.process import run_command
 from autotune.study.site import Site
@@ -14,6 +12,8 @@ from autotune.study.space import SearchSpace
 from autotune.variants.backend import Unbuildable
 from autotune.variants.builder import Builder
 from autotune.variants.catalogue import NO_CALIBRATION, choose_variants
+from autotune.variants.opening import open_model
+from autotune.variants.placement import as_given
 from autotune.variants.quantize import for_cpu
 from tests.models import classifier, known_model, save_graph
 

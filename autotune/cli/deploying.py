@@ -1,5 +1,6 @@
 """The commands that change a model repository, or run unattended."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +14,7 @@ from autotune.cli.options import (
     RunNumber,
     StoreUrl,
     TrialNumber,
+    Verbose,
     WaitMinutes,
 )
 from autotune.errors import BadInput
@@ -72,7 +74,7 @@ def export(
     from autotune.cli.output import print_json, print_line, print_warnings
     from autotune.ops.home import find_home
     from autotune.report import documents
-    from autotune.workflows.export import TrialChoice, ExportOptions, export
+    from autotune.workflows.export import ExportOptions, TrialChoice, export
 
     server = _endpoint(reload, headers)
     options = ExportOptions(native, alias, dry_run, verify, server, overrides or (), wait * 60)

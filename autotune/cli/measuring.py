@@ -15,10 +15,12 @@ from autotune.cli.options import (
     StoreUrl,
     StudyPath,
     TrialNumber,
+    Verbose,
     WaitMinutes,
 )
 from autotune.cli.result import own_name, print_result
 from autotune.errors import BadInput
+from autotune.log import log
 
 app = typer.Typer()
 

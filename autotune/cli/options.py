@@ -46,7 +46,9 @@ WaitMinutes = Annotated[
 RayAddress = Annotated[
     str | None, typer.Option("--ray", metavar="ADDRESS", help="Use each GPU of this Ray cluster.")
 ]
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show each decision, with its figures.")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Show each decision, with its figures.")
+]
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 AsMarkdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown.")]
 

@@ -1,16 +1,19 @@
 """A run's progress: live on a terminal, and plain log lines elsewhere."""
 
+import logging
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from rich.live import Live
 from rich.logging import RichHandler
 
 from autotune.cli.output import console
-from autotune.ops.progress import Status
-from autotune.records.trial import Trial
-from autotune.report.text import change, facts, figure, plain
+from autotune.log import activity, log
+from autotune.records.trial import DEPLOYED, Trial
+from autotune.report.text import change, facts, figure, printable
+from autotune.tuning.progress import Progress, Status
 
 
 def _clock(seconds: float) -> str:
@@ -51,7 +54,9 @@ class ConsoleProgress(Progress, logging.Handler):
             rows = {"now": f"{_name(trial)}: {doing}" if trial else doing}
             rows["best"] = f"{_name(best)}: {_rate(best)}" if best else "none yet"
             if left_s is not None:
-                rows["time left"] = f"at most {_clock(max(0, left_s + self._at - time.monotonic()))}"
+                rows["time left"] = (
+                    f"at most {_clock(max(0, left_s + self._at - time.monotonic()))}"
+                )
             self._live.update(facts(rows), refresh=True)
         elif trial is None:
             log.info("%s", record.getMessage())
@@ -88,7 +93,9 @@ def console_progress(verbose: bool = False) -> Iterator[Progress]:
         if errors.is_interactive:
             live = Live(console=errors, auto_refresh=False, transient=True, redirect_stdout=False)
             stack.enter_context(live)
-            shown = RichHandler(console=errors, show_level=False, show_path=False, log_time_format="%X")
+            shown = RichHandler(
+                console=errors, show_level=False, show_path=False, log_time_format="%X"
+            )
             shown.setFormatter(_Printable())
         shown.setLevel(logging.DEBUG if verbose else logging.INFO)
         shown.addFilter(lambda record: record.name == log.name)

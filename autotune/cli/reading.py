@@ -75,9 +75,9 @@ def trials(
     form = one_format(json=as_json, csv=as_csv, markdown=as_markdown)
     with find_home(store).store() as opened:
         found = opened.find(name, run)
-        journal = opened.trials(found)
+        journal, decisions = opened.trials(found), opened.decisions(found)
     if form == "json":
-        print_json(documents.journal(found, journal))
+        print_json(documents.journal(found, journal, decisions))
     elif form == "text":
         print_page(tables.trials_page(found, journal))
     else:

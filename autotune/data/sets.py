@@ -12,6 +12,7 @@ from autotune.data.reading import Named, read_rows
 from autotune.data.rows import Rows
 from autotune.errors import BadInput
 from autotune.model.signature import Tensor
+from autotune.records.run import Caveat
 from autotune.study.spec import StudyFile
 
 MOST_CALIBRATION_ROWS = 128
@@ -26,7 +27,7 @@ class DataSets:
     workload: Rows
     evaluation: Rows | None
     calibration: Rows | None
-    notes: tuple[str, ...]
+    notes: tuple[str | Caveat, ...]
 
     def with_calibration(self) -> "DataSets":
         """Add calibration rows if the study names none and there are real rows to spare."""
@@ -83,7 +84,7 @@ def read_sets(file: StudyFile, inputs: tuple[Tensor, ...], stateful: bool = Fals
     else:
         workload = generate_rows(inputs, study.seed)
         workload = _in_sequences(workload, length or GENERATED_STEPS) if stateful else workload
-        notes.append(GENERATED)
+        notes.append(Caveat(words=GENERATED, topic="throughput"))
 
     if study.calibration:
         place = file.place("calibration.data")

@@ -1,5 +1,14 @@
 """Turns an exported folder of the runner's into one for Triton's native backend."""
 
+from collections.abc import Iterator
+from pathlib import Path
+
+from autotune.errors import BadInput
+from autotune.model import pbtxt
+from autotune.records.config import Config
+from autotune.variants.backends import backend_named
+from autotune.variants.rendering import without_runner
+
 FILES = ("model.onnx", "model.xml", "model.pt", "model.pt2")
 
 

@@ -5,14 +5,14 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 
 from autotune.errors import AutotuneError, BadInput
+from autotune.log import log
 
 POLL_S = 0.2
-Note = Callable[[str], None]
 
 
 def _open(device: str) -> FileIO:
@@ -48,20 +48,16 @@ def is_held(device: str) -> bool:
 
 
 @contextlib.contextmanager
-def holding_all(
-    devices: Iterable[str], study: str, wait_s: float = 0, note: Note = lambda _: None
-) -> Iterator[None]:
+def holding_all(devices: Iterable[str], study: str, wait_s: float = 0) -> Iterator[None]:
     """Lock several devices, in sorted order so that two commands cannot wait for each other."""
     with contextlib.ExitStack() as stack:
         for device in sorted(set(devices)):
-            stack.enter_context(holding(device, study, wait_s, note))
+            stack.enter_context(holding(device, study, wait_s))
         yield
 
 
 @contextlib.contextmanager
-def holding(
-    device: str, study: str, wait_s: float = 0, note: Note = lambda _: None
-) -> Iterator[None]:
+def holding(device: str, study: str, wait_s: float = 0) -> Iterator[None]:
     # Always wait a little, since `is_held` in another process takes the lock for a moment.
     deadline, told = time.monotonic() + max(wait_s, POLL_S), False
     with _open(device) as file:
@@ -71,7 +67,7 @@ def holding(
                 fix = "wait for it to end, or have this command wait with --wait MINUTES"
                 raise AutotuneError(device, f"this device is in use by {holder}", fix)
             if wait_s and not told:
-                note(f"waiting for {device}, which is in use by {holder}")
+                log.info("waiting for %s, which is in use by %s", device, holder)
             told = True
             time.sleep(POLL_S)
         words = f"process {os.getpid()} of user {os.getuid()}, on the study '{study}'"

@@ -1,6 +1,18 @@
 """All that differs between a tensor model, a pipeline and an LLM. Only this file chooses a kind."""
 
+from functools import cache, partial
+
+from autotune.data.trace import read_gaps
+from autotune.errors import BadInput
+from autotune.kinds.kind import ModelKind
 from autotune.kinds.llm import Llm
+from autotune.kinds.pipeline import Pipeline
+from autotune.kinds.tensor import TensorModel
+from autotune.load.schedule import Pattern
+from autotune.model.source import Model
+from autotune.records.config import Config
+from autotune.study.spec import StudyFile
+from autotune.variants.opening import open_model
 
 KINDS: list[type[ModelKind]] = [Llm, Pipeline, TensorModel]  # the first to claim a model has it
 

@@ -1,5 +1,26 @@
 """Sets up the bench around the model as given. Without a working baseline nothing can go on."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from autotune.data.rows import Rows
+from autotune.errors import AutotuneError, BadInput
+from autotune.export.folder import Package
+from autotune.kinds.kind import DEPLOYED_NAME, ModelKind
+from autotune.measure.bench import ServerBench
+from autotune.measure.deployer import Deployer
+from autotune.measure.scoring import Scorer
+from autotune.model import pbtxt
+from autotune.model.files import files_under, hashes
+from autotune.records.config import MAIN
+from autotune.records.run import Run
+from autotune.records.trial import DEPLOYED, Artifact, Trial
+from autotune.serving.server import ConfigFailed, FellBack, RequestRefused
+from autotune.variants.backend import Unbuildable
+from autotune.variants.cache import Built, variant_folder
+
 
 def open_bench(job: ModelKind, cache: Path) -> ServerBench:
     """Copy the models as given into the cache, and return a bench that can serve them."""
@@ -39,7 +60,9 @@ def stored_deployer(job: ModelKind, trial: Trial, cache: Path) -> Deployer:
     return Deployer(job.server, job.load(), built)
 
 
-def deployed_trial(job: ModelKind, bench: ServerBench, folder: Path, run: Run, trials: Sequence[Trial]) -> Trial:
+def deployed_trial(
+    job: ModelKind, bench: ServerBench, folder: Path, run: Run, trials: Sequence[Trial]
+) -> Trial:
     """Return the trial whose very files a repository's folder has; or else a new one for that
     folder, which has failed if this run cannot measure it."""
     for trial in trials:

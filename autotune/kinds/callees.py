@@ -6,6 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.errors import BadInput, suggest
+from autotune.model import pbtxt
+from autotune.model.source import Model
+from autotune.variants.backends import backend_named
+from autotune.variants.opening import open_model
 
 MOST_DEPTH = 20
 

@@ -3,7 +3,15 @@
 import platform
 
 from autotune import __version__
+from autotune.errors import distribution
+from autotune.kinds.callees import is_bls
+from autotune.kinds.kind import ModelKind
 from autotune.model import pbtxt
+from autotune.model.files import sha256
+from autotune.records.base import digest
+from autotune.records.policy import MEASURE
+from autotune.records.run import Conditions
+from autotune.variants.backends import backend_named
 
 
 def conditions(job: ModelKind, duration: str, headroom: float | None = None) -> Conditions:
@@ -95,10 +103,6 @@ def conditions(job: ModelKind, duration: str, headroom: float | None = None) -> 
             "calibration_hash": None if calibration is None else calibration.hash,
         },
     )
-
-
-
-
 
 
 def _axes(shapes: list[tuple[int, ...]]) -> list[int | list[int]]:

@@ -1,7 +1,16 @@
 """The search space of a study that names none."""
 
-import math
+from collections.abc import Sequence
+from typing import Any
 
+from autotune.kinds.shapes import can_pad
+from autotune.model.source import Model
+from autotune.records.config import Config
+from autotune.search.space import Space
+from autotune.study.space import SearchSpace
+from autotune.study.spec import Study
+from autotune.study.target import Target
+from autotune.variants.backends import all_backends, backend_named
 
 GPU_INSTANCES = 4
 
@@ -10,7 +19,9 @@ def longest_delay_us(target: Target) -> int:
     return min(int(min(bound.ms for bound in target.bounds) * 250), 10**6)
 
 
-def default_search_space(baseline: Config, study: Study, cores: int, has_evaluation: bool) -> SearchSpace:
+def default_search_space(
+    baseline: Config, study: Study, cores: int, has_evaluation: bool
+) -> SearchSpace:
     """Fit a space to a model and a machine. Precision is lowered only where it can be judged."""
     backend, given = backend_named(baseline.backend), max(1, baseline.max_batch_size)
     lower = backend.lower_precisions.get(baseline.device)
@@ -20,7 +31,9 @@ def default_search_space(baseline: Config, study: Study, cores: int, has_evaluat
     on_cpu = min(cores if lower and cores else max(2, cores), 16)
     most = GPU_INSTANCES if baseline.on_gpu else on_cpu
     keys: dict[str, Any] = {
-        "max_batch_size": [n for n in sizes if n <= given or (may_grow and not baseline.sequence_batching)],
+        "max_batch_size": [
+            n for n in sizes if n <= given or (may_grow and not baseline.sequence_batching)
+        ],
         "queue_delay_us": {"min": 0, "max": longest_delay_us(study.goal)},
         "instance_count": [*(2**power for power in range(most.bit_length())), most],
         "pad_batches": [True, False],
@@ -28,7 +41,9 @@ def default_search_space(baseline: Config, study: Study, cores: int, has_evaluat
     }
     if study.shared_with:
         keys |= {"rate_limiter": [False, True], "priority": [1, 4]}
-    readers = [b for b in all_backends() if b.reads == backend.name and baseline.device in b.devices]
+    readers = [
+        b for b in all_backends() if b.reads == backend.name and baseline.device in b.devices
+    ]
     if len(readers) > 1:
         keys["backend"] = [each.name for each in readers]
     if lower and has_evaluation and baseline.precision in ("fp32", "tf32"):

@@ -1,5 +1,34 @@
 """What a kind of model provides. A new one is a subclass, and an entry in `kinds/__init__.py`."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from autotune.data.sets import DataSets
+from autotune.errors import AutotuneError
+from autotune.hardware.host import usable_cores
+from autotune.load.mix import Mix
+from autotune.load.processes import Senders
+from autotune.load.schedule import Pattern
+from autotune.load.stacking import Stacker
+from autotune.load.transport import Wire
+from autotune.measure.bench import ServerBench
+from autotune.measure.calibration import Idle
+from autotune.measure.session import Load, Traits
+from autotune.model.source import Model
+from autotune.quality.judge import Judge
+from autotune.records.base import digest
+from autotune.records.config import Config, Variant
+from autotune.records.run import Caveat, LeftOut, Run
+from autotune.records.trial import Trial
+from autotune.search.space import Space
+from autotune.serving.choice import devices_of
+from autotune.serving.server import ConfigFailed, Folder, Server
+from autotune.study.spec import Study, StudyFile
+from autotune.study.target import Target
+from autotune.variants.cache import Built
 
 DEPLOYED_NAME = "deployed"  # of the variant that a repository holds
 ROOM_TO_QUEUE = 8  # a first target is this many times a lone request's latency
@@ -95,6 +124,7 @@ class ModelKind(ABC):
 
     def check_baseline(self, bench: ServerBench) -> None:
         """Make any further check that the model as given can serve the workload."""
+        return
 
     def explain(self, error: ConfigFailed) -> AutotuneError | None:
         """Return the error for a failure of the baseline, where this kind has words of its own."""
@@ -131,7 +161,9 @@ class ModelKind(ABC):
         study, asked = self.study, self.study.workload.client_processes
         senders = Senders(asked or 1, asked or max(1, usable_cores() // 2))
         sending = self.traits, Senders() if self.model.stateful else senders, stacker
-        return Load(self.server.wire, mix, self.pattern, study.goal, study.timeout_ms / 1e3, *sending)
+        return Load(
+            self.server.wire, mix, self.pattern, study.goal, study.timeout_ms / 1e3, *sending
+        )
 
 
 def as_caveats(*notes: str | Caveat) -> tuple[Caveat, ...]:

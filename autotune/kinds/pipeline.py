@@ -2,17 +2,38 @@
 share a device."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
 
+from autotune.data.generated import generate_rows
+from autotune.data.reading import read_rows
+from autotune.data.rows import Rows
+from autotune.data.sets import DataSets
+from autotune.errors import BadInput
+from autotune.kinds.callees import with_members
+from autotune.kinds.kind import FirstStudy, Member, as_caveats
+from autotune.kinds.placing import PlacedModel
+from autotune.kinds.shapes import most_carried, with_room
+from autotune.kinds.space import asked_of, fit_space
+from autotune.kinds.tensor import TensorModel
+from autotune.load.mix import Shares
+from autotune.load.payloads import encode_rotation
+from autotune.measure.calibration import Idle
+from autotune.measure.session import Load, Traits
 from autotune.model import pbtxt
+from autotune.model.source import Model
+from autotune.records.config import MAIN, Config
+from autotune.records.run import Caveat, LeftOut
+from autotune.study.site import Site
+from autotune.study.spec import StudyFile
+from autotune.variants.backends import backend_named
+from autotune.variants.catalogue import choose_variants
+from autotune.variants.opening import open_model
+from autotune.variants.placement import as_given
 
 NO_ROWS = "a stage's own inputs are not known, so it cannot be calibrated"
-
-
-
-
-
-
 
 
 @dataclass(frozen=True)
@@ -48,7 +69,9 @@ class Pipeline(TensorModel):
 
     def with_members(self, others: dict[str, Model], carried: int) -> Self:
         site, called = self.server.site, self.model.members
-        members = {n: _fit_member(self.file, m, site, n in called, carried) for n, m in others.items()}
+        members = {
+            n: _fit_member(self.file, m, site, n in called, carried) for n, m in others.items()
+        }
         models = {name: member.model for name, member in members.items()} | {MAIN: self.model}
         spaces = {name: member.space for name, member in members.items()}
         baseline = self.space.baseline.but(members={n: own.baseline for n, own in spaces.items()})

@@ -6,7 +6,21 @@ from functools import partial
 
 import numpy as np
 
+from autotune.data.rows import Rows
+from autotune.errors import BadInput, require, suggest
+from autotune.kinds.shapes import mean_carried
 from autotune.model import pbtxt
+from autotune.model.source import Model
+from autotune.records.backends import backend_row
+from autotune.records.config import Config
+from autotune.serving.choice import ServerChoice, choose_server
+from autotune.serving.numpy_guard import check_python_model
+from autotune.serving.server import ConfigFailed, FellBack, Folder, Servable, Server, TritonServer
+from autotune.study.spec import StudyFile
+from autotune.variants.backends import all_backends, backend_named
+from autotune.variants.opening import open_model
+from autotune.variants.placement import as_given, leaves_device_open
+from autotune.variants.rendering import render
 
 
 @dataclass(frozen=True)
@@ -16,8 +30,6 @@ class PlacedModel:
     model: Model
     given: Config
     notes: tuple[str, ...] = ()
-
-
 
 
 def with_server(
@@ -105,7 +117,9 @@ def _falls_back(model: Model, given: Config, server: Server, rows: Rows) -> bool
     request, text = server.wire.encode(model.name, rows.request(0)), render(model.config, given)
     with contextlib.suppress(ConfigFailed):  # the baseline will show it, with its place
         try:
-            with server.deploy(Servable(Folder(model.name, model.files, text), request, on_gpu=True)):
+            with server.deploy(
+                Servable(Folder(model.name, model.files, text), request, on_gpu=True)
+            ):
                 pass
         except FellBack:
             return True

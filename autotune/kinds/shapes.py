@@ -4,7 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from autotune.data.rows import Rows
+from autotune.data.sets import DataSets
+from autotune.errors import BadInput
 from autotune.model import pbtxt
+from autotune.model.source import Model
 
 
 def most_carried(model: Model, data: DataSets) -> int:

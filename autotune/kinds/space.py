@@ -3,7 +3,28 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from autotune.data.rows import Rows
+from autotune.data.sets import DataSets
+from autotune.errors import BadInput, suggest
+from autotune.kinds.callees import is_bls
+from autotune.kinds.defaults import default_search_space
+from autotune.kinds.placing import PlacedModel
+from autotune.kinds.shapes import can_pad, lengths_vary, most_carried
 from autotune.model import pbtxt
+from autotune.model.fields import set_field
+from autotune.model.source import Model
+from autotune.records.backends import selectable_backends
+from autotune.records.config import Variant
+from autotune.records.knobs import knob_names
+from autotune.records.run import Caveat
+from autotune.search.choices import KnobChoices, VariantLimits, make_choices
+from autotune.search.space import Space
+from autotune.study.site import Site
+from autotune.study.space import ModelSpace, SearchSpace
+from autotune.study.spec import StudyFile
+from autotune.study.values import Invalid
+from autotune.variants.backends import all_backends, backend_named
+from autotune.variants.placement import own_threads
 
 
 def fit_space(
@@ -109,9 +130,7 @@ def _can_batch(model: Model, workload: Rows) -> bool:
 
 
 def _check_fields(file: StudyFile, asked: ModelSpace, models: Sequence[PlacedModel]) -> None:
-    known = dict.fromkeys(
-        [*selectable_backends(), *(each.model.backend for each in models)]
-    )
+    known = dict.fromkeys([*selectable_backends(), *(each.model.backend for each in models)])
     sections = {"search_space": asked.config}
     for name, knobs in asked.backends.items():
         key = f"search_space.backends.{name}"

@@ -1,5 +1,54 @@
 """One model that takes tensors, perhaps in sequences, and perhaps answers in a stream."""
 
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import NoReturn, Self
+
+import numpy as np
+
+from autotune.data.sets import read_sets
+from autotune.errors import BadInput
+from autotune.kinds.defaults import quality_example, spelt_out
+from autotune.kinds.kind import (
+    DEPLOYED_NAME,
+    ROOM_TO_QUEUE,
+    FirstStudy,
+    Member,
+    ModelKind,
+    as_caveats,
+)
+from autotune.kinds.placing import as_variant, placed, with_server
+from autotune.kinds.shapes import most_carried, with_room
+from autotune.kinds.space import asked_of, fit_space
+from autotune.load.mix import Mix, Repeats
+from autotune.load.payloads import encode_rotation
+from autotune.load.schedule import Pattern
+from autotune.load.sequences import Sequences
+from autotune.load.stacking import make_stacker
+from autotune.measure.bench import ServerBench
+from autotune.measure.calibration import Idle
+from autotune.measure.session import Load, Traits
+from autotune.model.source import Model
+from autotune.quality.classes import numbered
+from autotune.quality.judge import make_judge
+from autotune.records.config import MAIN, Config, Variant
+from autotune.records.knobs import knob_names
+from autotune.records.run import Caveat, Run
+from autotune.records.trial import Trial
+from autotune.search.space import Space
+from autotune.serving.process import run_command
+from autotune.serving.server import TritonServer
+from autotune.study.spec import StudyFile
+from autotune.variants.backends import backend_named
+from autotune.variants.builder import Builder
+from autotune.variants.cache import Built
+from autotune.variants.catalogue import NO_CALIBRATION, choose_variants, is_converted
+from autotune.variants.opening import open_model
+from autotune.variants.placement import as_given
+
 FEWEST_DISTINCT = 64  # requests, to tell repeats from the rest
 LLM_KEYS = {"prompt_tokens", "output_tokens", "shared_prefix", "max_tokens", "endpoint"}
 
@@ -54,7 +103,11 @@ class TensorModel(ModelKind):
             data = calibrated
         space, knob_notes = fit_space(file, asked, main, variants, own, site, data)
         sets = [rows for rows in (data.workload, data.evaluation, data.calibration) if rows]
-        notes = [*choice.notes, *(note for each in (main, *own) for note in each.notes), *data.notes]
+        notes = [
+            *choice.notes,
+            *(note for each in (main, *own) for note in each.notes),
+            *data.notes,
+        ]
         notes += [*(note for rows in sets for note in rows.notes), *knob_notes]
         judge = make_judge(file, model.outputs, data.evaluation)
         users = {each.given.variant: each.model for each in own}
@@ -81,7 +134,7 @@ class TensorModel(ModelKind):
     def load(self) -> Load:
         workload, wire, rows = self.study.workload, self.server.wire, self.data.workload
         payloads = encode_rotation(wire, self.model.name, rows)
-        # These two get no stacker: its request would be a step of a sequence, or a hit in the cache.
+        # These two get no stacker: its request would be a step of a sequence, or a cache hit.
         if self.model.stateful:
             lengths = np.diff(rows.take(slice(len(payloads))).starts(), append=len(payloads))
             return self._load(Sequences(payloads, lengths, workload.step_gap_ms / 1e3))
@@ -144,7 +197,9 @@ def _check_keys(file: StudyFile, model: Model) -> None:
     if workload.repeats and (model.stateful or model.decoupled or study.shared_with):
         cause = "the cache is not measured for sequences, streams or a shared device"
         refuse("workload.repeats", cause)
-    for key in sorted(workload.model_fields_set & {"sequence_by", "sequence_length", "step_gap_ms"}):
+    for key in sorted(
+        workload.model_fields_set & {"sequence_by", "sequence_length", "step_gap_ms"}
+    ):
         if not model.stateful:
             refuse(f"workload.{key}", "the model has no sequences")
     idle_us = [batcher.max_sequence_idle_microseconds or 1e6 for batcher in model.sequencers]

@@ -1,5 +1,22 @@
 """The seam between a run's decisions and a server. tests/virtual has the other implementation."""
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from autotune.log import activity
+from autotune.measure.deployer import Deployer
+from autotune.measure.examples import keep_examples
+from autotune.measure.scoring import Scorer
+from autotune.measure.session import Session
+from autotune.records.config import Config, Variant
+from autotune.records.quality import BatchedCheck, Quality
+from autotune.records.trial import Artifact, Trial
+from autotune.serving.server import ConfigFailed
+from autotune.variants.cache import Built, mark_used
+
 
 class Bench(Protocol):
     """Builds variants, deploys configs and scores them. A fault of a config raises ConfigFailed."""
@@ -25,7 +42,7 @@ class Bench(Protocol):
 
 
 def has_files(bench: Bench, trial: Trial) -> bool:
-    """Say whether a bench has the very files that a trial measured. Two builds of an engine differ."""
+    """Say whether a bench has the very files that a trial measured: two builds may differ."""
     ours, theirs = bench.artifact(trial.config), trial.artifact
     return bool(ours and theirs and ours.but(examples=None) == theirs.but(examples=None))
 
@@ -52,7 +69,9 @@ class ServerBench:
 
     def artifact(self, config: Config) -> Artifact | None:
         artifact, examples = self.deployer.artifact(config), self._examples
-        return artifact and artifact.but(examples=examples.get(config, examples.get(config.answers)))
+        return artifact and artifact.but(
+            examples=examples.get(config, examples.get(config.answers))
+        )
 
     def retain(self, artifact: Artifact, store: str) -> None:
         mark_used(self.cache, store, artifact.cache_keys)
@@ -82,7 +101,10 @@ class ServerBench:
         return self.scorer.batched(session)
 
     def _keep_examples(self, session: Session) -> str:
-        first, scorers = slice(session.load.traits.examples), (self.scorer, *self.neighbours.values())
+        first, scorers = (
+            slice(session.load.traits.examples),
+            (self.scorer, *self.neighbours.values()),
+        )
         rows = {scorer.name: scorer.rows.take(first) for scorer in scorers}
         return keep_examples(self.cache, session.deployment, rows)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from autotune.load.evidence import Decision
+from autotune.load.evidence import EarlyEnd
 from autotune.load.summary import timings
 from autotune.measure.session import Session
 from autotune.records.policy import MEASURE
@@ -26,7 +26,7 @@ class _Recovered:
     to_first: bool = False
     _since: tuple[int, int] = (0, 0)
 
-    def decide(self, judged: int, late: int) -> Decision | None:
+    def decide(self, judged: int, late: int) -> EarlyEnd | None:
         if self._since[0] < self.after or late - self._since[1] > self.allowed:
             self._since = judged, late
         return "enough" if judged - self._since[0] >= self.window else None

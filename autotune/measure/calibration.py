@@ -16,7 +16,7 @@ from autotune.simulation.batcher import Batcher
 from autotune.simulation.curve import ENOUGH_EXECUTIONS, BatchTimes, pooled
 from autotune.study.arrays import Array
 from autotune.study.target import MEASURES, Bound
-
+from autotune.variants.backends import backend_named
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,10 @@ def idle(session: Session) -> Idle:
 
 
 def _medians(times: Timestamps) -> dict[str, float]:
-    measures, every = MEASURES if times.ledger.streams else MEASURES[:1], np.arange(len(times.ended))
+    measures, every = (
+        MEASURES if times.ledger.streams else MEASURES[:1],
+        np.arange(len(times.ended)),
+    )
     return {m: quantile(found, 0.5) for m in measures if len(found := timings(times, m, every))}
 
 
@@ -71,7 +74,9 @@ def ramp(session: Session) -> Ramp:
     instances, top = session.config.instance_count, session.saturating_concurrency
     target, traits, best, flat, saturated = session.load.target, session.load.traits, 0.0, 0, False
     # It ends when a gap between tokens is over its bound, or the watched latency far over.
-    ceilings = [(b.measure, b.ms) for b in target.bounds if b.measure in ("tpot", "itl")]
+    ceilings: list[tuple[str, float]] = [
+        (b.measure, b.ms) for b in target.bounds if b.measure in ("tpot", "itl")
+    ]
     ceilings.append((target.watched.measure, MEASURE.ramp_latency_factor * target.watched.ms))
     for level in sorted({min(instances * 2**power, top) for power in range(top.bit_length() + 1)}):
         times = session.closed([level] * traits.ramp_rounds * level)
@@ -98,7 +103,9 @@ def loaded(session: Session, lone: Timing) -> tuple[Timing, Ramp]:
     shared = lone.but(
         batch_ms=_timed_behind(session, openers, lone, contention), contention=contention
     )
-    explains_ramp = reached.rps <= MEASURE.ramp_gain_factor * Batcher(session.config, shared).capacity_rps
+    explains_ramp = (
+        reached.rps <= MEASURE.ramp_gain_factor * Batcher(session.config, shared).capacity_rps
+    )
     return shared if explains_ramp else ramped, reached
 
 

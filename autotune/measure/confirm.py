@@ -8,6 +8,7 @@ from autotune.load.evidence import Rule, allowed_misses
 from autotune.load.summary import Purpose
 from autotune.measure.limit import estimate_limit
 from autotune.measure.sizing import confirm_looks, confirm_rule, fewest_to_prove
+from autotune.records.decision import Decision, decided
 from autotune.records.policy import MEASURE
 from autotune.records.probe import Probe
 from autotune.records.trial import Trial

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from autotune.measure.session import Load, Session
 from autotune.records.base import digest
-from autotune.records.config import Config, Variant
-from autotune.records.trial import Artifact, Trial
-from autotune.serving.server import Folder, Server
+from autotune.records.clock import Clock
+from autotune.records.config import MAIN, Config, Variant
+from autotune.records.trial import Artifact
+from autotune.serving.launched import LaunchedDeployment
+from autotune.serving.server import Folder, Servable, Server
 from autotune.study.arrays import Array
 from autotune.variants.cache import Built
 
@@ -52,8 +54,8 @@ class Deployer:
         tell."""
         sound = False
         try:
-            self._rig = self._bring_up(config, cold)
-            yield self._rig
+            self._session = self._bring_up(config, cold)
+            yield self._session
             sound = True
         finally:
             if not (sound and self._keeping):
@@ -74,7 +76,9 @@ class Deployer:
         cache_bytes = self._sized_cache(config) if cached else 0
         began = time.monotonic()
         self._take_down()
-        deploying = self._server.deploy(Servable(main, request, config.uses_gpu, members, cache_bytes))
+        deploying = self._server.deploy(
+            Servable(main, request, config.uses_gpu, members, cache_bytes)
+        )
         session = Session(self._stack.enter_context(deploying), config, self.load, Clock())
         session.load_s = time.monotonic() - began
         return session
@@ -94,17 +98,16 @@ class Deployer:
         """Return a cache size that holds at most half of the workload's responses, so that cycling
         through the inputs gives no hits beyond `workload.repeats`."""
         if not self._cache_bytes:
-            session = self._rig = self._rig or self._bring_up(config.unbatched, cold=False)
+            session = self._session = self._session or self._bring_up(config.unbatched, cold=False)
             payloads = self.load.mix.payloads
             answers = map(self.load.wire.decode, session.answers(payloads[:SAMPLED], [1] * SAMPLED))
             sizes = (sum(map(_entry_bytes, answer.values())) for answer in answers)
             self._cache_bytes = CACHE_HEADER_BYTES + sum(sizes) * len(payloads) // SAMPLED // 2
         return self._cache_bytes
+
     def _take_down(self) -> None:
-        self._rig = None
+        self._session = None
         self._stack.close()
-
-
 
 
 def _artifact(built: Built, config: Config) -> Artifact:
@@ -115,8 +118,6 @@ def _artifact(built: Built, config: Config) -> Artifact:
         config_pbtxt=built.config_pbtxt(config),
         texts=built.texts(config),
     )
-
-
 
 
 def _written(built: Built, texts: dict[str, str]) -> dict[str, Path]:

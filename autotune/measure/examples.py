@@ -17,12 +17,10 @@ from tritonclient.utils import (
 )
 
 from autotune.data.rows import Rows
-from autotune.load.generator import closed_loop
 from autotune.load.sequences import steps
-from autotune.load.transport import Address, Ledger, Wire
 from autotune.records.base import digest
 from autotune.records.policy import MEASURE
-from autotune.serving.server import ConfigFailed
+from autotune.serving.server import ConfigFailed, Deployment
 from autotune.study.arrays import Array
 
 FILE = "examples.json"
@@ -30,9 +28,7 @@ FILE = "examples.json"
 Tensors = dict[str, Array]
 
 
-def keep_examples(
-    cache: Path, deployment: Deployment, rows: Mapping[str, Rows]
-) -> str:
+def keep_examples(cache: Path, deployment: Deployment, rows: Mapping[str, Rows]) -> str:
     """Cache each model's rows with their answers, and return the key. Of a model that answers
     differently each time, only the requests are kept."""
     models = []
@@ -65,9 +61,7 @@ def first_request(examples: Sequence[dict[str, Any]]) -> Tensors:
     return _unpacked(examples[0]["requests"][0])
 
 
-def check_examples(
-    examples: Sequence[dict[str, Any]], name: str, deployment: Deployment
-) -> None:
+def check_examples(examples: Sequence[dict[str, Any]], name: str, deployment: Deployment) -> None:
     """Raise ConfigFailed unless the models repeat their answers. The first is served as `name`."""
     for number, model in enumerate(examples):
         requests = list(map(_unpacked, model["requests"]))
@@ -79,11 +73,15 @@ def check_examples(
                 raise ConfigFailed("quality", words)
 
 
-def _ask(deployment: Deployment, model: str, requests: Sequence[Tensors], sequences: Sequence[int] | None) -> list[Tensors]:
+def _ask(
+    deployment: Deployment, model: str, requests: Sequence[Tensors], sequences: Sequence[int] | None
+) -> list[Tensors]:
     wire, count = deployment.wire, len(requests)
     payloads: Sequence[bytes] = [wire.encode(model, request) for request in requests]
     payloads = steps(payloads, np.array(sequences)) if sequences else payloads
-    ledger = deployment.client.closed_loop(payloads, [1] * count, deployment.patience_s, True).ledger
+    ledger = deployment.client.closed_loop(
+        payloads, [1] * count, deployment.patience_s, True
+    ).ledger
     if ledger.errors or not ledger.answers:
         raise ConfigFailed("crash", next(iter(ledger.errors.values())))
     return [_unpacked(_packed(wire.decode(ledger.answers[index]))) for index in range(count)]

@@ -1,5 +1,18 @@
 """What each step of a trial finds, and how that goes into the stored `Trial`."""
 
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from autotune.measure.calibration import Idle, Ramp
+from autotune.measure.limit import estimate_limit
+from autotune.measure.stages import bottleneck
+from autotune.records.probe import Observed, Probe
+from autotune.records.quality import BatchedCheck, Quality
+from autotune.records.trial import ExpectedLoad, Timing, Trial
+from autotune.serving.server import Deployment
+from autotune.study.spec import Study
+from autotune.study.target import Target, observed_ms
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -32,7 +45,9 @@ class AtExpectedLoad:
     probes: list[Probe]
 
 
-Finding = Quality | BatchedCheck | Profile | LimitSearch | Confirmation | AtExpectedLoad | Deployment
+Finding = (
+    Quality | BatchedCheck | Profile | LimitSearch | Confirmation | AtExpectedLoad | Deployment
+)
 
 
 def assemble(trial: Trial, finding: Finding, study: Study) -> Trial:
@@ -51,7 +66,9 @@ def assemble(trial: Trial, finding: Finding, study: Study) -> Trial:
         case Profile():
             return _with_profile(trial, finding)
         case LimitSearch():
-            trial = trial.but(timing=finding.timing, calibrated_limit_rps=finding.calibrated_limit_rps)
+            trial = trial.but(
+                timing=finding.timing, calibrated_limit_rps=finding.calibrated_limit_rps
+            )
             trial = _with_probes(trial, finding.probes)
             return trial if trial.limit_rps else _never_met(trial, study.goal)
         case Confirmation(probes, passed):

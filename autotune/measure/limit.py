@@ -7,9 +7,11 @@ rate probed. Otherwise the limit is bracketed between rates that met and missed 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from autotune.records.decision import Decision, decided
 from autotune.records.policy import MEASURE
 from autotune.records.probe import Probe
 from autotune.records.trial import LimitedBy

@@ -9,11 +9,12 @@ from autotune.records.trial import Timing
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.curve import BatchTimes, pace, pooled
 from autotune.simulation.limit import Bounds, fit_scale, simulated_limit
+from autotune.variants.backends import backend_named
 
 
 class Prober:
     def __init__(self, session: Session, timing: Timing, probed_rps: float = 0) -> None:
-        self._rig, self.timing = session, timing
+        self._session, self.timing = session, timing
         self._last: tuple[float, BatchTimes] = probed_rps, timing.batch_ms
         pattern = session.load.pattern
         self.cycle = pattern.cycle
@@ -21,13 +22,13 @@ class Prober:
         self._bounds = session.load.target.bounds_ms
 
     def predicted_limit(self, bounds: Bounds | None = None) -> float:
-        batcher = Batcher(self._rig.config, self.timing)
+        batcher = Batcher(self._session.config, self.timing)
         return round(simulated_limit(batcher, self._schedule, bounds or self._bounds), 2)
 
     def probe(self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule) -> Probe:
         """Probe one rate, and add the limit that its replay gives, if the simulation reproduces
         it."""
-        session = self._rig
+        session = self._session
         session.batches()
         probe, times = session.probe(rate, requests, seed, purpose, rule)
         if not session.simulated:

@@ -11,7 +11,7 @@ from autotune.data.rows import Rows
 from autotune.load.payloads import OnDemand
 from autotune.load.sequences import steps
 from autotune.load.transport import Payloads
-from autotune.measure.session import Session
+from autotune.measure.session import Session, Traits
 from autotune.model.source import Model
 from autotune.quality.judge import Judge
 from autotune.quality.outputs import BadOutputs, Outputs, gather

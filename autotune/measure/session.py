@@ -4,21 +4,23 @@ import contextlib
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from autotune.load.evidence import Rule
-from autotune.load.generator import Timestamps, closed_loop, open_loop
+from autotune.load.generator import Timestamps
 from autotune.load.mix import Mix, Traffic
-from autotune.load.processes import Senders, open_loops
+from autotune.load.processes import Senders
 from autotune.load.schedule import Pattern
 from autotune.load.stacking import Stacker
 from autotune.load.summary import Purpose, summarize
 from autotune.load.transport import Ledger, Payloads, Wire
 from autotune.measure.stages import with_server_side
-from autotune.records.config import Config
+from autotune.records.clock import Clock
+from autotune.records.config import MAIN, Config
 from autotune.records.policy import MEASURE
 from autotune.records.probe import Probe
 from autotune.records.trial import Failure
+from autotune.serving.causes import causes_in
 from autotune.serving.server import ConfigFailed, Deployment, RequestRefused, Totals
 from autotune.simulation.curve import BatchTimes, pooled
 from autotune.study.arrays import Array
@@ -49,7 +51,7 @@ class Load:
     pattern: Pattern
     target: Target
     timeout_s: float
-    traits: Traits = Traits()  # noqa: RUF009
+    traits: Traits = Traits()
     senders: Senders = field(default_factory=Senders)
     stacker: Stacker | None = None  # where a request may be repeated within a larger one
 
@@ -149,7 +151,12 @@ class Session:
         in_flight = len(schedule) * bound_s / max(float(schedule[-1]), bound_s)
         processes = load.senders.needed(_rate(schedule))
         times = self.deployment.client.open_loop(
-            traffic, load.timeout_s, copy.deepcopy(rule), warmup, processes, min(500, int(in_flight))
+            traffic,
+            load.timeout_s,
+            copy.deepcopy(rule),
+            warmup,
+            processes,
+            min(500, int(in_flight)),
         )
         load.senders.learn(times)
         if checked:
@@ -210,7 +217,11 @@ class Session:
         raise refusal
 
     def _closed(
-        self, payloads: Payloads, concurrency: Sequence[int], keep: bool = False, checked: bool = True
+        self,
+        payloads: Payloads,
+        concurrency: Sequence[int],
+        keep: bool = False,
+        checked: bool = True,
     ) -> Timestamps:
         stall_s = self.patience_s + self.config.queue_delay_us / 1e6
         times = self.deployment.client.closed_loop(payloads, concurrency, stall_s, keep)

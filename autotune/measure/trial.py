@@ -1,5 +1,36 @@
 """The steps of a trial: score a config, profile it, find its limit, and later confirm it."""
 
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from autotune.log import activity
+from autotune.measure.bench import Bench, has_files
+from autotune.measure.burst import burst_seconds, recovery
+from autotune.measure.calibration import Ramp, idle, loaded, ramp
+from autotune.measure.confirm import confirm
+from autotune.measure.drift import drift, widened
+from autotune.measure.findings import (
+    AtExpectedLoad,
+    Confirmation,
+    Finding,
+    LimitSearch,
+    Profile,
+    assemble,
+)
+from autotune.measure.limit import estimate_limit, may_be_brief, next_rate
+from autotune.measure.prober import Prober
+from autotune.measure.session import Session
+from autotune.measure.sizing import search_requests, search_rule
+from autotune.records.config import Config
+from autotune.records.decision import Decision, decided
+from autotune.records.policy import MEASURE
+from autotune.records.probe import Probe
+from autotune.records.trial import ExpectedLoad, Trial
+from autotune.serving.server import ConfigFailed
+from autotune.study.spec import Study
+
 
 @dataclass(frozen=True)
 class TrialRunner:
@@ -10,7 +41,12 @@ class TrialRunner:
     seconds_left: Callable[[], float] = lambda: math.inf
     record: Callable[[Decision], None] = lambda _: None
 
-    def measure(self, trial: Trial, check_batching: bool, rate_to_beat: Callable[[Trial], float] = lambda _: 0) -> Trial:
+    def measure(
+        self,
+        trial: Trial,
+        check_batching: bool,
+        rate_to_beat: Callable[[Trial], float] = lambda _: 0,
+    ) -> Trial:
         """Find a config's limit. Given its quality, memory and idle latency, `rate_to_beat` tells
         the limit that it must pass to join the front."""
         trial = trial.but(artifact=self.bench.artifact(trial.config))
@@ -29,7 +65,9 @@ class TrialRunner:
         except ConfigFailed as error:
             return _failed(trial, error)
 
-    def confirm(self, trial: Trial, others: Sequence[Trial], share_s: float, hold_s: float = 0) -> Trial:
+    def confirm(
+        self, trial: Trial, others: Sequence[Trial], share_s: float, hold_s: float = 0
+    ) -> Trial:
         """Confirm a trial's throughput, in probes of up to `share_s` that try to last `hold_s`.
         `others` show the machine's drift."""
         try:
@@ -87,7 +125,9 @@ class TrialRunner:
         predicted = prober.predicted_limit() if session.simulated else None
         most_s = max(2.0, self._longest_probe_s)
         first = _first_rate(profile.ramp, predicted, session.load.senders.most)
-        choice = decided("first_rate", rps=first, ramp_rps=profile.ramp.rps, rate_to_beat=rate_to_beat)
+        choice = decided(
+            "first_rate", rps=first, ramp_rps=profile.ramp.rps, rate_to_beat=rate_to_beat
+        )
         while rate := choice.rps:
             self.record(choice)
             activity.debug("probing %.4g requests/s", rate)
@@ -97,14 +137,20 @@ class TrialRunner:
             seed, rule = self._seed(len(probes)), search_rule(requests, target)
             probes.append(prober.probe(rate, requests, seed, "search", rule))
             choice = next_rate(probes, rate_to_beat)
-            allowed_s = math.inf if session.simulated else MEASURE.unsimulated_probe_lengths * most_s
+            allowed_s = (
+                math.inf if session.simulated else MEASURE.unsimulated_probe_lengths * most_s
+            )
             late = sum(probe.seconds for probe in probes) > allowed_s or self.seconds_left() < 0
-            if choice.rps and (_too_light(choice.rps, most_s) or (late and estimate_limit(probes).rps)):
+            if choice.rps and (
+                _too_light(choice.rps, most_s) or (late and estimate_limit(probes).rps)
+            ):
                 choice = decided("out_of_time", wanted_rps=choice.rps)
         self.record(choice)
         return LimitSearch(probes, prober.timing, predicted)
 
-    def _confirm(self, session: Session, trial: Trial, others: Sequence[Trial], share_s: float, hold_s: float) -> Confirmation:
+    def _confirm(
+        self, session: Session, trial: Trial, others: Sequence[Trial], share_s: float, hold_s: float
+    ) -> Confirmation:
         assert trial.timing is not None
         activity.debug("confirming on a fresh schedule")
         prober = Prober(session, trial.timing, trial.probes[-1].offered_rps)
@@ -133,7 +179,7 @@ class TrialRunner:
         return self.study.budget.minutes * 60 * MEASURE.probe_budget_share
 
     def _seed(self, offset: int) -> int:
-        """Return a schedule's seed. Search probes share theirs across configs; confirmations don't."""
+        """Return a schedule's seed. Only search probes share their seeds across configs."""
         return (self.study.seed + 1) * 1_000_000 + offset
 
 

@@ -1,10 +1,10 @@
 """Takes each instance of a deployment through its slow first calls, before anything is timed."""
 
 import math
-import time
 
 from autotune.measure.session import Session
 from autotune.records.policy import MEASURE
+from autotune.variants.backends import backend_named
 
 
 def warm_up(session: Session) -> None:

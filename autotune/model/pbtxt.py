@@ -1,5 +1,7 @@
 """Reads and writes a config.pbtxt."""
 
+import contextlib
+import difflib
 import re
 from pathlib import Path
 from typing import Any, TypeAlias

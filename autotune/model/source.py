@@ -6,11 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import BadInput, suggest
-from autotune.model import hub, pbtxt
-from autotune.model.files import files_under, hashes
-from autotune.model.graph import Graph, read_graph
-from autotune.model.pytorch import read_archive
+from autotune.model import pbtxt
+from autotune.model.files import hashes
+from autotune.model.graph import Graph
 from autotune.model.signature import Tensor, tensors
 from autotune.records.base import digest
 
@@ -91,7 +89,6 @@ class Model:
     def precision(self) -> str | None:
         return self.graph.precision if self.graph else self.given_precision
 
-
     @cached_property
     def hash(self) -> str:
         return digest(hashes(self.files))
@@ -121,30 +118,6 @@ class Model:
         return replace(self, config=config)
 
 
-
-
 def safe_name(name: str) -> str:
     """Make a name safe for a folder, a URL and a process that reads only ASCII paths."""
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", name).lstrip(".") or "model"
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-

@@ -2,7 +2,8 @@
 
 import fcntl
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from autotune.errors import AutotuneError
 from autotune.hardware.locks import holding_all
+from autotune.records.base import digest
 from autotune.store.connect import parse_url, shown
 from autotune.store.store import Store
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:  # slow to import, and reading a run needs none of it
 @dataclass(frozen=True)
 class Home:
     """The folder of the cache, logs and reports, and the store's address."""
+
     folder: Path
     store_url: str | None = None
     patient: bool = False  # a store that is down is waited for

@@ -1,11 +1,24 @@
 """Loads an export in a scratch server of the kind that measured it, before it is swapped in."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from autotune.errors import AutotuneError, BadInput
+from autotune.export.folder import Package
+from autotune.hardware.locks import holding_all
+from autotune.kinds import kind_of
+from autotune.load.transport import Wire
+from autotune.measure.examples import check_examples, first_request, read_examples
 from autotune.model import pbtxt
+from autotune.model.files import files_under
+from autotune.model.source import Model
+from autotune.records.backends import backend_row
+from autotune.records.config import MAIN
+from autotune.serving.choice import choose_server, devices_of
+from autotune.serving.server import ConfigFailed, Folder, Servable, Server
+from autotune.study.reader import apply_override, make_study
+from autotune.study.spec import StudyFile
 
 SKIP = "name a server that can run it with --set server.KEY=VALUE, or skip this with --no-verify"
 
@@ -29,9 +42,14 @@ def rehearse(
     kind = kind_of(package.trial.config)
     server = kind.scratch_server(file, main, package.trial.config)
     server = server or _triton(file, [*members, main], on_gpu, kind.adapt_wire)
-    servable = Servable(main, server.wire.encode(main.name, first_request(examples)), on_gpu, members)
+    servable = Servable(
+        main, server.wire.encode(main.name, first_request(examples)), on_gpu, members
+    )
     try:
-        with holding_all(devices_of(server, on_gpu), run.study, wait_s), server.deploy(servable) as up:
+        with (
+            holding_all(devices_of(server, on_gpu), run.study, wait_s),
+            server.deploy(servable) as up,
+        ):
             check_examples(examples, main.name, up)
     except ConfigFailed as error:
         cause = f"it fails in a scratch server, so nothing was changed: {error}"
@@ -46,7 +64,9 @@ def _folder(name: str, folder: Path) -> Folder:
     return Folder(name, files, config.read_text(encoding="utf-8") if config else "")
 
 
-def _triton(file: StudyFile, folders: Sequence[Folder], on_gpu: bool, adapt: Callable[[Wire], Wire] | None) -> Server:
+def _triton(
+    file: StudyFile, folders: Sequence[Folder], on_gpu: bool, adapt: Callable[[Wire], Wire] | None
+) -> Server:
     models: dict[str, Model] = {}
     for folder in folders:
         config = pbtxt.parse(folder.config_pbtxt)

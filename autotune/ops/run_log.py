@@ -1,5 +1,16 @@
 """A log file for each run, with every decision and the last output of any server that failed."""
 
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from autotune.errors import AutotuneError
+from autotune.log import log
+from autotune.ops.home import Home, file_name
+
 KEPT_LOGS = 30  # of each study
 
 

@@ -12,6 +12,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from autotune.kinds import open_study
+from autotune.model.files import files_under
+from autotune.study.spec import Study, StudyFile
 
 HUB = "hub"  # the folder for what came from Hugging Face
 # The keys whose text may be a path, perhaps with :FUNCTION after it.

@@ -6,7 +6,9 @@ from typing import Any
 
 from autotune.records.config import Config
 from autotune.records.knobs import knob_names, needs_batcher
+from autotune.records.run import Caveat
 from autotune.study.space import Knobs
+from autotune.variants.backends import backend_named
 
 SIMULATED = knob_names(simulated=True)
 Choices = tuple[int | None, ...]  # None leaves a knob as the model has it
@@ -30,6 +32,7 @@ class VariantLimits:
 @dataclass(frozen=True)
 class KnobChoices:
     """The values that one variant's knobs and settings may take."""
+
     given: Config  # the variant, with its knobs as the model has them
     knobs: dict[str, Choices]  # in the order of SIMULATED
     settings: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # by name, or by path
@@ -137,6 +140,8 @@ def make_choices(
         knobs["threads_per_instance"] = (None,)
         if asked.threads_per_instance and not given.on_gpu:
             notes.append(f"threads_per_instance is not tuned, since {given.label} sets its own")
-    for name in set(knob_names(taken_by="listing backends")) - backend_named(given.backend).knobs.keys():
+    for name in (
+        set(knob_names(taken_by="listing backends")) - backend_named(given.backend).knobs.keys()
+    ):
         settings.pop(name, None)
     return KnobChoices(given, knobs, settings, limits), notes

@@ -11,12 +11,13 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
 from autotune.ranking.pareto import front_trials, point_of, rate_to_beat
-from autotune.records.config import Config
+from autotune.records.config import MAIN, Config
 from autotune.records.policy import SEARCH
 from autotune.records.trial import Trial
 from autotune.search.joint import JointSpace
 from autotune.search.openings import is_open, opening
 from autotune.search.sampler import proposals
+from autotune.search.searcher import Proposal
 from autotune.search.space import Space
 from autotune.study.spec import Study
 

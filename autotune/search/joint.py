@@ -4,7 +4,7 @@ each. A single model is the case of one part."""
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from autotune.records.config import Config
+from autotune.records.config import MAIN, Config
 from autotune.records.policy import SEARCH
 from autotune.search.space import Space, spread
 

@@ -18,7 +18,7 @@ from itertools import chain, islice
 from autotune.load.schedule import Pattern
 from autotune.measure.drift import beyond_drift, drift
 from autotune.ranking.pareto import Point, front_trials, point_of, rate_to_beat
-from autotune.records.config import Config
+from autotune.records.config import MAIN, Config
 from autotune.records.policy import SEARCH
 from autotune.records.trial import Trial
 from autotune.search.forecast import (
@@ -31,6 +31,7 @@ from autotune.search.forecast import (
 )
 from autotune.search.openings import is_open, opening
 from autotune.search.sampler import proposals
+from autotune.search.searcher import Proposal
 from autotune.search.space import Space
 from autotune.study.spec import Study
 
@@ -56,10 +57,18 @@ class Planner:
             config, code = self._by_forecast(trials)
         if config is None:
             varied = self._variations(trials)
-            return Proposal(Trial(trial=len(trials), config=varied[0]), "setting_varied") if varied else None
+            return (
+                Proposal(Trial(trial=len(trials), config=varied[0]), "setting_varied")
+                if varied
+                else None
+            )
         trial = Trial(trial=len(trials), config=config)
         if found := next(iter(self._forecasts([config], trials)), None):
-            trial = trial.but(predicted_limit_rps=self._forecaster.limit(found), predicted_from=found.anchor.trial, predicted_is_bound=not found.is_prediction)
+            trial = trial.but(
+                predicted_limit_rps=self._forecaster.limit(found),
+                predicted_from=found.anchor.trial,
+                predicted_is_bound=not found.is_prediction,
+            )
         return Proposal(trial, code)
 
     def rate_to_beat(self, trial: Trial, trials: Sequence[Trial]) -> float:
@@ -179,7 +188,9 @@ class Planner:
         parts = {MAIN: self._space}
         drawn = proposals(parts, trials, study.objectives, study.target.headroom, study.seed)
         return (
-            each[MAIN] for each in islice(drawn, SEARCH.most_draws) if self._is_open(each[MAIN], trials)
+            each[MAIN]
+            for each in islice(drawn, SEARCH.most_draws)
+            if self._is_open(each[MAIN], trials)
         )
 
     def _openings(self, trials: Sequence[Trial]) -> list[Config]:
@@ -210,14 +221,16 @@ class Planner:
     ) -> list[Forecast]:
         anchors = {v.label: _anchors(known or trials, v.label) for v in self._space.variants}
         limits = self._study.constraints
-        most_mb = {"cpu": limits.host_memory_mb or math.inf, "gpu": limits.gpu_memory_mb or math.inf}
+        most_mb = {
+            "cpu": limits.host_memory_mb or math.inf,
+            "gpu": limits.gpu_memory_mb or math.inf,
+        }
         forecasts = (
             forecast(config, anchors[config.label])
             for config in dict.fromkeys(configs)
             if anchors[config.label] and self._is_open(config, trials)
         )
         return [f for f in forecasts if -f.point.values["memory"] <= most_mb[f.config.device]]
-
 
     def _fastest(self, forecasts: Sequence[Forecast], measured: Sequence[Point]) -> Config | None:
         """Return the config with the highest forecast among those that could join the front. Most

@@ -1,5 +1,12 @@
 """What a run asks of its search."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from autotune.records.config import Config
+from autotune.records.trial import Trial
+
 
 @dataclass(frozen=True)
 class Proposal:

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,12 +16,13 @@ from autotune.hardware.meter import Meter, Reading
 from autotune.hardware.prometheus import MB, RemoteCard
 from autotune.load.transport import Wire
 from autotune.model import pbtxt
-from autotune.model.knobs import for_measuring
+from autotune.model.pbtxt import for_measuring
 from autotune.model.source import Model
+from autotune.records.backends import RUNNER_HOST
 from autotune.serving.guest import SPEC_VARIABLE, Guest
 from autotune.serving.process import Guarded, scratch_folder
 from autotune.serving.remote import reach
-from autotune.serving.server import ConfigFailed, Files, Folder, Totals
+from autotune.serving.server import ConfigFailed, Deployment, Files, Servable, Totals
 from autotune.serving.timeouts import LoadTimeouts
 from autotune.serving.triton import Control, check_on_gpu, triton_release, wire_for
 from autotune.study.site import Gpu, Site

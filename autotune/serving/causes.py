@@ -1,6 +1,18 @@
 """Reads a server's words. No other package does: they branch on the cause that is found here."""
 
-Cause = Literal["disk_full", "killed", "port_taken", "dead", "missing_model", "unauthorized", "not_found", "cut_answer"]
+import re
+from typing import Literal
+
+Cause = Literal[
+    "disk_full",
+    "killed",
+    "port_taken",
+    "dead",
+    "missing_model",
+    "unauthorized",
+    "not_found",
+    "cut_answer",
+]
 KILLED = "was killed, as happens when memory runs out"
 PATTERNS: dict[Cause, str] = {
     "disk_full": "No space left on device|Disk quota exceeded",

@@ -8,7 +8,7 @@ from autotune.serving.attached import AttachedServer
 from autotune.serving.docker import DockerFailed, DockerServer, newest_image
 from autotune.serving.embedded import EmbeddedServer
 from autotune.serving.local import INSTALLATION, LocalServer, find_binary
-from autotune.serving.server import Server
+from autotune.serving.server import Server, TritonServer
 from autotune.study.server import ServerSpec
 from autotune.study.spec import StudyFile
 

@@ -20,6 +20,7 @@ from autotune.serving.launched import LOOPBACK, LaunchedServer, Start
 from autotune.serving.process import NO_TELEMETRY, Guarded, scratch_folder
 from autotune.serving.trtexec import USUAL_PLACE, find_trtexec
 from autotune.study.spec import StudyFile
+from autotune.variants.backends import backend_named
 
 ANSWER_TIMEOUT_S = 30
 IMAGE = re.compile(r"(?:\S+/)?nvidia/tritonserver:(\d\d\.\d\d)-py3")

@@ -6,10 +6,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import distribution
 from autotune.serving import wheel
 from autotune.serving.launched import LaunchedServer, Start
 from autotune.serving.process import Guarded, server_environment
+from autotune.variants.backends import all_backends
 
 
 class EmbeddedServer(LaunchedServer):

@@ -16,6 +16,7 @@ from google.protobuf import json_format
 from autotune.errors import AutotuneError, BadInput
 from autotune.load.kserve import HTTP
 from autotune.model import pbtxt
+from autotune.records.backends import RUNNER_HOST
 from autotune.serving.remote import Remote, reach
 from autotune.serving.server import ConfigFailed
 from autotune.serving.triton import Control

@@ -25,10 +25,12 @@ from autotune.hardware.meter import Meter
 from autotune.hardware.nvml import Card
 from autotune.load.transport import Wire
 from autotune.model import pbtxt
-from autotune.model.knobs import for_measuring, is_rate_limited
+from autotune.model.pbtxt import for_measuring, is_rate_limited
 from autotune.model.source import Model
+from autotune.records.backends import RUNNER_HOST
+from autotune.serving.causes import causes_in
 from autotune.serving.process import Guarded, ending, scratch_folder
-from autotune.serving.server import ConfigFailed, Files, Folder, Totals
+from autotune.serving.server import ConfigFailed, Deployment, Files, Servable, Totals
 from autotune.serving.timeouts import LoadTimeouts
 from autotune.serving.triton import (
     Control,
@@ -41,6 +43,7 @@ from autotune.serving.triton import (
 from autotune.study.server import ServerSpec
 from autotune.study.site import Site
 from autotune.variants.backend import Trtexec
+from autotune.variants.backends import backend_named
 
 LOOPBACK = "127.0.0.1"
 START_TIMEOUT_S = 120  # or server.load_timeout_s, if that is longer
@@ -137,7 +140,9 @@ class LaunchedDeployment(Deployment):
         return memory_mb(self.family())
 
     def last_words(self) -> str:
-        lines = [x.strip() for x in self._process.log_output() if not re.match(r"[IW]\d{4} |=|\*", x)]
+        lines = [
+            x.strip() for x in self._process.log_output() if not re.match(r"[IW]\d{4} |=|\*", x)
+        ]
         # Without a GPU, every start logs errors about CUDA.
         noise = r"(?i)nvml|dcgm" if self.meter else r"(?i)cuda|nvml|dcgm"
         faults = [line for line in lines if line and not re.search(noise, line)]
@@ -175,7 +180,9 @@ class LaunchedServer(ABC):
     def site(self) -> Site:
         host, trtexec = read_host(), self.trtexec
         offers = self._offers()
-        has_native = self.card and any(backend_named(name).package for name in offers.get("backends", ()))
+        has_native = self.card and any(
+            backend_named(name).package for name in offers.get("backends", ())
+        )
         return Site(
             host.cores,
             host.half_precisions,

@@ -12,6 +12,7 @@ from autotune.serving.launched import LaunchedServer, Start
 from autotune.serving.process import Guarded, server_environment
 from autotune.serving.trtexec import USUAL_PLACE, find_trtexec
 from autotune.study.spec import StudyFile
+from autotune.variants.backends import backend_named
 
 INSTALLATION = Path("/opt/tritonserver")
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from autotune.errors import BadInput
 from autotune.model.source import Model
+from autotune.variants.backends import backend_named
 
 BACKEND_MODULE = "triton_python_backend_utils"
 

@@ -16,15 +16,20 @@ from autotune.errors import BadInput, suggest
 from autotune.hardware.host import memory_mb, read_host
 from autotune.hardware.meter import Meter, Reading, together
 from autotune.hardware.nvml import Card
+from autotune.load.client import SocketClient
 from autotune.load.generating import openai_wire
-from autotune.load.generator import closed_loop
-from autotune.load.transport import Address, Ledger, Wire
-from autotune.model.pbtxt import ModelConfig
-from autotune.model.source import Model
+from autotune.load.transport import Address, Wire
 from autotune.serving.launched import LOOPBACK, PORT_TRIES, free_ports
 from autotune.serving.process import Guarded, ending, scratch_folder, server_environment
 from autotune.serving.remote import reach
-from autotune.serving.server import ConfigFailed, FellBack, Files, Folder, RequestRefused, Totals
+from autotune.serving.server import (
+    ConfigFailed,
+    Deployment,
+    FellBack,
+    Files,
+    RequestRefused,
+    Servable,
+)
 from autotune.serving.triton import LEAST_CONTEXT_MB, Endpoint
 from autotune.study.recipe import Recipe
 from autotune.study.server import ServerSpec
@@ -40,8 +45,6 @@ UNREADY = re.compile(r"HTTP (404|429|503)|cannot connect|cut off")
 @dataclass
 class OpenAiDeployment(Deployment):
     processes: list[Guarded] = field(default_factory=list)
-
-
 
     def family(self) -> list[psutil.Process]:
         return [each for process in self.processes for each in process.processes()]
@@ -83,8 +86,6 @@ class OpenAiDeployment(Deployment):
             raise ConfigFailed("load", self.last_words())
         if time.monotonic() > deadline:
             raise ConfigFailed("hang", f"it was not ready by server.load_timeout_s: {words}")
-
-
 
 
 class StartedOpenAi:

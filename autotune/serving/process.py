@@ -1,5 +1,6 @@
 """Child processes that end when this one does, however it ends."""
 
+import contextlib
 import json
 import select
 import signal
@@ -11,6 +12,9 @@ from pathlib import Path
 from typing import Self
 
 import psutil
+
+from autotune.log import server_output
+from autotune.serving.causes import KILLED
 
 LOG_TAIL_BYTES, LOGGED_LINES = 65536, 100
 NO_TELEMETRY = dict.fromkeys(

@@ -1,16 +1,18 @@
 """What every kind of server promises."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from autotune.hardware.meter import Meter
-from autotune.load.transport import Wire
+from autotune.load.client import Client, SocketClient
+from autotune.load.transport import Address, Wire
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import Model
 from autotune.records.trial import Failure
+from autotune.serving.causes import causes_in
 from autotune.study.site import Site
 from autotune.variants.backend import Trtexec
 
@@ -55,10 +57,6 @@ class Folder:
     name: str
     files: Files
     config_pbtxt: str
-
-
-
-
 
 
 @dataclass(frozen=True)

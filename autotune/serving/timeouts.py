@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 
 from autotune.model import pbtxt
 from autotune.study.server import DEFAULT_LOAD_TIMEOUT_S
+from autotune.variants.backends import all_backends
 
 # ONNX Runtime's TensorRT provider builds an engine as it loads, and again for each new shape.
 ENGINE_BUILD_S = 1800

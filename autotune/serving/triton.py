@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +12,16 @@ from google.protobuf import json_format
 
 from autotune.hardware.meter import Meter
 from autotune.load.access import OPEN, Access, tls_context
-from autotune.load.generating import triton_wire
-from autotune.load.generator import closed_loop
+from autotune.load.client import SocketClient
 from autotune.load.http import error_message
 from autotune.load.kserve import grpc_wire, http_wire
 from autotune.load.sequences import in_sequences
-from autotune.load.transport import Address, Ledger, Wire
+from autotune.load.transport import Address, Wire
 from autotune.model import pbtxt
 from autotune.model.source import Model
+from autotune.records.backends import RUNNER_HOST
 from autotune.records.trial import Failure
+from autotune.serving.causes import causes_in
 from autotune.serving.server import ConfigFailed, FellBack, RequestRefused, Totals
 
 CONTROL_TIMEOUT_S = 20.0
@@ -137,7 +139,12 @@ def triton_release(version: str) -> tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
-def wire_for(protocol: str, access: Access = OPEN, model: Model | None = None, adapt: Callable[[Wire], Wire] | None = None) -> Wire:
+def wire_for(
+    protocol: str,
+    access: Access = OPEN,
+    model: Model | None = None,
+    adapt: Callable[[Wire], Wire] | None = None,
+) -> Wire:
     """Choose the wire for a model's requests. Streams go by gRPC, since HTTP has none."""
     streaming = model is not None and model.decoupled
     wire = grpc_wire(access, streaming) if streaming or protocol == "grpc" else http_wire(access)

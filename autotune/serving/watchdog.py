@@ -16,6 +16,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -41,7 +42,9 @@ def watch(folder: str, shm_prefix: str, cleanup: list[str], command: list[str]) 
                 preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
             )
             threading.Thread(target=_report_exit, args=(child,), daemon=True).start()
-            threading.Thread(target=_rotate, args=(Path(folder, "output.log"),), daemon=True).start()
+            threading.Thread(
+                target=_rotate, args=(Path(folder, "output.log"),), daemon=True
+            ).start()
         if os.read(0, 1):
             cleanup = []
     except OSError as error:  # there is no such program. Its owner reads the log before it goes

@@ -8,6 +8,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from autotune.errors import AutotuneError
+from autotune.log import log
 from autotune.store.connect import connect, shown
 from autotune.store.tables import VERSION_TABLE
 
@@ -17,9 +18,7 @@ RETRY_S = 2.0
 
 
 class Database:
-    def __init__(
-        self, url: sa.URL, opened: sa.URL, patient: bool
-    ) -> None:
+    def __init__(self, url: sa.URL, opened: sa.URL, patient: bool) -> None:
         """Connect to `opened`. While `patient` is set, an outage is logged and waited out."""
         self.url, self.patient, self.waited_s = url, patient, 0.0
         self.failed_at = -math.inf

@@ -19,6 +19,7 @@ from typing import Any, Self
 import psutil
 import sqlalchemy as sa
 
+from autotune.records.decision import Decision
 from autotune.records.run import Run
 from autotune.records.trial import Trial
 from autotune.store.database import Database
@@ -83,6 +84,7 @@ def attended(connection: sa.Connection) -> set[int]:
 
 class WorkerLease:
     """One worker's row in a run, which it keeps fresh and through which it claims work."""
+
     def __init__(self, database: Database, run: int) -> None:
         self._database, self._run, self._id = database, run, uuid.uuid4().hex
         self._own = workers.c.worker == self._id
@@ -149,7 +151,13 @@ class WorkerLease:
 
         return self._database.transact(claim, alone=True)
 
-    def save(self, run: Run, trial: Trial | None = None, release: bool = True, made: Sequence[Decision] = ()) -> None:
+    def save(
+        self,
+        run: Run,
+        trial: Trial | None = None,
+        release: bool = True,
+        made: Sequence[Decision] = (),
+    ) -> None:
         """Store the run, a trial and the decisions since the last save, in one transaction. A
         worker that was taken for dead may still give a trial that nobody else has."""
         write = {"run": self._run, "write": uuid.uuid4().hex}

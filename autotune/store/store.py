@@ -1,6 +1,5 @@
 """Reads and writes runs. Each call is one transaction, committed when it returns."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,6 +9,7 @@ import sqlalchemy as sa
 
 from autotune.errors import BadInput, suggest
 from autotune.records.base import digest
+from autotune.records.decision import Decision
 from autotune.records.run import Run
 from autotune.records.trial import Trial
 from autotune.store.connect import parse_url, shown, sqlite_file
@@ -28,9 +28,7 @@ class Start:
 
 
 class Store:
-    def __init__(
-        self, url: str, create: bool, patient: bool = False
-    ) -> None:
+    def __init__(self, url: str, create: bool, patient: bool = False) -> None:
         """Open a store. Without `create`, a missing SQLite file reads as empty, and stays
         missing."""
         self.url = parse_url(url)

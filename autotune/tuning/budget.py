@@ -1,12 +1,12 @@
 """A run's time: builds are timed apart, and the search leaves enough to confirm the front."""
 
 import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
 from autotune.measure.sizing import confirm_looks
+from autotune.records.clock import Clock
 from autotune.records.policy import MEASURE, SEARCH
 from autotune.records.trial import Trial
 from autotune.study.spec import Study
@@ -70,12 +70,11 @@ class Budget:
             SEARCH.shortest_probe_s, available / len(waiting), available * wanted[0] / sum(wanted)
         )
 
-
-
     def _probe_s(self, trial: Trial) -> float:
         rate, whole = max(trial.limit_rps or 0, 1e-3), self._whole_s
         return (
-            confirm_looks(rate, self._study.goal, min(whole, MEASURE.extended_probe_s), whole)[0] / rate
+            confirm_looks(rate, self._study.goal, min(whole, MEASURE.extended_probe_s), whole)[0]
+            / rate
         )
 
 

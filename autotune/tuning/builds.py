@@ -1,5 +1,18 @@
 """A run's first phase: builds the variants, the likeliest winners first."""
 
+from dataclasses import replace
+
+from autotune.errors import AutotuneError
+from autotune.measure.bench import Bench
+from autotune.records.config import MAIN, Variant
+from autotune.records.run import LeftOut
+from autotune.search.choices import KnobChoices
+from autotune.search.space import Space
+from autotune.serving.causes import causes_in
+from autotune.tuning.budget import Budget
+from autotune.variants.backend import Unbuildable
+from autotune.variants.catalogue import build_order
+
 
 def build_variants(space: Space, bench: Bench, budget: Budget) -> tuple[Space, list[LeftOut]]:
     """Return the space of the variants that could be built, and why the others were not."""
@@ -25,4 +38,6 @@ def build_variants(space: Space, bench: Bench, budget: Budget) -> tuple[Space, l
 def stop_if_disk_is_full(reason: str) -> None:
     """End the run if a failure came from a full disk, which is no fault of a config's."""
     if "disk_full" in causes_in(reason):
-        raise AutotuneError("the disk", f"it is full: {reason}", "free some; the same command carries on")
+        raise AutotuneError(
+            "the disk", f"it is full: {reason}", "free some; the same command carries on"
+        )

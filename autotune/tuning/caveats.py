@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 from autotune.measure.confirm import confirming_probe, lacks_margin
 from autotune.measure.drift import widened
 from autotune.measure.sizing import fewest_to_prove
+from autotune.records.config import Config
 from autotune.records.probe import Probe
 from autotune.records.run import Caveat, Run
 from autotune.records.trial import Trial
 from autotune.search.forecast import forecasts_miss
 from autotune.study.spec import Study
+from autotune.tuning.budget import hold_s
+from autotune.variants.backends import backend_named
 
 Topics = Iterator[tuple[str | None, str]]  # each warning after its topic
 MORE_TIME = "raise budget.minutes"
@@ -21,20 +24,12 @@ MOSTLY_IDLE = 0.5  # the GPU's utilisation
 NOTABLE_LAG = 0.1  # the share of the target that the generator's own lag takes
 
 
-
-
-
-
-
-
-
-
-
-
-def caveats(run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study, cycle: int) -> Iterator[Caveat]:
+def caveats(
+    run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study, cycle: int
+) -> Iterator[Caveat]:
     """Yield the warnings on the front, the baseline and the run. `cycle` is a trace's arrivals."""
     for trial in {trial.trial: trial for trial in (*run.front, trials[0])}.values():
-        found = [("config", str(trial.reason))]
+        found: list[tuple[str | None, str]] = [("config", str(trial.reason))]
         if trial.feasible:
             found = [("throughput", words) for words in _on_throughput(trial, study, cycle)]
             found += [*_on_resources(trial, study), *(("quality", w) for w in _on_quality(trial))]
@@ -61,7 +56,9 @@ def _on_trials(trials: Sequence[Trial]) -> Topics:
         yield "memory", f"{words} its config: {fix}"
 
 
-def _on_search(run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study) -> Topics:
+def _on_search(
+    run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study
+) -> Topics:
     held = confirming_probe(run.front[0]) if run.front else None
     if held and held.seconds < hold_s(study, run.front[0]) / 2:
         words = f"the winner held its rate for only {held.seconds:.0f} s"

@@ -1,5 +1,9 @@
 """What a run shows on a live display. All else that it has to say goes through `autotune.log`."""
 
+from dataclasses import dataclass
+
+from autotune.records.trial import Trial
+
 
 @dataclass(frozen=True)
 class Status:

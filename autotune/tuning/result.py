@@ -1,20 +1,41 @@
 """A run's last phase: its front, its conditions and its warnings."""
 
+from collections.abc import Sequence
+
+from autotune.measure.confirm import confirming_probe
+from autotune.ranking.nearest_miss import nearest_miss
+from autotune.records.policy import MEASURE, SEARCH
+from autotune.records.run import Run
+from autotune.records.trial import Trial
+from autotune.search.searcher import Searcher
+from autotune.tuning.caveats import caveats
+from autotune.tuning.standings import Standings
+from autotune.tuning.task import Task
+
 
 def with_result(run: Run, task: Task, standings: Standings, searcher: Searcher) -> Run:
-    trials, front, stopped_by = standings.trials, standings.confirmed_front, run.stopped_by or "converged"
+    trials, front, stopped_by = (
+        standings.trials,
+        standings.confirmed_front,
+        run.stopped_by or "converged",
+    )
     run = run.but(
         front=front,
         baseline=trials[0],
         stopped_by=stopped_by,
         drift=standings.drift,
-        policy={"measure": MEASURE.model_dump(mode="json"), "search": SEARCH.model_dump(mode="json")},
+        policy={
+            "measure": MEASURE.model_dump(mode="json"),
+            "search": SEARCH.model_dump(mode="json"),
+        },
         untried=() if stopped_by == "converged" else searcher.untried(trials),
         nearest_miss=None if front else nearest_miss(trials, task.study),
         conditions=task.conditions(_durations([*front, trials[0]]), standings.headroom),
     )
     doubtful = [trial for trial in standings.unconfirmed if trial.status == "measured"]
-    return run.but(caveats=(*task.notes, *caveats(run, trials, doubtful, task.study, task.pattern.cycle)))
+    return run.but(
+        caveats=(*task.notes, *caveats(run, trials, doubtful, task.study, task.pattern.cycle))
+    )
 
 
 def _durations(trials: Sequence[Trial]) -> str:

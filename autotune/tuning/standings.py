@@ -1,5 +1,16 @@
 """What the trials so far imply: the front to be, and what is still to be confirmed."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from autotune.measure.confirm import confirming_probe, lacks_margin
+from autotune.measure.drift import beyond_drift, drift, widened
+from autotune.ranking.pareto import front_trials
+from autotune.records.trial import Trial
+from autotune.study.spec import Study
+from autotune.tuning.budget import hold_s
+
 
 @dataclass(frozen=True)
 class Standings:
@@ -44,7 +55,7 @@ class Standings:
         return min(hold_s(self.study, trial), max(0.0, self.seconds_left)) if leads else 0.0
 
     def _is_due_again(self, trial: Trial) -> bool:
-        """Say whether a later drift calls for more margin, or it came to lead after a brief probe."""
+        """Say whether a confirmed trial now needs more margin, or leads after too brief a probe."""
         probe = confirming_probe(trial)
         if not probe or trial.trial in self.reconfirmed or self.seconds_left <= 2 * probe.seconds:
             return False

@@ -1,5 +1,16 @@
 """Chooses a worker's next step from the state of the run. It changes nothing."""
 
+from dataclasses import dataclass
+from typing import Literal
+
+from autotune.records.config import Config
+from autotune.records.decision import Decision, decided
+from autotune.records.trial import BASELINE, Trial
+from autotune.search.searcher import Proposal, Searcher
+from autotune.store.lease import RunSnapshot
+from autotune.tuning.budget import Budget
+from autotune.tuning.standings import Standings
+
 
 @dataclass(frozen=True)
 class Step:
@@ -17,7 +28,9 @@ class SearchState:
     failures_at_stop: int | None = None  # how many trials were infeasible when it last stopped
 
 
-def next_step(snapshot: RunSnapshot, standings: Standings, search: SearchState, budget: Budget) -> Step:
+def next_step(
+    snapshot: RunSnapshot, standings: Standings, search: SearchState, budget: Budget
+) -> Step:
     """Search until that stops, then confirm the front and the baseline, and then finish."""
     if snapshot.finishing:
         return Step("wait")
@@ -33,7 +46,9 @@ def next_step(snapshot: RunSnapshot, standings: Standings, search: SearchState, 
         pending = [trial.config for trial in snapshot.unmeasured]
         proposal, stop = search.searcher.propose(snapshot.trials, pending), "converged"
         if proposal:
-            is_new = proposal.trial.config.variant not in {t.config.variant for t in snapshot.trials}
+            is_new = proposal.trial.config.variant not in {
+                t.config.variant for t in snapshot.trials
+            }
             to_confirm = [*standings.unconfirmed, *reserved]
             if not (stop := budget.stop(snapshot.trials, to_confirm, len(pending), is_new) or ""):
                 return _measure(proposal)

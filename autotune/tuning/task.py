@@ -1,5 +1,15 @@
 """All that a run needs to know of its study, whatever the kind of model."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from autotune.load.schedule import Pattern
+from autotune.records.config import Config
+from autotune.records.run import Caveat, Conditions, LeftOut, Run
+from autotune.records.trial import Trial
+from autotune.search.space import Space
+from autotune.study.spec import Study
+
 
 @dataclass(frozen=True)
 class Task:
@@ -11,6 +21,6 @@ class Task:
     left_out: Sequence[LeftOut] = ()
     notes: Sequence[Caveat] = ()
     last_front: Sequence[Config] = ()
-    # Given the run and its trials, returns the deployed model: as one of those, or still to measure.
+    # Given the run and its trials, finds the deployed model: one of those, or still to measure.
     deployed: Callable[[Run, Sequence[Trial]], Trial] | None = None
     gpu: str | None = None  # the UUID of this worker's

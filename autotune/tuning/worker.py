@@ -4,10 +4,43 @@ The store is all that workers share. Each looks at it, claims the step that `nex
 takes it and stores the outcome. The one that finds nothing left finishes the run.
 """
 
+import contextlib
+import logging
+import os
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import partial
+
+from autotune.errors import AutotuneError
+from autotune.log import log
+from autotune.measure.bench import Bench, has_files
+from autotune.measure.trial import TrialRunner
+from autotune.records.decision import Decision, decided
+from autotune.records.run import Caveat, Run
+from autotune.records.trial import DEPLOYED, Trial
+from autotune.search.climber import Climber
+from autotune.search.openings import needs_batching_check
+from autotune.search.planner import Planner
+from autotune.search.searcher import Searcher
+from autotune.store import dashboard
+from autotune.store.lease import RunSnapshot, WorkerLease
+from autotune.store.store import Store
+from autotune.tuning.budget import Budget
+from autotune.tuning.builds import build_variants, stop_if_disk_is_full
+from autotune.tuning.progress import Progress, Status
+from autotune.tuning.result import with_result
+from autotune.tuning.standings import Standings
+from autotune.tuning.steps import SearchState, Step, next_step
+from autotune.tuning.task import Task
+
 POLL_S = 0.25
 
 
-def complete_run(task: Task, bench: Bench, store: Store, run: Run, budget: Budget, progress: Progress) -> Run:
+def complete_run(
+    task: Task, bench: Bench, store: Store, run: Run, budget: Budget, progress: Progress
+) -> Run:
     """Work on a run, beside any other workers, until it has finished."""
     with WorkerLease(store.database, run.run) as lease:
         worker = Worker(task, bench, store, lease, budget, progress, run)
@@ -65,7 +98,9 @@ class Worker:
                     self._record(why, claimed)
                     check = needs_batching_check(claimed.config, self._trials)
                     to_beat = partial(search.searcher.rate_to_beat, trials=self._trials)
-                    self._work_on(claimed, partial(self._runner(claimed).measure, claimed, check, to_beat))
+                    self._work_on(
+                        claimed, partial(self._runner(claimed).measure, claimed, check, to_beat)
+                    )
                 if why.code != "taken_over":
                     self.run = self.run.but(stopped_by=None)
                     return replace(search, failures_at_stop=None)
@@ -89,10 +124,12 @@ class Worker:
 
     def _record(self, decision: Decision, trial: Trial | None = None) -> None:
         self._unsaved.append(decision := decision.but(trial=trial and trial.trial))
-        log.log(logging.INFO if decision.code == "taken_over" else logging.DEBUG, "%s", decision.line)
+        log.log(
+            logging.INFO if decision.code == "taken_over" else logging.DEBUG, "%s", decision.line
+        )
 
     def _confirm(self, trial: Trial, share_s: float | None = None) -> Trial:
-        """Confirm a trial. With no `share_s`, it is part of the finish, and has all the time left."""
+        """Confirm a trial. With no `share_s`, this is part of the finish, and has all the time."""
         others = [other for other in self._trials if other.trial != trial.trial]
         if trial.status == "confirmed":
             self._reconfirmed |= {trial.trial}
@@ -151,7 +188,9 @@ class Worker:
             run = run.but(caveats=(*run.caveats, Caveat(words=words)))
         if run.front:
             best, size = run.front[0], len(run.front)
-            self._record(decided("winner", pick=run.pick, rps=best.throughput_rps, front_size=size), best)
+            self._record(
+                decided("winner", pick=run.pick, rps=best.throughput_rps, front_size=size), best
+            )
         else:
             self._record(decided("no_winner"))
         self.run = run.but(warnings=list(map(str, run.caveats)))

@@ -1,19 +1,28 @@
 """What a backend provides. A new one is a file in `backends`, and a row in
 `records/backends.py`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from autotune.records.config import Variant
+from autotune.errors import BadInput
+from autotune.model.files import files_under
+from autotune.model.pbtxt import ModelConfig
+from autotune.model.source import Model
+from autotune.records.backends import backend_row
+from autotune.records.config import Config, Variant
 from autotune.study.site import Gpu, Site
+from autotune.study.space import Knobs
+from autotune.variants.cache import Built
 
 if TYPE_CHECKING:
     from autotune.variants.builder import Builder
 
 # For the bounds "min", "opt" and "max", the shape of each input that has a dynamic axis.
-Profile = Mapping[str, Mapping[str, tuple[int, ...]]]
+ShapeProfile = Mapping[str, Mapping[str, tuple[int, ...]]]
+RUNNER = Path(__file__).with_name("runner.py")
 MODEL_SOURCES = "give an .onnx or .plan file, hf://ORG/REPO/FILE.onnx, or a Triton model folder"
 # The compute capability from which a GPU computes in each precision.
 CAPABILITIES = {"tf32": (8, 0), "fp16": (5, 3), "bf16": (8, 0), "int8": (6, 1), "fp8": (8, 9)}
@@ -39,7 +48,7 @@ class Backend:
     knobs: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # its own, with defaults
     lower_precisions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by device
     threads_parameter: str | None = None  # in config.pbtxt
-    runner: Path = Path(__file__).with_name("runner.py")  # serves it where Triton cannot
+    runner: Path = RUNNER  # serves it where Triton cannot
     package: str | None = None  # what the runner needs for it
     gpu_package: str | None = None  # the same on a GPU, if that has another name
     extra: str = ""  # autotune's extra that installs the package
@@ -100,7 +109,9 @@ class Backend:
         """Do the part of a build that needs the server's own tools."""
         return built
 
-    def name_variant(self, config: ModelConfig, given: ModelConfig, variant: Variant, profile: Profile) -> None:
+    def name_variant(
+        self, config: ModelConfig, given: ModelConfig, variant: Variant, profile: ShapeProfile
+    ) -> None:
         """Write into a config.pbtxt the provider and precision of a variant that was built."""
 
     def runner_precision(self, variant: Variant, as_given: bool) -> str | None:
@@ -136,7 +147,7 @@ class Backend:
 class EngineJob:
     model: Model
     variant: Variant
-    profile: Profile
+    profile: ShapeProfile
     deadline: float
 
 

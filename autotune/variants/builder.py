@@ -1,10 +1,10 @@
 """Builds a variant, unless the cache has it: its graph in a worker, and then any engine."""
 
-import shutil
 import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,18 @@ import numpy as np
 from autotune.data.rows import Rows
 from autotune.errors import distribution
 from autotune.hardware.host import read_host
-from autotune.model.backends import Profile, served_as
 from autotune.model.files import sha256
 from autotune.model.source import Model
+from autotune.records.backends import RUNNER_HOST, BackendRow, backend_row
 from autotune.records.base import Record, digest
 from autotune.records.config import Variant
 from autotune.study.site import Site
-from autotune.variants.backend import OutOfMemory, Trtexec, Unbuildable
-from autotune.variants.backends.tensorrt import OUT_OF_MEMORY, trtexec_flags
-from autotune.variants.cache import Built, intact_files, keep, new_scratch, variant_folder
+from autotune.variants.backend import EngineJob, OutOfMemory, ShapeProfile, Trtexec, Unbuildable
+from autotune.variants.backends import backend_named
+from autotune.variants.cache import Built, intact_files, new_scratch, variant_folder
 from autotune.variants.catalogue import is_converted
 from autotune.variants.profile import graph_shape, shape_profile
+from autotune.variants.rendering import render, served_as
 
 # Runs a command within a time limit in seconds, then removes a folder, however the caller ends.
 # Returns None on success, and otherwise what went wrong.
@@ -56,7 +57,7 @@ class Builder:
         timeout_s: float,
         as_given: bool = False,
         calibration: Rows | None = None,
-        profile: Profile | None = None,
+        profile: ShapeProfile | None = None,
     ) -> Built:
         """Build a variant, or find it in the cache. Raise Unbuildable with the reason."""
         deadline = time.monotonic() + timeout_s
@@ -126,7 +127,6 @@ class Builder:
             else:
                 shrunk = sizes[-1] < max(batch_sizes)
                 return replace(built, most_batch=sizes[-1]) if shrunk else built
-
 
     def cached(
         self, key: str, make: Callable[[Path, float], str | None], deadline: float

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from autotune.errors import distribution, install_command
 from autotune.model.source import Model
+from autotune.records.backends import RUNNER_HOST
 from autotune.records.config import Variant
 from autotune.records.run import LeftOut
 from autotune.study.site import Site
 from autotune.study.space import ModelSpace
 from autotune.variants.backend import gpu_obstacle
+from autotune.variants.backends import backend_named
 
 NO_CALIBRATION = "static {precision} needs real rows to calibrate on: set calibration.data"
 # By the chance of winning: fp16 is fast and seldom fails on quality, and 8 bits are faster but may.
@@ -26,8 +28,6 @@ def is_converted(variant: Variant, model: Model) -> bool:
     """Say whether a variant has another precision than the model. TF32 only computes an fp32
     model."""
     return (variant.precision or "").replace("tf32", "fp32") != (model.precision or "")
-
-
 
 
 def choose_variants(

@@ -1,7 +1,20 @@
 """Opens the model that a study names: a file, hf://..., or a Triton model folder."""
 
+from pathlib import Path
 
-def open_model(source: str, folder: Path, place: str, like: Model | None = None, version: int | None = None) -> Model:
+from autotune.errors import BadInput, suggest
+from autotune.model import hub, pbtxt
+from autotune.model.files import files_under
+from autotune.model.graph import Graph
+from autotune.model.pbtxt import ModelConfig
+from autotune.model.source import EXPORT_FILES, Model, safe_name
+from autotune.variants.backend import MODEL_SOURCES
+from autotune.variants.backends import all_backends, backend_named
+
+
+def open_model(
+    source: str, folder: Path, place: str, like: Model | None = None, version: int | None = None
+) -> Model:
     """Open a model by its path from `folder`. One whose file does not tell its tensors takes
     those of the model that it is `like`."""
     if source.startswith("hf://"):
@@ -33,7 +46,15 @@ def _by_suffix() -> dict[str, str]:
     return {suffix: backend.name for backend in all_backends() for suffix in backend.suffixes}
 
 
-def _from_file(source: str, path: Path, name: str, suffix: str, revision: str | None, like: Model | None, place: str) -> Model:
+def _from_file(
+    source: str,
+    path: Path,
+    name: str,
+    suffix: str,
+    revision: str | None,
+    like: Model | None,
+    place: str,
+) -> Model:
     config = pbtxt.empty()
     config.name, config.backend = safe_name(name), _by_suffix().get(suffix, "")
     model = Model(source, path, revision, 1, config, {})

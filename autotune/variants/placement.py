@@ -1,11 +1,12 @@
 """Where and how a server would run a model as it is given."""
 
-from autotune.errors import BadInput, install_command
+from autotune.errors import BadInput
 from autotune.model import pbtxt
 from autotune.model.source import Model
+from autotune.records.backends import RUNNER_HOST, backend_row
 from autotune.records.config import Config, Variant
 from autotune.study.site import Site
-
+from autotune.variants.backends import backend_named
 
 
 def needs_gpu(model: Model) -> bool:
@@ -77,5 +78,3 @@ def as_given(model: Model, site: Site, place: str = "model", prefer_cpu: bool = 
         instance_count=pbtxt.instance_count(config, on_gpu),
         threads_per_instance=(own_threads(model) or site.cores or None) if threaded else None,
     )
-
-

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from autotune.data.rows import Rows
-from autotune.model.backends import Profile
 from autotune.model.source import Model
+from autotune.variants.backend import ShapeProfile
 
 
 def graph_shape(model: Model, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -19,7 +19,7 @@ def graph_shape(model: Model, name: str, shape: tuple[int, ...]) -> tuple[int, .
     return shape
 
 
-def shape_profile(model: Model, sets: Sequence[Rows], batch_sizes: Sequence[int]) -> Profile:
+def shape_profile(model: Model, sets: Sequence[Rows], batch_sizes: Sequence[int]) -> ShapeProfile:
     """Optimised for the first set's commonest shape, at the middle batch size."""
     assert model.graph is not None
     sizes = sorted({max(1, size) for size in batch_sizes})

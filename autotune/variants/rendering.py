@@ -1,14 +1,13 @@
 """Writes a variant and a config's knobs into a config.pbtxt, and changes nothing else."""
 
-import contextlib
-import difflib
-
-from google.protobuf import text_format
-
 from autotune.model import pbtxt
 from autotune.model.fields import set_field
 from autotune.model.pbtxt import Group, ModelConfig
-from autotune.records.config import Config
+from autotune.records.backends import RUNNER_HOST
+from autotune.records.config import Config, Variant
+from autotune.records.knobs import KNOBS
+from autotune.variants.backend import ShapeProfile
+from autotune.variants.backends import backend_named
 
 MOST_GRAPHED_BATCH = 32  # in a larger one, launching its kernels is little of a batch's time
 
@@ -16,7 +15,12 @@ MOST_GRAPHED_BATCH = 32  # in a larger one, launching its kernels is little of a
 RUNNER_PARAMETERS = ("runner_backend", "runner_precision", "runner_threads")
 
 
-def served_as(given: ModelConfig, variant: Variant, as_given: bool = False, profile: Profile | None = None) -> ModelConfig:
+def served_as(
+    given: ModelConfig,
+    variant: Variant,
+    as_given: bool = False,
+    profile: ShapeProfile | None = None,
+) -> ModelConfig:
     """Return a model's config.pbtxt for one of its variants, before any knob is set."""
     config, backend = pbtxt.copy(given), backend_named(variant.backend)
     if not as_given:
@@ -90,12 +94,6 @@ def render(given: ModelConfig, config: Config) -> str:
         if path := paths.get(name, name):
             set_field(tuned, path, str(value))
     return pbtxt.text(tuned)
-
-
-
-
-
-
 
 
 def _set_rate_limiter(tuned: ModelConfig, config: Config) -> None:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from autotune.records.backends import BACKENDS
 from autotune.study.arrays import Array
-from autotune.variants import runner
 from autotune.variants.backend import Unbuildable
+from autotune.variants.backends import backend_named
 from autotune.variants.builder import BuildJob
 from autotune.variants.cache import keep
-from autotune.records.backends import BACKENDS
 
 
 def build(job: BuildJob, scratch: Path) -> None:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from autotune.kinds import prepare
 from autotune.kinds.baseline import baseline_must_work, open_bench
 from autotune.kinds.conditions import conditions
-from autotune.kinds.prepare import prepare
 from autotune.ops.home import Home
 from autotune.records.run import Plan
 from autotune.search.space import Space

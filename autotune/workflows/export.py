@@ -13,8 +13,9 @@ from autotune.export.folder import Package, read_manifest
 from autotune.export.native import native_warnings
 from autotune.export.repository import opened, refuse_source
 from autotune.export.swapping import swap_in
+from autotune.kinds import kind_of
 from autotune.model import pbtxt
-from autotune.model.knobs import config_diff, is_rate_limited
+from autotune.model.pbtxt import config_diff, is_rate_limited
 from autotune.ops.home import Home
 from autotune.ops.rehearsal import rehearse
 from autotune.ranking.picking import picked
@@ -22,6 +23,7 @@ from autotune.records.run import Run
 from autotune.records.trial import Trial
 from autotune.serving.triton import Endpoint
 from autotune.store.store import Store
+from autotune.variants.backends import backend_named
 from autotune.variants.launch import LAUNCH
 
 

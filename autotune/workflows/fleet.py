@@ -14,15 +14,17 @@ from typing import Any
 
 from autotune.errors import AutotuneError, BadInput, require
 from autotune.export.folder import read_manifest
+from autotune.log import log
 from autotune.model.files import files_under
 from autotune.ops import shipping
 from autotune.ops.home import Home
 from autotune.ops.isolation import in_own_process
-from autotune.ops.progress import Progress, Status
+from autotune.ops.run_log import run_log
 from autotune.records.run import Run
 from autotune.serving.process import Guarded, scratch_folder
 from autotune.store.store import Store
 from autotune.study.spec import StudyFile
+from autotune.tuning.progress import Progress, Status
 from autotune.variants.cache import intact_files, mark_used
 from autotune.workflows.tune import RunOptions, tune
 

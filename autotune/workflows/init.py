@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import BadInput
+from autotune.kinds import prepare
 from autotune.kinds.baseline import baseline_must_work, open_bench
-from autotune.kinds.defaults import longest_delay_us
-from autotune.kinds.prepare import prepare
-from autotune.kinds.prepared import ModelKind
-from autotune.kinds.shapes import can_pad
+from autotune.kinds.defaults import quality_example
 from autotune.measure.calibration import idle
 from autotune.ops.home import Home
 from autotune.report.text import figure
@@ -125,9 +123,3 @@ def _refuse_existing(paths: Sequence[Path]) -> None:
 def _write(path: Path, text: str) -> None:
     with path.open("x", encoding="utf-8") as file:
         file.write(text)
-
-
-
-
-
-

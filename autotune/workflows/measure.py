@@ -5,10 +5,10 @@ import math
 from dataclasses import dataclass
 
 from autotune.errors import AutotuneError, BadInput
+from autotune.kinds import prepare
 from autotune.kinds.baseline import baseline_must_work, open_bench, stored_deployer
 from autotune.kinds.conditions import conditions
-from autotune.kinds.prepare import prepare
-from autotune.kinds.prepared import ModelKind
+from autotune.kinds.kind import ModelKind, as_caveats
 from autotune.measure.calibration import ramp
 from autotune.measure.session import Session
 from autotune.measure.sizing import fewest_to_prove

@@ -1,7 +1,6 @@
 """autotune nightly: runs each study, compares it, and exports what clearly wins."""
 
 import multiprocessing
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -11,19 +10,21 @@ from pathlib import Path
 from autotune.errors import AutotuneError, BadInput, NothingMeetsStudy, Regression
 from autotune.export.folder import read_manifest
 from autotune.export.repository import refuse_source
+from autotune.kinds import open_study
+from autotune.log import log
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
 from autotune.ops.home import Home
 from autotune.ops.isolation import in_own_process
-from autotune.ops.progress import Progress
 from autotune.ranking.comparison import deciding, difference, is_too_lossy
 from autotune.records.changes import Night
 from autotune.records.run import Run
 from autotune.records.trial import Trial
 from autotune.study.reader import read_study
 from autotune.study.spec import StudyFile
+from autotune.tuning.progress import Progress
 from autotune.workflows.compare import with_the_last
-from autotune.workflows.export import TrialChoice, ExportOptions, Overtaken, export
+from autotune.workflows.export import ExportOptions, Overtaken, TrialChoice, export
 from autotune.workflows.fleet import tune_on_ray
 from autotune.workflows.report import report
 from autotune.workflows.tune import RunOptions, tune
@@ -122,7 +123,9 @@ def _night(file: StudyFile, plan: Plan, progress: Progress) -> Night:
         return night.but(reason=f"{reason}, {words}")
     options = replace(plan.options, unchanged=lambda: _state(target) == before)
     try:
-        done = export(run.study, plan.repository, home, TrialChoice(run.run, challenger.trial), options)
+        done = export(
+            run.study, plan.repository, home, TrialChoice(run.run, challenger.trial), options
+        )
     except Overtaken as error:
         return night.but(reason=error.cause)
     except AutotuneError as error:

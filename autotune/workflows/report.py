@@ -1,15 +1,13 @@
 """autotune report: one page for a run."""
 
-import re
 from itertools import pairwise
 from pathlib import Path
 
 from autotune.errors import BadInput
-from autotune.ops.home import Home
+from autotune.ops.home import Home, file_name
 from autotune.ops.notify import write_whole
 from autotune.ranking import insights
 from autotune.ranking.comparison import changes_between
-from autotune.records.base import digest
 from autotune.records.changes import Change
 from autotune.records.insights import Insights
 from autotune.records.run import Run

@@ -1,13 +1,27 @@
 """autotune run: takes the device, and joins the study's run or begins one."""
 
-from autotune.tuning.budget import Budget
-from autotune.kinds.conditions import conditions
-from autotune.store.store import Start
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from autotune.kinds import prepare
+from autotune.kinds.baseline import baseline_must_work, deployed_trial, open_bench
+from autotune.kinds.conditions import conditions
+from autotune.kinds.kind import ModelKind
+from autotune.log import log
+from autotune.ops.home import Home
+from autotune.ops.run_log import run_log
+from autotune.records.base import digest
+from autotune.records.clock import Clock
+from autotune.records.run import Run
+from autotune.store.store import Start, Store
+from autotune.study.spec import StudyFile
+from autotune.tuning.budget import Budget
+from autotune.tuning.progress import Progress
+from autotune.tuning.task import Task
+from autotune.tuning.worker import complete_run
 
 
 @dataclass(frozen=True)
@@ -19,7 +33,9 @@ class RunOptions:
     origin: Path | None = None  # for those, the folder that stands for the driver's root
 
 
-def tune(file: StudyFile, home: Home, progress: Progress, options: RunOptions = RunOptions()) -> Run:
+def tune(
+    file: StudyFile, home: Home, progress: Progress, options: RunOptions = RunOptions()
+) -> Run:
     with run_log(home, file.study.name):
         job = prepare(file)
         log.info("server: %s", job.launch)
@@ -28,7 +44,9 @@ def tune(file: StudyFile, home: Home, progress: Progress, options: RunOptions = 
             return _tune(job, home.variants, store, progress, options)
 
 
-def _tune(job: ModelKind, cache: Path, store: Store, progress: Progress, options: RunOptions) -> Run:
+def _tune(
+    job: ModelKind, cache: Path, store: Store, progress: Progress, options: RunOptions
+) -> Run:
     start = options.start or store.start(job.study.name, options.fresh)
     earlier = [] if options.fresh else store.finished(job.study.name, 1)
     budget = Budget(job.study, Clock())
@@ -54,7 +72,9 @@ def _tune(job: ModelKind, cache: Path, store: Store, progress: Progress, options
             job.left_out,
             job.notes,
             last_front=[trial.config for last in earlier for trial in last.front],
-            deployed=partial(deployed_trial, job, bench, options.deployed) if options.deployed else None,
+            deployed=partial(deployed_trial, job, bench, options.deployed)
+            if options.deployed
+            else None,
             gpu=gpu.uuid if (gpu := job.server.site.gpu) else None,
         )
         return complete_run(task, bench, store, run, budget, progress)

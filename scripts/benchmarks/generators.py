@@ -61,7 +61,7 @@ def loadgen(session: Session, rate: float, target_ms: float, seconds: float, fol
 
     def serve() -> None:
         ledger = Ledger([0.0])
-        transport = session.load.wire.connect(session.deployment.address, ledger, 1)
+        transport = session.deployment.wire.connect(session.deployment.address, ledger, 1)
         for payload in itertools.cycle(session.load.mix.payloads):
             if (query := waiting.get()) is None:
                 break

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import psutil
 
-from autotune.kinds.baseline import build, open_bench
-from autotune.kinds.prepare import prepare
+from autotune.kinds import prepare
+from autotune.kinds.baseline import open_bench
 from autotune.measure.calibration import ramp
 from autotune.measure.session import Session
-from autotune.records.config import Config
+from autotune.records.config import MAIN, Config
 from autotune.study.reader import read_study
 
 BISECTIONS = 6
@@ -68,8 +68,8 @@ def tune(study: Path, home: Path, seed: int = 0) -> Tuned:
 def deployed(study: Path, home: Path, config: dict) -> Iterator[Session]:
     job, chosen = prepare(read_study(study)), Config(**config)
     bench = open_bench(job, home / "variants")
-    bench.deployer.built[chosen.variant] = build(job, chosen.variant, home / "variants", 600)
-    with bench.deployed(chosen) as session:
+    bench.build(MAIN, chosen.variant, 600)
+    with bench.open(chosen) as session:
         ramp(session)
         yield session
 

@@ -1,6 +1,66 @@
 """An LLM, whose requests are prompts that each take seconds, and whose server batches by itself."""
 
-TRAITS = Traits(simulated=False, warms_itself=True, lone_requests=(5, 5), ramp_rounds=1, flat_levels=2, scored_under_load=True, unjudged_rows=2, examples=2, knobs_change_answers=True)
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from autotune.errors import AutotuneError, BadInput
+from autotune.export.folder import read_manifest
+from autotune.hardware.nvml import choose_cards
+from autotune.kinds.kind import DEPLOYED_NAME, ROOM_TO_QUEUE, FirstStudy, ModelKind, as_caveats
+from autotune.kinds.llm.build import build_llm, llm_pbtxt
+from autotune.kinds.llm.model import VLLM_BACKEND, LanguageModel, open_llm
+from autotune.kinds.llm.servers import IN_TRITON, find_llm_server
+from autotune.kinds.llm.space import fit_llm_space
+from autotune.kinds.llm.workload import (
+    OUTPUT_TOKENS,
+    PROMPT_TOKENS,
+    read_prompts,
+    refuse_others_keys,
+    traced_lengths,
+)
+from autotune.load.generating import triton_wire
+from autotune.load.payloads import MOST_ROTATION_ROWS
+from autotune.load.prompts import Prompts
+from autotune.load.schedule import Pattern
+from autotune.measure.bench import ServerBench
+from autotune.measure.calibration import Idle
+from autotune.measure.session import Load, Traits
+from autotune.model.files import files_under, hashes
+from autotune.model.source import EXPORT_FILES, Model
+from autotune.quality.judge import make_judge
+from autotune.records.config import MAIN, Config, Variant
+from autotune.records.run import Caveat, Run
+from autotune.records.trial import Trial
+from autotune.serving.openai import StartedOpenAi
+from autotune.serving.process import run_command
+from autotune.serving.server import ConfigFailed, FellBack, Folder, RequestRefused, Server
+from autotune.study.arrays import Array
+from autotune.study.lengths import Lengths
+from autotune.study.presets import with_defaults
+from autotune.study.recipe import Recipe
+from autotune.study.space import SearchSpace
+from autotune.study.spec import StudyFile
+from autotune.variants.backend import Unbuildable
+from autotune.variants.builder import Builder
+from autotune.variants.cache import Built
+from autotune.variants.launch import LAUNCH, Launch
+
+TRAITS = Traits(
+    simulated=False,
+    warms_itself=True,
+    lone_requests=(5, 5),
+    ramp_rounds=1,
+    flat_levels=2,
+    scored_under_load=True,
+    unjudged_rows=2,
+    examples=2,
+    knobs_change_answers=True,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,16 +90,20 @@ class Llm(ModelKind):
         refuse_others_keys(file)
         in_triton, study = model.backend == VLLM_BACKEND, file.study
         file = with_defaults(file, IN_TRITON) if in_triton else file
-        found = find_server(file, model)
+        found = find_llm_server(file, model)
         models, recipes = found.models, found.recipes or {"openai": Recipe()}
         model = next(iter(models.values()))
         asked = file.study.search_space if found.recipes else None
-        space, lacking, more = fit_llm_space(file, asked or SearchSpace(), recipes, models, found.server.site, not in_triton)
+        space, lacking, more = fit_llm_space(
+            file, asked or SearchSpace(), recipes, models, found.server.site, not in_triton
+        )
         if not space.by_variant:
             place = file.place("search_space.precision")
             raise BadInput(place, "no variant is left", "list one that a preset has")
         if "energy" in study.objectives and not space.baseline.on_gpu:
-            raise BadInput(file.place("objectives"), "energy is measured on a GPU alone", "remove it")
+            raise BadInput(
+                file.place("objectives"), "energy is measured on a GPU alone", "remove it"
+            )
         data = read_prompts(file, model)
         notes: list[str | Caveat] = [*found.notes, *more, *data.notes]
         notes += (note for rows in (data.workload, data.evaluation) if rows for note in rows.notes)
@@ -116,7 +180,8 @@ class Llm(ModelKind):
     def check_baseline(self, bench: ServerBench) -> None:
         # The first request is a short one, which shows neither the context nor a cut answer.
         with bench.open(self.space.baseline) as session:
-            assert isinstance(mix := session.load.mix, Prompts)
+            mix = session.load.mix
+            assert isinstance(mix, Prompts)
             try:
                 session.answers([mix.longest()], [1])
             except RequestRefused as error:
@@ -127,7 +192,10 @@ class Llm(ModelKind):
 
     def explain(self, error: ConfigFailed) -> AutotuneError | None:
         if isinstance(error, FellBack):
-            cause, fix = "the server puts nothing on the GPU", "use its CUDA build, or 'device: cpu'"
+            cause, fix = (
+                "the server puts nothing on the GPU",
+                "use its CUDA build, or 'device: cpu'",
+            )
             return AutotuneError(self.file.place("search_space.device"), cause, fix)
         if not isinstance(error, RequestRefused) or error.row is not None:
             return None

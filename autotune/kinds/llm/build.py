@@ -9,6 +9,18 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from autotune.kinds.llm.model import VLLM_BACKEND
+from autotune.model import pbtxt
+from autotune.model.pbtxt import ModelConfig
+from autotune.model.source import Model
+from autotune.records.base import digest
+from autotune.records.config import Config, Variant
+from autotune.study.recipe import Recipe
+from autotune.variants.backend import Unbuildable
+from autotune.variants.builder import Builder
+from autotune.variants.cache import Built, keep, variant_folder
+from autotune.variants.launch import engine_file, filled, launch_files
+from autotune.variants.rendering import set_instances
 
 
 def build_llm(

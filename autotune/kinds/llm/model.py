@@ -1,19 +1,19 @@
 """An LLM: a GGUF file, a checkpoint's folder, or a name that its server knows."""
 
 import os
-import struct
 from pathlib import Path
-from typing import BinaryIO
 
+from autotune.errors import BadInput
 from autotune.model import pbtxt
-
-
+from autotune.model.files import files_under
+from autotune.model.signature import Tensor
+from autotune.model.source import Model, safe_name
 
 VLLM_BACKEND = "vllm"  # Triton's
 
 
 class LanguageModel(Model):
-    """A model whose requests are prompts and whose answers are text, whatever its server's tensors."""
+    """A model that takes prompts and answers with text, whatever its server's tensors are."""
 
     decoupled = True
     inputs = (Tensor("prompt", "BYTES", (1,)),)
@@ -56,7 +56,3 @@ def _gguf_precision(path: Path, place: str) -> str | None:
         raise BadInput(place, f"{path.name} is cut short or damaged", "fetch it again") from None
     names = {kind.value: kind.name.partition("_")[2].lower() for kind in gguf.LlamaFileType}
     return names.get(field.contents()) or None if field else None
-
-
-
-

@@ -1,16 +1,27 @@
 """Finds an LLM's server: one that is running, a preset's, or Triton's vLLM backend."""
 
 import json
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import numpy as np
-
+from autotune.errors import BadInput
+from autotune.hardware.nvml import choose_cards
+from autotune.kinds.llm.model import VLLM_BACKEND, open_llm
+from autotune.kinds.llm.space import default_config, most_gpus, start_obstacle
+from autotune.kinds.placing import with_server
+from autotune.load.generating import triton_wire
+from autotune.model.source import Model
+from autotune.records.config import Variant
+from autotune.records.run import LeftOut
+from autotune.serving.openai import AttachedOpenAi, StartedOpenAi
+from autotune.serving.server import Server
+from autotune.study.presets import preset_recipe
+from autotune.study.recipe import Recipe
+from autotune.study.space import SearchSpace
+from autotune.study.spec import StudyFile
+from autotune.variants.placement import leaves_device_open, needs_gpu
 
 IN_TRITON = "triton-vllm"
-
-
-
-
 
 
 @dataclass(frozen=True)
@@ -23,7 +34,7 @@ class Found:
     left_out: Sequence[LeftOut] = ()
 
 
-def find_server(file: StudyFile, model: Model) -> Found:
+def find_llm_server(file: StudyFile, model: Model) -> Found:
     if model.backend == VLLM_BACKEND:
         return _in_triton(file, model)
     return _attached(file, model) if file.study.server.url else _started(file, model)
@@ -76,7 +87,9 @@ def _started(file: StudyFile, model: Model) -> Found:
             config = default_config(name, own, on_gpu, label)
             models[config.variant.but(precision=variant.precision or config.precision)] = own
     server, launch = StartedOpenAi(study.server, recipes, cards), " and ".join(recipes)
-    return Found(server, f"{launch}, started here", recipes, models, [note] if note else [], left_out)
+    return Found(
+        server, f"{launch}, started here", recipes, models, [note] if note else [], left_out
+    )
 
 
 def _in_triton(file: StudyFile, model: Model) -> Found:
@@ -102,9 +115,3 @@ def _in_triton(file: StudyFile, model: Model) -> Found:
     if asked.instance_count:
         notes.append("instance_count is not tuned, since vLLM takes the whole GPU")
     return Found(choice.server, str(choice), {IN_TRITON: recipe}, models, notes)
-
-
-
-
-
-

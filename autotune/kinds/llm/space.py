@@ -6,6 +6,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from autotune.errors import BadInput, suggest
+from autotune.model.source import Model
+from autotune.records.config import Config, Variant
+from autotune.records.knobs import knob_names
+from autotune.records.run import LeftOut
+from autotune.search.choices import SIMULATED, KnobChoices, VariantLimits
+from autotune.search.space import Space
+from autotune.study.recipe import Recipe
+from autotune.study.site import Site
+from autotune.study.space import Knobs, SearchSpace
+from autotune.study.spec import StudyFile
+from autotune.variants.launch import spelt
 
 TAKEN = {
     "precision",
@@ -108,7 +120,10 @@ def fit_llm_space(
             own = variant.but(precision=precision)
             if precision == variant.precision or _takes(recipe, "precision", precision):
                 by_variant[own] = KnobChoices(
-                    given.but(precision=precision), values_of, settings, VariantLimits(batches_itself=True)
+                    given.but(precision=precision),
+                    values_of,
+                    settings,
+                    VariantLimits(batches_itself=True),
                 )
             else:
                 _refuse_unknown(file, recipes, "precision", [precision])

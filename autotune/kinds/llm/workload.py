@@ -1,5 +1,19 @@
 """An LLM study's prompts and lengths, and the keys that do not suit it."""
 
+from dataclasses import replace
+
+import numpy as np
+
+from autotune.data.column import column_of
+from autotune.data.reading import read_rows
+from autotune.data.rows import Rows
+from autotune.data.sets import DataSets, scored_columns
+from autotune.data.trace import read_lengths
+from autotune.errors import BadInput
+from autotune.model.source import Model
+from autotune.study.arrays import Array
+from autotune.study.spec import StudyFile
+
 PROMPT_TOKENS, OUTPUT_TOKENS, SCORED_TOKENS = 512, 128, 64
 
 

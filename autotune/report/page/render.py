@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from autotune import __version__
-from autotune.model.knobs import config_diff
+from autotune.model.pbtxt import config_diff
 from autotune.records.insights import Insights
 from autotune.records.run import Run
 from autotune.report import text

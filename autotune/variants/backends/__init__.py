@@ -1,6 +1,9 @@
 """One file for each backend. `records/backends.py` lists them."""
 
+import importlib
+
 from autotune.records.backends import BACKENDS
+from autotune.variants.backend import Backend
 
 
 def backend_named(name: str) -> Backend:

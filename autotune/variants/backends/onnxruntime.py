@@ -1,11 +1,19 @@
 """ONNX Runtime: on the CPU, or through its CUDA or TensorRT provider."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from autotune.records.config import Variant
+from autotune.errors import distribution, install_command
+from autotune.model import pbtxt
+from autotune.model.graph import read_graph
+from autotune.model.pbtxt import ModelConfig
+from autotune.model.source import Model
+from autotune.records.config import Config, Variant
 from autotune.study.site import Site
+from autotune.study.space import Knobs
 from autotune.variants import runner
-from autotune.variants.backend import Backend, Unbuildable
+from autotune.variants.backend import Backend, ShapeProfile, Unbuildable, main_file, shapes_text
 
 INTEGER_KERNELS = {
     "ConvInteger",
@@ -27,14 +35,6 @@ OBSTACLES = {
 
 # The first Triton whose own backend might take the option that each of these needs.
 FIRST_RELEASES = {("cuda", "fp32"): (2, 47), ("tensorrt", "bf16"): (2, 65)}
-
-
-
-
-
-
-
-
 
 
 # Triton takes these options of the CUDA provider from `parameters`, or else from its own defaults.
@@ -111,7 +111,9 @@ class OnnxRuntime(Backend):
         if variant.precision == "int8" and not {node.op_type for node in nodes} & INTEGER_KERNELS:
             raise Unbuildable("ONNX Runtime has no int8 kernel for it, and would compute in fp32")
 
-    def name_variant(self, config: ModelConfig, given: ModelConfig, variant: Variant, profile: Profile) -> None:
+    def name_variant(
+        self, config: ModelConfig, given: ModelConfig, variant: Variant, profile: ShapeProfile
+    ) -> None:
         if not variant.provider:
             return
         options = accelerator(given, variant.provider) or {}
@@ -194,6 +196,7 @@ BACKEND = OnnxRuntime(
     package="onnxruntime",
     gpu_package="onnxruntime-gpu",
     extra="embedded",
-    cuda_fix="replace onnxruntime by its GPU build, since the two conflict; " + install_command("embedded-gpu"),
+    cuda_fix="replace onnxruntime by its GPU build, since the two conflict; "
+    + install_command("embedded-gpu"),
     takes_any_batch=True,
 )

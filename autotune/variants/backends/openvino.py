@@ -1,21 +1,18 @@
 """OpenVINO on the CPU."""
 
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
-from autotune.records.config import Variant
+from autotune.model.pbtxt import ModelConfig
+from autotune.model.source import Model
+from autotune.records.config import Config, Variant
 from autotune.study.site import Site
 from autotune.variants import runner
 from autotune.variants.backend import Backend, Unbuildable
 
 HEAVY_LAYERS = {"Convolution", "Deconvolution", "FullyConnected", "MatMul"}
 PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "u8": "int8", "i8": "int8"}
-
-
-
-
-
-
 
 
 NO_FP16 = "Triton's OpenVINO backend cannot be asked for fp16"
@@ -74,4 +71,12 @@ class OpenVino(Backend):
             yield "that backend may compute in bf16 on a CPU that has it: check the quality"
 
 
-BACKEND = OpenVino("openvino", reads="onnxruntime", devices=("cpu",), suffixes=(".xml",), threads_parameter="INFERENCE_NUM_THREADS", package="openvino", extra="openvino")
+BACKEND = OpenVino(
+    "openvino",
+    reads="onnxruntime",
+    devices=("cpu",),
+    suffixes=(".xml",),
+    threads_parameter="INFERENCE_NUM_THREADS",
+    package="openvino",
+    extra="openvino",
+)

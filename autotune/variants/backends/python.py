@@ -1,5 +1,10 @@
 """Triton's Python backend, for a model that is the user's own code."""
 
+from pathlib import Path
+
+from autotune.model.source import Model
+from autotune.variants.backend import Backend, main_file
+
 
 class Python(Backend):
     def open_folder(self, model: Model, home: Path) -> Model:

@@ -1,13 +1,16 @@
 """PyTorch. The runner casts a model as it loads it, so there is nothing to build."""
 
-from autotune.records.config import Variant
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from autotune.errors import BadInput, distribution
+from autotune.model.pbtxt import ModelConfig
+from autotune.model.pytorch import read_archive, script_result_type
+from autotune.model.source import Model
+from autotune.records.config import Config, Variant
 from autotune.study.site import Site
-from autotune.variants.backend import Backend
-
-
-
-
-
+from autotune.variants.backend import Backend, main_file
 
 BUILD_IT = "list your own under 'variants'"
 UNCAST = "as_saved"  # the runner's word for leaving a model in its own precision
@@ -66,7 +69,11 @@ class PyTorch(Backend):
             config.platform = "torch_aoti"
 
     def native_obstacle(self, config: Config, file: Path, measured: ModelConfig) -> str | None:
-        kind, precision, triton = read_archive(file).kind, config.precision, "Triton's PyTorch backend"
+        kind, precision, triton = (
+            read_archive(file).kind,
+            config.precision,
+            "Triton's PyTorch backend",
+        )
         if kind == "exported":
             return f"{triton} takes a .pt2 only once AOTInductor has compiled it"
         if measured.parameters["runner_precision"].string_value != UNCAST:
@@ -100,4 +107,16 @@ def _with_archive(model: Model, path: Path) -> Model:
     return replace(model, given_precision=archive.precision, convolves=archive.convolves)
 
 
-BACKEND = PyTorch("pytorch", reads="pytorch", platforms=("pytorch_libtorch", "torch_aoti"), suffixes=(".pt", ".pt2"), lower_precisions={"cpu": ("bf16", "fp16"), "gpu": ("fp16", "bf16", "tf32")}, threads_parameter="INTRA_OP_THREAD_COUNT", package="torch", extra="torch", cuda_fix="install a CUDA build of torch", mixed_provider="cudnn", sets_threads_once=True)
+BACKEND = PyTorch(
+    "pytorch",
+    reads="pytorch",
+    platforms=("pytorch_libtorch", "torch_aoti"),
+    suffixes=(".pt", ".pt2"),
+    lower_precisions={"cpu": ("bf16", "fp16"), "gpu": ("fp16", "bf16", "tf32")},
+    threads_parameter="INTRA_OP_THREAD_COUNT",
+    package="torch",
+    extra="torch",
+    cuda_fix="install a CUDA build of torch",
+    mixed_provider="cudnn",
+    sets_threads_once=True,
+)

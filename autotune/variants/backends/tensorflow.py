@@ -1,3 +1,9 @@
 """TensorFlow, which only Triton's own backend runs."""
 
-BACKEND = Backend("tensorflow", platforms=("tensorflow_savedmodel", "tensorflow_graphdef"), suffixes=(".savedmodel",))
+from autotune.variants.backend import Backend
+
+BACKEND = Backend(
+    "tensorflow",
+    platforms=("tensorflow_savedmodel", "tensorflow_graphdef"),
+    suffixes=(".savedmodel",),
+)

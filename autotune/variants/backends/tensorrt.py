@@ -1,11 +1,27 @@
 """TensorRT engines. The precision is in the graph, which is all that version 11 goes by."""
 
 import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
-from autotune.model.backends import Profile, shapes_text
-from autotune.records.config import Variant
+from autotune.model.pbtxt import ModelConfig
+from autotune.model.source import Model
+from autotune.records.base import digest
+from autotune.records.config import Config, Variant
 from autotune.study.site import Site
-from autotune.variants.backend import Backend, Unbuildable, release
+from autotune.variants.backend import (
+    Backend,
+    EngineJob,
+    OutOfMemory,
+    ShapeProfile,
+    Unbuildable,
+    release,
+    shapes_text,
+)
+from autotune.variants.builder import Builder
+from autotune.variants.cache import Built, keep, variant_folder
 
 OWN_PLAN = "list your own plan under 'variants'"
 # How TensorRT and CUDA word it.
@@ -21,9 +37,7 @@ ALLOWING_FLAGS = {
 }
 
 
-
-
-def trtexec_flags(precision: str | None, version: str, profile: Profile) -> list[str]:
+def trtexec_flags(precision: str | None, version: str, profile: ShapeProfile) -> list[str]:
     flags = [
         "--onnx=model.onnx",
         "--saveEngine=model.plan",
@@ -43,8 +57,6 @@ def trtexec_flags(precision: str | None, version: str, profile: Profile) -> list
         quoted = {f"'{name}'" if ":" in name else name: shape for name, shape in shapes.items()}
         flags += [f"--{bound}Shapes={shapes_text(quoted)}"] if shapes else []
     return flags
-
-
 
 
 class TensorRt(Backend):
@@ -71,7 +83,9 @@ class TensorRt(Backend):
         key, timings = digest([built.key, flags, made_on])[:20], cache / f"{made_on}.timings"
 
         def by_trtexec(scratch: Path, seconds: float) -> str | None:
-            folder = shutil.copytree(built.folder, scratch / "entry" / "model") / str(job.model.version)
+            folder = shutil.copytree(built.folder, scratch / "entry" / "model") / str(
+                job.model.version
+            )
             for path in list(folder.iterdir()):
                 path.rename(scratch / path.name)
             if timings.exists():
@@ -96,4 +110,13 @@ class TensorRt(Backend):
             yield "the plan takes only the range of shapes that the study's data had"
 
 
-BACKEND = TensorRt("tensorrt", reads="onnxruntime", devices=("gpu",), platforms=("tensorrt_plan",), suffixes=(".plan", ".engine"), knobs={"cuda_graphs": (False, True)}, builds_engines=True, overlaps_batches=True)
+BACKEND = TensorRt(
+    "tensorrt",
+    reads="onnxruntime",
+    devices=("gpu",),
+    platforms=("tensorrt_plan",),
+    suffixes=(".plan", ".engine"),
+    knobs={"cuda_graphs": (False, True)},
+    builds_engines=True,
+    overlaps_batches=True,
+)

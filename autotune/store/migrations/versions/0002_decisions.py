@@ -11,7 +11,9 @@ def upgrade() -> None:
     op.create_table(
         "autotune_decisions",
         sa.Column("decision", sa.Integer, primary_key=True),
-        sa.Column("run", sa.Integer, sa.ForeignKey("autotune_runs.run"), nullable=False, index=True),
+        sa.Column(
+            "run", sa.Integer, sa.ForeignKey("autotune_runs.run"), nullable=False, index=True
+        ),
         sa.Column("write", sa.String(32), nullable=False),
         sa.Column("phase", sa.String(20), nullable=False),
         sa.Column("trial", sa.Integer),
