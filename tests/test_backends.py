@@ -260,7 +260,9 @@ def test_the_runner_reads_the_cuda_providers_options_where_triton_does():
 
 def test_the_runner_takes_its_providers_from_the_same_block(tmp_path):
     model = folder_model(tmp_path)
-    config = records.config(device="gpu", provider="tensorrt", precision="fp16")
+    config = records.config(
+        device="gpu", provider="tensorrt", precision="fp16", threads_per_instance=None
+    )
     measured = pbtxt.parse(render(served_as(model.config, config.variant, False, PROFILE), config))
     providers = runner.gpu_providers(MessageToDict(measured, preserving_proto_field_name=True), 0)
     assert [name for name, _ in providers] == ["TensorrtExecutionProvider", "CUDAExecutionProvider"]

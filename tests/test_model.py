@@ -8,6 +8,7 @@ from autotune.serving.numpy_guard import check_python_model
 from autotune.serving.server import ConfigFailed
 from autotune.serving.triton import check_effective
 from autotune.study.site import Gpu, Site
+from autotune.variants.backends import backend_named
 from autotune.variants.opening import open_model
 from autotune.variants.placement import as_given
 from autotune.variants.rendering import render, served_as
@@ -79,7 +80,8 @@ def test_which_full_configs_a_server_may_still_add_to(tmp_path, backend, asks, i
     config = known_model(tmp_path / "m") / "config.pbtxt"
     config.write_text(config.read_text().replace("python", backend).replace("count: 1", ""))
     model = opened(tmp_path / "m")
-    assert (model.server_may_complete, pbtxt.instance_count(model.config)) == (asks, instances)
+    may_complete = backend_named(backend).may_complete(model)
+    assert (may_complete, pbtxt.instance_count(model.config)) == (asks, instances)
 
 
 def test_a_fixed_batch_axis_cannot_batch(tmp_path):
