@@ -1,7 +1,9 @@
 """What each release stored, as scripts/keep_store.py kept it, opens whole."""
 
 import json
+import sqlite3
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -9,10 +11,12 @@ import sqlalchemy as sa
 from alembic import command, config
 
 from autotune.export.folder import MANIFEST
+from autotune.kinds import prepare
 from autotune.model.files import files_under, hashes
 from autotune.store import connect, tables
 from autotune.store.store import Store
 from autotune.study.reader import read_study
+from autotune.workflows.tune import _new_run
 
 KEPT = sorted((Path(__file__).parent / "fixtures").glob("*.tar.xz"))
 STORE = ".autotune/autotune.db"
@@ -101,3 +105,25 @@ def test_commands_print_what_they_did_and_exports_give_the_same_bytes(kept, cli)
     assert len(cli.json("export", "pipe", "pipeline")["members"]) == 1
     cli("rollback", "live/m")
     assert '"70"' in (kept / "live" / "m" / "config.pbtxt").read_text()
+
+
+@pytest.mark.slow
+def test_an_unfinished_run_is_carried_on_and_exported(kept, cli):
+    """The kept run is made to look as if it had been cut off on this machine, before confirming."""
+    study = ["plain.yaml", "--set", "budget.minutes=0.05"]
+    fingerprint = _new_run(prepare(read_study(kept / "plain.yaml")), None).fingerprint
+    with closing(sqlite3.connect(kept / STORE)) as store, store:
+        store.execute(
+            "UPDATE autotune_runs SET status = 'interrupted', fingerprint = :f, record = json_set("
+            "record, '$.status', 'interrupted', '$.fingerprint', :f) WHERE run = 1",
+            {"f": fingerprint},
+        )
+        store.execute("DELETE FROM autotune_front WHERE run = 1")
+        before = store.execute("SELECT config_id FROM autotune_trials WHERE run = 1").fetchall()
+    done = cli("run", *study, "--verbose")
+    assert f"carrying on run 1 from {len(before)} trial(s)" in done.stderr
+    assert "it wins by throughput" in done.stderr
+    journal = cli.json("trials", "plain", "--run", 1)
+    assert journal["status"] == "finished" and journal["decisions"][-1]["code"] == "winner"
+    assert {(trial["config_id"],) for trial in journal["trials"]} == set(before)
+    assert cli.json("export", "plain", "again", "--run", 1)["as_measured"]
