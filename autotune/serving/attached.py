@@ -1,4 +1,4 @@
-"""A Triton that is running already. Its own models are never loaded, unloaded or called."""
+"""Tunes on a Triton that is running already, and never loads, unloads or calls its own models."""
 
 import contextlib
 import os
@@ -8,29 +8,27 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 from urllib.parse import quote
 
 from autotune.errors import AutotuneError, BadInput
 from autotune.hardware.meter import Meter, Reading
 from autotune.hardware.prometheus import MB, RemoteCard
-from autotune.load.transport import Wire
 from autotune.model import pbtxt
-from autotune.model.pbtxt import for_measuring
 from autotune.model.source import Model
 from autotune.records.backends import RUNNER_HOST
 from autotune.serving.guest import SPEC_VARIABLE, Guest
 from autotune.serving.process import Guarded, scratch_folder
-from autotune.serving.remote import reach
-from autotune.serving.server import ConfigFailed, Deployment, Files, Servable, Totals
+from autotune.serving.remote import UNKNOWN_HOST, reach
+from autotune.serving.server import Adapter, ConfigFailed, Deployment, Files, Servable, Totals
 from autotune.serving.timeouts import LoadTimeouts
-from autotune.serving.triton import Control, check_on_gpu, triton_release, wire_for
+from autotune.serving.triton import Control, check_holds_gpu, triton_release, wire_for
 from autotune.study.site import Gpu, Site
 from autotune.study.spec import StudyFile
 
 QUIET_S = 2.0
 METRICS_LAG_S = 5.0  # Triton samples its GPUs every 2 s
 SCRAPE_EVERY_S = 0.25
+ENDINGS = ("success", "fail")  # of a request, in Triton's statistics
 
 
 @dataclass(kw_only=True)
@@ -46,19 +44,23 @@ class AttachedServer:
 
     def __init__(self, file: StudyFile, wanted: frozenset[str]) -> None:
         """Connect and check the server. `wanted` are the backends that the study could use."""
-        self._file, self._spec, self._wanted = file, file.study.server, wanted
-        self._place = file.place("server.url")
-        remote = self._remote = reach(self._spec, file.place("server"))
-        self._guest = Guest(remote, f"autotune_{uuid.uuid4().hex[:12]}", self._spec.load_timeout_s)
-        self._timeouts = LoadTimeouts(self._spec.load_timeout_s)
+        spec = self._spec = file.study.server
+        self._file, self._place, self._wanted = file, file.place("server.url"), wanted
+        self._remote = reach(spec, file.place("server"))
+        self._guest = Guest(self._remote, f"autotune_{uuid.uuid4().hex[:12]}", spec.load_timeout_s)
+        self.hardware = UNKNOWN_HOST | {"url": spec.url}
         self.expect(None)
         self._traffic = self._others_requests(BadInput)
-        self._check_explicit()
-        if not self._spec.allow_shared:
+        try:
+            self._guest.unload()
+        except ConfigFailed as error:
+            fix = "start it with --model-control-mode=explicit"
+            raise BadInput(self._place, f"it will not load a model for us: {error}", fix) from None
+        if not spec.allow_shared:
             time.sleep(QUIET_S)
             self._check_alone()
 
-    def expect(self, model: Model | None, adapt: Callable[[Wire], Wire] | None = None) -> None:
+    def expect(self, model: Model | None, adapt: Adapter | None = None) -> None:
         study, remote, name = self._file.study, self._remote, self._guest.name
         keys = {
             "model": model and model.members,
@@ -81,10 +83,6 @@ class AttachedServer:
     def software(self) -> dict[str, str]:
         return {"server": "attach", "triton": str(self._remote.http.metadata().get("version"))}
 
-    @property
-    def hardware(self) -> dict[str, Any]:
-        return dict.fromkeys(("cpu", "cores", "memory_gb")) | {"url": self._spec.url}
-
     @cached_property
     def site(self) -> Site:
         release = triton_release(self.software["triton"])
@@ -92,7 +90,7 @@ class AttachedServer:
 
     @contextlib.contextmanager
     def deploy(self, servable: Servable) -> Iterator[AttachedDeployment]:
-        config, meter = for_measuring(servable.model.config_pbtxt, self._gpu_number), None
+        config, meter = pbtxt.for_measuring(servable.model.config_pbtxt, self._gpu_number), None
         if servable.on_gpu:
             read = self._card.read if self._card else lambda: Reading(time.monotonic())
             meter = Meter(read, Reading(time.monotonic(), used_mb=0), every_s=SCRAPE_EVERY_S)
@@ -102,23 +100,24 @@ class AttachedServer:
             self._guest.load(config, _contents(servable.model.files), patience_s)
             self._control.prove(config, servable.request, patience_s)
             cold_start_s = round(time.monotonic() - began, 3)
-            if meter:
-                check_on_gpu(config, meter, 0, METRICS_LAG_S)
+            if meter and config.backend == RUNNER_HOST:
+                check_holds_gpu(meter, 0, METRICS_LAG_S)
             known = self._control.inference, self.wire, patience_s, meter, cold_start_s
             yield AttachedDeployment(*known, read_totals=self._totals)
 
     def complete(self, config: pbtxt.ModelConfig, files: Files) -> pbtxt.ModelConfig:
-        config = for_measuring(pbtxt.text(config), self._gpu_number)
+        config = pbtxt.for_measuring(pbtxt.text(config), self._gpu_number)
         with self._visiting():
             self._guest.load(config, _contents(files), self._patience_s(config))
             return self._control.effective()
 
     def _patience_s(self, config: pbtxt.ModelConfig) -> float:
-        """Give each load a first load's time, since an upload's speed says little of the next."""
-        return self._timeouts.seconds(None, [config], self.site.gpu is not None)
+        """Return a first load's time limit, as one upload's speed says little of the next."""
+        return LoadTimeouts(self._spec.load_timeout_s).seconds(None, [config], bool(self.site.gpu))
 
     @contextlib.contextmanager
     def _visiting(self) -> Iterator[None]:
+        """Remove our model from the server on exit, or when this process dies."""
         self._check_alone()
         spec = self._spec.model_dump_json(exclude_none=True)
         removal = [sys.executable, "-P", "-m", "autotune.serving.guest", self._guest.name]
@@ -130,7 +129,7 @@ class AttachedServer:
                 try:
                     self._guest.leave()
                 except AutotuneError:
-                    watchdog.skip_cleanup()  # it would fare no better
+                    watchdog.skip_cleanup()  # the watchdog's own try would fail too
                     raise
                 watchdog.skip_cleanup()
 
@@ -139,15 +138,12 @@ class AttachedServer:
         return self._control.totals()
 
     def _others_requests(self, fault: type[AutotuneError] = AutotuneError) -> dict[str, int]:
+        """Return how many requests each of the server's own models has had so far."""
         try:
             models = self._remote.http.json("/v2/models/stats")["model_stats"]
-            return {
-                f"{model['name']} version {model['version']}": sum(
-                    int(model["inference_stats"][end]["count"]) for end in ("success", "fail")
-                )
-                for model in models
-                if model["name"] != self._guest.name
-            }
+            others = (model for model in models if model["name"] != self._guest.name)
+            stats = {f"{m['name']} version {m['version']}": m["inference_stats"] for m in others}
+            return {name: sum(int(stats[name][end]["count"]) for end in ENDINGS) for name in stats}
         except (ConfigFailed, KeyError, TypeError) as error:
             words = str(error) if isinstance(error, ConfigFailed) else "it is not a Triton"
             words = "it does not speak HTTP" if "BadStatusLine" in words else words
@@ -162,19 +158,12 @@ class AttachedServer:
             fix = "use an idle server, or accept that with 'server.allow_shared: true'"
             raise BadInput(self._place, cause, fix)
 
-    def _check_explicit(self) -> None:
-        try:
-            self._guest.unload()
-        except ConfigFailed as error:
-            fix = "start it with --model-control-mode=explicit"
-            raise BadInput(self._place, f"it will not load a model for us: {error}", fix) from None
-
     def _backends(self) -> frozenset[str]:
         if self._spec.backends:
             return frozenset(self._spec.backends)
         try:
             with self._visiting():
-                # It takes a Python model to mend what the other tries leave.
+                # A failed try leaves the server unready, and only a Python model can mend that.
                 if not self._guest.has_backend(RUNNER_HOST):
                     return self._wanted - {RUNNER_HOST}
                 others = sorted(self._wanted - {RUNNER_HOST})
@@ -216,24 +205,17 @@ class AttachedServer:
         if self._spec.allow_shared:
             yield "the server may have other traffic, which is then in these figures"
         if not (self._card and self._card.before) and self._spec.gpus != ():
-            yield (
-                "the server's metrics show no GPU, so its use is not recorded: set "
-                "server.metrics_url"
-                if self.site.gpu
-                else "the server shows no GPU, so it is tuned for the CPU. If it has one, set "
-                "server.metrics_url or 'server.gpus: 0'; if not, 'server.gpus: none'"
-            )
+            unmetered = "the server's metrics show no GPU, so its use is not recorded"
+            no_gpu = "the server shows no GPU, so it is tuned for the CPU. If it has one"
+            fix = "set server.metrics_url or 'server.gpus: 0'; if not, 'server.gpus: none'"
+            yield f"{unmetered}: set server.metrics_url" if self.site.gpu else f"{no_gpu}, {fix}"
 
     def _serves_on_a_gpu(self) -> bool:
         http = self._remote.http
         with contextlib.suppress(ConfigFailed):
-            return any(
-                group.get("kind") == "KIND_GPU"
-                for model in http.json("/v2/models/stats")["model_stats"]
-                for group in http.json(f"/v2/models/{quote(model['name'])}/config")[
-                    "instance_group"
-                ]
-            )
+            names = (quote(model["name"]) for model in http.json("/v2/models/stats")["model_stats"])
+            configs = (http.json(f"/v2/models/{name}/config") for name in names)
+            return any(g.get("kind") == "KIND_GPU" for c in configs for g in c["instance_group"])
         return False
 
     def _gpu(self) -> Gpu | None:
@@ -245,9 +227,8 @@ class AttachedServer:
             raise BadInput(self._file.place("server.gpus"), cause, "count them from 0")
         sizes = {counters.get("gpu_memory_total_bytes") for counters in seen.values()}
         size = sizes.pop() if len(sizes) == 1 else None
-        return Gpu(
-            uuid=next(iter(seen)) if len(seen) == 1 else None, memory_mb=size and round(size / MB)
-        )
+        only = next(iter(seen)) if len(seen) == 1 else None
+        return Gpu(uuid=only, memory_mb=size and round(size / MB))
 
 
 def _contents(files: Files) -> dict[str, bytes]:

@@ -1,4 +1,4 @@
-"""Reads a server's words. No other package does: they branch on the cause that is found here."""
+"""Finds known causes in a server's messages, so that no other package branches on their words."""
 
 import re
 from typing import Literal
@@ -13,12 +13,12 @@ Cause = Literal[
     "not_found",
     "cut_answer",
 ]
-KILLED = "was killed, as happens when memory runs out"
+KILLED, UNHEALTHY = "was killed, as happens when memory runs out", "not healthy"
 PATTERNS: dict[Cause, str] = {
     "disk_full": "No space left on device|Disk quota exceeded",
     "killed": KILLED,
     "port_taken": "(?i)already (in use|allocated)|couldn't bind",
-    "dead": "not healthy|cannot connect",
+    "dead": f"{UNHEALTHY}|cannot connect",
     "unauthorized": "^HTTP 40[13]",
     "not_found": "^HTTP 404",
     "missing_model": "(?i)model.* is not (ready|found)|unknown model|not available",
@@ -27,5 +27,5 @@ PATTERNS: dict[Cause, str] = {
 
 
 def causes_in(words: str) -> list[Cause]:
-    """List the known causes that a server's or a build's words show, the gravest first."""
+    """List the known causes that a server's or a build's message shows, the gravest first."""
     return [cause for cause, pattern in PATTERNS.items() if re.search(pattern, words)]

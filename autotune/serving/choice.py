@@ -1,4 +1,4 @@
-"""Which kind of server a study gets, and why."""
+"""Chooses which kind of Triton a study gets, and says why."""
 
 from dataclasses import dataclass
 
@@ -25,11 +25,11 @@ class ServerChoice:
 
 
 def choose_launch(spec: ServerSpec, in_python: bool) -> tuple[str, str]:
-    """The mode and the reason. A server with native backends comes before the embedded one."""
+    """Return how to launch Triton, and why. One with native backends is preferred to the wheel."""
     if spec.launch != "auto":
         return spec.launch, "server.launch says so"
-    for launch, key in spec.implied.items():
-        return launch, f"server.{key} is set"
+    if launch := next(iter(spec.implied), None):
+        return launch, f"server.{spec.implied[launch]} is set"
     if binary := find_binary("tritonserver", INSTALLATION / "bin"):
         return "local", f"{binary} is installed"
     if in_python and installed("pytriton"):
@@ -41,7 +41,7 @@ def choose_launch(spec: ServerSpec, in_python: bool) -> tuple[str, str]:
 
 
 def choose_server(file: StudyFile, in_python: bool, wanted: frozenset[str]) -> ServerChoice:
-    """`wanted` are the backends that the study could use."""
+    """Return the Triton for a study. `wanted` are the backends that the study could use."""
     spec = file.study.server
     launch, reason = choose_launch(spec, in_python)
     if launch == "attach":
@@ -54,7 +54,7 @@ def choose_server(file: StudyFile, in_python: bool, wanted: frozenset[str]) -> S
 
 
 def devices_of(server: Server, on_gpu: bool) -> list[str]:
-    """The names of their locks."""
+    """List the names of the devices that must be locked while a server is measured."""
     site = server.site
     gpus = [str(gpu.uuid) for gpu in (site.gpu, *site.other_gpus) if gpu and on_gpu]
     return [url] if (url := server.hardware.get("url")) else gpus or ["the CPU"]

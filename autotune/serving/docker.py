@@ -1,5 +1,4 @@
-"""Triton in a container from NVIDIA's image. No container outlives the command, and no image is
-ever pulled."""
+"""Runs Triton in NVIDIA's image. No container outlives the command, and no image is pulled."""
 
 import csv
 import io
@@ -8,9 +7,8 @@ import shutil
 import subprocess
 import uuid
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -20,7 +18,6 @@ from autotune.serving.launched import LOOPBACK, LaunchedServer, Start
 from autotune.serving.process import NO_TELEMETRY, Guarded, scratch_folder
 from autotune.serving.trtexec import USUAL_PLACE, find_trtexec
 from autotune.study.spec import StudyFile
-from autotune.variants.backends import backend_named
 
 ANSWER_TIMEOUT_S = 30
 IMAGE = re.compile(r"(?:\S+/)?nvidia/tritonserver:(\d\d\.\d\d)-py3")
@@ -28,19 +25,13 @@ TRTEXEC = f'exec "$(command -v trtexec || echo {USUAL_PLACE}/trtexec)" "$@"'
 
 
 class DockerFailed(Exception):
-    pass
+    """Docker is missing, or did not do as it was asked."""
 
 
 def _ask(*arguments: str) -> str:
+    run = partial(subprocess.run, capture_output=True, text=True, errors="replace")
     try:
-        done = subprocess.run(
-            ["docker", *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=ANSWER_TIMEOUT_S,
-        )
+        done = run(["docker", *arguments], stdin=subprocess.DEVNULL, timeout=ANSWER_TIMEOUT_S)
     except FileNotFoundError:
         raise DockerFailed("Docker is not installed") from None
     except OSError as error:
@@ -53,7 +44,7 @@ def _ask(*arguments: str) -> str:
 
 
 def newest_image() -> str:
-    """Of those that have been pulled. Raises DockerFailed."""
+    """Return the newest Triton image that has been pulled, or raise DockerFailed."""
     listed = _ask("image", "ls", "--format", "{{.Repository}}:{{.Tag}}").split()
     if found := [match for name in listed if (match := IMAGE.fullmatch(name))]:
         return max(found, key=lambda match: match[1])[0]
@@ -61,7 +52,7 @@ def newest_image() -> str:
 
 
 def _mount(source: Path, target: str, *options: str) -> str:
-    """Docker reads this as CSV, so a path may hold commas and colons."""
+    """Return the flag that mounts a folder. It is CSV, since a path may hold commas and colons."""
     line = io.StringIO()
     fields = ["type=bind", f"source={source}", f"target={target}", *options]
     csv.writer(line, lineterminator="").writerow(fields)
@@ -78,13 +69,13 @@ class DockerServer(LaunchedServer):
         self.place = file.place("server.image")
         try:
             self._image = spec.image or newest_image()
-            # By its id from here on, so that a pull during the run changes nothing.
+            # Use its id from here on, so that a pull during the run changes nothing.
             self._id = _ask("image", "inspect", "--format", "{{.Id}}", self._image)
         except DockerFailed as error:
             image = spec.image or "for NGC's nvidia/tritonserver:26.07-py3"
             fix = f"check that 'docker ps' works, and run 'docker pull' {image}"
             raise BadInput(self.place, str(error), fix) from None
-        if card and any(backend_named(name).builds_engines for name in self._names):
+        if self._builds_engines():
             self.trtexec = find_trtexec(self._run_trtexec, self._id)
 
     @cached_property
@@ -92,9 +83,9 @@ class DockerServer(LaunchedServer):
         return super().software | {"image": self._image, "image_id": self._id}
 
     @cached_property
-    def _names(self) -> frozenset[str]:
+    def _backends(self) -> frozenset[str]:
         listing = ["/opt/tritonserver/backends"]
-        with self._run(scratch_folder(), ["--entrypoint=ls"], listing) as process:
+        with self._run(scratch_folder(), ["--entrypoint=ls"], listing, gpu=None) as process:
             code = process.exit_code(self._start_timeout_s)
             if code is None:
                 cause = f"a container of it did not run in {self._start_timeout_s:g} s"
@@ -104,46 +95,34 @@ class DockerServer(LaunchedServer):
                 raise AutotuneError(self.place, cause, "name an image of Triton")
             return frozenset(line for line in process.output() if " " not in line)
 
-    def _offers(self) -> dict[str, Any]:
-        return {"backends": self._names, "own_python": False}
-
     def _start(self, start: Start) -> Guarded:
         inner = (8000, 8001) if self.wire.name == "grpc" else (8000,)
         ports = zip(start.ports, inner, strict=False)
-        options = [
-            "--shm-size=1g",
-            _mount(start.scratch / "models", "/models", "readonly"),
-            *(f"--publish={LOOPBACK}:{outer}:{inner}" for outer, inner in ports),
-            *(f"--env={name}={value}" for name, value in NO_TELEMETRY.items()),
-        ]
+        options = ["--shm-size=1g", _mount(start.scratch / "models", "/models", "readonly")]
+        options += (f"--publish={LOOPBACK}:{outer}:{inner}" for outer, inner in ports)
+        options += (f"--env={name}={value}" for name, value in NO_TELEMETRY.items())
         command = ["tritonserver", "--model-repository=/models", *start.flags]
         return self._run(start.scratch, options, command, start.gpu, start.identity)
 
     def _run_trtexec(self, flags: Sequence[str], folder: Path) -> Guarded:
-        """Through the image's entrypoint, which fits its CUDA to an older driver. What it writes
-        belongs to root, in a folder that is ours to move it from."""
+        """Start trtexec through the image's entrypoint, which fits its CUDA to an older driver.
+        What it writes belongs to root, but we own the folder and so can move it."""
         options, gpu = [_mount(folder, "/work"), "--workdir=/work"], self.card and self.card.gpu
         command = ["bash", "-c", TRTEXEC, "trtexec", *flags]
         return self._run(folder, options, command, gpu.uuid if gpu else None)
 
     def _run(
-        self,
-        folder: Path,
-        options: Sequence[str],
-        command: Sequence[str],
-        gpu: str | None = None,
-        name: str = "",
+        self, folder: Path, options: list[str], command: list[str], gpu: str | None, name: str = ""
     ) -> Guarded:
         name = name or f"autotune_{uuid.uuid4().hex}"
         # The image asks for all GPUs, and gets them where NVIDIA's runtime is Docker's default.
         device = f"--gpus=device={gpu}" if gpu else "--env=NVIDIA_VISIBLE_DEVICES=void"
         run = ["docker", "run", "--rm", "--pull=never", f"--name={name}", device, *options]
-        # Killing the client leaves its container running.
-        removal = ["docker", "rm", "--force", name]
+        removal = ["docker", "rm", "--force", name]  # killing the client leaves it running
         return Guarded([*run, self._id, *command], folder, cleanup=removal)
 
     def _family(self, process: Guarded, start: Start) -> list[psutil.Process]:
-        """Empty where the daemon's processes are out of our sight."""
+        """List the container's processes, or none where the daemon's are out of our sight."""
         try:
             pid = int(_ask("inspect", "--format", "{{.State.Pid}}", start.identity))
             first = psutil.Process(pid)
@@ -153,7 +132,7 @@ class DockerServer(LaunchedServer):
             return []
 
     def _put(self, file: Path, path: Path) -> None:
-        """A symbolic link would lead out of the container."""
+        """Hard-link or copy a file, since a symbolic link would lead out of the container."""
         try:
             path.hardlink_to(file.resolve())
         except OSError:

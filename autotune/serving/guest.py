@@ -1,4 +1,4 @@
-"""Our one model on a server that is someone else's: uploaded under a scratch name, and removed.
+"""Uploads our one model to someone else's server, under a scratch name, and removes it.
 
 `python -m autotune.serving.guest NAME` removes it, after the command that put it there has died.
 """
@@ -39,20 +39,20 @@ class Guest:
         self._control = Control(remote.http, name, HTTP, remote.http.address)
 
     def load(self, config: pbtxt.ModelConfig, files: Mapping[str, bytes], timeout_s: float) -> None:
-        """The name must be free: new bytes under an unchanged config would be ignored. They go as
-        version 1, so that one good load can mend what any failed one has left."""
+        """Upload and load the model as version 1, so that one good load mends any failed one. It
+        must not be loaded already: Triton ignores new bytes under an unchanged config."""
         config.name = self.name
         config.ClearField("version_policy")
         text = json_format.MessageToJson(config, preserving_proto_field_name=True)
         named = {"file:" + re.sub(r"^\d+/", "1/", path): data for path, data in files.items()}
         if sum(map(len, files.values())) > MOST_HTTP_BYTES:
             self._load_over_grpc(text, named, timeout_s)
-            return
-        encoded = {path: base64.b64encode(data).decode() for path, data in named.items()}
-        self._control.load(timeout_s, {"config": text} | encoded)
+        else:
+            encoded = {path: base64.b64encode(data).decode() for path, data in named.items()}
+            self._control.load(timeout_s, {"config": text} | encoded)
 
     def has_backend(self, backend: str) -> bool:
-        """No call lists a server's backends, so this has it load a model that does nothing."""
+        """Say whether the server has a backend. No call tells, so try it with an empty model."""
         try:
             self._load_nothing(backend)
         except ConfigFailed as error:
@@ -63,10 +63,10 @@ class Guest:
         return True
 
     def unload(self) -> None:
-        """Returns once its memory is free, which Triton's own call does not wait for.
+        """Unload the model and wait until its memory is free, as Triton's own call does not.
 
-        The repository's index leaves out an uploaded model. But by default a server is unready
-        while a model unloads, and where it is not, that is given a fixed time.
+        The repository's index leaves out an uploaded model, so watch the server's readiness, which
+        by default is off while a model unloads. Where it stays on, wait a fixed time.
         """
         was_loaded, was_ready = self._is_ready(f"/v2/models/{self.name}"), self._is_ready()
         path = f"/v2/repository/models/{self.name}/unload"
@@ -80,7 +80,7 @@ class Guest:
             time.sleep(0.05)
 
     def leave(self) -> None:
-        """By default, one failed load keeps a server unready until that model loads."""
+        """Remove the model, and mend the server, which one failed load would keep unready."""
         try:
             self.unload()
             if not self._is_ready():
@@ -112,8 +112,7 @@ class Guest:
         if endpoint is None:
             cause = f"{size / 2**20:.0f} MB of model is too much to send over HTTP"
             raise BadInput("server.grpc_url", cause, "give the server's gRPC address here")
-        access, (host, port) = endpoint.access, endpoint.address
-        tls = access.tls
+        access, tls, (host, port) = endpoint.access, endpoint.access.tls, endpoint.address
         client = grpc.InferenceServerClient(
             f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
             ssl=tls is not None,
@@ -135,8 +134,8 @@ class Guest:
 
 if __name__ == "__main__":
     spec = ServerSpec.model_validate_json(os.environ[SPEC_VARIABLE])
-    guest, deadline = Guest(reach(spec), sys.argv[1], spec.load_timeout_s), time.monotonic()
-    while time.monotonic() < deadline + spec.load_timeout_s:  # a load may still be under way
+    guest, began = Guest(reach(spec), sys.argv[1], spec.load_timeout_s), time.monotonic()
+    while time.monotonic() < began + spec.load_timeout_s:  # a load may still be under way
         with contextlib.suppress(AutotuneError):
             guest.leave()
             break

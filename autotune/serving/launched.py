@@ -1,4 +1,4 @@
-"""A Triton of our own, started anew for each deployment.
+"""Starts a Triton of our own anew for each deployment.
 
 A start costs less than an unload, leaves nothing of an earlier config in the memory figures, resets
 what a backend sets once for each process, and recovers from any crash or hang in the same way.
@@ -10,12 +10,11 @@ import socket
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -23,23 +22,16 @@ from autotune.errors import AutotuneError
 from autotune.hardware.host import memory_mb, read_host
 from autotune.hardware.meter import Meter
 from autotune.hardware.nvml import Card
-from autotune.load.transport import Wire
 from autotune.model import pbtxt
-from autotune.model.pbtxt import for_measuring, is_rate_limited
+from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import Model
 from autotune.records.backends import RUNNER_HOST
+from autotune.serving import triton
 from autotune.serving.causes import causes_in
-from autotune.serving.process import Guarded, ending, scratch_folder
-from autotune.serving.server import ConfigFailed, Deployment, Files, Servable, Totals
+from autotune.serving.process import Guarded, scratch_folder, summarize
+from autotune.serving.server import Adapter, ConfigFailed, Deployment, Files, Servable, Totals
 from autotune.serving.timeouts import LoadTimeouts
-from autotune.serving.triton import (
-    Control,
-    Endpoint,
-    check_effective,
-    check_on_gpu,
-    triton_release,
-    wire_for,
-)
+from autotune.serving.triton import Control, Endpoint
 from autotune.study.server import ServerSpec
 from autotune.study.site import Site
 from autotune.variants.backend import Trtexec
@@ -48,12 +40,15 @@ from autotune.variants.backends import backend_named
 LOOPBACK = "127.0.0.1"
 START_TIMEOUT_S = 120  # or server.load_timeout_s, if that is longer
 PORT_TRIES = 5
+CHATTER = re.compile(r"[IW]\d{4} |=|\*")  # information, warnings and banners in the log
 REMOVAL_S = 1.2  # what Triton takes to remove a Python instance
+Family = Callable[[], list[psutil.Process]]  # lists the server's processes
+Timeout = Callable[[Sequence[ModelConfig]], float]  # gives the seconds that a load may take
 
 
 @dataclass(frozen=True)
 class Start:
-    """One start of the server. Its repository is `scratch / "models"`."""
+    """The settings for one start of the server. Its repository is `scratch / "models"`."""
 
     scratch: Path
     identity: str
@@ -63,35 +58,23 @@ class Start:
 
     @property
     def on_this_host(self) -> list[str]:
-        return [
-            *self.flags,
-            f"--model-repository={self.scratch / 'models'}",
-            f"--http-address={LOOPBACK}",
-            f"--http-port={self.ports[0]}",
-            f"--grpc-address={LOOPBACK}",
-            f"--grpc-port={self.ports[1]}",
-        ]
+        """Return all the flags for a server that runs outside a container."""
+        http = f"--http-address={LOOPBACK}", f"--http-port={self.ports[0]}"
+        grpc = f"--grpc-address={LOOPBACK}", f"--grpc-port={self.ports[1]}"
+        return [*self.flags, f"--model-repository={self.scratch / 'models'}", *http, *grpc]
 
 
 class LaunchedDeployment(Deployment):
     def __init__(
-        self,
-        process: Guarded,
-        family: Callable[[], list[psutil.Process]],
-        control: Control,
-        repository: Path,
-        timeout_s: Callable[[Sequence[pbtxt.ModelConfig]], float],
+        self, process: Guarded, family: Family, control: Control, repository: Path, limit: Timeout
     ) -> None:
         super().__init__(control.inference, control.wire, patience_s=0.0)
         self.control, self._members = control, list[Control]()
-        self.family, self.repository, self._process = family, repository, process
-        self._instances, self._timeout_s = 0, timeout_s
+        self._family, self.repository, self._process = family, repository, process
+        self._instances, self._timeout_s = 0, limit
 
     def load(
-        self,
-        config: pbtxt.ModelConfig,
-        request: bytes | None,
-        members: Sequence[pbtxt.ModelConfig] = (),
+        self, config: ModelConfig, request: bytes | None, members: Sequence[ModelConfig] = ()
     ) -> None:
         patience_s = self.patience_s = self._timeout_s([*members, config])
         self._members = [replace(self.control, name=member.name) for member in members]
@@ -103,20 +86,21 @@ class LaunchedDeployment(Deployment):
         try:
             for control, own in models[:-1]:
                 control.load(patience_s)
-                check_effective(own, control.effective())
+                triton.check_effective(own, control.effective())
             self.control.load(patience_s)
             if request is not None:
                 self.control.prove(config, request, patience_s)
         except ConfigFailed as error:
-            logged = self.last_words()
+            logged = self.last_words()  # which also copies them into the run's log
             logged = "" if error.failure == "load" else logged  # that error has them already
             words = "; ".join(filter(None, (str(error).strip(), logged)))
             raise type(error)(error.failure, words.replace(f"{self.repository}/", "")) from None
         self.cold_start_s = None if self._instances else round(time.monotonic() - began, 3)
         self._instances = pbtxt.instance_count(config)
         placed = [own for _, own in models if any(map(pbtxt.asks_for_gpu, own.instance_group))]
-        if self.meter and len({own.backend for own in placed}) <= 1:
-            check_on_gpu([*placed, config][0], self.meter, before_mb)
+        is_python = {own.backend for own in placed or [config]} == {RUNNER_HOST}
+        if self.meter and before_mb is not None and is_python:
+            triton.check_holds_gpu(self.meter, before_mb)
 
     def totals(self) -> Totals:
         own = self.control.totals()
@@ -124,11 +108,10 @@ class LaunchedDeployment(Deployment):
         return replace(own, models={self.control.name: own} | each) if each else own
 
     def resize(self, config_pbtxt: str, request: bytes) -> bool:
-        """Change the number of instances in place. Return False, with nothing changed, where a new
-        deployment is the better way."""
-        config = for_measuring(config_pbtxt)
+        """Change the number of instances in place, or return False if a new start is better."""
+        config = pbtxt.for_measuring(config_pbtxt)
         removed = self._instances - pbtxt.instance_count(config)
-        # A GPU's allocator, and a native backend's, keep what they have once had.
+        # A GPU's allocator, and a native backend's, never give memory back.
         if self.meter or self._members or config.backend != RUNNER_HOST:
             return False
         if removed * REMOVAL_S > (self.cold_start_s or 0):
@@ -136,19 +119,19 @@ class LaunchedDeployment(Deployment):
         self.load(config, request)
         return True
 
+    def pids(self) -> set[int]:
+        return {process.pid for process in self._family()}
+
     def memory_mb(self) -> float | None:
-        return memory_mb(self.family())
+        return memory_mb(self._family())
 
     def last_words(self) -> str:
-        lines = [
-            x.strip() for x in self._process.log_output() if not re.match(r"[IW]\d{4} |=|\*", x)
-        ]
+        lines = [line.strip() for line in self._process.log_output() if not CHATTER.match(line)]
         # Without a GPU, every start logs errors about CUDA.
         noise = r"(?i)nvml|dcgm" if self.meter else r"(?i)cuda|nvml|dcgm"
         faults = [line for line in lines if line and not re.search(noise, line)]
-        words = [re.sub(r"^E\d{4} .*?\] ", "", line)[:300] for line in faults[-3:]]
-        code = self._process.exit_code(0.1)
-        return "; ".join(words + ([] if code is None else [f"the server {ending(code)}"]))
+        bare = [re.sub(r"^E\d{4} .*?\] ", "", line) for line in faults]
+        return summarize(bare, self._process.exit_code(0.1))
 
 
 class LaunchedServer(ABC):
@@ -158,17 +141,12 @@ class LaunchedServer(ABC):
     trtexec: Trtexec | None = None
 
     def __init__(self, spec: ServerSpec, card: Card | None = None) -> None:
-        self.wire, self.card = wire_for(spec.protocol), card
-        self._protocol, self._backend_config = spec.protocol, spec.backend_config
-        self._timeouts = LoadTimeouts(spec.load_timeout_s)
+        self._spec, self.wire, self.card = spec, triton.wire_for(spec.protocol), card
+        self._timeouts, self.hardware = LoadTimeouts(spec.load_timeout_s), asdict(read_host())
         self._start_timeout_s = max(START_TIMEOUT_S, spec.load_timeout_s)
 
     @abstractmethod
     def _start(self, start: Start) -> Guarded: ...
-
-    @abstractmethod
-    def _offers(self) -> dict[str, Any]:
-        """Return the fields of its Site that differ with the kind of launch."""
 
     def _family(self, process: Guarded, start: Start) -> list[psutil.Process]:
         return process.processes()
@@ -177,43 +155,38 @@ class LaunchedServer(ABC):
         path.symlink_to(file.absolute())
 
     @cached_property
-    def site(self) -> Site:
-        host, trtexec = read_host(), self.trtexec
-        offers = self._offers()
-        has_native = self.card and any(
-            backend_named(name).package for name in offers.get("backends", ())
-        )
-        return Site(
-            host.cores,
-            host.half_precisions,
-            gpu=self.card.gpu if self.card else None,
-            tensorrt=trtexec.version if trtexec else None,
-            triton=triton_release(self.software["triton"]) if has_native else None,
-            **offers,
-        )
+    def _backends(self) -> frozenset[str]:
+        return frozenset({RUNNER_HOST})
 
-    @property
-    def hardware(self) -> dict[str, Any]:
-        return asdict(read_host())
+    def _builds_engines(self) -> bool:
+        return bool(self.card) and any(backend_named(b).builds_engines for b in self._backends)
+
+    @cached_property
+    def site(self) -> Site:
+        host, gpu = read_host(), self.card.gpu if self.card else None
+        site = Site(host.cores, host.half_precisions, self._backends, gpu, own_python=False)
+        if gpu and any(backend_named(name).package for name in site.backends):
+            site = replace(site, triton=triton.triton_release(self.software["triton"]))
+        return replace(site, tensorrt=self.trtexec.version if self.trtexec else None)
 
     @cached_property
     def software(self) -> dict[str, str]:
         with self._started("none", {}, on_gpu=False) as deployment:
-            triton = str(deployment.control.endpoint.metadata().get("version"))
+            version = str(deployment.control.endpoint.metadata().get("version"))
         engines = {"tensorrt": self.trtexec.version} if self.trtexec else {}
-        return {"server": self.launch, "triton": triton} | engines
+        return {"server": self.launch, "triton": version} | engines
 
-    def expect(self, model: Model, adapt: Callable[[Wire], Wire] | None = None) -> None:
-        self.wire = wire_for(self._protocol, model=model, adapt=adapt)
+    def expect(self, model: Model, adapt: Adapter | None = None) -> None:
+        self.wire = triton.wire_for(self._spec.protocol, model=model, adapt=adapt)
 
     @contextmanager
     def deploy(self, servable: Servable) -> Iterator[LaunchedDeployment]:
         model, members = servable.model, servable.members
         variant = tuple(file for each in (model, *members) for file in each.files.values())
-        config = for_measuring(model.config_pbtxt, cached=servable.cache_bytes > 0)
-        others = [for_measuring(member.config_pbtxt) for member in members]
+        config = pbtxt.for_measuring(model.config_pbtxt, cached=servable.cache_bytes > 0)
+        others = [pbtxt.for_measuring(member.config_pbtxt) for member in members]
         flags = ["--disable-auto-complete-config"]
-        if any(map(is_rate_limited, (config, *others))):  # Triton ignores it without this
+        if any(map(pbtxt.is_rate_limited, (config, *others))):  # Triton ignores it without this
             flags.append("--rate-limit=execution_count")
         if servable.cache_bytes:
             flags.append(f"--cache-config=local,size={servable.cache_bytes}")
@@ -224,24 +197,20 @@ class LaunchedServer(ABC):
             self._timeouts.record(variant, [*others, config], deployment.cold_start_s or 0)
             yield deployment
 
-    def complete(self, config: pbtxt.ModelConfig, files: Files) -> pbtxt.ModelConfig:
+    def complete(self, config: ModelConfig, files: Files) -> ModelConfig:
         with self._started(config.name, files, self.card is not None) as started:
-            started.load(for_measuring(pbtxt.text(config)), None)
+            started.load(pbtxt.for_measuring(pbtxt.text(config)), None)
             return started.control.effective()
 
     @contextmanager
     def _started(
-        self,
-        name: str,
-        files: Files,
-        on_gpu: bool,
-        flags: Sequence[str] = (),
-        variant: tuple[Path, ...] = (),
+        self, name: str, files: Files, on_gpu: bool, flags: Sequence[str] = (), key: Hashable = ()
     ) -> Iterator[LaunchedDeployment]:
+        """Start a server, with these files laid out. `key` names the variant for its timeouts."""
         if on_gpu and self.card is None:
             raise ConfigFailed("load", "it was to run on a GPU, and the server has none")
         card = self.card if on_gpu else None
-        timeout_s = partial(self._timeouts.seconds, variant, on_gpu=on_gpu)
+        timeout_s = partial(self._timeouts.seconds, key, on_gpu=on_gpu)
         for _ in range(PORT_TRIES):
             before, start = card and card.read(), self._new_start(card, flags)
             with self._start(start) as process:
@@ -258,7 +227,7 @@ class LaunchedServer(ABC):
                 deployment = LaunchedDeployment(process, family, control, repository, timeout_s)
                 self._lay_out(repository / name, files)
                 if card and before:
-                    deployment.meter = Meter(card.read, before, _ids(deployment.family))
+                    deployment.meter = Meter(card.read, before, deployment.pids)
                 yield deployment
                 return
         cause = f"the {self.launch} Triton did not start: {words}"
@@ -270,7 +239,7 @@ class LaunchedServer(ABC):
         flags = (
             f"--id={identity}",
             f"--backend-config=python,shm-region-prefix-name={identity}",
-            *(f"--backend-config={setting}" for setting in self._backend_config),
+            *(f"--backend-config={setting}" for setting in self._spec.backend_config),
             "--model-control-mode=explicit",
             "--strict-readiness=false",
             *more,
@@ -287,13 +256,9 @@ class LaunchedServer(ABC):
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             if path != "config.pbtxt":
                 self._put(file, folder / path)
-        # The stub would write bytecode here, and Triton would take that for a changed model.
+        # The Python backend would write bytecode here, which Triton takes for a changed model.
         for place in {(folder / path).parent for path in files if path.endswith(".py")}:
             (place / "__pycache__").touch()
-
-
-def _ids(family: Callable[[], list[psutil.Process]]) -> Callable[[], set[int]]:
-    return lambda: {process.pid for process in family()}
 
 
 def _came_up(process: Guarded, endpoint: Endpoint, identity: str, timeout_s: float) -> bool:
@@ -306,8 +271,7 @@ def _came_up(process: Guarded, endpoint: Endpoint, identity: str, timeout_s: flo
 
 
 def free_ports(count: int) -> list[int]:
-    """Choose free ports. Each is held until the last is chosen, or the kernel may give one
-    twice."""
+    """Return distinct free ports. All are held at once, or the kernel may give one twice."""
     with ExitStack() as held:
         probes = [held.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
         return [probe.getsockname()[1] for probe in probes]

@@ -1,4 +1,4 @@
-"""Servers that speak the OpenAI API: started by a preset's commands, or running already."""
+"""Serves LLMs through the OpenAI API, started by a preset's commands or running already."""
 
 import os
 import re
@@ -7,8 +7,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
 
 import psutil
 
@@ -20,17 +19,10 @@ from autotune.load.client import SocketClient
 from autotune.load.generating import openai_wire
 from autotune.load.transport import Address, Wire
 from autotune.serving.launched import LOOPBACK, PORT_TRIES, free_ports
-from autotune.serving.process import Guarded, ending, scratch_folder, server_environment
-from autotune.serving.remote import reach
-from autotune.serving.server import (
-    ConfigFailed,
-    Deployment,
-    FellBack,
-    Files,
-    RequestRefused,
-    Servable,
-)
-from autotune.serving.triton import LEAST_CONTEXT_MB, Endpoint
+from autotune.serving.process import Guarded, scratch_folder, server_environment, summarize
+from autotune.serving.remote import UNKNOWN_HOST, reach
+from autotune.serving.server import ConfigFailed, Deployment, Files, RequestRefused, Servable
+from autotune.serving.triton import Endpoint, check_holds_gpu
 from autotune.study.recipe import Recipe
 from autotune.study.server import ServerSpec
 from autotune.study.site import Site
@@ -50,24 +42,21 @@ class OpenAiDeployment(Deployment):
         return [each for process in self.processes for each in process.processes()]
 
     def memory_mb(self) -> float | None:
-        """Return the servers' host memory; or None for a container, whose client is all that we
-        see."""
+        """Return the servers' host memory, or None for a container, whose memory we cannot see."""
         family = self.family()
         with suppress(psutil.Error):
             return None if any(each.name() == "docker" for each in family) else memory_mb(family)
         return None
 
     def last_words(self) -> str:
-        ended = [(p, code) for p in self.processes if (code := p.exit_code()) is not None]
-        telling = [ended[0][0]] if ended else self.processes
+        ended = next((each for each in self.processes if each.exit_code() is not None), None)
+        telling, code = ([ended], ended.exit_code()) if ended else (self.processes, None)
         lines = [line.strip() for each in telling for line in each.log_output() if line.strip()]
-        faults = list(filter(FAULT.search, lines))
-        words = [line[:300] for line in (faults or (lines if ended else []))[-3:]]
-        return "; ".join(words + [f"the server {ending(code)}" for _, code in ended[:1]])
+        faults = list(filter(FAULT.search, lines)) or (lines if ended else [])
+        return summarize(faults, code)
 
     def answer(self, wire: Wire, request: bytes, deadline: float) -> None:
-        """Send a request until it is answered: a server may call itself ready before it can
-        answer."""
+        """Resend a request until it is answered, since a server may call itself ready too soon."""
         while True:
             seconds = max(POLL_S, deadline - time.monotonic())
             first = SocketClient(wire, self.address).closed_loop([request], [1], seconds)
@@ -94,13 +83,10 @@ class StartedOpenAi:
     ) -> None:
         self._spec, self.wire = spec, openai_wire(spec.endpoint)
         self._recipes, self._cards = recipes, cards
+        self.hardware = asdict(read_host()) | ({"gpus": len(cards)} if len(cards) > 1 else {})
         gpus = tuple(card.gpu for card in cards)
         first = gpus[0] if gpus else None
         self.site = Site(read_host().cores, gpu=first, own_python=False, other_gpus=gpus[1:])
-
-    @property
-    def hardware(self) -> dict[str, Any]:
-        return asdict(read_host()) | ({"gpus": len(self._cards)} if self._cards[1:] else {})
 
     @cached_property
     def software(self) -> dict[str, str]:
@@ -127,16 +113,18 @@ class StartedOpenAi:
         self, stack: ExitStack, launch: Launch, files: Files, request: bytes
     ) -> OpenAiDeployment:
         cards = self._cards[: launch.replicas * launch.gpus]
-        read = partial(_read_all, cards)
+
+        def read() -> Reading:
+            return together([card.read() for card in cards])
+
         before, began = read() if cards else None, time.monotonic()
         addresses = [(LOOPBACK, port) for port in free_ports(launch.replicas)]
         up = OpenAiDeployment(addresses[0], self.wire, self._spec.load_timeout_s)
         deadline = began + up.patience_s
         for number, address in enumerate(addresses):
             own = cards[number * launch.gpus : (number + 1) * launch.gpus]
-            up.processes += _replica(
-                stack, launch, files, address, ",".join(str(c.gpu.uuid) for c in own)
-            )
+            gpus = ",".join(str(card.gpu.uuid) for card in own)
+            up.processes += _replica(stack, launch, files, address, gpus)
         model = launch.model
         for address in addresses:
             while words := _unready(Endpoint(address), launch.ready):
@@ -148,8 +136,7 @@ class StartedOpenAi:
         up.wire = openai_wire(self._spec.endpoint, addresses, model=model, forcing=launch.forcing)
         if before:
             up.meter = Meter(read, before, lambda: {process.pid for process in up.family()})
-            if (held := up.meter.held_mb()) is not None and held < LEAST_CONTEXT_MB:
-                raise FellBack("load", "it was to run on the GPU, and put nothing there")
+            check_holds_gpu(up.meter, before_mb=0)
         return up
 
 
@@ -160,7 +147,7 @@ class AttachedOpenAi:
         self._spec, url = spec, str(spec.url).removesuffix("/v1")
         self._endpoint = reach(spec.model_copy(update={"url": url})).http
         self.site = Site(0, own_python=False)
-        self.hardware = dict.fromkeys(("cpu", "cores", "memory_gb")) | {"url": url}
+        self.hardware = UNKNOWN_HOST | {"url": url}
         self.software = {"server": "attach"}
         try:
             served = _models(self._endpoint)
@@ -180,39 +167,26 @@ class AttachedOpenAi:
         yield up
 
 
-def _read_all(cards: Sequence[Card]) -> Reading:
-    return together([card.read() for card in cards])
-
-
 def _replica(
     stack: ExitStack, launch: Launch, files: Files, address: Address, gpus: str
 ) -> list[Guarded]:
-    """Start one replica's commands. They share a folder, which goes with the first of them."""
+    """Start one replica's commands. They share a folder, which is removed with the first one."""
     scratches = [scratch_folder() for _ in launch.commands]
     folder, work = scratches[0] / "model", scratches[0] / "work"
-    for made in (folder, work):
-        made.mkdir()
+    folder.mkdir()
+    work.mkdir()
     for path, file in files.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).symlink_to(file.absolute())
-    values = {
-        "folder": folder,
-        "scratch": work,
-        "host": address[0],
-        "port": address[1],
-        "gpus": gpus,
-    }
-    values["id"] = f"autotune_{uuid.uuid4().hex}"
+    values = {"folder": folder, "scratch": work, "host": address[0], "port": address[1]}
+    values |= {"gpus": gpus, "id": f"autotune_{uuid.uuid4().hex}"}
     own = {name: filled(text, values) for name, text in launch.environment.items()}
-    environment, stop = (
-        os.environ | server_environment(gpus) | own,
-        [filled(w, values) for w in launch.stop],
-    )
+    environment = os.environ | server_environment(gpus) | own
+    stop = [filled(word, values) for word in launch.stop]
+    commands = [[filled(word, values) for word in command] for command in launch.commands]
     return [
-        stack.enter_context(
-            Guarded([filled(word, values) for word in command], scratch, environment, cleanup=stop)
-        )
-        for command, scratch in zip(launch.commands, scratches, strict=True)
+        stack.enter_context(Guarded(command, scratch, environment, cleanup=stop))
+        for command, scratch in zip(commands, scratches, strict=True)
     ]
 
 
@@ -246,7 +220,5 @@ def _version(recipe: Recipe) -> str:
     with Guarded(recipe.version, scratch_folder(), environment) as process:
         lines = process.output() if process.exit_code(VERSION_TIMEOUT_S) == 0 else []
     lines = [line.strip() for line in lines if line.strip()]
-    named = [
-        line.partition(":")[2].strip() for line in lines if line.lower().startswith("version:")
-    ]
-    return [*named, *lines[::-1], "of an unknown version"][0][:100]
+    named = (x.partition(":")[2].strip() for x in lines if x.lower().startswith("version:"))
+    return next(named, lines[-1] if lines else "of an unknown version")[:100]

@@ -1,4 +1,4 @@
-"""Child processes that end when this one does, however it ends."""
+"""Runs child processes that end when this one does, however it ends."""
 
 import contextlib
 import json
@@ -17,19 +17,12 @@ from autotune.log import server_output
 from autotune.serving.causes import KILLED
 
 LOG_TAIL_BYTES, LOGGED_LINES = 65536, 100
-NO_TELEMETRY = dict.fromkeys(
-    (
-        "ORT_DISABLE_TELEMETRY",
-        "OPENVINO_TELEMETRY_OPTOUT",
-        "HF_HUB_DISABLE_TELEMETRY",
-        "VLLM_NO_USAGE_STATS",
-    ),
-    "1",
-)
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+NO_TELEMETRY |= {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
 
 
 def server_environment(gpu: str | None) -> dict[str, str]:
-    """It sees one GPU or none, so that a result is of the device that it is labelled with."""
+    """Return the variables that show a server only these GPUs, so that it cannot use another."""
     return NO_TELEMETRY | {"CUDA_VISIBLE_DEVICES": gpu or ""}
 
 
@@ -40,8 +33,8 @@ def scratch_folder() -> Path:
 
 
 class Guarded:
-    """Owns `folder`, and shared memory named `shm_prefix*`: both go when the process does,
-    and then the command `cleanup` runs. With `cwd`, the process works in that folder."""
+    """A child process that is killed on exit. Then the command `cleanup` runs, and `folder` and any
+    shared memory named `shm_prefix*` are removed. With `cwd`, it works in that folder."""
 
     def __init__(
         self,
@@ -52,9 +45,8 @@ class Guarded:
         cleanup: Sequence[str] = (),
         cwd: bool = False,
     ) -> None:
-        self._log = folder / "output.log"
+        self._log, self._farewell = folder / "output.log", b""
         self._exit_code: int | None = None
-        self._farewell = b""
         watchdog = [sys.executable, "-P", str(Path(__file__).with_name("watchdog.py"))]
         with self._log.open("ab") as log:  # appending, so that the watchdog can empty it
             self._watchdog = subprocess.Popen(
@@ -86,7 +78,7 @@ class Guarded:
         return psutil.Process(self._watchdog.pid).children(recursive=True)
 
     def output(self, whole: bool = False) -> list[str]:
-        """Return the last lines that it wrote; or with `whole`, all that have been kept."""
+        """Return the last lines that the process wrote; or with `whole`, all that were kept."""
         data = b""
         for path in (self._log.with_name("output.log.1"), self._log):
             with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
@@ -95,9 +87,8 @@ class Guarded:
         return data[0 if whole else -LOG_TAIL_BYTES :].decode(errors="replace").splitlines()
 
     def log_output(self) -> list[str]:
-        """Return the last lines that it wrote, and copy the end of them into the run's log."""
-        lines = self.output()
-        if lines:
+        """Return the last lines that the process wrote, and copy their end into the run's log."""
+        if lines := self.output():
             server_output.debug("the server's last output:\n%s", "\n".join(lines[-LOGGED_LINES:]))
         return lines
 
@@ -108,8 +99,14 @@ def ending(exit_code: int) -> str:
     return f"died: {signal.strsignal(-exit_code)}" if exit_code < 0 else f"exited with {exit_code}"
 
 
+def summarize(faults: Sequence[str], exit_code: int | None) -> str:
+    """Join the last faults that a server logged, and how it ended if it has, into one message."""
+    words = [line[:300] for line in faults[-3:]]
+    return "; ".join(words if exit_code is None else [*words, f"the server {ending(exit_code)}"])
+
+
 def run_command(command: Sequence[str], timeout_s: float, folder: Path) -> str | None:
-    """None on success, and otherwise what went wrong."""
+    """Run a build's command, and return what went wrong, or None on success."""
     with Guarded(command, folder) as process:
         code = process.exit_code(timeout_s)
         if code is None:

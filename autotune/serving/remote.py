@@ -1,10 +1,10 @@
-"""The endpoints of a server to attach to, with their secrets taken from the environment."""
+"""Finds the endpoints of a server to attach to, and takes their secrets from the environment."""
 
 import os
 import re
-import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic import ValidationError
@@ -15,6 +15,7 @@ from autotune.serving.triton import Endpoint
 from autotune.study.server import VARIABLE, ServerSpec
 
 USUAL_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
+UNKNOWN_HOST: dict[str, Any] = dict.fromkeys(("cpu", "cores", "memory_gb"))
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Remote:
 
 
 def reach(spec: ServerSpec, place: str = "server") -> Remote:
-    """The other two are looked for on Triton's usual ports only when HTTP is on its own."""
+    """Return a server's endpoints. If HTTP is on its usual port, the others default to theirs."""
     assert spec.url is not None
     main, tls = urlsplit(spec.url), Tls(spec.ca_file, spec.cert_file, spec.key_file)
     headers, secrets = _headers(spec, f"{place}.headers")
@@ -51,7 +52,7 @@ def reach(spec: ServerSpec, place: str = "server") -> Remote:
 
 
 def live_server(url: str, headers: Sequence[str]) -> Endpoint:
-    """From --reload and --header."""
+    """Return the endpoint that the options --reload and --header describe."""
     pairs = dict(header.partition(":")[::2] for header in headers)
     try:
         return reach(ServerSpec(url=url, headers=pairs), "--reload").http
@@ -59,12 +60,12 @@ def live_server(url: str, headers: Sequence[str]) -> Endpoint:
         fault = error.errors()[0]
         place = "--reload" if fault["loc"] == ("url",) else "--header"
         cause = fault["ctx"]["error"]
-        raise BadInput(
-            place, cause.cause, cause.fix.replace("server.headers", "--header")
-        ) from None
+        fix = cause.fix.replace("server.headers", "--header")
+        raise BadInput(place, cause.cause, fix) from None
 
 
 def _headers(spec: ServerSpec, place: str) -> tuple[tuple[tuple[str, str], ...], tuple[str, ...]]:
+    """Return the headers with their variables filled in, and the secrets to hide in messages."""
     secrets = {}
     for name in VARIABLE.findall(" ".join(spec.headers.values())):
         secrets[name] = os.environ.get(name, "").strip()
@@ -85,7 +86,7 @@ def _headers(spec: ServerSpec, place: str) -> tuple[tuple[tuple[str, str], ...],
 def _check_files(tls: Tls, place: str) -> None:
     try:
         tls_context(tls)
-    except (OSError, ssl.SSLError) as error:
+    except OSError as error:  # an SSLError is one too
         names = ", ".join(str(file) for file in (tls.ca_file, tls.cert_file, tls.key_file) if file)
         fix = "give ca_file, cert_file and key_file as PEM files, the key with no password"
         raise BadInput(place, f"cannot use {names}: {error.strerror or error}", fix) from None

@@ -1,4 +1,4 @@
-"""What every kind of server promises."""
+"""Defines what every kind of server promises."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -17,10 +17,11 @@ from autotune.study.site import Site
 from autotune.variants.backend import Trtexec
 
 Files = Mapping[str, Path]  # by their paths in the model's folder
+Adapter = Callable[[Wire], Wire]
 
 
 class ConfigFailed(Exception):
-    """This config is infeasible. The message has the server's own words, where it had any."""
+    """A config cannot be served. The message has the server's own words, where it had any."""
 
     def __init__(self, failure: Failure, reason: str) -> None:
         super().__init__(reason)
@@ -29,7 +30,7 @@ class ConfigFailed(Exception):
 
 
 class RequestRefused(ConfigFailed):
-    """The model is up, and answers one request, sent alone, with an error."""
+    """A model that is running answered one request, sent alone, with an error."""
 
     row: int | None = None  # among the rows being scored; None for the first request after a load
 
@@ -98,16 +99,13 @@ class Deployment:
 
 class Server(Protocol):
     wire: Wire  # by which requests must be encoded
+    hardware: dict[str, Any]  # what is known of the machine, apart from its GPU
 
     @property
     def site(self) -> Site: ...
 
     @property
     def software(self) -> dict[str, str]: ...
-
-    @property
-    def hardware(self) -> dict[str, Any]:
-        """What is known of the machine, apart from its GPU."""
 
     def deploy(self, servable: Servable) -> AbstractContextManager[Deployment]:
         """Serve a config, without changing its files, or raise ConfigFailed.
@@ -121,8 +119,8 @@ class TritonServer(Server, Protocol):
     @property
     def trtexec(self) -> Trtexec | None: ...
 
-    def expect(self, model: Model, adapt: Callable[[Wire], Wire] | None = None) -> None:
-        """Fit `wire` to a model's sequences and streams, and then `adapt` it."""
+    def expect(self, model: Model, adapt: Adapter | None = None) -> None:
+        """Choose the `wire` that suits a model's sequences and streams, and then `adapt` it."""
 
     def complete(self, config: ModelConfig, files: Files) -> ModelConfig:
         """Return a config as Triton's auto-complete fills it in, or raise ConfigFailed."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from autotune.model import pbtxt
+from autotune.model.pbtxt import ModelConfig, instance_count
 from autotune.study.server import DEFAULT_LOAD_TIMEOUT_S
 from autotune.variants.backends import all_backends
 
@@ -17,35 +17,25 @@ SLOW = 3
 
 
 class LoadTimeouts:
-    """Gives `server.load_timeout_s`, or where that is at its default, a time fitted to the model.
-
-    Each method takes the configs of all the models that load together.
-    """
+    """Gives each load `server.load_timeout_s`, or where that is at its default, a time fitted to
+    the model. Each method takes the configs of all the models that load together."""
 
     def __init__(self, asked_s: float) -> None:
         self._asked_s = asked_s
         self._slowest_instance_s: dict[Hashable, float] = {}
 
-    def seconds(
-        self, variant: Hashable, configs: Sequence[pbtxt.ModelConfig], on_gpu: bool
-    ) -> float:
+    def seconds(self, variant: Hashable, configs: Sequence[ModelConfig], on_gpu: bool) -> float:
         if self._asked_s != DEFAULT_LOAD_TIMEOUT_S:
             return self._asked_s
         if any(each.builds_as_it_loads(config) for each in all_backends() for config in configs):
             return ENGINE_BUILD_S
         if variant not in self._slowest_instance_s:
             return DEFAULT_LOAD_TIMEOUT_S
-        expected_s = self._slowest_instance_s[variant] * _instances(configs)
+        expected_s = self._slowest_instance_s[variant] * sum(map(instance_count, configs))
         most_s = max(DEFAULT_LOAD_TIMEOUT_S, SLOW * expected_s)
         return round(min(most_s, max(LEAST_GPU_S if on_gpu else LEAST_CPU_S, HUNG * expected_s)))
 
-    def record(
-        self, variant: Hashable, configs: Sequence[pbtxt.ModelConfig], seconds: float
-    ) -> None:
+    def record(self, variant: Hashable, configs: Sequence[ModelConfig], seconds: float) -> None:
         """Remember that this variant has loaded, and answered, in so many seconds."""
-        slowest_s = self._slowest_instance_s.get(variant, 0.0)
-        self._slowest_instance_s[variant] = max(slowest_s, seconds / _instances(configs))
-
-
-def _instances(configs: Sequence[pbtxt.ModelConfig]) -> int:
-    return sum(map(pbtxt.instance_count, configs))
+        each_s = seconds / sum(map(instance_count, configs))
+        self._slowest_instance_s[variant] = max(self._slowest_instance_s.get(variant, 0.0), each_s)

@@ -3,7 +3,6 @@
 import json
 import re
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +18,9 @@ from autotune.load.sequences import in_sequences
 from autotune.load.transport import Address, Wire
 from autotune.model import pbtxt
 from autotune.model.source import Model
-from autotune.records.backends import RUNNER_HOST
 from autotune.records.trial import Failure
-from autotune.serving.causes import causes_in
-from autotune.serving.server import ConfigFailed, FellBack, RequestRefused, Totals
+from autotune.serving.causes import UNHEALTHY
+from autotune.serving.server import Adapter, ConfigFailed, FellBack, RequestRefused, Totals
 
 CONTROL_TIMEOUT_S = 20.0
 CONNECT_TIMEOUT_S = 10.0
@@ -43,14 +41,11 @@ class Endpoint:
         failure: Failure = "crash",
         timeout_s: float = CONTROL_TIMEOUT_S,
     ) -> bytes:
-        """Make a GET, or with a body a POST. No redirect is followed, since it would carry the
-        headers."""
+        """Send a GET, or with a body a POST. Follow no redirect, as it would carry the headers."""
         access, (host, port) = self.access, self.address
-        pool = (
-            urllib3.HTTPSConnectionPool(host, port, ssl_context=tls_context(access.tls))
-            if access.tls
-            else urllib3.HTTPConnectionPool(host, port)
-        )
+        pool = urllib3.HTTPConnectionPool(host, port)
+        if access.tls:
+            pool = urllib3.HTTPSConnectionPool(host, port, ssl_context=tls_context(access.tls))
         method, headers = "GET" if body is None else "POST", dict(access.headers)
         # urllib3 sends a body under the connect timeout, and a body may be a whole model.
         connect_s = timeout_s if body else min(timeout_s, CONNECT_TIMEOUT_S)
@@ -104,14 +99,13 @@ class Control:
         return json_format.ParseDict(served, pbtxt.empty(), ignore_unknown_fields=True)
 
     def prove(self, asked: pbtxt.ModelConfig, request: bytes, timeout_s: float) -> None:
-        """Check the served config and send a request, since Triton calls even a dead model
-        ready."""
+        """Check the served config and send a request, as Triton calls even a dead model ready."""
         check_effective(asked, self.effective())
         first = SocketClient(self.wire, self.inference).closed_loop([request], [1], timeout_s)
         if first.cut_short:
             raise ConfigFailed("hang", f"its first request had no answer in {timeout_s:g} s")
         if (words := first.ledger.errors.get(0)) is not None:
-            died = "dead" in causes_in(words) or not first.ledger.refused
+            died = UNHEALTHY in words or not first.ledger.refused
             raise (ConfigFailed if died else RequestRefused)("crash", words)
 
     def totals(self) -> Totals:
@@ -121,16 +115,13 @@ class Control:
         def compute_ms(times: dict[str, Any]) -> float:
             return sum(int(times[phase]["ns"]) for phase in PHASES) / 1e6
 
-        return Totals(
-            {
-                int(batch["batch_size"]): (compute_ms(batch), int(batch["compute_infer"]["count"]))
-                for batch in own["batch_stats"]
-            },
-            int(requests["success"]["count"]),
-            int(requests["queue"]["ns"]) / 1e6,
-            compute_ms(requests),
-            int(requests.get("cache_hit", {}).get("count", 0)),
-        )
+        batches = {
+            int(batch["batch_size"]): (compute_ms(batch), int(batch["compute_infer"]["count"]))
+            for batch in own["batch_stats"]
+        }
+        answered, queue_ms = int(requests["success"]["count"]), int(requests["queue"]["ns"]) / 1e6
+        cache_hits = int(requests.get("cache_hit", {}).get("count", 0))
+        return Totals(batches, answered, queue_ms, compute_ms(requests), cache_hits)
 
 
 def triton_release(version: str) -> tuple[int, int] | None:
@@ -140,12 +131,9 @@ def triton_release(version: str) -> tuple[int, int] | None:
 
 
 def wire_for(
-    protocol: str,
-    access: Access = OPEN,
-    model: Model | None = None,
-    adapt: Callable[[Wire], Wire] | None = None,
+    protocol: str, access: Access = OPEN, model: Model | None = None, adapt: Adapter | None = None
 ) -> Wire:
-    """Choose the wire for a model's requests. Streams go by gRPC, since HTTP has none."""
+    """Return the wire protocol for a model's requests. Streams go by gRPC, as HTTP has none."""
     streaming = model is not None and model.decoupled
     wire = grpc_wire(access, streaming) if streaming or protocol == "grpc" else http_wire(access)
     if model and model.stateful:
@@ -180,12 +168,9 @@ def check_effective(asked: pbtxt.ModelConfig, effective: pbtxt.ModelConfig) -> N
             raise ConfigFailed("load", f"the server set {knob} to {served[knob]}, not {value}")
 
 
-def check_on_gpu(
-    config: pbtxt.ModelConfig, meter: Meter, before_mb: float | None, patience_s: float = 0
-) -> None:
-    """Raise FellBack if Python code has ignored KIND_GPU. A native backend would fail to load."""
-    if config.backend != RUNNER_HOST or before_mb is None:
-        return
+def check_holds_gpu(meter: Meter, before_mb: float, patience_s: float = 0) -> None:
+    """Raise FellBack unless the server takes memory on its GPU. Triton needs this only for Python
+    code, which may ignore KIND_GPU; a native backend would fail to load."""
     deadline = time.monotonic() + patience_s
     while (held := meter.held_mb()) is not None and held < before_mb + LEAST_CONTEXT_MB:
         if time.monotonic() >= deadline:

@@ -11,12 +11,11 @@ from autotune.variants.backends.tensorrt import OUT_OF_MEMORY
 
 USUAL_PLACE = Path("/usr/src/tensorrt/bin")
 HELP_TIMEOUT_S = 120
+Starter = Callable[[Sequence[str], Path], Guarded]  # starts trtexec with flags, in a folder
 
 
-def find_trtexec(
-    start: Callable[[Sequence[str], Path], Guarded], origin: str = ""
-) -> Trtexec | None:
-    """`start` runs it with those flags in that folder. None when it does not tell its version."""
+def find_trtexec(start: Starter, origin: str = "") -> Trtexec | None:
+    """Return the trtexec that `start` runs, or None if it does not tell its version."""
     with start(["--help"], scratch_folder()) as process:
         process.exit_code(HELP_TIMEOUT_S)
         banner = re.search(r"\[TensorRT v(\d+)\]", "\n".join(process.output(whole=True)))

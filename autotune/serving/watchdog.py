@@ -15,14 +15,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
+from threading import Thread
 
 import psutil
 
-PR_SET_PDEATHSIG = 1
-PR_SET_CHILD_SUBREAPER = 36
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 CLEANUP_TIMEOUT_S = 600
 MOST_LOG_BYTES, LOG_CHECK_S = 8 * 2**20, 0.1
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -41,10 +40,8 @@ def watch(folder: str, shm_prefix: str, cleanup: list[str], command: list[str]) 
                 stdout=sys.stderr,
                 preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
             )
-            threading.Thread(target=_report_exit, args=(child,), daemon=True).start()
-            threading.Thread(
-                target=_rotate, args=(Path(folder, "output.log"),), daemon=True
-            ).start()
+            Thread(target=_report_exit, args=(child,), daemon=True).start()
+            Thread(target=_rotate, args=(Path(folder, "output.log"),), daemon=True).start()
         if os.read(0, 1):
             cleanup = []
     except OSError as error:  # there is no such program. Its owner reads the log before it goes
@@ -69,7 +66,7 @@ def _report_exit(child: "subprocess.Popen[bytes]") -> None:
 
 
 def _rotate(log: Path) -> None:
-    """Keep the log under its size. A pipe would make the server wait whenever this process did."""
+    """Cap the log's size. It is a file, since a pipe would stall the server if we stalled."""
     while True:
         time.sleep(LOG_CHECK_S)
         with contextlib.suppress(OSError):

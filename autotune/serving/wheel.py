@@ -1,4 +1,4 @@
-"""The tritonserver binary in NVIDIA's nvidia-pytriton wheel, and what it needs to start.
+"""Finds the tritonserver binary in NVIDIA's nvidia-pytriton wheel, and what it needs to start.
 
 The "stub" is the program in which Triton's Python backend runs each instance of a model.
 """
@@ -18,7 +18,6 @@ from pathlib import Path
 from autotune.errors import BadInput, install_command
 
 PLACE = "server.launch"
-NEWER_SYSTEM = "use Ubuntu 22.04, Debian 12 or newer"
 # For each library, its package on Debian and Ubuntu, and on Fedora and RHEL.
 SYSTEM_PACKAGES = {
     "libz.so.1": ("zlib1g", "zlib"),
@@ -59,7 +58,7 @@ def glibc_problem() -> BadInput | None:
         return None
     found = f"glibc {release}" if library == "glibc" else "no glibc"
     cause = f"the embedded Triton needs Linux with glibc 2.35 or newer, and this system has {found}"
-    return BadInput(PLACE, cause, NEWER_SYSTEM)
+    return BadInput(PLACE, cause, "use Ubuntu 22.04, Debian 12 or newer")
 
 
 def system_problems(root: Path, python: str) -> list[BadInput]:
@@ -74,14 +73,9 @@ def system_problems(root: Path, python: str) -> list[BadInput]:
     if not all(os.access(program, os.X_OK) for program in programs):
         fix = "install or unpack it again, on a file system that is not mounted noexec"
         return [*problems, BadInput(PLACE, f"the programs in {root} may not be run", fix)]
-    report = subprocess.run(
-        ["ldd", *programs, root / "backends" / "python" / "libtriton_python.so"],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=dict(environment(), LC_ALL="C"),
-        text=True,
-        errors="replace",
-    ).stdout
+    ldd = ["ldd", *map(str, programs), str(root / "backends" / "python" / "libtriton_python.so")]
+    done = subprocess.run(ldd, capture_output=True, env=dict(environment(), LC_ALL="C"))
+    report = (done.stdout + done.stderr).decode(errors="replace")
     # The wheel's libraries find each other only by way of the program that loads them.
     own = {path.name for path in (root.parents[1] / "nvidia_pytriton.libs").glob("*")}
     for library in sorted(set(re.findall(r"(\S+) => not found", report)) - own):
@@ -152,9 +146,7 @@ def _python_for_stub(scratch: Path) -> Path:
 
 def environment(scratch: Path | None = None) -> dict[str, str]:
     """Return variables under which the stub finds libpython, and its packages by way of PATH.
-
-    With a scratch folder that lasts as long as the server, those on PYTHONPATH are among them.
-    """
+    Given a scratch folder that lasts as long as the server, it finds those on PYTHONPATH too."""
     # A relocated interpreter's LIBDIR may name the place where it was built.
     libraries = [sysconfig.get_config_var("LIBDIR"), f"{sys.base_prefix}/lib"]
     environment = dict(os.environ)
