@@ -1,1 +1,1 @@
-"""A model's folder, signature and config.pbtxt."""
+"""Describes a model as given: its files, its signature and its config.pbtxt."""

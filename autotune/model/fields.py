@@ -28,7 +28,7 @@ RESERVED = {
 
 
 def set_field(config: ModelConfig, path: str, value: str) -> None:
-    """Raises Invalid. Without an index, a list's field is set in each of its entries."""
+    """Set a field by its path, or raise Invalid. With no index, set it in each entry of a list."""
     for pattern, fix in RESERVED.items():
         if re.fullmatch(pattern, path):
             raise Invalid(f"{path} cannot be swept by its path", fix)

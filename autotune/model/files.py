@@ -4,6 +4,8 @@ import hashlib
 import os
 from pathlib import Path
 
+SKIPPED = ("__pycache__", ".git", ".autotune")
+
 
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
@@ -11,7 +13,7 @@ def sha256(path: Path) -> str:
 
 
 def files_under(folder: Path) -> dict[str, Path]:
-    """By relative path. Links are followed, but never back into a folder that holds them."""
+    """Return a folder's files by relative path. Links are followed, but never round a loop."""
 
     def refuse(error: OSError) -> None:
         raise error
@@ -19,17 +21,10 @@ def files_under(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(root)
-        folders[:] = [
-            name
-            for name in folders
-            if name not in ("__pycache__", ".git", ".autotune")
-            and not any((here / name).samefile(above) for above in (here, *here.parents))
-        ]
-        found |= {
-            str((here / name).relative_to(folder)): here / name
-            for name in names
-            if name != "__pycache__"
-        }
+        inner = (here / name for name in folders if name not in SKIPPED)
+        folders[:] = [path.name for path in inner if not any(map(path.samefile, path.parents))]
+        files = (here / name for name in names if name != "__pycache__")
+        found |= {str(file.relative_to(folder)): file for file in files}
     return dict(sorted(found.items()))
 
 

@@ -1,4 +1,4 @@
-"""What an ONNX file says of itself: its signature, precision and external weights."""
+"""Reads an ONNX file's signature, precision and external weights."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from tritonclient.utils import np_to_triton_dtype
 from autotune.errors import BadInput, require
 from autotune.model.signature import Tensor
 
-INTEGER_OPS = {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul", "QuantizeLinear"}
+INTEGER_OPS = {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ def read_graph(path: Path) -> Graph:
         raise BadInput(path, f"this is not a readable ONNX model: {error}", fix) from None
     graph = model.graph
     weights = {tensor.name for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name not in weights]
-    if not inputs or not graph.output:
+    fed = [value for value in graph.input if value.name not in weights]
+    if not fed or not graph.output:
         raise BadInput(path, "this ONNX model has no inputs or no outputs", fix)
 
     sizes: Counter[int] = Counter()
@@ -52,28 +52,20 @@ def read_graph(path: Path) -> Graph:
     operators = {node.op_type for node in graph.node}
     if operators & {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}:
         precision, quantization = "int8", "dynamic"
-    elif operators & INTEGER_OPS:
+    elif operators & {*INTEGER_OPS, "QuantizeLinear"}:
         precision, quantization = "int8", "static"
 
     attributes = (attribute.t for node in graph.node for attribute in node.attribute)
-    external = {
-        entry.value
-        for tensor in (*graph.initializer, *attributes)
-        for entry in tensor.external_data
-        if entry.key == "location"
-    }
+    stored = (e for tensor in (*graph.initializer, *attributes) for e in tensor.external_data)
+    external = tuple(sorted({entry.value for entry in stored if entry.key == "location"}))
     for name in external:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             cause = f"its weights are at {name}, outside its folder"
             raise BadInput(path, cause, "save the model with its weights beside it")
-    return Graph(
-        tuple(_tensor(value, path) for value in inputs),
-        tuple(_tensor(value, path) for value in graph.output),
-        precision,
-        quantization,
-        tuple(sorted(external)),
-        next((entry.value for entry in model.metadata_props if entry.key == "source"), None),
-    )
+    inputs = tuple(_tensor(value, path) for value in fed)
+    outputs = tuple(_tensor(value, path) for value in graph.output)
+    origin = next((entry.value for entry in model.metadata_props if entry.key == "source"), None)
+    return Graph(inputs, outputs, precision, quantization, external, origin)
 
 
 def _tensor(value: Any, path: Path) -> Tensor:
@@ -82,10 +74,8 @@ def _tensor(value: Any, path: Path) -> Tensor:
     kind = value.type.tensor_type
     datatype = kind.elem_type and np_to_triton_dtype(tensor_dtype_to_np_dtype(kind.elem_type))
     if not datatype or not kind.shape.dim:
-        raise BadInput(
-            path,
-            f"'{value.name}' is not a tensor with a type and at least one axis, as Triton needs",
-            "export it with its shape declared (for scikit-learn models, with zipmap off)",
-        )
+        cause = f"'{value.name}' is not a tensor with a type and at least one axis, as Triton needs"
+        fix = "export it with its shape declared (for scikit-learn models, with zipmap off)"
+        raise BadInput(path, cause, fix)
     shape = tuple(axis.dim_value if axis.dim_value > 0 else -1 for axis in kind.shape.dim)
     return Tensor(value.name, datatype, shape)

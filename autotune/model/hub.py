@@ -1,4 +1,4 @@
-"""Fetches hf://ORG/REPO[@REVISION]/FILE."""
+"""Downloads a model that is named as hf://ORG/REPO[@REVISION]/FILE."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from autotune.model.graph import read_graph
 
 
 def fetch(source: str, place: str) -> tuple[Path, str, str]:
-    """The local file, the repository's name, and the commit that the revision stood for."""
+    """Download a model, and return its file, its repository's name and the commit it came from."""
     match = re.fullmatch(r"hf://([^/@]+/([^/@]+))(?:@([^/]+))?/(.+\.onnx)", source)
     if not match:
         fix = "write it like hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import re
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -45,9 +46,7 @@ def text(config: ModelConfig) -> str:
 
 
 def copy(config: ModelConfig) -> ModelConfig:
-    other = empty()
-    other.CopyFrom(config)
-    return other
+    return deepcopy(config)
 
 
 def is_ensemble(config: ModelConfig) -> bool:
@@ -88,18 +87,16 @@ def set_dims(tensor: Any, dims: list[int]) -> None:
         tensor.reshape.SetInParent()
 
 
-def config_diff(before: str, now: str, *labels: str) -> str:
-    """Return a unified diff of two config.pbtxt texts, ignoring the first one's layout and
-    comments."""
+def config_diff(before: str, now: str, before_label: str, now_label: str) -> str:
+    """Return a unified diff of two config.pbtxt texts, ignoring the first's layout and comments."""
     with contextlib.suppress(text_format.ParseError):
         before = text(parse(before))
-    lines = (side.splitlines(keepends=True) for side in (before, now))
-    return "".join(difflib.unified_diff(next(lines), next(lines), labels[0], labels[1]))
+    old, new = before.splitlines(keepends=True), now.splitlines(keepends=True)
+    return "".join(difflib.unified_diff(old, new, before_label, now_label))
 
 
 def for_measuring(config_pbtxt: str, gpu: int | None = None, cached: bool = False) -> ModelConfig:
-    """Parse a config, and put it on one GPU: the numbered one, or the only one that the server
-    sees."""
+    """Parse a config, and put it on one GPU: the numbered one, or the server's only one."""
     config = parse(config_pbtxt)
     if not cached:
         config.ClearField("response_cache")

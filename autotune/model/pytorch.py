@@ -1,4 +1,4 @@
-"""What a PyTorch archive shows of itself without being loaded. Nothing is unpickled."""
+"""Inspects a PyTorch archive without loading it. Nothing is unpickled."""
 
 import pickletools
 import re

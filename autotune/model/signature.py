@@ -1,10 +1,10 @@
-"""What a model takes and gives."""
+"""Describes the tensors that a model takes and gives."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tritonclient.grpc import model_config_pb2
+from tritonclient.grpc.model_config_pb2 import DataType
 from tritonclient.utils import triton_to_np_dtype
 
 
@@ -14,7 +14,7 @@ class Tensor:
     datatype: str  # as in requests: FP32, INT64, BYTES
     shape: tuple[int, ...]  # in one request, with any batch axis; -1 is any size
     optional: bool = False
-    batched: bool = False  # its first axis is the batch's, of which a request may carry more
+    batched: bool = False  # its first axis is the batch, and a request may carry several rows
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -23,20 +23,16 @@ class Tensor:
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         own = (-1, *self.shape[1:]) if self.batched else self.shape
-        return len(shape) == len(own) and all(
-            wanted in (-1, size) for wanted, size in zip(own, shape, strict=True)
-        )
+        axes = zip(own, shape, strict=True)
+        return len(shape) == len(own) and all(wanted in (-1, size) for wanted, size in axes)
 
 
 def tensors(entries: Any, batched: bool) -> tuple[Tensor, ...]:
-    """The inputs or outputs of a config."""
-    return tuple(
-        Tensor(
-            entry.name,
-            model_config_pb2.DataType.Name(entry.data_type)[5:].replace("STRING", "BYTES"),
-            (1,) * batched + tuple(entry.dims),
-            getattr(entry, "optional", False),
-            batched,
-        )
-        for entry in entries
-    )
+    """Return the tensors that a config's list of inputs or outputs declares."""
+    found = []
+    for entry in entries:
+        datatype = DataType.Name(entry.data_type).removeprefix("TYPE_").replace("STRING", "BYTES")
+        shape = (1, *entry.dims) if batched else tuple(entry.dims)
+        optional = getattr(entry, "optional", False)  # only inputs have this field
+        found.append(Tensor(entry.name, datatype, shape, optional, batched))
+    return tuple(found)

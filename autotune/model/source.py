@@ -1,4 +1,4 @@
-"""The model as the user gave it."""
+"""Describes a model as the user gave it."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -43,7 +43,7 @@ class Model:
 
     @property
     def sequencers(self) -> list[Any]:
-        """The batchers that its clients send sequences to. An iterative one makes its own."""
+        """List the batchers that clients send sequences to. An iterative one makes its own."""
         found = (c.sequence_batching for c in self._facing if c.HasField("sequence_batching"))
         return [batcher for batcher in found if not batcher.iterative_sequence]
 
@@ -57,7 +57,7 @@ class Model:
 
     @property
     def _facing(self) -> list[pbtxt.ModelConfig]:
-        """The configs that clients deal with: its own, and for an ensemble its steps' too."""
+        """List the configs that clients deal with: the model's own, and an ensemble's steps'."""
         inner = self.calls if pbtxt.is_ensemble(self.config) else ()
         return [self.config, *(c for name in inner for c in self.members[name]._facing)]
 
@@ -67,22 +67,21 @@ class Model:
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        """Its output tensors. For a decoupled model, that is all of its responses joined."""
+        """Return the output tensors. A decoupled model's are all of its responses joined."""
         declared = tensors(self.config.output, self.config.max_batch_size > 0)
-        grows = self.decoupled
         return tuple(
-            replace(t, shape=(*t.shape[:-1], -1)) if grows and t.datatype != "BYTES" else t
+            replace(t, shape=(*t.shape[:-1], -1)) if self.decoupled and t.datatype != "BYTES" else t
             for t in declared
         )
 
     @property
     def convertible(self) -> bool:
-        """Whether the runner can serve it. Any other is tuned on its serving knobs alone."""
+        """Say whether the runner can serve the model; if not, only its serving knobs are tuned."""
         return bool(self.graph or self.torch)
 
     @property
     def needs_runner(self) -> bool:
-        """Whether only the runner can serve it: Triton takes no .pt2 that is not compiled."""
+        """Say whether only the runner can serve the model: Triton takes no uncompiled .pt2."""
         return self.torch == "exported"
 
     @property
@@ -94,7 +93,7 @@ class Model:
         return digest(hashes(self.files))
 
     def completed(self, served: pbtxt.ModelConfig) -> "Model":
-        """Return it with the tensors and the batch limit that a server has read from its files."""
+        """Return the model with the tensors and batch limit that a server read from its files."""
         config = pbtxt.copy(self.config)
         config.max_batch_size = served.max_batch_size
         for name in ("input", "output"):
@@ -108,7 +107,7 @@ class Model:
         return replace(self, config=config, is_given_a_batcher=added)
 
     def with_default_batch(self, size: int) -> "Model":
-        """Return it as a server that was started with that default-max-batch-size completes it."""
+        """Return the model as a server with that default-max-batch-size would complete it."""
         if not self.has_default_batch:
             return self
         config = pbtxt.copy(self.config)
