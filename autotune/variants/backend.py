@@ -1,5 +1,4 @@
-"""What a backend provides. A new one is a file in `backends`, and a row in
-`records/backends.py`."""
+"""Defines what a backend provides. To add one: a file in `backends`, and a row in `BACKENDS`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -20,7 +19,7 @@ from autotune.variants.cache import Built
 if TYPE_CHECKING:
     from autotune.variants.builder import Builder
 
-# For the bounds "min", "opt" and "max", the shape of each input that has a dynamic axis.
+# The "min", "opt" and "max" shapes of each input that has a dynamic axis.
 ShapeProfile = Mapping[str, Mapping[str, tuple[int, ...]]]
 RUNNER = Path(__file__).with_name("runner.py")
 MODEL_SOURCES = "give an .onnx or .plan file, hf://ORG/REPO/FILE.onnx, or a Triton model folder"
@@ -58,14 +57,14 @@ class Backend:
     builds_engines: bool = False  # an engine has its plans for every batch size built in
     takes_any_batch: bool = False  # whatever max_batch_size its model declares
     overlaps_batches: bool = False  # under load, its statistics count a wait as part of a batch
-    sets_threads_once: bool = False  # in a server's life
+    sets_threads_once: bool = False  # so that another number of threads needs a new server
 
     def open_file(self, model: Model, like: Model | None, place: str) -> Model:
-        """Complete a model that is one file. `like` is the model that it is a variant of."""
+        """Fill in a model that is one file. `like` is the model that it is a variant of."""
         raise BadInput(place, f"{model.path} is not a model's file or folder", MODEL_SOURCES)
 
     def open_folder(self, model: Model, home: Path) -> Model:
-        """Complete a model from `home`, the folder of the version that is served."""
+        """Fill in a model's files from `home`, the folder of the version that is served."""
         found, prefix = files_under(model.path), f"{model.version}/"
         own = {name: path for name, path in found.items() if name.startswith(prefix)}
         return replace(model, files=model.files | own)
@@ -87,6 +86,7 @@ class Backend:
         return ()
 
     def gpu_providers(self, asked: Knobs, model: Model, given: Variant) -> Sequence[str | None]:
+        """List the execution providers to try on a GPU; None stands for the backend's only way."""
         return [None]
 
     def obstacle(self, variant: Variant, model: Model, site: Site) -> str | None:
@@ -102,8 +102,8 @@ class Backend:
         return False
 
     def finish(self, folder: Path, variant: Variant, scratch: Path) -> None:
-        """Turn the folder's model into what this backend loads, in the build's own process.
-        Raise Unbuildable unless the result computes in the variant's precision."""
+        """Turn the folder's model into what this backend loads, in the build's own process. Raise
+        Unbuildable unless the result computes in the variant's precision."""
 
     def compile(self, builder: "Builder", built: Built, job: "EngineJob") -> Built:
         """Do the part of a build that needs the server's own tools."""
@@ -115,6 +115,7 @@ class Backend:
         """Write into a config.pbtxt the provider and precision of a variant that was built."""
 
     def runner_precision(self, variant: Variant, as_given: bool) -> str | None:
+        """Return the precision that the runner is told to compute in."""
         return variant.precision
 
     def runner_reads(self, variant: Variant, path: str) -> bool:
@@ -122,6 +123,7 @@ class Backend:
         return False
 
     def builds_as_it_loads(self, config: ModelConfig) -> bool:
+        """Say whether loading this config builds an engine, and so needs far more time."""
         return False
 
     def set_threads(self, tuned: ModelConfig, threads: int, instances: int) -> None:
@@ -139,7 +141,7 @@ class Backend:
         return None
 
     def export_warnings(self, config: Config, served: ModelConfig, native: bool) -> Iterable[str]:
-        """Say what its user must know of an export; with `native`, of one without the runner."""
+        """List the warnings for an exported config; with `native`, for one without the runner."""
         return ()
 
 
@@ -153,16 +155,12 @@ class EngineJob:
 
 @dataclass(frozen=True)
 class Trtexec:
-    """A server's own trtexec. `run` takes flags, a time limit in seconds and a folder, which goes
-    when its context ends. It gives None on success, and otherwise what went wrong."""
+    """A server's own trtexec. `run` takes flags, a time limit in seconds and a folder, which is
+    removed when its context ends. It gives None on success, and otherwise what went wrong."""
 
     version: str
     origin: str  # the image, if any
     run: Callable[[Sequence[str], float, Path], AbstractContextManager[str | None]]
-
-
-def release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, version.split(".")))
 
 
 def gpu_obstacle(precision: str | None, gpu: Gpu) -> str | None:
@@ -172,10 +170,6 @@ def gpu_obstacle(precision: str | None, gpu: Gpu) -> str | None:
         known = precision in ("fp32", "tf32", "fp16", "int8")
         return None if known else f"{words}, and this GPU's is not known"
     return None if has >= needed else "{}, and this GPU has {}.{}".format(words, *has)
-
-
-def shapes_text(shapes: Mapping[str, tuple[int, ...]]) -> str:
-    return ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
 
 
 def main_file(config: ModelConfig, home: Path, *usual: str) -> Path:

@@ -40,7 +40,7 @@ class BuildJob(Record):
     files: dict[str, Path]
     calibration: Path | None
     destination: Path
-    outputs: tuple[str, ...] = ()  # the graph's to keep, where it must lose the others
+    outputs: tuple[str, ...] = ()  # the only outputs to keep in the graph; empty to keep all
 
 
 @dataclass(frozen=True)
@@ -68,18 +68,17 @@ class Builder:
         needs = ["numpy", package] if package else [] if model.convertible else ["numpy"]
         libraries = [*needs, *(["onnx", "onnxruntime"] if convert else [])]
         outputs = _outputs_to_keep(model, variant)
-        key = digest(
-            {
-                "source": model.hash,
-                "variant": variant.model_dump(),
-                "as_given": as_given,
-                "outputs": outputs,
-                "recipe": [sha256(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
-                "libraries": list(map(distribution, libraries)),
-                "calibration": None if rows is None else rows.hash,
-                "checked_on": [read_host().cpu, self.site.half_precisions],
-            }
-        )[:20]
+        ingredients = {
+            "source": model.hash,
+            "variant": variant.model_dump(),
+            "as_given": as_given,
+            "outputs": outputs,
+            "recipe": [sha256(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
+            "libraries": list(map(distribution, libraries)),
+            "calibration": None if rows is None else rows.hash,
+            "checked_on": [read_host().cpu, self.site.half_precisions],
+        }
+        key = digest(ingredients)[:20]
 
         def in_a_worker(scratch: Path, seconds: float) -> str | None:
             job = BuildJob(
@@ -114,7 +113,7 @@ class Builder:
         sets: Sequence[Rows],
         batch_sizes: Sequence[int],
     ) -> Built:
-        """Build for the shapes in `sets`, at as many of the batch sizes as the GPU has room for."""
+        """Build a variant for the shapes in `sets`, at all the batch sizes that fit the GPU."""
         deadline, sizes = time.monotonic() + timeout_s, sorted(set(batch_sizes))
         while True:
             profile, seconds = shape_profile(model, sets, sizes), deadline - time.monotonic()
@@ -143,8 +142,7 @@ class Builder:
         return files
 
     def _pins(self, modules: Sequence[str], variant: Variant) -> tuple[str, ...]:
-        """Return the requirements of a variant, with their versions where the server uses this
-        Python."""
+        """Return a variant's requirements, with versions if the server uses this Python."""
         if not self.site.own_python:
             backend = backend_named(variant.backend)
             on_gpu = {backend.package: backend.gpu_package} if variant.on_gpu else {}

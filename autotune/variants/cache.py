@@ -1,4 +1,4 @@
-"""Built variants, each under a hash of all that went into it.
+"""Caches built variants, each under a hash of all that went into it.
 
 The model as given is copied in too. So the server never touches the user's files, and an export
 has the bytes that were measured, whatever has become of the original.
@@ -41,13 +41,14 @@ def variant_folder(cache: Path, key: str) -> Path:
 
 
 def new_scratch(cache: Path) -> Path:
-    """A build fills `entry/model` in it, and then calls `keep`."""
+    """Make a scratch folder, in which a build fills `entry/model` and then calls `keep`."""
     scratch = cache / f".building-{uuid.uuid4().hex}"
     scratch.mkdir(parents=True)
     return scratch
 
 
 def keep(scratch: Path, variant: Variant, destination: Path) -> None:
+    """Move a finished build from its scratch folder into the cache."""
     entry = scratch / "entry"
     record = Entry(variant=variant, files=hashes(files_under(entry / "model")))
     (entry / "variant.json").write_text(record.model_dump_json(indent=2))
@@ -58,6 +59,7 @@ def keep(scratch: Path, variant: Variant, destination: Path) -> None:
 
 
 def intact_files(entry: Path) -> dict[str, str] | None:
+    """Return the hashes of an entry's files, or None if it is missing or has changed."""
     try:
         recorded = Entry.model_validate_json((entry / "variant.json").read_text()).files
         return recorded if hashes(files_under(entry / "model")) == recorded else None
@@ -66,14 +68,14 @@ def intact_files(entry: Path) -> dict[str, str] | None:
 
 
 def mark_used(cache: Path, store: str, keys: Iterable[str]) -> None:
-    """Several stores may share a cache, and a prune of one must spare what the others refer to."""
+    """Mark entries as used by a store, so that pruning another store spares them."""
     for key in keys:
         with contextlib.suppress(FileNotFoundError):
             (cache / key / f"used-by-{store}").touch()
 
 
 def sweep(cache: Path, store: str, wanted: Collection[str], dry_run: bool) -> tuple[int, int]:
-    """Removes the entries that nothing refers to. Returns their number and their bytes."""
+    """Remove the entries that no store refers to, and return their number and their bytes."""
     count = size = 0
     for entry in (path for path in cache.glob("*") if path.is_dir() and path.name not in wanted):
         own = entry / f"used-by-{store}"

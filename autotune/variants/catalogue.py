@@ -1,4 +1,4 @@
-"""Which variants a model can have on a server, and why not the others."""
+"""Decides which variants a model can have on a server, and why not the others."""
 
 from collections.abc import Iterator
 
@@ -18,23 +18,21 @@ LIKELIEST_FIRST = ("fp16", "int8", "fp8", "bf16", "tf32", "fp32")
 
 
 def build_order(variant: Variant) -> tuple[int, bool]:
-    """Give the key that sorts the likeliest winners first, in case the time for builds runs out."""
-    known = variant.precision in LIKELIEST_FIRST
-    rank = LIKELIEST_FIRST.index(str(variant.precision)) if known else 0
+    """Return a key that sorts the likeliest winners first, in case the time for builds runs out."""
+    rank = LIKELIEST_FIRST.index(variant.precision) if variant.precision in LIKELIEST_FIRST else 0
     return rank, not backend_named(variant.backend).builds_engines
 
 
 def is_converted(variant: Variant, model: Model) -> bool:
-    """Say whether a variant has another precision than the model. TF32 only computes an fp32
-    model."""
+    """Say whether a variant's weights have another precision than the model's. TF32 is fp32."""
     return (variant.precision or "").replace("tf32", "fp32") != (model.precision or "")
 
 
 def choose_variants(
     model: Model, given: Variant, asked: ModelSpace, site: Site, no_rows: str | None
 ) -> tuple[tuple[Variant, ...], tuple[LeftOut, ...]]:
-    """Return the variants that can run, and those left out. `no_rows` says why a {precision} cannot
-    be calibrated, where there are no rows for it."""
+    """Return the variants that can run, and those left out. If there are no calibration rows,
+    `no_rows` says why, with a {precision} to fill in."""
     backends = asked.backend or [given.backend]
     # A preset names backends for several kinds of model.
     readers = [name for name in backends if backend_named(name).reads == model.backend]
@@ -56,7 +54,7 @@ def _asked_of(
     possible = backend.devices if backend.reads else (given.device,)
     runtime = given.runtime if own else "native" if backend.builds_engines else site.runtime(name)
     for device in asked.device or [given.device if given.device in possible else possible[0]]:
-        on_gpu = device == "gpu"
+        placed, on_gpu = Variant(backend=name, runtime=runtime, device=device), device == "gpu"
         if own and on_gpu and given.provider and given.provider == backend.mixed_provider:
             # The native backend computes in no other way, so there it stands for both precisions.
             stands_in = runtime == "native" and {"fp32", "tf32"} & set(asked.precision or ())
@@ -72,15 +70,8 @@ def _asked_of(
                     kinds = (given.quantization,)
                 elif precision in ("int8", "fp8"):
                     kinds = ("static",) if on_gpu or precision == "fp8" else asked.quantization
-                for quantization in kinds:
-                    yield Variant(
-                        backend=name,
-                        runtime=runtime,
-                        device=device,
-                        provider=provider,
-                        precision=precision,
-                        quantization=quantization,
-                    )
+                for kind in kinds:
+                    yield placed.but(provider=provider, precision=precision, quantization=kind)
 
 
 def _obstacle(variant: Variant, model: Model, site: Site, no_rows: str | None) -> str | None:

@@ -17,7 +17,7 @@ def save(model: onnx.ModelProto, path: Path) -> None:
 
 
 def keep_outputs(path: Path, names: Sequence[str]) -> None:
-    """Remove a graph's other outputs, in place. TensorRT drops the layers that only fed them."""
+    """Keep only the named outputs in a graph's file. TensorRT drops the layers left unused."""
     model = onnx.load(path, load_external_data=False)
     for output in [output for output in model.graph.output if output.name not in names]:
         model.graph.output.remove(output)
@@ -35,7 +35,7 @@ def at_least_opset(model: onnx.ModelProto, needed: int, wanted: int = 0) -> onnx
 
 
 def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """With the bodies of its branches and loops."""
+    """Yield a graph, and the graphs inside its branches and loops."""
     yield graph
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         for inner in ([attribute.g] if attribute.HasField("g") else []) + list(attribute.graphs):

@@ -1,4 +1,4 @@
-"""An LLM's config, as the commands that serve it or as the model.json of Triton's vLLM backend."""
+"""Writes an LLM's config as the commands that serve it, or as the model.json for Triton's vLLM."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ LAUNCH = "launch.json"
 
 
 class Launch(Record):
-    """The placeholders that are left in it are filled in as each replica starts."""
+    """The commands that serve one LLM config. Its placeholders are filled in as replicas start."""
 
     model: str  # its name in requests
     commands: tuple[tuple[str, ...], ...]
@@ -35,21 +35,18 @@ def spelt(value: object) -> str:
 
 
 def _effects(recipe: Recipe, config: Config, as_given: bool) -> Iterator[tuple[Effect, str]]:
-    chosen = {
-        "precision": None if as_given else config.precision,
-        "max_batch_size": config.max_batch_size or None,
-    }
+    precision = None if as_given else config.precision
+    chosen = {"precision": precision, "max_batch_size": config.max_batch_size or None}
     for name, value in (chosen | config.settings).items():
         if value is not None:
-            yield from (
-                (effect, spelt(value)) for effect in recipe.knobs[name].effects(spelt(value))
-            )
+            for effect in recipe.knobs[name].effects(spelt(value)):
+                yield effect, spelt(value)
 
 
 def launch_files(
     recipe: Recipe, model: str, name: str, as_given: bool, cores: int, config: Config
 ) -> dict[str, str]:
-    """`model` is what the server is to load. A precision that is `as_given` sets no knob."""
+    """Return the files that serve `model` under a config. A precision `as_given` sets no knob."""
     known = {"model": model, "name": name, "threads": max(1, cores // config.instance_count)}
     environment = {key: filled(text, known) for key, text in recipe.environment.items()}
     arguments, files = list[str](), dict[str, str]()
@@ -63,23 +60,20 @@ def launch_files(
     commands = [list(command) for command in recipe.commands]
     if commands and not any("{knobs}" in command for command in commands):
         commands[-1].append("{knobs}")
+
+    def words(text: str) -> list[str]:
+        return arguments if text == "{knobs}" else [filled(text, known)]
+
     launch = Launch(
         model=name,
-        commands=[
-            [
-                word
-                for text in command
-                for word in (arguments if text == "{knobs}" else [filled(text, known)])
-            ]
-            for command in commands
-        ],
+        commands=[[word for text in command for word in words(text)] for command in commands],
         environment=environment,
         ready=recipe.ready,
         stop=recipe.stop,
         forcing=json.loads(recipe.forcing),
         image=recipe.image,
         replicas=config.instance_count,
-        gpus=(config.tensor_parallel or 1) * config.on_gpu,
+        gpus=(config.tensor_parallel or 1) if config.on_gpu else 0,
         weights=model if model.startswith("/") else None,
     )
     return files | {LAUNCH: launch.model_dump_json(indent=2) + "\n"}
@@ -88,6 +82,7 @@ def launch_files(
 def engine_file(
     recipe: Recipe, path: str, given: dict[str, Any], as_given: bool, config: Config
 ) -> dict[str, str]:
+    """Return the model.json of Triton's vLLM backend: `given`, with a config's knobs set."""
     engine = dict(given)
     for effect, value in _effects(recipe, config, as_given):
         for key, template in effect.engine.items():

@@ -1,11 +1,11 @@
 """Opens the model that a study names: a file, hf://..., or a Triton model folder."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from autotune.errors import BadInput, suggest
 from autotune.model import hub, pbtxt
 from autotune.model.files import files_under
-from autotune.model.graph import Graph
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import EXPORT_FILES, Model, safe_name
 from autotune.variants.backend import MODEL_SOURCES
@@ -15,21 +15,21 @@ from autotune.variants.backends import all_backends, backend_named
 def open_model(
     source: str, folder: Path, place: str, like: Model | None = None, version: int | None = None
 ) -> Model:
-    """Open a model by its path from `folder`. One whose file does not tell its tensors takes
-    those of the model that it is `like`."""
+    """Open a model by its path from `folder`. If its file does not declare its tensors, take them
+    from the model that it is `like`."""
     if source.startswith("hf://"):
         path, name, revision = hub.fetch(source, place)
-        return _from_file(source, path, name, ".onnx", revision, like, place)
+        return replace(_from_file(source, path, name, like, place), revision=revision)
     path = folder / Path(source).expanduser()
     try:
         if path.is_dir():
             model = _from_folder(source, path, version)
         elif path.exists():
-            model = _from_file(source, path, path.stem, path.suffix.lower(), None, like, place)
+            model = _from_file(source, path, path.stem, like, place)
         else:
             fix = "from the study's folder; or for an LLM's name, set server.protocol: openai"
             raise BadInput(place, f"{path} does not exist", f"{MODEL_SOURCES}, {fix}")
-        _ = model.hash
+        _ = model.hash  # read every file now, to report any that is unreadable
     except OSError as error:
         cause = f"cannot read {error.filename}: {error.strerror}"
         raise BadInput(place, cause, "restore that file, or make it readable") from None
@@ -46,18 +46,10 @@ def _by_suffix() -> dict[str, str]:
     return {suffix: backend.name for backend in all_backends() for suffix in backend.suffixes}
 
 
-def _from_file(
-    source: str,
-    path: Path,
-    name: str,
-    suffix: str,
-    revision: str | None,
-    like: Model | None,
-    place: str,
-) -> Model:
+def _from_file(source: str, path: Path, name: str, like: Model | None, place: str) -> Model:
     config = pbtxt.empty()
-    config.name, config.backend = safe_name(name), _by_suffix().get(suffix, "")
-    model = Model(source, path, revision, 1, config, {})
+    config.name, config.backend = safe_name(name), _by_suffix().get(path.suffix.lower(), "")
+    model = Model(source, path, None, 1, config, {})
     return backend_named(config.backend).open_file(model, like, place)
 
 
@@ -77,7 +69,7 @@ def _from_folder(source: str, folder: Path, pinned: int | None) -> Model:
     model = Model(source, folder, None, version, config, shared, notes=notes)
     backend = backend_named(model.backend)
     model = backend.open_folder(model, home)
-    _check_tensors(config, place, model.graph)
+    _check_tensors(model, place)
     if model.convertible:  # its file now has the usual name
         config.ClearField("default_model_filename")
         config.ClearField("cc_model_filenames")
@@ -89,7 +81,7 @@ def _from_folder(source: str, folder: Path, pinned: int | None) -> Model:
 
 
 def _backend_of_files(config: ModelConfig, home: Path) -> str:
-    """Tell the backend by the model's file, as Triton does when the config names none."""
+    """Return the backend that the model's file implies, as Triton does if the config names none."""
     for suffix, backend in _by_suffix().items():
         file = home / (config.default_model_filename or f"model{suffix}")
         if file.suffix == suffix and file.exists():
@@ -98,7 +90,8 @@ def _backend_of_files(config: ModelConfig, home: Path) -> str:
     raise BadInput(home, "the model's file is missing, and config.pbtxt names no backend", fix)
 
 
-def _check_tensors(config: pbtxt.ModelConfig, place: Path, graph: Graph | None) -> None:
+def _check_tensors(model: Model, place: Path) -> None:
+    config, graph = model.config, model.graph
     for entry in (*config.input, *config.output):
         if not entry.name or not entry.data_type or not entry.dims:
             cause = f"the tensor '{entry.name}' lacks its name, data_type or dims"
@@ -113,8 +106,9 @@ def _check_tensors(config: pbtxt.ModelConfig, place: Path, graph: Graph | None) 
 
 
 def _served_version(
-    config: pbtxt.ModelConfig, folder: Path, pinned: int | None
+    config: ModelConfig, folder: Path, pinned: int | None
 ) -> tuple[int, tuple[str, ...]]:
+    """Return the version to serve and any note on it, and drop the others from the config."""
     present = [int(p.name) for p in folder.iterdir() if p.is_dir() and p.name.isdecimal()]
     listed = config.version_policy.specific.versions
     served = [v for v in present if (not listed or v in listed) and pinned in (None, v)]
@@ -124,10 +118,8 @@ def _served_version(
         fix = "name the model's own folder, which holds config.pbtxt and a folder such as 1/"
         cause = "there is no version folder to serve"
         if pinned:
-            cause, fix = (
-                f"an ensemble asks for its version {pinned}",
-                "add that, or correct the step",
-            )
+            cause = f"an ensemble asks for its version {pinned}"
+            fix = "add that, or correct the step"
         raise BadInput(folder, cause, fix)
     version = max(served)
     if listed:

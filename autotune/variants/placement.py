@@ -1,4 +1,4 @@
-"""Where and how a server would run a model as it is given."""
+"""Works out where and how a server would run a model as it is given."""
 
 from autotune.errors import BadInput
 from autotune.model import pbtxt
@@ -15,6 +15,7 @@ def needs_gpu(model: Model) -> bool:
 
 
 def leaves_device_open(model: Model) -> bool:
+    """Say whether a model could run on either the CPU or a GPU, as its config stands."""
     groups = model.config.instance_group
     on_cpu = bool(groups) and all(group.kind == group.KIND_CPU for group in groups)
     dynamic = model.graph is not None and model.graph.quantization == "dynamic"
@@ -57,15 +58,11 @@ def as_given(model: Model, site: Site, place: str = "model", prefer_cpu: bool = 
         raise BadInput(place, f"{why} a GPU, and the server has none to use", fix)
     free = leaves_device_open(model) and site.gpu is not None and not without_cuda
     on_gpu = needs_gpu(model) or (free and not prefer_cpu)
-    variant = Variant(
-        backend=backend,
-        runtime=runtime,
-        device="gpu" if on_gpu else "cpu",
-        precision=model.precision,
-        quantization=model.graph and model.graph.quantization,
-    )
+    quantization = model.graph and model.graph.quantization
+    variant = Variant(backend=backend, runtime=runtime)
+    variant = variant.but(precision=model.precision, quantization=quantization)
     if on_gpu:
-        variant = backend_named(backend).as_given(variant, model, site)
+        variant = backend_named(backend).as_given(variant.but(device="gpu"), model, site)
     sequenced = config.HasField("sequence_batching")
     threaded = model.convertible and not on_gpu
     return Config(

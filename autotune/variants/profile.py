@@ -1,7 +1,7 @@
-"""The shapes that a TensorRT engine is built for, from the rows that it will meet."""
+"""Works out the shapes that a TensorRT engine is built for, from the rows that it will meet."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from autotune.variants.backend import ShapeProfile
 
 
 def graph_shape(model: Model, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """What the graph sees of a request's tensor, after any `reshape`."""
+    """Return the shape in which the graph sees a request's tensor, after any `reshape`."""
     for entry in model.config.input:
         if entry.name == name and entry.HasField("reshape"):
             batch = shape[: model.config.max_batch_size > 0]
@@ -20,17 +20,14 @@ def graph_shape(model: Model, name: str, shape: tuple[int, ...]) -> tuple[int, .
 
 
 def shape_profile(model: Model, sets: Sequence[Rows], batch_sizes: Sequence[int]) -> ShapeProfile:
-    """Optimised for the first set's commonest shape, at the middle batch size."""
+    """Return the range of shapes in `sets`. The optimum is the first set's commonest shape, at the
+    middle batch size."""
     assert model.graph is not None
     sizes = sorted({max(1, size) for size in batch_sizes})
     profile: dict[str, dict[str, tuple[int, ...]]] = {"min": {}, "opt": {}, "max": {}}
     for tensor in (tensor for tensor in model.graph.inputs if -1 in tensor.shape):
-        shapes = [
-            graph_shape(model, tensor.name, shape)
-            for rows in sets
-            if tensor.name in rows.columns
-            for shape in rows.shapes(tensor.name)
-        ]
+        sent = (s for rows in sets if tensor.name in rows.columns for s in rows.shapes(tensor.name))
+        shapes = [graph_shape(model, tensor.name, shape) for shape in sent]
         axes = list(zip(*shapes, strict=True))
         bounds = {
             "min": (1, tuple(map(min, axes))),
@@ -41,3 +38,7 @@ def shape_profile(model: Model, sets: Sequence[Rows], batch_sizes: Sequence[int]
             rows = batch if model.config.max_batch_size else shape[0] * batch
             profile[bound][tensor.name] = (rows, *shape[1:])
     return profile
+
+
+def shapes_text(shapes: Mapping[str, tuple[int, ...]]) -> str:
+    return ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())

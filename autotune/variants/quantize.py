@@ -15,77 +15,59 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnxruntime import quantization
+from onnxruntime.quantization import QuantFormat, QuantType
 
 from autotune.study.arrays import Array
 from autotune.variants.backend import Unbuildable
 from autotune.variants.graphs import at_least_opset, is_large, save
 
 Feeds = Sequence[dict[str, Array]]
+Options = dict[str, Any]
 PER_CHANNEL_OPSET, FP8_OPSET = 13, 19
 SURVEYED_ROWS = 32
 # A layer stays fp32 when rounding its input to 8 bits adds over this share of noise.
 MOST_ROUNDING_NOISE = 0.1
 LARGEST_INT8, LARGEST_FP8 = 127, 448
-KINDS = ["MatMul", "Gemm", "Conv"]
+PRODUCTS, KINDS = ["MatMul", "Gemm"], ["MatMul", "Gemm", "Conv"]
 # TensorRT's fp8 convolutions take channels in multiples of 16, and filters of up to 32 values.
 FP8_CHANNELS, FP8_MOST_FILTER = 16, 32
 
 
 def for_cpu(source: Path, target: Path, scratch: Path, calibration: Feeds | None) -> None:
-    """Static with calibration rows, dynamic without. Weights keep to 7 bits, since the 8-bit sums
-    saturate on CPUs without VNNI."""
+    """Quantize a model to int8: statically with calibration rows, and dynamically without. Weights
+    keep to 7 bits, since the 8-bit sums saturate on CPUs without VNNI."""
     model = onnx.load(source)
-    if calibration is not None:
-        model = at_least_opset(model, PER_CHANNEL_OPSET, 17)
-    # Dynamic Conv is slower than fp32, so it is left.
-    named, layers, common = _prepared(model, scratch, KINDS[: 2 if calibration is None else 3])
-    if calibration is None:  # it rewrites Gemm as MatMul first
-        kinds = ["MatMul"]
-        quantization.quantize_dynamic(named, target, kinds, reduce_range=True, **common)
+    if calibration is None:  # a dynamic Conv is slower than fp32, and Gemm is first made a MatMul
+        named, _, options = _prepared(model, scratch, PRODUCTS)
+        quantization.quantize_dynamic(named, target, ["MatMul"], reduce_range=True, **options)
         return
-    quantization.quantize_static(
-        named,
-        target,
-        _Reader(calibration),
-        quant_format=quantization.QuantFormat.QDQ,
-        activation_type=quantization.QuantType.QUInt8,
-        reduce_range=True,
-        op_types_to_quantize=KINDS,
-        nodes_to_quantize=_without_outliers(named, layers, calibration),
-        extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"]},
-        **common,
-    )
+    named, layers, options = _prepared(at_least_opset(model, PER_CHANNEL_OPSET, 17), scratch, KINDS)
+    options |= {"activation_type": QuantType.QUInt8, "reduce_range": True}
+    options["extra_options"] = {"OpTypesToExcludeOutputQuantization": PRODUCTS}
+    _static(named, target, calibration, _without_outliers(named, layers, calibration), options)
 
 
 def for_tensorrt(source: Path, target: Path, scratch: Path, rows: Feeds, precision: str) -> None:
-    """By TensorRT's rules: signed, symmetric, with float weights behind Q/DQ, and float biases."""
+    """Quantize for TensorRT: signed, symmetric, float weights behind Q/DQ, and float biases."""
     model = at_least_opset(onnx.load(source), FP8_OPSET)
-    named, layers, common = _prepared(model, scratch, KINDS)
-    # fp8 spans the outliers that int8 cannot.
-    fp8 = precision == "fp8"
+    named, layers, options = _prepared(model, scratch, KINDS)
+    fp8 = precision == "fp8"  # it spans the outliers that int8 cannot
     chosen = _with_fp8_kernels(model, layers) if fp8 else _without_outliers(named, layers, rows)
-    quantization.quantize_static(
-        named,
-        scratch / "int8.onnx",
-        _Reader(rows),
-        quant_format=quantization.QuantFormat.QDQ,
-        activation_type=quantization.QuantType.QInt8,
-        op_types_to_quantize=KINDS,
-        nodes_to_quantize=chosen,
-        extra_options={
-            "ActivationSymmetric": True,
-            "WeightSymmetric": True,
-            "QuantizeBias": False,
-            "AddQDQPairToWeight": True,
-            "OpTypesToExcludeOutputQuantization": KINDS,
-        },
-        **common,
-    )
+    symmetric = {"ActivationSymmetric": True, "WeightSymmetric": True}
+    as_floats = {"QuantizeBias": False, "AddQDQPairToWeight": True}
+    extra = {**symmetric, **as_floats, "OpTypesToExcludeOutputQuantization": KINDS}
+    options |= {"activation_type": QuantType.QInt8, "extra_options": extra}
+    _static(named, scratch / "int8.onnx", rows, chosen, options)
     model = onnx.load(scratch / "int8.onnx")
     _round_only_for(model, set(chosen))
     if fp8:
         _to_fp8(model)
     save(model, target)
+
+
+def _static(source: Path, target: Path, rows: Feeds, nodes: list[str], options: Options) -> None:
+    options = options | {"op_types_to_quantize": KINDS, "nodes_to_quantize": nodes}
+    quantization.quantize_static(source, target, _Reader(rows), QuantFormat.QDQ, **options)
 
 
 def _with_fp8_kernels(model: onnx.ModelProto, layers: dict[str, str]) -> list[str]:
@@ -106,7 +88,7 @@ def _with_fp8_kernels(model: onnx.ModelProto, layers: dict[str, str]) -> list[st
 
 
 def _round_only_for(model: onnx.ModelProto, chosen: set[str]) -> None:
-    """Give each node but the chosen layers its exact input back.
+    """Undo the quantization of the inputs of every node but the chosen layers.
 
     ONNX Runtime rounds a tensor for all of its readers, a transformer's skip connections too. Only
     the skip that is added to a quantized convolution stays rounded, since TensorRT fuses the two.
@@ -128,7 +110,7 @@ def _round_only_for(model: onnx.ModelProto, chosen: set[str]) -> None:
 
 
 def _to_fp8(model: onnx.ModelProto) -> None:
-    """The same ranges, over fp8's values. Weights are still floats, so only scales change."""
+    """Rescale an int8 graph's ranges to fp8. Weights are still floats, so only scales change."""
     pairs = [n for n in model.graph.node if n.op_type in ("QuantizeLinear", "DequantizeLinear")]
     scales, zeros = ({node.input[index] for node in pairs} for index in (1, 2))
     for tensor in (t for t in model.graph.initializer if t.name in scales or t.name in zeros):
@@ -143,23 +125,20 @@ def _to_fp8(model: onnx.ModelProto) -> None:
 
 def _prepared(
     model: onnx.ModelProto, scratch: Path, kinds: list[str]
-) -> tuple[Path, dict[str, str], dict[str, Any]]:
-    """The model with a name for each node; each layer's input, by its name; and common options."""
+) -> tuple[Path, dict[str, str], Options]:
+    """Name each node and save the model. Return its path, the input of each layer to quantize by
+    the layer's name, and the options that all recipes share."""
     for index, node in enumerate(model.graph.node):
         node.name = f"{node.name or node.op_type}_{index}"
     weights = {tensor.name for tensor in model.graph.initializer}
-    layers = {
-        n.name: n.input[0] for n in model.graph.node if n.op_type in kinds and n.input[1] in weights
-    }
+    nodes = (node for node in model.graph.node if node.op_type in kinds)
+    layers = {node.name: node.input[0] for node in nodes if node.input[1] in weights}
     if not layers:
         raise Unbuildable(f"it has no {' or '.join(kinds)} with a weight to quantize")
-    common = {
-        "per_channel": True,
-        "weight_type": quantization.QuantType.QInt8,
-        "use_external_data_format": is_large(model),
-    }
+    options = {"per_channel": True, "weight_type": QuantType.QInt8}
+    options["use_external_data_format"] = is_large(model)
     save(model, scratch / "named.onnx")
-    return scratch / "named.onnx", layers, common
+    return scratch / "named.onnx", layers, options
 
 
 def _without_outliers(path: Path, layers: dict[str, str], rows: Feeds) -> list[str]:
@@ -179,7 +158,7 @@ class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
 
 
 def _rounding_noise(path: Path, tensors: set[str], rows: Feeds) -> dict[str, float]:
-    """For each tensor, the RMS error of 256 even steps over its range, as a share of its RMS."""
+    """Return each tensor's RMS error when it is rounded to 256 steps, as a share of its RMS."""
     model = onnx.load(path, load_external_data=False)
     names = sorted(tensors)
     shown = {output.name for output in model.graph.output}
@@ -187,12 +166,9 @@ def _rounding_noise(path: Path, tensors: set[str], rows: Feeds) -> dict[str, flo
     tapped = path.with_name("tapped.onnx")
     onnx.save(model, tapped)
     session = onnxruntime.InferenceSession(str(tapped), providers=["CPUExecutionProvider"])
-    seen = np.array(
-        [
-            [(v.min(), v.max(), np.square(v, dtype=float).mean()) for v in session.run(names, feed)]
-            for feed in rows[:SURVEYED_ROWS]
-        ]
-    )
+    runs = (session.run(names, feed) for feed in rows[:SURVEYED_ROWS])
+    stats = [[(v.min(), v.max(), np.square(v, dtype=float).mean()) for v in run] for run in runs]
+    seen = np.array(stats)
     span = seen[:, :, 1].max(axis=0, initial=0) - seen[:, :, 0].min(axis=0, initial=0)
     signal = np.sqrt(seen[:, :, 2].mean(axis=0))
     return dict(zip(names, span / 255 / np.sqrt(12) / np.maximum(signal, 1e-30), strict=True))

@@ -10,8 +10,6 @@ from autotune.variants.backend import ShapeProfile
 from autotune.variants.backends import backend_named
 
 MOST_GRAPHED_BATCH = 32  # in a larger one, launching its kernels is little of a batch's time
-
-
 RUNNER_PARAMETERS = ("runner_backend", "runner_precision", "runner_threads")
 
 
@@ -69,7 +67,8 @@ def render(given: ModelConfig, config: Config) -> str:
         return pbtxt.text(tuned)
     _set_batching(tuned, config)
     set_instances(tuned, config)
-    _set_rate_limiter(tuned, config)
+    if config.rate_limiter is not None:
+        _set_rate_limiter(tuned, config)
     _set_threads(tuned, config)
     if config.pad_batches:
         tuned.parameters["runner_pads"].string_value = "true"
@@ -86,9 +85,8 @@ def render(given: ModelConfig, config: Config) -> str:
         preferred = tuned.dynamic_batching.preferred_batch_size
         for size in sorted({*range(1, min(largest, MOST_GRAPHED_BATCH) + 1), *preferred, largest}):
             specs.add(batch_size=size)
-    for index in reversed(range(len(specs))):
-        if specs[index].batch_size > config.max_batch_size:
-            del specs[index]
+    for spec in [spec for spec in specs if spec.batch_size > config.max_batch_size]:
+        specs.remove(spec)
     paths = {knob.name: knob.pbtxt_path for knob in KNOBS}
     for name, value in config.settings.items():
         if path := paths.get(name, name):
@@ -98,7 +96,7 @@ def render(given: ModelConfig, config: Config) -> str:
 
 def _set_rate_limiter(tuned: ModelConfig, config: Config) -> None:
     """Have each instance ask for all of one shared resource, so that they take turns."""
-    for group in tuned.instance_group if config.rate_limiter is not None else ():
+    for group in tuned.instance_group:
         group.ClearField("rate_limiter")
         if config.rate_limiter:
             group.rate_limiter.resources.add(name="device", count=1)
@@ -148,12 +146,11 @@ def _drop_batch_axis(tuned: ModelConfig) -> None:
 
 
 def set_instances(tuned: ModelConfig, config: Config) -> None:
-    """Set the count and the kind of instances. KIND_AUTO would silently fall back to the CPU."""
+    """Set the count and kind of instances, since KIND_AUTO may silently fall back to the CPU."""
     groups, count = tuned.instance_group, config.instance_count
     if config.on_gpu and any(group.kind != Group.KIND_CPU for group in groups):
-        for index in reversed(range(len(groups))):
-            if groups[index].kind == Group.KIND_CPU:
-                del groups[index]
+        for group in [group for group in groups if group.kind == Group.KIND_CPU]:
+            groups.remove(group)
     if len({tuple(group.gpus) for group in groups}) > 1:  # a count is for each GPU of its group
         pinned = all(group.gpus for group in groups)
         groups[0].gpus[:] = sorted({gpu for group in groups for gpu in group.gpus if pinned})

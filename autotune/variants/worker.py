@@ -40,7 +40,7 @@ def build(job: BuildJob, scratch: Path) -> None:
         shutil.copyfile(backend.runner, folder / "model.py")
     else:
         backend.lay_out_native(folder)
-    if not any(folder.iterdir()):  # an ensemble's, which Triton needs and a copy would lose
+    if not any(folder.iterdir()):  # Triton needs an ensemble's empty folder; a copy would lose it
         (folder / ".keep").touch()
     keep(scratch, variant, job.destination)
 

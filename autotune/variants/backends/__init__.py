@@ -1,4 +1,4 @@
-"""One file for each backend. `records/backends.py` lists them."""
+"""Finds each backend's code: one file here for each row in `records/backends.py`."""
 
 import importlib
 

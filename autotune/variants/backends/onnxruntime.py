@@ -1,4 +1,4 @@
-"""ONNX Runtime: on the CPU, or through its CUDA or TensorRT provider."""
+"""Runs ONNX models in ONNX Runtime: on the CPU, or through its CUDA or TensorRT provider."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,24 +6,17 @@ from pathlib import Path
 
 from autotune.errors import distribution, install_command
 from autotune.model import pbtxt
-from autotune.model.graph import read_graph
+from autotune.model.graph import INTEGER_OPS, read_graph
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import Model
 from autotune.records.config import Config, Variant
 from autotune.study.site import Site
 from autotune.study.space import Knobs
 from autotune.variants import runner
-from autotune.variants.backend import Backend, ShapeProfile, Unbuildable, main_file, shapes_text
+from autotune.variants.backend import Backend, ShapeProfile, Unbuildable, main_file
+from autotune.variants.profile import shapes_text
 
-INTEGER_KERNELS = {
-    "ConvInteger",
-    "DynamicQuantizeMatMul",
-    "MatMulInteger",
-    "MatMulIntegerToFloat",
-    "QGemm",
-    "QLinearConv",
-    "QLinearMatMul",
-}
+INTEGER_KERNELS = INTEGER_OPS | {"DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QGemm"}
 OBSTACLES = {
     (None, "fp16"): "ONNX Runtime's CPU provider would cast fp16 back and compute in fp32",
     (None, "bf16"): "ONNX Runtime's CPU provider has no bf16 kernels",
@@ -32,18 +25,8 @@ OBSTACLES = {
     ("cuda", "fp8"): "ONNX Runtime's CUDA provider would compute it in floats, or on the CPU",
     ("tensorrt", "fp8"): "Triton cannot ask ONNX Runtime's TensorRT provider for fp8",
 }
-
-# The first Triton whose own backend might take the option that each of these needs.
+# The first Triton whose own backend might take the option for each provider and precision.
 FIRST_RELEASES = {("cuda", "fp32"): (2, 47), ("tensorrt", "bf16"): (2, 65)}
-
-
-# Triton takes these options of the CUDA provider from `parameters`, or else from its own defaults.
-CUDA_PARAMETERS = (
-    "arena_extend_strategy",
-    "cudnn_conv_algo_search",
-    "do_copy_in_default_stream",
-    "gpu_mem_limit",
-)
 DEFAULT_MAX_BATCH_SIZE = 4  # Triton's, for an ONNX model that can batch and states no limit
 
 
@@ -133,7 +116,7 @@ class OnnxRuntime(Backend):
         asked.add(name=variant.provider, parameters=options)
 
     def runner_reads(self, variant: Variant, path: str) -> bool:
-        is_option = path.removeprefix("parameters.") in CUDA_PARAMETERS
+        is_option = path.removeprefix("parameters.") in runner.CUDA_PARAMETERS
         return bool(variant.provider) and ("execution_accelerators" in path or is_option)
 
     def builds_as_it_loads(self, config: ModelConfig) -> bool:
@@ -157,7 +140,7 @@ def accelerator(config: ModelConfig, name: str) -> dict[str, str] | None:
 
 def overwritten_cuda_options(config: ModelConfig) -> list[str]:
     """List the options of the config's cuda accelerator that have no effect there."""
-    return [name for name in CUDA_PARAMETERS if name in (accelerator(config, "cuda") or {})]
+    return [name for name in runner.CUDA_PARAMETERS if name in (accelerator(config, "cuda") or {})]
 
 
 def _with_graph(model: Model, path: Path) -> Model:
@@ -179,7 +162,9 @@ def _with_graph(model: Model, path: Path) -> Model:
     if graph.batchable and config.max_batch_size > 1:
         config.dynamic_batching.SetInParent()
     for entries, found in ((config.input, graph.inputs), (config.output, graph.outputs)):
-        for tensor in () if entries else found:
+        if entries:
+            continue
+        for tensor in found:
             data_type = f"TYPE_{tensor.datatype.replace('BYTES', 'STRING')}"
             entry = entries.add(name=tensor.name, data_type=data_type)
             pbtxt.set_dims(entry, list(tensor.shape[config.max_batch_size > 0 :]))

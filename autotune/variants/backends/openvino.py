@@ -1,4 +1,4 @@
-"""OpenVINO on the CPU."""
+"""Runs ONNX models in OpenVINO, on the CPU."""
 
 import shutil
 from collections.abc import Iterator
@@ -13,8 +13,6 @@ from autotune.variants.backend import Backend, Unbuildable
 
 HEAVY_LAYERS = {"Convolution", "Deconvolution", "FullyConnected", "MatMul"}
 PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "u8": "int8", "i8": "int8"}
-
-
 NO_FP16 = "Triton's OpenVINO backend cannot be asked for fp16"
 
 
@@ -39,10 +37,8 @@ class OpenVino(Backend):
 
         source = Path(shutil.move(folder, scratch / "onnx")) / "model.onnx"
         folder.mkdir()
-        # By default the weights would be saved as fp16.
-        openvino.save_model(
-            openvino.Core().read_model(source), folder / "model.xml", compress_to_fp16=False
-        )
+        model = openvino.Core().read_model(source)
+        openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)  # on by default
         compiled = runner.openvino_model(folder, variant.precision or "fp32", 1)
         layers = (operation.get_rt_info() for operation in compiled.get_runtime_model().get_ops())
         used = {

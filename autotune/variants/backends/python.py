@@ -1,4 +1,4 @@
-"""Triton's Python backend, for a model that is the user's own code."""
+"""Describes Triton's Python backend, for a model that is the user's own code."""
 
 from pathlib import Path
 

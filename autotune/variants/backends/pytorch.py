@@ -1,4 +1,4 @@
-"""PyTorch. The runner casts a model as it loads it, so there is nothing to build."""
+"""Runs PyTorch models. The runner casts a model as it loads it, so there is nothing to build."""
 
 import re
 from dataclasses import replace
@@ -12,7 +12,7 @@ from autotune.records.config import Config, Variant
 from autotune.study.site import Site
 from autotune.variants.backend import Backend, main_file
 
-BUILD_IT = "list your own under 'variants'"
+NATIVE, BUILD_IT = "Triton's PyTorch backend", "list your own under 'variants'"
 UNCAST = "as_saved"  # the runner's word for leaving a model in its own precision
 AOTI_NAME = re.compile(r"(INPUT|OUTPUT)__\d+|(ARGS|KWARGS|RESULT)(\[[^\]]+\])*")
 
@@ -51,11 +51,11 @@ class PyTorch(Backend):
         if precision in ("int8", "fp8"):
             return f"a PyTorch model is not converted to {precision}: {BUILD_IT}"
         if variant.runtime == "native" and precision != "fp32":
-            return f"Triton's PyTorch backend has no precision to set: {BUILD_IT}"
+            return f"{NATIVE} has no precision to set: {BUILD_IT}"
         if not variant.on_gpu and precision != "fp32" and precision not in site.half_precisions:
             return f"this CPU has no {precision} arithmetic"
         if variant.runtime == "native" and _is_lowered(variant, model, site):
-            return "Triton's PyTorch backend cannot be kept from computing convolutions in tf32"
+            return f"{NATIVE} cannot be kept from computing convolutions in tf32"
         return None
 
     def is_unchanged(self, variant: Variant, model: Model, site: Site) -> bool:
@@ -69,23 +69,19 @@ class PyTorch(Backend):
             config.platform = "torch_aoti"
 
     def native_obstacle(self, config: Config, file: Path, measured: ModelConfig) -> str | None:
-        kind, precision, triton = (
-            read_archive(file).kind,
-            config.precision,
-            "Triton's PyTorch backend",
-        )
+        kind, precision = read_archive(file).kind, config.precision
         if kind == "exported":
-            return f"{triton} takes a .pt2 only once AOTInductor has compiled it"
+            return f"{NATIVE} takes a .pt2 only once AOTInductor has compiled it"
         if measured.parameters["runner_precision"].string_value != UNCAST:
             if precision in ("fp32", "tf32"):
-                return f"{triton} cannot be told to compute all in {precision}"
+                return f"{NATIVE} cannot be told to compute all in {precision}"
             return f"the runner casts this model to {precision}, and the PyTorch backend cannot"
         if kind == "script":
             if re.search(r"Dict\[|List\[(?!str\])", result := script_result_type(file)):
-                return f"it returns {result}, and {triton} takes tensors or a tuple"
+                return f"it returns {result}, and {NATIVE} takes tensors or a tuple"
             return None
         if config.max_batch_size > 1:
-            return f"{triton} does not batch an AOTInductor package"
+            return f"{NATIVE} does not batch an AOTInductor package"
         for name in (tensor.name for tensor in (*measured.input, *measured.output)):
             if not AOTI_NAME.fullmatch(name):
                 return f"that backend needs names like INPUT__0 or ARGS[0] here, not '{name}'"

@@ -1,9 +1,6 @@
-"""TensorFlow, which only Triton's own backend runs."""
+"""Describes TensorFlow, which only Triton's own backend runs."""
 
 from autotune.variants.backend import Backend
 
-BACKEND = Backend(
-    "tensorflow",
-    platforms=("tensorflow_savedmodel", "tensorflow_graphdef"),
-    suffixes=(".savedmodel",),
-)
+PLATFORMS = ("tensorflow_savedmodel", "tensorflow_graphdef")
+BACKEND = Backend("tensorflow", platforms=PLATFORMS, suffixes=(".savedmodel",))

@@ -1,4 +1,4 @@
-"""TensorRT engines. The precision is in the graph, which is all that version 11 goes by."""
+"""Builds TensorRT engines. The precision is in the graph, which is all that version 11 goes by."""
 
 import re
 import shutil
@@ -11,23 +11,15 @@ from autotune.model.source import Model
 from autotune.records.base import digest
 from autotune.records.config import Config, Variant
 from autotune.study.site import Site
-from autotune.variants.backend import (
-    Backend,
-    EngineJob,
-    OutOfMemory,
-    ShapeProfile,
-    Unbuildable,
-    release,
-    shapes_text,
-)
+from autotune.variants.backend import Backend, EngineJob, OutOfMemory, ShapeProfile, Unbuildable
 from autotune.variants.builder import Builder
 from autotune.variants.cache import Built, keep, variant_folder
+from autotune.variants.profile import shapes_text
 
-OWN_PLAN = "list your own plan under 'variants'"
-# How TensorRT and CUDA word it.
+# How TensorRT and CUDA say that memory ran out.
 OUT_OF_MEMORY = re.compile(r"(?i)out ?of ?memory|insufficient (workspace|memory)")
 STRONGLY_TYPED_FROM = (10, 12)
-# Before that, a type in the graph must be allowed by a flag too. Layers that are not quantized are
+# Older releases also need a flag to allow each type in the graph. Layers that are not quantized are
 # fp16. A bare --int8 would invent ranges, and is harmless here since the graph has its own.
 ALLOWING_FLAGS = {
     "fp16": ["--fp16"],
@@ -37,25 +29,25 @@ ALLOWING_FLAGS = {
 }
 
 
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
 def trtexec_flags(precision: str | None, version: str, profile: ShapeProfile) -> list[str]:
-    flags = [
-        "--onnx=model.onnx",
-        "--saveEngine=model.plan",
-        "--timingCacheFile=timing.cache",
-        "--skipInference",
-    ]
-    if release(version) >= STRONGLY_TYPED_FROM:
+    flags = ["--onnx=model.onnx", "--saveEngine=model.plan", "--timingCacheFile=timing.cache"]
+    flags.append("--skipInference")
+    if _release(version) >= STRONGLY_TYPED_FROM:
         flags.append("--stronglyTyped")
     else:
         flags += ALLOWING_FLAGS.get(precision or "", [])
     if precision == "fp32":
         flags.append("--noTF32")
-    # A graph with no dynamic axis fails when it is given shapes.
     for bound, shapes in profile.items():
         if odd := [name for name in shapes if "," in name or "'" in name]:
             raise Unbuildable(f"trtexec cannot be given a shape for the input {odd[0]!r}")
         quoted = {f"'{name}'" if ":" in name else name: shape for name, shape in shapes.items()}
-        flags += [f"--{bound}Shapes={shapes_text(quoted)}"] if shapes else []
+        if shapes:  # a graph with no dynamic axis fails when it is given any
+            flags.append(f"--{bound}Shapes={shapes_text(quoted)}")
     return flags
 
 
@@ -67,8 +59,8 @@ class TensorRt(Backend):
         if "tensorrt" not in site.backends:
             return "the server has no tensorrt backend"
         if site.tensorrt is None:
-            return "the server has no trtexec that we can run: " + OWN_PLAN
-        if release(site.tensorrt) < (10,):
+            return "the server has no trtexec that we can run: list your own plan under 'variants'"
+        if _release(site.tensorrt) < (10,):
             return f"the server has TensorRT {site.tensorrt}, and builds need 10 or later"
         return "TensorRT has no dynamic quantization" if variant.quantization == "dynamic" else None
 
@@ -83,9 +75,8 @@ class TensorRt(Backend):
         key, timings = digest([built.key, flags, made_on])[:20], cache / f"{made_on}.timings"
 
         def by_trtexec(scratch: Path, seconds: float) -> str | None:
-            folder = shutil.copytree(built.folder, scratch / "entry" / "model") / str(
-                job.model.version
-            )
+            model = shutil.copytree(built.folder, scratch / "entry" / "model")
+            folder = model / str(job.model.version)
             for path in list(folder.iterdir()):
                 path.rename(scratch / path.name)
             if timings.exists():
