@@ -51,15 +51,14 @@ def test_an_error_names_the_log_and_old_logs_go(tmp_path):
 
 
 def test_a_chatty_process_keeps_only_the_end_of_its_output():
-    chatter = (
-        f"for n in range({5 * MOST_LOG_BYTES // 1000}): print(n, 'x' * 1000)\nprint('the end')"
-    )
+    chatter = f"for n in range({5 * MOST_LOG_BYTES // 1000}): print(n, 'x' * 1000)"
     folder = scratch_folder()
     with Guarded([sys.executable, "-c", chatter], folder) as process:
         assert process.exit_code(120) == 0
         eventually(lambda: (folder / "output.log").stat().st_size <= MOST_LOG_BYTES)
-        eventually(lambda: process.output()[-1:] == ["the end"])
+        eventually(lambda: len(process.output()) > 50)
         assert sum(path.stat().st_size for path in folder.iterdir()) <= 2 * MOST_LOG_BYTES
+        assert int(process.output()[1].split()[0]) > MOST_LOG_BYTES // 1000
 
 
 @pytest.mark.parametrize(

@@ -73,9 +73,9 @@ def _rotate(log: Path) -> None:
             if log.stat().st_size > MOST_LOG_BYTES:
                 with log.open("r+b") as file:
                     file.seek(-MOST_LOG_BYTES, os.SEEK_END)
-                    last = file.read(2 * MOST_LOG_BYTES)[-MOST_LOG_BYTES:]
+                    last = file.read(MOST_LOG_BYTES), file.read(MOST_LOG_BYTES)  # and any since
                     file.truncate(0)
-                log.with_name("output.log.1").write_bytes(last)
+                log.with_name("output.log.1").write_bytes(b"".join(last)[-MOST_LOG_BYTES:])
 
 
 def _kill_descendants() -> None:
