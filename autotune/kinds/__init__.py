@@ -19,13 +19,18 @@ KINDS: list[type[ModelKind]] = [Llm, Pipeline, TensorModel]  # the first to clai
 
 def open_study(file: StudyFile) -> tuple[type[ModelKind], Model]:
     """Open a study's model, and tell which kind it is."""
-    as_tritons = cache(partial(open_model, file.study.model, file.path.parent, file.place("model")))
-    return next((kind, model) for kind in KINDS if (model := kind.claim(file, as_tritons)))
+    opener = cache(partial(open_model, file.study.model, file.path.parent, file.place("model")))
+    return next((kind, model) for kind in KINDS if (model := kind.claim(file, opener)))
 
 
 def prepare(file: StudyFile) -> ModelKind:
     """Check a study against its model, its data and its server, before any load is sent."""
-    study, pattern = file.study, _pattern(file)
+    study, arrivals = file.study, file.study.workload.arrivals
+    if arrivals.trace is None:
+        pattern = Pattern(arrivals.burstiness)
+    else:
+        place = file.place("workload.arrivals.trace")
+        pattern = Pattern(trace=read_gaps(arrivals.trace, arrivals.column, place))
     if study.timeout_ms < study.goal.longest_ms:
         cause = "it is below the target, so a request in good time would be an error"
         raise BadInput(file.place("workload.timeout_ms"), cause, "raise it, or leave it out")
@@ -38,11 +43,3 @@ def prepare(file: StudyFile) -> ModelKind:
 def kind_of(config: Config) -> type[ModelKind]:
     """Tell the kind of model that a stored config is for."""
     return next(kind for kind in KINDS if kind.owns(config))
-
-
-def _pattern(file: StudyFile) -> Pattern:
-    arrivals = file.study.workload.arrivals
-    if arrivals.trace is None:
-        return Pattern(arrivals.burstiness)
-    place = file.place("workload.arrivals.trace")
-    return Pattern(trace=read_gaps(arrivals.trace, arrivals.column, place))

@@ -32,11 +32,8 @@ def open_bench(job: ModelKind, cache: Path) -> ServerBench:
         raise AutotuneError(cache, cause, "free some space, or move AUTOTUNE_HOME") from None
     rows = job.data.workload if job.data.evaluation is None else job.data.evaluation
     scorer, others = Scorer(job.model, rows, job.judge, job.traits), job.study.shared_with
-    neighbours = {
-        name: Scorer(member.model, member.data.workload, None, job.traits)
-        for name, member in job.members.items()
-        if name in others
-    }
+    sharing = ((name, member) for name, member in job.members.items() if name in others)
+    neighbours = {n: Scorer(m.model, m.data.workload, None, job.traits) for n, m in sharing}
     # A server that we start has auto-complete turned off.
     forced = job.model.is_given_a_batcher and job.server.software["server"] == "attach"
     deployer = Deployer(job.server, job.load(), built)
@@ -63,8 +60,8 @@ def stored_deployer(job: ModelKind, trial: Trial, cache: Path) -> Deployer:
 def deployed_trial(
     job: ModelKind, bench: ServerBench, folder: Path, run: Run, trials: Sequence[Trial]
 ) -> Trial:
-    """Return the trial whose very files a repository's folder has; or else a new one for that
-    folder, which has failed if this run cannot measure it."""
+    """Return the trial whose very files a deployed model's folder has, or else a new trial for that
+    folder. The new one is marked as failed if this run cannot measure it."""
     for trial in trials:
         if trial.artifact and Package(run, trial, bench.cache).is_in(folder):
             return trial
@@ -85,6 +82,7 @@ def baseline_must_work(job: ModelKind, bench: ServerBench) -> Iterator[None]:
 
 
 def _explained(job: ModelKind, scored: Rows, error: ConfigFailed) -> AutotuneError:
+    """Turn a failure of the baseline into an error with a place, a cause and a fix."""
     place, made_up = job.file.place, job.data.workload.source == "generated"
     if isinstance(error, RequestRefused) and "missing_model" in error.causes:
         cause = f"the model calls one that is not being served: {error}"

@@ -1,4 +1,4 @@
-"""The conditions that go with every figure."""
+"""Records the conditions of a measurement: model, hardware, software, workload and method."""
 
 import platform
 
@@ -8,6 +8,7 @@ from autotune.kinds.callees import is_bls
 from autotune.kinds.kind import ModelKind
 from autotune.model import pbtxt
 from autotune.model.files import sha256
+from autotune.model.source import Model
 from autotune.records.base import digest
 from autotune.records.policy import MEASURE
 from autotune.records.run import Conditions
@@ -17,14 +18,16 @@ from autotune.variants.backends import backend_named
 def conditions(job: ModelKind, duration: str, headroom: float | None = None) -> Conditions:
     study, model, judge = job.study, job.model, job.judge
     workload, evaluation = job.data.workload, job.data.evaluation
-    server, spaces = job.server, (job.space, *job.space.members.values())
-    variants = [variant for space in spaces for variant in (space.baseline, *space.variants)]
-    variants = [variant for variant in variants if variant.executes]
+    server, variants = job.server, [variant for variant in job.all_variants if variant.executes]
     used = {str(backend_named(v.backend).package) for v in variants if v.runtime == "runner"}
     packages = ["numpy", *sorted(used)] if server.site.own_python else []
     settings = study.server.backend_config
     devices, gpu = sorted({variant.device for variant in variants}), server.site.gpu
     calibration, arrivals = job.data.calibration, study.workload.arrivals
+    sequences = None
+    if model.stateful:
+        steps = round(len(workload) / len(workload.starts()), 1)
+        sequences = {"mean_steps": steps, "step_gap_ms": study.workload.step_gap_ms}
     return Conditions(
         model={
             "name": model.name,
@@ -34,15 +37,9 @@ def conditions(job: ModelKind, duration: str, headroom: float | None = None) -> 
             "origin": model.graph and model.graph.origin,
             "hash": job.hash,
             "config_hash": digest(pbtxt.text(model.config)),
-            "variants": {
-                variant.name: digest([own.hash, pbtxt.text(own.config)])
-                for variant, own in job.own_variants.items()
-            },
-            "has_bls": any(map(is_bls, (model, *(each.model for each in job.members.values())))),
-            "members": {
-                name: digest([member.model.hash, pbtxt.text(member.model.config)])
-                for name, member in job.members.items()
-            },
+            "variants": {variant.name: _hash(own) for variant, own in job.own_variants.items()},
+            "has_bls": any(map(is_bls, job.served_models)),
+            "members": {name: _hash(member.model) for name, member in job.members.items()},
         },
         hardware=server.hardware
         | {
@@ -65,12 +62,7 @@ def conditions(job: ModelKind, duration: str, headroom: float | None = None) -> 
             "timeout_ms": study.timeout_ms,
             "tokens": job.token_conditions(),
             "repeats": study.workload.repeats,
-            "sequences": {
-                "mean_steps": round(len(workload) / len(workload.starts()), 1),
-                "step_gap_ms": study.workload.step_gap_ms,
-            }
-            if model.stateful
-            else None,
+            "sequences": sequences,
             "shared_with": {
                 name: {
                     "share": other.share,
@@ -103,6 +95,10 @@ def conditions(job: ModelKind, duration: str, headroom: float | None = None) -> 
             "calibration_hash": None if calibration is None else calibration.hash,
         },
     )
+
+
+def _hash(model: Model) -> str:
+    return digest([model.hash, pbtxt.text(model.config)])
 
 
 def _axes(shapes: list[tuple[int, ...]]) -> list[int | list[int]]:

@@ -16,24 +16,25 @@ GPU_INSTANCES = 4
 
 
 def longest_delay_us(target: Target) -> int:
+    """Return the longest queue delay to try: a quarter of the tightest bound, at most 1 s."""
     return min(int(min(bound.ms for bound in target.bounds) * 250), 10**6)
 
 
 def default_search_space(
     baseline: Config, study: Study, cores: int, has_evaluation: bool
 ) -> SearchSpace:
-    """Fit a space to a model and a machine. Precision is lowered only where it can be judged."""
+    """Return the default space for a model here. It lowers precision only if quality is judged."""
     backend, given = backend_named(baseline.backend), max(1, baseline.max_batch_size)
     lower = backend.lower_precisions.get(baseline.device)
     # Code may have been written for the limit that it declares, and an engine built for it.
     may_grow = backend.takes_any_batch or (given == 1 and (lower or backend.runs_user_code))
     sizes = [1, 2, 4, 8, 16, 32, *([64] if baseline.on_gpu else []), given]
+    if not may_grow or baseline.sequence_batching:
+        sizes = [size for size in sizes if size <= given]
     on_cpu = min(cores if lower and cores else max(2, cores), 16)
     most = GPU_INSTANCES if baseline.on_gpu else on_cpu
     keys: dict[str, Any] = {
-        "max_batch_size": [
-            n for n in sizes if n <= given or (may_grow and not baseline.sequence_batching)
-        ],
+        "max_batch_size": sizes,
         "queue_delay_us": {"min": 0, "max": longest_delay_us(study.goal)},
         "instance_count": [*(2**power for power in range(most.bit_length())), most],
         "pad_batches": [True, False],
@@ -41,18 +42,16 @@ def default_search_space(
     }
     if study.shared_with:
         keys |= {"rate_limiter": [False, True], "priority": [1, 4]}
-    readers = [
-        b for b in all_backends() if b.reads == backend.name and baseline.device in b.devices
-    ]
-    if len(readers) > 1:
-        keys["backend"] = [each.name for each in readers]
+    readers = [each for each in all_backends() if each.reads == backend.name]
+    if len(names := [each.name for each in readers if baseline.device in each.devices]) > 1:
+        keys["backend"] = names
     if lower and has_evaluation and baseline.precision in ("fp32", "tf32"):
         keys["precision"] = [baseline.precision, *lower]
     return SearchSpace.model_validate(keys)
 
 
 def spelt_out(space: Space, model: Model, target: Target) -> dict[str, Any]:
-    """Return the default space as a study's keys, less what cannot run here."""
+    """Return the default search space as a study's keys, less what cannot run here."""
     variants, keys = [v for v in space.variants if not v.name], dict[str, Any]()
     for key in ("backend", "precision"):
         if len(found := list(dict.fromkeys(getattr(v, key) for v in variants))) > 1:

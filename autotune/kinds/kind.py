@@ -36,7 +36,7 @@ ROOM_TO_QUEUE = 8  # a first target is this many times a lone request's latency
 
 @dataclass(frozen=True)
 class Member:
-    """A model that the study's own calls, or shares its device with."""
+    """A model that the study's main model calls, or shares its device with."""
 
     model: Model
     data: DataSets  # a stage's are generated, and stand only for the shapes of its requests
@@ -57,7 +57,7 @@ class FirstStudy:
 
 @dataclass(frozen=True)
 class ModelKind(ABC):
-    """A study that has been checked against its model, its data and its server."""
+    """A study that is checked and ready to run, with all that depends on its kind of model."""
 
     file: StudyFile
     model: Model
@@ -72,12 +72,12 @@ class ModelKind(ABC):
     notes: tuple[Caveat, ...]
     members: dict[str, Member] = field(default_factory=dict)
 
-    adapt_wire: ClassVar[Callable[[Wire], Wire] | None] = None  # to its requests, on a Triton
+    adapt_wire: ClassVar[Callable[[Wire], Wire] | None] = None  # for its requests to a Triton
 
     @classmethod
     @abstractmethod
-    def claim(cls, file: StudyFile, as_tritons: Callable[[], Model]) -> Model | None:
-        """Open the study's model if it is of this kind. `as_tritons` opens it as Triton's."""
+    def claim(cls, file: StudyFile, open_for_triton: Callable[[], Model]) -> Model | None:
+        """Open and return the study's model if it is of this kind, or else return None."""
 
     @classmethod
     @abstractmethod
@@ -86,7 +86,8 @@ class ModelKind(ABC):
 
     @classmethod
     @abstractmethod
-    def prepare(cls, file: StudyFile, model: Model, pattern: Pattern) -> Self: ...
+    def prepare(cls, file: StudyFile, model: Model, pattern: Pattern) -> Self:
+        """Check a study against its model, its data and its server, and fit its search space."""
 
     @classmethod
     def models_read(cls, file: StudyFile, model: Model) -> list[Model]:
@@ -100,7 +101,8 @@ class ModelKind(ABC):
 
     @classmethod
     @abstractmethod
-    def export_warnings(cls, run: Run, trial: Trial, part: str) -> Iterator[str]: ...
+    def export_warnings(cls, run: Run, trial: Trial, part: str) -> Iterator[str]:
+        """Yield what the user should know before serving one model of an exported trial."""
 
     @abstractmethod
     def load(self) -> Load:
@@ -108,11 +110,12 @@ class ModelKind(ABC):
 
     @abstractmethod
     def build(self, cache: Path, member: str, variant: Variant, timeout_s: float) -> Built:
-        """Build a variant of one of its models, or raise Unbuildable."""
+        """Build a variant of the main model or of a member, or raise Unbuildable."""
 
     @abstractmethod
     def deployed(self, bench: ServerBench, folder: Path) -> Config:
-        """Put a deployed model on the bench as it is, or raise BadInput or Unbuildable."""
+        """Add a deployed model to the bench and return its config. It may raise BadInput or
+        Unbuildable."""
 
     @abstractmethod
     def first_study(self, lone: Idle) -> FirstStudy:
@@ -127,10 +130,11 @@ class ModelKind(ABC):
         return
 
     def explain(self, error: ConfigFailed) -> AutotuneError | None:
-        """Return the error for a failure of the baseline, where this kind has words of its own."""
+        """Return this kind's own error for a failure of the baseline, or None for the usual one."""
         return None
 
     def token_conditions(self) -> dict[str, object] | None:
+        """Describe the workload's token lengths for the run's conditions, if it has tokens."""
         return None
 
     @property
@@ -139,15 +143,23 @@ class ModelKind(ABC):
 
     @property
     def hash(self) -> str:
-        """A hash of the files of all its models."""
+        """Return one hash of the files of all the study's models."""
         others = self.other_hashes
         return digest([self.model.hash, others]) if others else self.model.hash
 
     @property
-    def devices(self) -> list[str]:
-        """The devices that it measures on. Beside a GPU, a pipeline's CPU stages do not count."""
+    def served_models(self) -> list[Model]:
+        return [self.model, *(member.model for member in self.members.values())]
+
+    @property
+    def all_variants(self) -> list[Variant]:
         parts = (self.space, *self.space.members.values())
-        uses = {v.on_gpu for part in parts for v in (part.baseline, *part.variants)}
+        return [variant for part in parts for variant in (part.baseline, *part.variants)]
+
+    @property
+    def devices(self) -> list[str]:
+        """List the devices to lock. Beside a GPU, a pipeline's CPU stages do not count."""
+        uses = {variant.on_gpu for variant in self.all_variants}
         kinds = {max(uses)} if self.members else uses
         return [device for on_gpu in kinds for device in devices_of(self.server, on_gpu)]
 
@@ -160,12 +172,11 @@ class ModelKind(ABC):
         # steps of a sequence must leave from one process.
         study, asked = self.study, self.study.workload.client_processes
         senders = Senders(asked or 1, asked or max(1, usable_cores() // 2))
-        sending = self.traits, Senders() if self.model.stateful else senders, stacker
-        return Load(
-            self.server.wire, mix, self.pattern, study.goal, study.timeout_ms / 1e3, *sending
-        )
+        senders = Senders() if self.model.stateful else senders
+        wire, timeout_s = self.server.wire, study.timeout_ms / 1e3
+        return Load(wire, mix, self.pattern, study.goal, timeout_s, self.traits, senders, stacker)
 
 
 def as_caveats(*notes: str | Caveat) -> tuple[Caveat, ...]:
-    """Drop repeated notes, and give those that are plain words no topic."""
+    """Turn notes into caveats, without repeats. A plain string gets no topic."""
     return tuple(dict.fromkeys(Caveat(words=n) if isinstance(n, str) else n for n in notes))

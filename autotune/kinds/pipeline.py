@@ -14,10 +14,10 @@ from autotune.data.sets import DataSets
 from autotune.errors import BadInput
 from autotune.kinds.callees import with_members
 from autotune.kinds.kind import FirstStudy, Member, as_caveats
-from autotune.kinds.placing import PlacedModel
+from autotune.kinds.placing import PlacedModel, asks_for_cpu
 from autotune.kinds.shapes import most_carried, with_room
 from autotune.kinds.space import asked_of, fit_space
-from autotune.kinds.tensor import TensorModel
+from autotune.kinds.tensor import TensorModel, check_member_names
 from autotune.load.mix import Shares
 from autotune.load.payloads import encode_rotation
 from autotune.measure.calibration import Idle
@@ -39,8 +39,8 @@ NO_ROWS = "a stage's own inputs are not known, so it cannot be calibrated"
 @dataclass(frozen=True)
 class Pipeline(TensorModel):
     @classmethod
-    def claim(cls, file: StudyFile, as_tritons: Callable[[], Model]) -> Model | None:
-        model = with_members(as_tritons(), file.place("model"), file.study.members)
+    def claim(cls, file: StudyFile, open_for_triton: Callable[[], Model]) -> Model | None:
+        model = with_members(open_for_triton(), file.place("model"), file.study.members)
         return model if model.members or file.study.shared_with else None
 
     @classmethod
@@ -65,13 +65,13 @@ class Pipeline(TensorModel):
             config = pbtxt.copy(opened.config)
             config.name = name
             members |= opened.members | {name: replace(opened, config=config)}
+        check_member_names(file, model, members)
         return members
 
     def with_members(self, others: dict[str, Model], carried: int) -> Self:
         site, called = self.server.site, self.model.members
-        members = {
-            n: _fit_member(self.file, m, site, n in called, carried) for n, m in others.items()
-        }
+        fit = partial(_fit_member, self.file, site, carried)
+        members = {name: fit(model, judged=name in called) for name, model in others.items()}
         models = {name: member.model for name, member in members.items()} | {MAIN: self.model}
         spaces = {name: member.space for name, member in members.items()}
         baseline = self.space.baseline.but(members={n: own.baseline for n, own in spaces.items()})
@@ -98,29 +98,24 @@ class Pipeline(TensorModel):
         return replace(super().first_study(lone), space=None)  # each model has its own default
 
 
-def _fit_member(file: StudyFile, model: Model, site: Site, judged: bool, carried: int) -> Member:
-    """Fit the search space to one member. Only a model whose answers are `judged` may change its
-    variant."""
+def _fit_member(file: StudyFile, site: Site, carried: int, model: Model, judged: bool) -> Member:
+    """Fit the search space to one member. Only one whose answers are judged may change variant."""
     study, name = file.study, model.name
     neighbour = study.shared_with.get(name)
     place = file.place(f"shared_with.{name}" if neighbour else "model")
     data = DataSets(_requests(file, model), None, None, ())
     model = with_room(model, most_carried(model, data), place)
-    space = study.search_space
-    on_cpu = space is not None and space.of(model.backend).device == ("cpu",)
-    subject = PlacedModel(model, as_given(model, site, f"{place}: {name}", on_cpu))
-    asked = asked_of(file, subject, site.cores, judged and study.quality is not None)
-    variants, left_out = choose_variants(model, subject.given.variant, asked, site, NO_ROWS)
+    main = PlacedModel(model, as_given(model, site, f"{place}: {name}", asks_for_cpu(file, model)))
+    asked = asked_of(file, main, site.cores, judged and study.quality is not None)
+    variants, left_out = choose_variants(model, main.given.variant, asked, site, NO_ROWS)
     free = any(-1 in tensor.shape[1:] for tensor in model.inputs)
     unshaped = [v for v in variants if free and backend_named(v.backend).needs_shapes(v)]
     left_out += tuple(LeftOut(variant=v, reason="its shapes are not known") for v in unshaped)
     variants = tuple(v for v in variants if v not in unshaped)
     if not (judged and variants):
-        variants, left_out = (subject.given.variant,), left_out if judged else ()
-    fitted, notes = fit_space(
-        file, asked, subject, variants, [], site, data, not neighbour, carried
-    )
-    own = space.members.get(name) if space else None
+        variants, left_out = (main.given.variant,), left_out if judged else ()
+    fitted, notes = fit_space(file, asked, main, variants, [], site, data, not neighbour, carried)
+    own = study.search_space.members.get(name) if study.search_space else None
     if own and pbtxt.is_ensemble(model.config):
         notes.append("an ensemble has no knobs of its own: name its steps")
     is_cached = study.workload.repeats and model.config.response_cache.enable

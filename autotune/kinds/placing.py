@@ -1,13 +1,12 @@
 """Brings a study's models together with a Triton that can run them."""
 
-import contextlib
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from autotune.data.rows import Rows
-from autotune.errors import BadInput, require, suggest
+from autotune.errors import BadInput, require
 from autotune.kinds.shapes import mean_carried
 from autotune.model import pbtxt
 from autotune.model.source import Model
@@ -35,8 +34,8 @@ class PlacedModel:
 def with_server(
     file: StudyFile, model: Model, members: dict[str, Model]
 ) -> tuple[Model, dict[str, Model], dict[str, Model], ServerChoice]:
-    """Choose the server. Return the model, its members and the user's own variants, each with its
-    config as that server completes it; and the choice."""
+    """Choose a Triton. Return the model, its members and the user's variants, each with its config
+    as that server completes it, and then the choice."""
     study, folder = file.study, file.path.parent
     own = {
         name: open_model(variant.model, folder, file.place(f"variants.{name}"), like=model)
@@ -49,10 +48,6 @@ def with_server(
     names += (each.backend for each in (*every, *own.values()))
     wanted = frozenset(name for name in names if backend_row(name).executes)
     in_python = any(backend_named(m.backend).runs_user_code or m.needs_runner for m in every)
-    for name in study.search_space.members if study.search_space else ():
-        if name not in (model.name, *members):
-            fix = suggest(name, members) if members else "list a BLS model's in 'members'"
-            raise BadInput(file.place(f"search_space.members.{name}"), "no such member", fix)
     choice = choose_server(file, in_python, wanted)
     server, place = choice.server, file.place("model")
     server.expect(model)
@@ -85,11 +80,16 @@ def _completed(server: TritonServer, default_batch: int | None, model: Model, pl
     return model
 
 
+def asks_for_cpu(file: StudyFile, model: Model) -> bool:
+    space = file.study.search_space
+    return space is not None and space.of(model.backend).device == ("cpu",)
+
+
 def placed(file: StudyFile, model: Model, server: Server, rows: Rows, place: str) -> PlacedModel:
-    """Find the config that serves a model as it is. One that names no device takes the GPU, if it
-    can use it and the study does not mind."""
+    """Find the config that serves a model as it is. A model that names no device gets the GPU, if
+    it can use it and the study does not ask for the CPU."""
     site, space, notes = server.site, file.study.search_space, list(model.notes)
-    prefer_cpu = space is not None and space.of(model.backend).device == ("cpu",)
+    prefer_cpu = asks_for_cpu(file, model)
     given = as_given(model, site, place, prefer_cpu)
     opened, backend = leaves_device_open(model), backend_named(model.backend)
     may_ignore_gpu = given.on_gpu and opened and backend.runs_user_code and not model.calls
@@ -114,40 +114,28 @@ def placed(file: StudyFile, model: Model, server: Server, rows: Rows, place: str
 
 
 def _falls_back(model: Model, given: Config, server: Server, rows: Rows) -> bool:
+    """Say whether a model that is given the GPU computes on the CPU all the same."""
     request, text = server.wire.encode(model.name, rows.request(0)), render(model.config, given)
-    with contextlib.suppress(ConfigFailed):  # the baseline will show it, with its place
-        try:
-            with server.deploy(
-                Servable(Folder(model.name, model.files, text), request, on_gpu=True)
-            ):
-                pass
-        except FellBack:
-            return True
-    return False
+    try:
+        with server.deploy(Servable(Folder(model.name, model.files, text), request, on_gpu=True)):
+            return False
+    except ConfigFailed as error:  # the baseline will show any other fault, with its place
+        return isinstance(error, FellBack)
 
 
 def as_variant(
     file: StudyFile, name: str, own: Model, of: Model, server: Server, rows: Rows
 ) -> PlacedModel:
-    """Place a variant that the user built, which must take the same requests and give the same
-    outputs."""
+    """Find the config for a variant that the user built, whose tensors must match the model's."""
     place, config = file.place(f"variants.{name}"), pbtxt.copy(own.config)
     takes = {tensor.name: tensor for tensor in own.inputs}
     gives = {tensor.name: tensor.datatype for tensor in own.outputs}
-    odd = [
-        *(t.name for t in own.inputs if t.name not in rows.columns and not t.optional),
-        *(
-            t.name
-            for t in of.inputs
-            if t.name in rows.columns
-            and not (
-                t.name in takes
-                and takes[t.name].datatype == t.datatype
-                and all(map(takes[t.name].fits, rows.shapes(t.name)))
-            )
-        ),
-        *(t.name for t in of.outputs if gives.get(t.name) != t.datatype),
-    ]
+    odd = [t.name for t in own.inputs if t.name not in rows.columns and not t.optional]
+    for sent in (tensor for tensor in of.inputs if tensor.name in rows.columns):
+        taken, shapes = takes.get(sent.name), rows.shapes(sent.name)
+        if not (taken and taken.datatype == sent.datatype and all(map(taken.fits, shapes))):
+            odd.append(sent.name)
+    odd += (t.name for t in of.outputs if gives.get(t.name) != t.datatype)
     if odd:
         cause = f"its tensor '{odd[0]}' is missing, or differs from the model's in type or shape"
         raise BadInput(place, cause, "build it with the model's own inputs and outputs")

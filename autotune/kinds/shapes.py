@@ -12,7 +12,7 @@ from autotune.model.source import Model
 
 
 def most_carried(model: Model, data: DataSets) -> int:
-    """Return the largest batch that one request carries itself."""
+    """Return the most rows that any one request carries as its own batch."""
     sets = (rows for rows in (data.workload, data.evaluation) if rows is not None)
     carried = (shape[0] for rows in sets for name in rows.columns for shape in rows.shapes(name))
     return max(carried) if model.config.max_batch_size else 1
@@ -26,14 +26,11 @@ def mean_carried(model: Model, workload: Rows) -> int:
 
 
 def with_room(model: Model, carried: int, place: str) -> Model:
-    """Raise a batch limit that we chose, to fit the rows of one request. One that the user set is
-    kept."""
-    if carried <= max(1, model.config.max_batch_size):
+    """Raise a max_batch_size that we chose to fit one request's rows. Never raise the user's."""
+    if carried <= max(1, limit := model.config.max_batch_size):
         return model
     if model.graph is None or (model.path / "config.pbtxt").exists():
-        cause = (
-            f"a request carries {carried} rows, and max_batch_size is {model.config.max_batch_size}"
-        )
+        cause = f"a request carries {carried} rows, and max_batch_size is {limit}"
         raise BadInput(place, cause, "raise that in config.pbtxt, or send smaller requests")
     config = pbtxt.copy(model.config)
     config.max_batch_size = carried
@@ -45,8 +42,7 @@ def lengths_vary(workload: Rows) -> bool:
 
 
 def can_pad(model: Model) -> bool:
-    """Say whether zeros can be added to each sequence, because a mask that is padded too hides
-    them."""
+    """Say whether requests can be padded with zeros, because a mask, padded too, hides them."""
     free = [tensor for tensor in model.inputs if -1 in tensor.shape[1:]]
     sequences = all(-1 not in t.shape[2:] and t.datatype != "BYTES" for t in free)
     masks = (t for t in free if len(t.shape) == 2 and "mask" in t.name.lower())

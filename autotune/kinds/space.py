@@ -20,7 +20,7 @@ from autotune.records.run import Caveat
 from autotune.search.choices import KnobChoices, VariantLimits, make_choices
 from autotune.search.space import Space
 from autotune.study.site import Site
-from autotune.study.space import ModelSpace, SearchSpace
+from autotune.study.space import ModelSpace
 from autotune.study.spec import StudyFile
 from autotune.study.values import Invalid
 from autotune.variants.backends import all_backends, backend_named
@@ -52,8 +52,7 @@ def fit_space(
     by_variant: dict[Variant, KnobChoices] = {}
     notes: list[str | Caveat] = []
     for each, variant in [*((main, v) for v in variants), *((s, s.given.variant) for s in own)]:
-        limits = _limits(each.model, variant, site, data)
-        limits = replace(limits, lacks=frozenset(lacks))
+        limits = replace(_limits(each.model, variant, site, data), lacks=frozenset(lacks))
         if is_stage:
             limits = replace(limits, least_batch=carried)
             if not each.model.config.max_batch_size:
@@ -61,9 +60,8 @@ def fit_space(
         given = each.given.but(**dict(variant))
         by_variant[variant], more = make_choices(given, asked.of(variant.backend), limits)
         notes += more
-    notes += (
-        _without_effect(asked, by_variant) if study.search_space and not main.model.calls else ()
-    )
+    if study.search_space and not main.model.calls:
+        notes += _without_effect(asked, by_variant)
     if own_model and asked.response_cache and not study.workload.repeats:
         notes.append("response_cache is not tuned: state the share of workload.repeats")
     if own_model and (asked.rate_limiter or asked.priority) and not takes_turns:
@@ -72,7 +70,7 @@ def fit_space(
 
 
 def _without_effect(asked: ModelSpace, by_variant: dict[Variant, KnobChoices]) -> Iterator[str]:
-    """Say which of a study's knobs do nothing for these variants."""
+    """Yield a note on each of a study's knobs that does nothing for these variants."""
     for name in knob_names(taken_by="listing backends"):
         if getattr(asked, name) and not any(name in each.settings for each in by_variant.values()):
             takers = " or ".join(each.name for each in all_backends() if name in each.knobs)
@@ -116,7 +114,7 @@ def _limits(model: Model, variant: Variant, site: Site, data: DataSets) -> Varia
 
 
 def _can_batch(model: Model, workload: Rows) -> bool:
-    """Say whether requests can merge. They can in a config without batching too, if the graph and
+    """Say whether requests can merge. A config without batching allows it too, if the graph and
     every request have a batch axis."""
     if model.config.max_batch_size > 0:
         return model.graph is None or model.graph.batchable
@@ -130,6 +128,7 @@ def _can_batch(model: Model, workload: Rows) -> bool:
 
 
 def _check_fields(file: StudyFile, asked: ModelSpace, models: Sequence[PlacedModel]) -> None:
+    """Refuse unknown backends, and config.pbtxt fields or values that Triton does not have."""
     known = dict.fromkeys([*selectable_backends(), *(each.model.backend for each in models)])
     sections = {"search_space": asked.config}
     for name, knobs in asked.backends.items():
@@ -137,7 +136,9 @@ def _check_fields(file: StudyFile, asked: ModelSpace, models: Sequence[PlacedMod
         if name not in known:
             raise BadInput(file.place(key), "this is not a backend", suggest(name, known))
         sections[key] = knobs.config
-    for section, fields in sections.items() if models[0].given.executes else ():
+    if not models[0].given.executes:
+        return
+    for section, fields in sections.items():
         for path, values in fields.items():
             try:
                 for value in values:
@@ -148,8 +149,7 @@ def _check_fields(file: StudyFile, asked: ModelSpace, models: Sequence[PlacedMod
 
 
 def asked_of(file: StudyFile, placed: PlacedModel, cores: int, judged: bool) -> ModelSpace:
-    """Return the knobs that a study asks of one model: those for all, under any for it by name."""
+    """Return the knobs that a study asks of one model. Those under its name override the rest."""
     study, name = file.study, placed.model.name
     asked = study.search_space or default_search_space(placed.given, study, cores, judged)
-    assert isinstance(asked, SearchSpace)
     return asked.under(asked.members[name]) if name in asked.members else asked

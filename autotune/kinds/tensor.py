@@ -10,16 +10,9 @@ from typing import NoReturn, Self
 import numpy as np
 
 from autotune.data.sets import read_sets
-from autotune.errors import BadInput
+from autotune.errors import BadInput, suggest
 from autotune.kinds.defaults import quality_example, spelt_out
-from autotune.kinds.kind import (
-    DEPLOYED_NAME,
-    ROOM_TO_QUEUE,
-    FirstStudy,
-    Member,
-    ModelKind,
-    as_caveats,
-)
+from autotune.kinds.kind import DEPLOYED_NAME, ROOM_TO_QUEUE, FirstStudy, ModelKind, as_caveats
 from autotune.kinds.placing import as_variant, placed, with_server
 from autotune.kinds.shapes import most_carried, with_room
 from autotune.kinds.space import asked_of, fit_space
@@ -51,6 +44,7 @@ from autotune.variants.placement import as_given
 
 FEWEST_DISTINCT = 64  # requests, to tell repeats from the rest
 LLM_KEYS = {"prompt_tokens", "output_tokens", "shared_prefix", "max_tokens", "endpoint"}
+SEQUENCE_KEYS = {"sequence_by", "sequence_length", "step_gap_ms"}
 
 
 @dataclass(frozen=True)
@@ -58,8 +52,8 @@ class TensorModel(ModelKind):
     server: TritonServer
 
     @classmethod
-    def claim(cls, file: StudyFile, as_tritons: Callable[[], Model]) -> Model | None:
-        return as_tritons()
+    def claim(cls, file: StudyFile, open_for_triton: Callable[[], Model]) -> Model | None:
+        return open_for_triton()
 
     @classmethod
     def owns(cls, config: Config) -> bool:
@@ -67,7 +61,8 @@ class TensorModel(ModelKind):
 
     @classmethod
     def other_models(cls, file: StudyFile, model: Model) -> dict[str, Model]:
-        """Open the models that are served beside the study's own, each before any that calls it."""
+        """Open the models that are served beside the main one, each before any that calls it."""
+        check_member_names(file, model, {})
         return {}
 
     @classmethod
@@ -103,15 +98,12 @@ class TensorModel(ModelKind):
             data = calibrated
         space, knob_notes = fit_space(file, asked, main, variants, own, site, data)
         sets = [rows for rows in (data.workload, data.evaluation, data.calibration) if rows]
-        notes = [
-            *choice.notes,
-            *(note for each in (main, *own) for note in each.notes),
-            *data.notes,
-        ]
-        notes += [*(note for rows in sets for note in rows.notes), *knob_notes]
+        notes = [*choice.notes, *(note for each in (main, *own) for note in each.notes)]
+        data_notes = [*data.notes, *(note for rows in sets for note in rows.notes)]
         judge = make_judge(file, model.outputs, data.evaluation)
         users = {each.given.variant: each.model for each in own}
-        found = judge, server, str(choice), space, left_out, as_caveats(*notes)
+        caveats = as_caveats(*notes, *data_notes, *knob_notes)
+        found = judge, server, str(choice), space, left_out, caveats
         job = cls(file, model, users, data, pattern, *found).with_members(around, carried)
         return replace(job, notes=(*job.notes, *_unchecked(file, model, job.space)))
 
@@ -148,7 +140,7 @@ class TensorModel(ModelKind):
 
     def build(self, cache: Path, member: str, variant: Variant, timeout_s: float) -> Built:
         builder = Builder(cache, self.server.site, run_command, self.server.trtexec)
-        own: ModelKind | Member = self if member == MAIN else self.members[member]
+        own = self if member == MAIN else self.members[member]
         model, data, space = own.model, own.data, own.space
         if variant == space.baseline.variant or variant in self.own_variants:
             return builder.build(self.own_variants.get(variant, model), variant, timeout_s, True)
@@ -181,6 +173,13 @@ class TensorModel(ModelKind):
         return FirstStudy({"p99_ms": ROOM_TO_QUEUE * lone.latency_ms}, 10, examples, space)
 
 
+def check_member_names(file: StudyFile, model: Model, members: dict[str, Model]) -> None:
+    for name in file.study.search_space.members if file.study.search_space else ():
+        if name not in (model.name, *members):
+            fix = suggest(name, members) if members else "list a BLS model's in 'members'"
+            raise BadInput(file.place(f"search_space.members.{name}"), "no such member", fix)
+
+
 def _check_keys(file: StudyFile, model: Model) -> None:
     """Refuse the first key of a study that does not suit its model."""
     study, workload = file.study, file.study.workload
@@ -197,11 +196,8 @@ def _check_keys(file: StudyFile, model: Model) -> None:
     if workload.repeats and (model.stateful or model.decoupled or study.shared_with):
         cause = "the cache is not measured for sequences, streams or a shared device"
         refuse("workload.repeats", cause)
-    for key in sorted(
-        workload.model_fields_set & {"sequence_by", "sequence_length", "step_gap_ms"}
-    ):
-        if not model.stateful:
-            refuse(f"workload.{key}", "the model has no sequences")
+    if (keys := sorted(workload.model_fields_set & SEQUENCE_KEYS)) and not model.stateful:
+        refuse(f"workload.{keys[0]}", "the model has no sequences")
     idle_us = [batcher.max_sequence_idle_microseconds or 1e6 for batcher in model.sequencers]
     if workload.step_gap_ms * 1e3 >= min(idle_us, default=math.inf):
         fix = "make it less than the model's max_sequence_idle_microseconds, by default 1 s"
@@ -216,7 +212,7 @@ def _check_keys(file: StudyFile, model: Model) -> None:
 
 
 def _unchecked(file: StudyFile, model: Model, space: Space) -> Iterator[Caveat]:
-    """Say what the run will not check; and refuse an objective that it cannot measure."""
+    """Yield caveats on what the run will not check, and refuse an unmeasurable objective."""
     study, parts = file.study, (space, *space.members.values())
     if "energy" in study.objectives and not any(all(v.on_gpu for v in p.variants) for p in parts):
         fix = "remove it, or keep search_space.device to gpu"

@@ -16,13 +16,7 @@ from autotune.kinds.llm.build import build_llm, llm_pbtxt
 from autotune.kinds.llm.model import VLLM_BACKEND, LanguageModel, open_llm
 from autotune.kinds.llm.servers import IN_TRITON, find_llm_server
 from autotune.kinds.llm.space import fit_llm_space
-from autotune.kinds.llm.workload import (
-    OUTPUT_TOKENS,
-    PROMPT_TOKENS,
-    read_prompts,
-    refuse_others_keys,
-    traced_lengths,
-)
+from autotune.kinds.llm.workload import check_llm_keys, read_prompts, traced_lengths
 from autotune.load.generating import triton_wire
 from autotune.load.payloads import MOST_ROTATION_ROWS
 from autotune.load.prompts import Prompts
@@ -50,17 +44,8 @@ from autotune.variants.builder import Builder
 from autotune.variants.cache import Built
 from autotune.variants.launch import LAUNCH, Launch
 
-TRAITS = Traits(
-    simulated=False,
-    warms_itself=True,
-    lone_requests=(5, 5),
-    ramp_rounds=1,
-    flat_levels=2,
-    scored_under_load=True,
-    unjudged_rows=2,
-    examples=2,
-    knobs_change_answers=True,
-)
+USUAL_LENGTHS = Lengths(mean=512), Lengths(mean=128)  # tokens of a prompt, and of an answer
+TOO_LONG_FIX = "shorten workload.prompt_tokens and output_tokens, or give the server more context"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,14 +55,24 @@ class Llm(ModelKind):
     prompt_tokens: Lengths | Array  # an array is a trace's
     output_tokens: Lengths | Array
 
-    traits: ClassVar[Traits] = TRAITS
+    traits: ClassVar[Traits] = Traits(
+        simulated=False,
+        warms_itself=True,
+        lone_requests=(5, 5),
+        ramp_rounds=1,
+        flat_levels=2,
+        scored_under_load=True,
+        unjudged_rows=2,
+        examples=2,
+        knobs_change_answers=True,
+    )
     adapt_wire = triton_wire
 
     @classmethod
-    def claim(cls, file: StudyFile, as_tritons: Callable[[], Model]) -> Model | None:
+    def claim(cls, file: StudyFile, open_for_triton: Callable[[], Model]) -> Model | None:
         if file.study.server.protocol == "openai":
             return open_llm(file.study.model, file.path.parent, file.place("model"))
-        model = as_tritons()
+        model = open_for_triton()
         values = {each.name: getattr(model, each.name) for each in fields(model)}
         return LanguageModel(**values) if model.backend == VLLM_BACKEND else None
 
@@ -87,27 +82,24 @@ class Llm(ModelKind):
 
     @classmethod
     def prepare(cls, file: StudyFile, model: Model, pattern: Pattern) -> Self:
-        refuse_others_keys(file)
-        in_triton, study = model.backend == VLLM_BACKEND, file.study
-        file = with_defaults(file, IN_TRITON) if in_triton else file
+        check_llm_keys(file)
+        study = file.study
+        file = with_defaults(file, IN_TRITON) if model.backend == VLLM_BACKEND else file
         found = find_llm_server(file, model)
         models, recipes = found.models, found.recipes or {"openai": Recipe()}
         model = next(iter(models.values()))
-        asked = file.study.search_space if found.recipes else None
-        space, lacking, more = fit_llm_space(
-            file, asked or SearchSpace(), recipes, models, found.server.site, not in_triton
-        )
+        asked = (file.study.search_space if found.recipes else None) or SearchSpace()
+        space, lacking, more = fit_llm_space(file, asked, recipes, models, found.server.site)
         if not space.by_variant:
             place = file.place("search_space.precision")
             raise BadInput(place, "no variant is left", "list one that a preset has")
         if "energy" in study.objectives and not space.baseline.on_gpu:
-            raise BadInput(
-                file.place("objectives"), "energy is measured on a GPU alone", "remove it"
-            )
+            cause = "energy is measured on a GPU alone"
+            raise BadInput(file.place("objectives"), cause, "remove it")
         data = read_prompts(file, model)
         notes: list[str | Caveat] = [*found.notes, *more, *data.notes]
         notes += (note for rows in (data.workload, data.evaluation) if rows for note in rows.notes)
-        usual = traced_lengths(file) or (Lengths(mean=PROMPT_TOKENS), Lengths(mean=OUTPUT_TOKENS))
+        usual = traced_lengths(file) or USUAL_LENGTHS
         lengths: dict[str, Any] = {}
         for key, default in zip(("prompt_tokens", "output_tokens"), usual, strict=True):
             lengths[key] = (stated := getattr(study.workload, key)) or default
@@ -178,24 +170,21 @@ class Llm(ModelKind):
         return FirstStudy(target, 60, {"workload": workload, "quality": quality})
 
     def check_baseline(self, bench: ServerBench) -> None:
-        # The first request is a short one, which shows neither the context nor a cut answer.
+        # The first request is too short to show a context that is too small, or a cut answer.
         with bench.open(self.space.baseline) as session:
             mix = session.load.mix
             assert isinstance(mix, Prompts)
             try:
                 session.answers([mix.longest()], [1])
             except RequestRefused as error:
-                fix = "shorten workload.prompt_tokens and output_tokens, or give the server more"
                 is_cut, cause = "cut_answer" in error.causes, f"its longest request fails: {error}"
-                fix = "use a server that takes ignore_eos" if is_cut else f"{fix} context"
+                fix = "use a server that takes ignore_eos" if is_cut else TOO_LONG_FIX
                 raise BadInput(self.file.place("workload"), cause, fix) from None
 
     def explain(self, error: ConfigFailed) -> AutotuneError | None:
         if isinstance(error, FellBack):
-            cause, fix = (
-                "the server puts nothing on the GPU",
-                "use its CUDA build, or 'device: cpu'",
-            )
+            cause = "the server puts nothing on the GPU"
+            fix = "use its CUDA build, or 'device: cpu'"
             return AutotuneError(self.file.place("search_space.device"), cause, fix)
         if not isinstance(error, RequestRefused) or error.row is not None:
             return None

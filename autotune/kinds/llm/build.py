@@ -11,7 +11,6 @@ from pathlib import Path
 
 from autotune.kinds.llm.model import VLLM_BACKEND
 from autotune.model import pbtxt
-from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import Model
 from autotune.records.base import digest
 from autotune.records.config import Config, Variant
@@ -26,8 +25,7 @@ from autotune.variants.rendering import set_instances
 def build_llm(
     builder: Builder, model: Model, recipe: Recipe, variant: Variant, version: str, timeout_s: float
 ) -> Built:
-    """Build an LLM's variant, or raise Unbuildable. `version` is the server's, whose tools
-    convert."""
+    """Build an LLM's variant, or raise Unbuildable. `version` is that of the converting server."""
     as_given = variant.precision in (None, model.precision) or variant.name is not None
     effects = [] if as_given else recipe.knobs["precision"].effects(str(variant.precision))
     command = next((effect.build for effect in effects[::-1] if effect.build), ())
@@ -45,19 +43,13 @@ def build_llm(
         folder.mkdir(parents=True)
         try:
             for name, source in files.items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (output := folder / name).parent.mkdir(parents=True, exist_ok=True)
                 if not command:
-                    shutil.copyfile(source, folder / name)
+                    shutil.copyfile(source, output)
                     continue
-                values = {
-                    "model": source.absolute(),
-                    "output": folder / name,
-                    "value": variant.precision,
-                }
-                (scratch / "work").mkdir()
-                if fault := builder.run(
-                    [filled(w, values) for w in command], seconds, scratch / "work"
-                ):
+                values = {"model": source.absolute(), "output": output, "value": variant.precision}
+                (work := scratch / "work").mkdir()
+                if fault := builder.run([filled(word, values) for word in command], seconds, work):
                     return fault
             keep(scratch, variant, builder.cache / key)
         except OSError as error:
@@ -81,7 +73,7 @@ def build_llm(
     return Built(key, folder, made, (), model.config, written, texts)
 
 
-def llm_pbtxt(given: ModelConfig, config: Config) -> str:
+def llm_pbtxt(given: pbtxt.ModelConfig, config: Config) -> str:
     """Return the config.pbtxt of an LLM in Triton, whose knobs are in a file of their own."""
     set_instances(tuned := pbtxt.copy(given), config)
     return pbtxt.text(tuned) if tuned.backend else ""

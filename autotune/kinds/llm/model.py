@@ -36,11 +36,10 @@ def open_llm(source: str, folder: Path, place: str) -> Model:
         else:
             files, precision = {}, None
         model = LanguageModel(name, path, None, 1, config, files, given_precision=precision)
-        _ = model.hash
+        _ = model.hash  # reads every file now, so that an unreadable one is reported here
     except OSError as error:
-        raise BadInput(
-            place, f"cannot read {error.filename}: {error.strerror}", "make it readable"
-        ) from None
+        cause = f"cannot read {error.filename}: {error.strerror}"
+        raise BadInput(place, cause, "make it readable") from None
     return model
 
 

@@ -25,7 +25,7 @@ IN_TRITON = "triton-vllm"
 
 
 @dataclass(frozen=True)
-class Found:
+class LlmServer:
     server: Server
     launch: str  # which kind of server, and why
     recipes: dict[str, Recipe]  # by backend; none for a server that is running already
@@ -34,23 +34,23 @@ class Found:
     left_out: Sequence[LeftOut] = ()
 
 
-def find_llm_server(file: StudyFile, model: Model) -> Found:
+def find_llm_server(file: StudyFile, model: Model) -> LlmServer:
     if model.backend == VLLM_BACKEND:
         return _in_triton(file, model)
     return _attached(file, model) if file.study.server.url else _started(file, model)
 
 
-def _attached(file: StudyFile, model: Model) -> Found:
+def _attached(file: StudyFile, model: Model) -> LlmServer:
     study, place = file.study, file.place("server.url")
     server = AttachedOpenAi(study.server, model.source, place)
     notes = ["the endpoint is measured as it runs, with any other traffic that it has"]
     if study.search_space or study.variants:
         notes.append("search_space is not used on a running server")
     models = {default_config("openai", model, False).variant.but(device="unknown"): model}
-    return Found(server, "attach, since server.url is set", {}, models, notes)
+    return LlmServer(server, "attach, since server.url is set", {}, models, notes)
 
 
-def _started(file: StudyFile, model: Model) -> Found:
+def _started(file: StudyFile, model: Model) -> LlmServer:
     study, asked = file.study, file.study.search_space or SearchSpace()
     if study.server.launch not in ("auto", "local") or study.server.implied:
         fix = "leave it out; a preset's commands say how it starts, in Docker too"
@@ -62,15 +62,9 @@ def _started(file: StudyFile, model: Model) -> Found:
     on_cpu = all(asked.of(name).device == ("cpu",) for name in recipes)
     wanted = () if on_cpu else study.server.gpus
     cards, note = choose_cards(wanted, file.place("server.gpus"), most_gpus(asked, recipes))
-    reasons = {
-        name: start_obstacle(recipe, asked.of(name).device, bool(cards))
-        for name, recipe in recipes.items()
-    }
-    left_out = [
-        LeftOut(variant=default_config(name, model, bool(cards)).variant, reason=reason)
-        for name, reason in reasons.items()
-        if reason
-    ]
+    reasons = {n: start_obstacle(r, asked.of(n).device, bool(cards)) for n, r in recipes.items()}
+    variants = {name: default_config(name, model, bool(cards)).variant for name in recipes}
+    left_out = [LeftOut(variant=variants[name], reason=why) for name, why in reasons.items() if why]
     recipes = {name: recipe for name, recipe in recipes.items() if not reasons[name]}
     if not recipes:
         cause = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
@@ -87,12 +81,11 @@ def _started(file: StudyFile, model: Model) -> Found:
             config = default_config(name, own, on_gpu, label)
             models[config.variant.but(precision=variant.precision or config.precision)] = own
     server, launch = StartedOpenAi(study.server, recipes, cards), " and ".join(recipes)
-    return Found(
-        server, f"{launch}, started here", recipes, models, [note] if note else [], left_out
-    )
+    notes = [note] if note else []
+    return LlmServer(server, f"{launch}, started here", recipes, models, notes, left_out)
 
 
-def _in_triton(file: StudyFile, model: Model) -> Found:
+def _in_triton(file: StudyFile, model: Model) -> LlmServer:
     study, place = file.study, model.path / str(model.version) / "model.json"
     try:
         dict(json.loads(place.read_text(encoding="utf-8-sig")).items())
@@ -114,4 +107,4 @@ def _in_triton(file: StudyFile, model: Model) -> Found:
     notes = list(choice.notes)
     if asked.instance_count:
         notes.append("instance_count is not tuned, since vLLM takes the whole GPU")
-    return Found(choice.server, str(choice), {IN_TRITON: recipe}, models, notes)
+    return LlmServer(choice.server, str(choice), {IN_TRITON: recipe}, models, notes)

@@ -2,11 +2,12 @@
 
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from autotune.errors import BadInput, suggest
+from autotune.kinds.llm.model import VLLM_BACKEND
 from autotune.model.source import Model
 from autotune.records.config import Config, Variant
 from autotune.records.knobs import knob_names
@@ -19,24 +20,17 @@ from autotune.study.space import Knobs, SearchSpace
 from autotune.study.spec import StudyFile
 from autotune.variants.launch import spelt
 
-TAKEN = {
-    "precision",
-    "max_batch_size",
-    "instance_count",
-    "device",
-    "config",
-    *knob_names(taken_by="presets"),
-}
+PRESET_KNOBS = knob_names(taken_by="presets")
+TAKEN = {"precision", "max_batch_size", "instance_count", "device", "config", *PRESET_KNOBS}
 FINDS = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
 
 
 def start_obstacle(recipe: Recipe, devices: Sequence[str] | None, has_gpu: bool) -> str | None:
-    """Say why a preset's server cannot start here, on the `devices` that the study asks for."""
+    """Say why a preset's server cannot start here on these `devices`, or return None if it can."""
     for program, *arguments in recipe.commands:
         if not shutil.which(program):
-            return (
-                f"there is no program {program}" if "/" in program else f"{program} is not on PATH"
-            )
+            is_path = "/" in program
+            return f"there is no program {program}" if is_path else f"{program} is not on PATH"
         if Path(program).name.startswith("python") and arguments[:1] == ["-m"] and arguments[1:]:
             package = arguments[1].partition(".")[0]
             if subprocess.run([program, "-c", FINDS, package], capture_output=True).returncode:
@@ -72,25 +66,18 @@ def fit_llm_space(
     recipes: Mapping[str, Recipe],
     models: Mapping[Variant, Model],
     site: Site,
-    replicas: bool,
 ) -> tuple[Space, list[LeftOut], list[str]]:
-    """Return an LLM's space, what is left out, and notes. `models` has each server's model as
-    given, the baseline's first, and the user's variants."""
-    by_variant, left_out, notes = (
-        dict[Variant, KnobChoices](),
-        list[LeftOut](),
-        list(_unused(asked)),
-    )
+    """Return an LLM's search space, the variants left out, and notes. `models` has each server's
+    model as given, the baseline's first, and the user's variants."""
+    by_variant, left_out = dict[Variant, KnobChoices](), list[LeftOut]()
+    unused = sorted(asked.model_fields_set & (Knobs.model_fields.keys() - TAKEN))
+    notes = [f"{name} is not tuned, since it is not an LLM server's knob" for name in unused]
     gpus = len(site.other_gpus) + 1 if site.gpu else 0
     for variant, model in models.items():
         knobs, recipe = asked.of(variant.backend), recipes[variant.backend]
         given = default_config(variant.backend, model, variant.on_gpu).but(**dict(variant))
-        sizes = {"max_batch_size": knobs.max_batch_size}
-        wanted: dict[str, Any] = (
-            sizes
-            | {name: getattr(knobs, name) for name in knob_names(taken_by="presets")}
-            | knobs.config
-        )
+        wanted = {name: getattr(knobs, name) for name in ("max_batch_size", *PRESET_KNOBS)}
+        wanted |= knobs.config
         if knobs.tensor_parallel:
             wanted["tensor_parallel"] = tuple(n for n in knobs.tensor_parallel if n <= max(1, gpus))
             if wanted["tensor_parallel"] != knobs.tensor_parallel:
@@ -100,31 +87,19 @@ def fit_llm_space(
             if kept := tuple(value for value in values if _takes(recipe, name, value)):
                 settings[name] = kept
             if len(kept) < len(values):
-                _refuse_unknown(
-                    file, recipes, name, [value for value in values if value not in kept]
-                )
-                lacking = (
-                    f"{name} {', '.join(spelt(v) for v in values if v not in kept)}"
-                    if kept
-                    else name
-                )
-                notes.append(
-                    f"the preset of {variant.backend} has no {lacking}, so that is not tuned"
-                )
-        counts = knobs.instance_count if replicas else None
+                lacking = [value for value in values if value not in kept]
+                _refuse_unknown(file, recipes, name, lacking)
+                what = f"{name} {', '.join(map(spelt, lacking))}" if kept else name
+                notes.append(f"the preset of {variant.backend} has no {what}, so that is not tuned")
+        counts = None if model.backend == VLLM_BACKEND else knobs.instance_count
         chosen = {"max_batch_size": settings.pop("max_batch_size", None), "instance_count": counts}
         values_of = {name: chosen.get(name) or (None,) for name in SIMULATED}
-        for precision in (
-            [variant.precision] if variant.name else knobs.precision or [variant.precision]
-        ):
+        precisions = None if variant.name else knobs.precision
+        for precision in precisions or [variant.precision]:
             own = variant.but(precision=precision)
             if precision == variant.precision or _takes(recipe, "precision", precision):
-                by_variant[own] = KnobChoices(
-                    given.but(precision=precision),
-                    values_of,
-                    settings,
-                    VariantLimits(batches_itself=True),
-                )
+                config, limits = given.but(precision=precision), VariantLimits(batches_itself=True)
+                by_variant[own] = KnobChoices(config, values_of, settings, limits)
             else:
                 _refuse_unknown(file, recipes, "precision", [precision])
                 left_out.append(LeftOut(variant=own, reason="its preset has no such precision"))
@@ -146,17 +121,9 @@ def _refuse_unknown(
     place = file.place(f"search_space.{name if name in TAKEN else f'config.{name}'}")
     if not knobs and name not in TAKEN:
         known = dict.fromkeys(knob for recipe in recipes.values() for knob in recipe.knobs)
-        raise BadInput(
-            place,
-            "no preset has this knob",
-            f"add it to the server's 'knobs', or {suggest(name, known)}",
-        )
-    for value in values if knobs else ():
-        if not any(_takes(recipe, name, value) for recipe in recipes.values()):
+        fix = f"add it to the server's 'knobs', or {suggest(name, known)}"
+        raise BadInput(place, "no preset has this knob", fix)
+    for value in values:
+        if knobs and not any(_takes(recipe, name, value) for recipe in recipes.values()):
             valid = dict.fromkeys(word for knob in knobs for word in knob.values)
             raise BadInput(place, f"no preset has '{spelt(value)}'", suggest(spelt(value), valid))
-
-
-def _unused(asked: SearchSpace) -> Iterator[str]:
-    for name in sorted(asked.model_fields_set & (Knobs.model_fields.keys() - TAKEN)):
-        yield f"{name} is not tuned, since it is not an LLM server's knob"

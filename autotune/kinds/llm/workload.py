@@ -14,10 +14,10 @@ from autotune.model.source import Model
 from autotune.study.arrays import Array
 from autotune.study.spec import StudyFile
 
-PROMPT_TOKENS, OUTPUT_TOKENS, SCORED_TOKENS = 512, 128, 64
+SCORED_TOKENS = 64  # of each answer, unless quality.max_tokens is set
 
 
-def refuse_others_keys(file: StudyFile) -> None:
+def check_llm_keys(file: StudyFile) -> None:
     study = file.study
     keys = study.model_fields_set & {"calibration", "members", "preprocess", "shared_with"}
     others = {"repeats", "sequence_by", "sequence_length", "step_gap_ms"}
@@ -36,7 +36,7 @@ def refuse_others_keys(file: StudyFile) -> None:
 def read_prompts(file: StudyFile, model: Model) -> DataSets:
     study, spec, evaluation = file.study, file.study.quality, None
 
-    def answered(rows: Rows, tokens: int) -> Rows:
+    def limited(rows: Rows, tokens: int) -> Rows:
         most = column_of(np.full((len(rows), 1), tokens))
         return replace(rows, columns=rows.columns | {"most_tokens": most}).shuffled(study.seed)
 
@@ -45,19 +45,20 @@ def read_prompts(file: StudyFile, model: Model) -> DataSets:
         rows = read_rows(spec.data, model.inputs, place, *scored_columns(file))
         if len(rows) < 2:
             raise BadInput(place, "one row cannot show a change in quality", "give a few hundred")
-        evaluation = answered(rows, spec.max_tokens or SCORED_TOKENS)
-    traced = study.workload.arrivals.trace and traced_lengths(file)
+        evaluation = limited(rows, spec.max_tokens or SCORED_TOKENS)
+    traced = traced_lengths(file)
     if study.workload.inputs:
         place = file.place("workload.inputs")
-        workload = answered(read_rows(study.workload.inputs, model.inputs, place), 4)
+        workload = limited(read_rows(study.workload.inputs, model.inputs, place), 4)
     elif evaluation is not None and not (study.workload.prompt_tokens or traced):
         workload = replace(evaluation, labels=None, groups=None)
     else:
-        workload = answered(Rows.of("generated", {"prompt": np.array([[b"One"], [b"Two"]])}), 4)
+        workload = limited(Rows.of("generated", {"prompt": np.array([[b"One"], [b"Two"]])}), 4)
     return DataSets(workload, evaluation, None, ())
 
 
 def traced_lengths(file: StudyFile) -> tuple[Array, Array] | None:
+    """Return the lengths of prompts and of answers in the study's trace, if it gives them."""
     arrivals = file.study.workload.arrivals
     place = file.place("workload.arrivals.trace")
     return read_lengths(arrivals.trace, arrivals.column, place) if arrivals.trace else None
