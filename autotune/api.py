@@ -1,4 +1,4 @@
-"""The Python API. `autotune` itself has its names, and they are only ever added to."""
+"""The Python API. The package `autotune` exports these names, and they are only ever added to."""
 
 import re
 import warnings
@@ -23,11 +23,12 @@ from autotune.workflows.report import report
 from autotune.workflows.tune import RunOptions, tune
 
 Where = str | PathLike[str]
+FLOAT_COLUMN = re.compile(r"_(ms|mb|s|rps|low|high|score|delta)$|_per_m|joules")
 
 
 @dataclass(frozen=True)
 class Result:
-    """A run in the store. Get one from `Study.run` or `load_result`."""
+    """One run of a study, from the store. Get one from `Study.run` or `load_result`."""
 
     _run: Run = field(repr=False)
     _home: Home = field(repr=False)
@@ -48,25 +49,25 @@ class Result:
         return list(self._run.warnings)
 
     def front(self) -> pd.DataFrame:
-        """The winner first. Empty when no config meets the study."""
+        """Return the Pareto front, the winner first. It is empty if no config meets the study."""
         return self._frame(self._run.front)
 
     def trials(self) -> pd.DataFrame:
-        """Trial 0 is the baseline."""
+        """Return every trial of the run, one to a row. Trial 0 is the baseline."""
         with self._home.store() as store:
             return self._frame(store.trials(self._run))
 
     def export(self, repository: Where, *, trial: int | None = None, verify: bool = True) -> Path:
-        """Writes the winner, or another trial, and returns its folder."""
+        """Write the winner, or another trial, into a model repository, and return its folder."""
         choice = TrialChoice(self.run, None if trial is None else int(trial))
-        done = export(
-            self._run.study, Path(repository), self._home, choice, ExportOptions(verify=verify)
-        )
+        options = ExportOptions(verify=verify)
+        done = export(self._run.study, Path(repository), self._home, choice, options)
         for words in done.warnings:
             warnings.warn(words, stacklevel=2)
         return done.folder
 
     def report(self, path: Where) -> Path:
+        """Write the run as one HTML page, and return its path."""
         try:
             return report(self._run.study, self.run, Path(path), self._home)[1]
         except OSError as error:
@@ -74,17 +75,13 @@ class Result:
 
     def _frame(self, trials: Sequence[Trial]) -> pd.DataFrame:
         columns, rows = records(self._run, trials)
-        figures = (
-            c
-            for c in columns
-            if re.search(r"_(ms|mb|s|rps|low|high|score|delta)$|_per_m|joules", c)
-        )
+        figures = filter(FLOAT_COLUMN.search, columns)
         return pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(figures, float))
 
 
 @dataclass(frozen=True)
 class Study:
-    """Get one from `load_study`."""
+    """A study that has been read and can be run. Get one from `load_study`."""
 
     _file: StudyFile = field(repr=False)
 
@@ -93,18 +90,18 @@ class Study:
         return self._file.study.name
 
     def run(self, *, store: Where | None = None, fresh: bool = False) -> Result:
-        """Tunes, or carries on an unfinished run, and prints nothing."""
+        """Tune the model, or carry on an unfinished run. Nothing is printed."""
         home = find_home(fspath(store) if store else None)
         return Result(tune(self._file, home, Progress(), RunOptions(fresh)), home)
 
 
 def load_study(path: Where, overrides: Sequence[str] = ()) -> Study:
-    """Each override is KEY=VALUE, as for --set."""
+    """Read a study's YAML file. Each override is KEY=VALUE, as for --set."""
     return Study(read_study(Path(path), [overrides] if isinstance(overrides, str) else overrides))
 
 
 def load_result(name: str, *, run: int | None = None, store: Where | None = None) -> Result:
-    """By default the study's latest finished run."""
+    """Load a run of the named study from the store, by default its latest finished one."""
     home = find_home(fspath(store) if store else None)
     with home.store() as opened:
         return Result(opened.find(name, run), home)

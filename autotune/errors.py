@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 class AutotuneError(Exception):
     exit_code = 1
-    log: str | None = None  # the file that has the log of the run that it ended
+    log: str | None = None  # the path of the log of the run that this error ended
 
     def __init__(self, place: object, cause: str, fix: str) -> None:
         super().__init__(f"{place}: {cause}\nfix: {fix}")
@@ -40,7 +40,7 @@ class Regression(AutotuneError):
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """A fix for a word that is not one of the valid ones."""
+    """Word the fix for an unknown word: the nearest valid one, if any, and the list of all."""
     names = list(valid)
     nearest = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.5)
     listed = f"use one of: {', '.join(names)}"
@@ -52,7 +52,7 @@ def installed(module: str) -> bool:
 
 
 def distribution(module: str) -> tuple[str, str] | None:
-    """The name and version of the package that provides a module, perhaps in a GPU build."""
+    """Return the name and version of the package that provides a module, perhaps in a GPU build."""
     for name in (f"{module}-gpu", module):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             return name, importlib.metadata.version(name)

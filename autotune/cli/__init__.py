@@ -17,14 +17,9 @@ def main() -> None:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
         app()
-    except AutotuneError as error:
-        _fail(error)
-    except OSError as error:
-        _fail(AutotuneError.of(error))
+    except (AutotuneError, OSError) as raised:
+        from autotune.cli.output import print_error
 
-
-def _fail(error: AutotuneError) -> None:
-    from autotune.cli.output import print_error
-
-    print_error(error)
-    sys.exit(error.exit_code)
+        error = AutotuneError.of(raised) if isinstance(raised, OSError) else raised
+        print_error(error)
+        sys.exit(error.exit_code)

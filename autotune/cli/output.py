@@ -1,13 +1,20 @@
 """Results go to stdout; progress, warnings and errors to stderr."""
 
 import json
+import os
+import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
+import typer
 from rich.console import Console, RenderableType
 
-from autotune.errors import AutotuneError
-from autotune.report.text import plain
+from autotune.errors import AutotuneError, NothingMeetsStudy
+from autotune.records.run import Run
+from autotune.records.trial import Trial
+from autotune.report import documents, markdown, records, tables
+from autotune.report.text import export_command, plain
 
 
 def console(stderr: bool = False) -> Console:
@@ -24,18 +31,55 @@ def print_page(page: Iterable[RenderableType]) -> None:
         console().print(part)
 
 
-def print_line(words: str, stderr: bool = False, style: str = "") -> None:
-    """Unwrapped, so that it can be copied or searched."""
-    console(stderr).print(plain(words, style), soft_wrap=True)
+def print_line(words: str) -> None:
+    """Print a line without wrapping it, so that it can be copied or searched."""
+    console().print(plain(words), soft_wrap=True)
+
+
+def print_note(words: str, style: str = "") -> None:
+    """Print a line on stderr, without wrapping it."""
+    console(stderr=True).print(plain(words, style), soft_wrap=True)
 
 
 def print_warnings(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print_line(f"warning: {warning}", stderr=True, style="yellow")
+        print_note(f"warning: {warning}", style="yellow")
 
 
 def print_error(error: AutotuneError) -> None:
-    print_line(f"error: {error.place}: {error.cause}", stderr=True, style="red")
-    print_line(f"fix: {error.fix}", stderr=True)
+    print_note(f"error: {error.place}: {error.cause}", style="red")
+    print_note(f"fix: {error.fix}")
     if error.log:
-        print_line(f"log: {error.log}", stderr=True)
+        print_note(f"log: {error.log}")
+
+
+def print_result(run: Run, form: str, flags: Sequence[str]) -> None:
+    """Print a run's front and how to export it with `flags`. Exit with 3 if no config will do."""
+    print_warnings(run.warnings)
+    if form == "json":
+        print_json(documents.result(run))
+    elif form == "text":
+        print_page(tables.front_page(run))
+    elif run.baseline and not any(trial.is_baseline for trial in run.front):
+        print_rows(run, [*run.front, run.baseline], form)
+    else:
+        print_rows(run, run.front, form)
+    if run.nearest_miss:
+        raise typer.Exit(NothingMeetsStudy.exit_code)
+    if run.front and form == "text" and not run.is_of_an_endpoint:
+        print_line(f"\nTo export the winner:\n  {export_command(own_name(), run.study, flags)}")
+
+
+def print_rows(run: Run, trials: Sequence[Trial], form: str) -> None:
+    """Print trials as CSV or as Markdown."""
+    print((records.csv_text if form == "csv" else markdown.trials)(run, trials), end="")
+
+
+def own_name() -> str:
+    """Return this program's name as the user can type it, even in an inactive environment."""
+    script = sys.argv[0]
+    if Path(script).name != "autotune":
+        return "autotune"
+    found = shutil.which("autotune")
+    near = os.path.relpath(script)
+    return "autotune" if found and Path(found).samefile(script) else min(near, script, key=len)

@@ -41,7 +41,7 @@ def _outcome(trial: Trial) -> str:
 
 
 class ConsoleProgress(Progress, logging.Handler):
-    """Shows the trial in hand, and as a handler of `activity`, what is being done to it."""
+    """Shows the current trial, and what the `activity` logger says is being done to it."""
 
     def __init__(self, live: Live | None) -> None:
         super().__init__()
@@ -54,9 +54,8 @@ class ConsoleProgress(Progress, logging.Handler):
             rows = {"now": f"{_name(trial)}: {doing}" if trial else doing}
             rows["best"] = f"{_name(best)}: {_rate(best)}" if best else "none yet"
             if left_s is not None:
-                rows["time left"] = (
-                    f"at most {_clock(max(0, left_s + self._at - time.monotonic()))}"
-                )
+                left_s = max(0, left_s + self._at - time.monotonic())
+                rows["time left"] = f"at most {_clock(left_s)}"
             self._live.update(facts(rows), refresh=True)
         elif trial is None:
             log.info("%s", record.getMessage())
@@ -85,11 +84,11 @@ class _Printable(logging.Formatter):
 
 @contextmanager
 def console_progress(verbose: bool = False) -> Iterator[Progress]:
-    """Show progress and notes on stderr meanwhile; with `verbose`, each decision too."""
-    errors, live, handler = console(stderr=True), None, logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Printable("%(asctime)s %(message)s", "%H:%M:%S"))
+    """Show progress and notes on stderr during the block; with `verbose`, each decision too."""
+    errors, live = console(stderr=True), None
+    shown: logging.Handler = logging.StreamHandler(sys.stderr)
+    shown.setFormatter(_Printable("%(asctime)s %(message)s", "%H:%M:%S"))
     with ExitStack() as stack:
-        shown: logging.Handler = handler
         if errors.is_interactive:
             live = Live(console=errors, auto_refresh=False, transient=True, redirect_stdout=False)
             stack.enter_context(live)

@@ -1,4 +1,4 @@
-"""Where state lives."""
+"""The folder where autotune keeps its state, and the locks on it."""
 
 import fcntl
 import os
@@ -37,7 +37,7 @@ class Home:
 
     @property
     def flags(self) -> list[str]:
-        """The flags with which another command finds this store, less any password."""
+        """List the flags with which another command finds this store, less any password."""
         url = self.store_url
         return ["--store", shown(parse_url(url)) if "://" in url else url] if url else []
 
@@ -46,8 +46,8 @@ class Home:
 
     @contextmanager
     def using_cache(self, alone: bool = False) -> Iterator[None]:
-        """Lock the cache. A prune must be `alone`, since a command may have built what no store
-        refers to yet."""
+        """Lock the variant cache. A prune must be `alone`, since another command may have built
+        what no store refers to yet."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "cache.lock").open("a") as lock:
             try:
@@ -59,8 +59,7 @@ class Home:
 
     @contextmanager
     def measuring(self, job: "ModelKind", wait_s: float = 0) -> Iterator[None]:
-        """Hold a study's devices, since two commands would each find the other's load in their
-        figures."""
+        """Lock a study's devices and the cache, so that no other command's load skews figures."""
         with holding_all(job.devices, job.study.name, wait_s), self.using_cache():
             yield
 

@@ -1,6 +1,7 @@
 """Calls a function in a process of its own, which cannot outlive this one."""
 
 import ctypes
+import multiprocessing
 import os
 import signal
 import traceback
@@ -16,23 +17,19 @@ PR_SET_PDEATHSIG = 1
 GRACE_S = 60
 
 
-def in_own_process(
-    function: Callable[..., T],
-    arguments: tuple[Any, ...],
-    context: Any,
-    most_s: float | None = None,
-) -> T:
-    """`context` is multiprocessing's. However it fails, that is an AutotuneError here."""
+def in_own_process(function: Callable[[], T], start_method: str, most_s: float | None = None) -> T:
+    """Call a function in a child process, and return its result. Any failure of the child, or its
+    running for over `most_s` seconds, is raised here as an AutotuneError."""
+    context: Any = multiprocessing.get_context(start_method)
     ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_call, args=(function, arguments, theirs, os.getpid()))
+    process = context.Process(target=_call, args=(function, theirs, os.getpid()))
     with theirs:
         process.start()
     fix = "the same command carries on"
     try:
         if not ours.poll(most_s):
-            raise AutotuneError(
-                "the run", f"it was stopped after {most_s:.0f} s, far past its budget", fix
-            )
+            cause = f"it was stopped after {most_s:.0f} s, far past its budget"
+            raise AutotuneError("the run", cause, fix)
         failed, result = ours.recv()
     except EOFError:
         process.join()
@@ -47,15 +44,13 @@ def in_own_process(
     return result  # type: ignore[no-any-return]
 
 
-def _call(
-    function: Callable[..., Any], arguments: tuple[Any, ...], pipe: Connection, parent: int
-) -> None:
+def _call(function: Callable[[], Any], pipe: Connection, parent: int) -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on
     if os.getppid() != parent:
         return
     try:
-        outcome = False, function(*arguments)
+        outcome = False, function()
     except AutotuneError as error:
         outcome = True, error
     except OSError as error:

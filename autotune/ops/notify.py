@@ -1,4 +1,4 @@
-"""Tells of a night: in files that others read at any moment, and to a webhook."""
+"""Reports nightly results: in files that others may read at any moment, and to a webhook."""
 
 import html
 import os
@@ -29,12 +29,9 @@ class Notices:
             _check_webhook(self.webhook)
 
     def write(self, nights: Sequence[Night]) -> None:
-        """A file that cannot be written costs no study its night."""
-        texts = {
-            self.summary: markdown.nights(nights),
-            self.metrics: metrics_text(nights, time.time()),
-        }
-        for path, text in texts.items():
+        """Write the summary and the metrics. A failure is only noted, so that studies go on."""
+        summary, metrics = markdown.nights(nights), metrics_text(nights, time.time())
+        for path, text in {self.summary: summary, self.metrics: metrics}.items():
             try:
                 write_whole(path, text)
                 self._faults.pop(path, None)
@@ -42,7 +39,7 @@ class Notices:
                 self._faults[path] = f"cannot write {path}: {error.strerror}"
 
     def finish(self, nights: Sequence[Night]) -> list[str]:
-        """What went wrong."""
+        """Post the results to the webhook, and list what could not be written or posted."""
         lines = (f"{night.study}: {night.action}: {night.reason}" for night in nights)
         # Chat services show `text`, and read <...> in it as a link or a mention.
         text = html.escape("\n".join(lines), quote=False)
@@ -51,7 +48,7 @@ class Notices:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A reader sees the old file or the new."""
+    """Write a file atomically, so that a reader sees either the old text or the new."""
     if path.exists() and not path.is_file():  # such as /dev/stdout
         path.write_text(text, encoding="utf-8")
         return
@@ -66,7 +63,7 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def _check_webhook(url: str) -> None:
-    """Its path is often its secret, so no message quotes it."""
+    """Refuse a webhook that is not a URL, without quoting it: its path is often a secret."""
     try:
         parts = urllib3.util.parse_url(url)
         sound = parts.scheme in ("http", "https") and bool(parts.host)
@@ -76,8 +73,8 @@ def _check_webhook(url: str) -> None:
         raise BadInput("--webhook", "this is not a URL", "write https://HOST/PATH")
 
 
-def _post(url: str, document: dict[str, Any]) -> str | None:
-    """What went wrong, if anything."""
+def _post(url: str, body: dict[str, Any]) -> str | None:
+    """Post JSON to a URL, with retries, and return what went wrong, if anything."""
     parts = urllib3.util.parse_url(url)
     bypass = urllib.request.proxy_bypass(parts.host or "")
     proxy = None if bypass else urllib.request.getproxies().get(parts.scheme or "")
@@ -86,10 +83,8 @@ def _post(url: str, document: dict[str, Any]) -> str | None:
     )
     try:
         with urllib3.ProxyManager(proxy) if proxy else urllib3.PoolManager() as pool:
-            headers = urllib3.make_headers(basic_auth=parts.auth)
-            answer = pool.request(
-                "POST", url, json=document, headers=headers, retries=retries, timeout=10
-            )
+            auth = urllib3.make_headers(basic_auth=parts.auth)
+            reply = pool.request("POST", url, json=body, headers=auth, retries=retries, timeout=10)
     except urllib3.exceptions.HTTPError as error:
         return f"the webhook was not reached: {type(getattr(error, 'reason', error)).__name__}"
-    return None if answer.status < 300 else f"the webhook answered HTTP {answer.status}"
+    return None if reply.status < 300 else f"the webhook answered HTTP {reply.status}"

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from autotune.errors import AutotuneError, BadInput
 from autotune.export.folder import Package
@@ -15,6 +14,7 @@ from autotune.model.files import files_under
 from autotune.model.source import Model
 from autotune.records.backends import backend_row
 from autotune.records.config import MAIN
+from autotune.records.run import Run
 from autotune.serving.choice import choose_server, devices_of
 from autotune.serving.server import ConfigFailed, Folder, Servable, Server
 from autotune.study.reader import apply_override, make_study
@@ -26,36 +26,30 @@ SKIP = "name a server that can run it with --set server.KEY=VALUE, or skip this 
 def rehearse(
     package: Package, staged: Mapping[str, Path], overrides: Sequence[str], wait_s: float
 ) -> None:
-    """`staged` is by name, the study's own model last."""
-    run, artifact, on_gpu = package.run, package.artifacts[MAIN], package.trial.config.uses_gpu
+    """Serve an export in a scratch server, and raise unless it gives its recorded answers. `staged`
+    has each model's folder by name, the study's own last."""
+    run, config, on_gpu = package.run, package.trial.config, package.trial.config.uses_gpu
     try:
-        examples = read_examples(package.cache, str(artifact.examples))
+        examples = read_examples(package.cache, str(package.artifacts[MAIN].examples))
     except (OSError, ValueError):
         cause = "the answers that were recorded to check it by are missing from the cache"
-        raise AutotuneError(
-            package.cache, cause, "run the study again, or use --no-verify"
-        ) from None
+        fix = "run the study again, or use --no-verify"
+        raise AutotuneError(package.cache, cause, fix) from None
     for other in examples[1:]:
         other["model"] = package.name(other["model"])
-    file = make_study(*_values(package, overrides), Path("export"))
+    file, kind = _scratch_study(run, overrides), kind_of(config)
     *members, main = (_folder(name, folder) for name, folder in staged.items())
-    kind = kind_of(package.trial.config)
-    server = kind.scratch_server(file, main, package.trial.config)
+    server = kind.scratch_server(file, main, config)
     server = server or _triton(file, [*members, main], on_gpu, kind.adapt_wire)
-    servable = Servable(
-        main, server.wire.encode(main.name, first_request(examples)), on_gpu, members
-    )
+    request = server.wire.encode(main.name, first_request(examples))
+    locked = holding_all(devices_of(server, on_gpu), run.study, wait_s)
     try:
-        with (
-            holding_all(devices_of(server, on_gpu), run.study, wait_s),
-            server.deploy(servable) as up,
-        ):
-            check_examples(examples, main.name, up)
+        with locked, server.deploy(Servable(main, request, on_gpu, members)) as deployment:
+            check_examples(examples, main.name, deployment)
     except ConfigFailed as error:
         cause = f"it fails in a scratch server, so nothing was changed: {error}"
-        raise AutotuneError(
-            "export", cause, "check the server's packages, or run the study again"
-        ) from None
+        fix = "check the server's packages, or run the study again"
+        raise AutotuneError("export", cause, fix) from None
 
 
 def _folder(name: str, folder: Path) -> Folder:
@@ -67,6 +61,7 @@ def _folder(name: str, folder: Path) -> Folder:
 def _triton(
     file: StudyFile, folders: Sequence[Folder], on_gpu: bool, adapt: Callable[[Wire], Wire] | None
 ) -> Server:
+    """Return a scratch Triton that can serve these folders, or raise BadInput."""
     models: dict[str, Model] = {}
     for folder in folders:
         config = pbtxt.parse(folder.config_pbtxt)
@@ -84,28 +79,21 @@ def _triton(
         cause = f"there is no scratch server to check the export in: {error.cause}"
         raise BadInput(error.place, cause, f"{error.fix}; or {SKIP}") from None
     if lacking:
-        raise BadInput(
-            "export", f"the scratch server cannot check it: it has no {lacking[0]}", SKIP
-        )
+        cause = f"the scratch server cannot check it: it has no {lacking[0]}"
+        raise BadInput("export", cause, SKIP)
     return server
 
 
-def _values(package: Package, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
-    run = package.run
+def _scratch_study(run: Run, overrides: Sequence[str]) -> StudyFile:
+    """Make up a study whose server is the one that measured the run, but for the overrides."""
+    if not all(override.startswith("server.") for override in overrides):
+        raise BadInput("--set", "here it is for the scratch server", "name a key under server")
     server = {key: value for key, value in run.spec["server"].items() if value or key == "gpus"}
     server |= {"launch": run.conditions.software["server"]}
-    values, places = (
-        {"model": "exported", "target": {"p99_ms": 1}, "server": server},
-        dict[str, str](),
-    )
-    for override in overrides:
-        if not override.startswith("server."):
-            raise BadInput("--set", "here it is for the scratch server", "name a key under server")
-    if any(
-        override.startswith(("server.url", "server.image", "server.binary"))
-        for override in overrides
-    ):
-        values["server"] = {}
+    if any(each.startswith(("server.url", "server.image", "server.binary")) for each in overrides):
+        server = {}
+    values = {"model": "exported", "target": {"p99_ms": 1}, "server": server}
+    places: dict[str, str] = {}
     for override in overrides:
         apply_override(override, values, places)
-    return values, places
+    return make_study(values, places, Path("export"))

@@ -15,7 +15,7 @@ KEPT_LOGS = 30  # of each study
 
 
 class _LogFile(logging.FileHandler):
-    """Is made at its first line, so that a study that is refused at once leaves nothing."""
+    """A log file that is made at its first line, so that a study refused at once leaves none."""
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # a full disk is reported where it stops the run
@@ -28,7 +28,7 @@ class _LogFile(logging.FileHandler):
 
 @contextmanager
 def run_log(home: Home, study: str) -> Iterator[None]:
-    """Log to a new file meanwhile, and name that file in any error."""
+    """Log to a new file during the block, and name that file in any error that ends it."""
     folder = home.folder / "logs" / file_name(study)
     path = folder / f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{os.getpid()}.log"
     for old in sorted(folder.glob("*.log"), reverse=True)[KEPT_LOGS - 1 :]:

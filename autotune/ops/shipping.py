@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from autotune.kinds import open_study
 from autotune.model.files import files_under
-from autotune.study.spec import Study, StudyFile
+from autotune.study.spec import StudyFile
 
 HUB = "hub"  # the folder for what came from Hugging Face
 # The keys whose text may be a path, perhaps with :FUNCTION after it.
@@ -35,58 +35,57 @@ def unpack(packed: bytes, root: Path) -> None:
 
 
 def under(root: Path, path: Path) -> Path:
+    """Return where a path of the sending machine lies under `root`."""
     return root / os.path.abspath(path).lstrip("/")  # noqa: PTH100, since links must stay unresolved
 
 
 def study_files(file: StudyFile, more: Iterable[Path] = ()) -> dict[str, Path]:
-    """By their names under the root."""
+    """Return every file that a study reads, and `more`, by its name in the archive."""
     study, folder, (kind, model) = file.study, file.path.parent, open_study(file)
     found, paths = dict[str, Path](), [*more, *_named(study, folder)]
     for each in kind.models_read(file, model):
         if each.revision:  # in the hub's cache
             top = next(p for p in each.path.parents if p.name.startswith("models--"))
-            kept = [*each.files.values(), *files_under(top).values()]
-            found |= {
-                f"{HUB}/{p.relative_to(top.parent)}": p for p in kept if "blobs" not in p.parts
-            }
+            for path in (*each.files.values(), *files_under(top).values()):
+                if "blobs" not in path.parts:
+                    found[f"{HUB}/{path.relative_to(top.parent)}"] = path
         else:
             paths += [each.path, *each.files.values()]
     if (spec := study.quality) and spec.data.suffix.lower() == ".npy":
         paths += spec.data.parent.glob("*.npy")  # its labels are files beside it
     for path in filter(os.path.exists, paths):
-        inner = (
-            [*files_under(path).values(), *filter(Path.is_dir, path.glob("*"))]
-            if path.is_dir()
-            else []
-        )
-        found |= {str(under(Path("root"), each)): each for each in (path, *inner)}
+        entries = [path]
+        if path.is_dir():
+            entries += [*files_under(path).values(), *filter(Path.is_dir, path.glob("*"))]
+        found |= {str(under(Path("root"), entry)): entry for entry in entries}
     return found
 
 
 def _named(value: Any, folder: Path, key: str = "") -> Iterator[Path]:
+    """Yield the paths that the keys of a study name, except those under `server`."""
     if isinstance(value, BaseModel | dict):
         for name, inner in dict(value).items():
-            yield from () if name == "server" else _named(inner, folder, name)
+            if name != "server":
+                yield from _named(inner, folder, name)
     elif isinstance(value, tuple):
         yield from (path for inner in value for path in _named(inner, folder, key))
     elif isinstance(value, Path):
         yield value
     elif isinstance(value, str) and key in MAY_BE_PATHS and len(value) < 4096:
-        path = folder / Path(value.partition(".py:")[0] + ".py" * (".py:" in value)).expanduser()
+        file, has_function, _ = value.partition(".py:")
+        path = folder / Path(f"{file}.py" if has_function else file).expanduser()
         if os.path.exists(path):  # noqa: PTH110, since a label may be too long for a name
             yield path
 
 
 def relocated(file: StudyFile, root: Path) -> StudyFile:
-    """The paths under `server` are each machine's own."""
+    """Return the study with its paths moved under `root`, but for `server`: each machine's own."""
     folder = under(root, file.path.parent)
 
     def moved(value: Any, key: str = "") -> Any:
         if isinstance(value, BaseModel):
             names = value.model_fields_set - {"server"}
-            return value.model_copy(
-                update={name: moved(getattr(value, name), name) for name in names}
-            )
+            return value.model_copy(update={n: moved(getattr(value, n), n) for n in names})
         if isinstance(value, dict):
             return {name: moved(inner) for name, inner in value.items()}
         if isinstance(value, tuple):
@@ -96,5 +95,4 @@ def relocated(file: StudyFile, root: Path) -> StudyFile:
         return under(root, value) if isinstance(value, Path) else value
 
     folder.mkdir(parents=True, exist_ok=True)
-    study: Study = moved(file.study)
-    return StudyFile(study=study, path=folder / file.path.name, places=file.places)
+    return StudyFile(study=moved(file.study), path=folder / file.path.name, places=file.places)

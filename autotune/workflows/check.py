@@ -1,4 +1,4 @@
-"""autotune check: all that can be known of a study without load."""
+"""autotune check: finds out all that can be known of a study without load."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from autotune.kinds import prepare
 from autotune.kinds.baseline import baseline_must_work, open_bench
 from autotune.kinds.conditions import conditions
 from autotune.ops.home import Home
+from autotune.records.config import MAIN
 from autotune.records.run import Plan
 from autotune.search.space import Space
 from autotune.study.spec import StudyFile
@@ -34,13 +35,11 @@ def check(file: StudyFile, home: Home, wait_s: float = 0) -> Plan:
 
 
 def _knobs(space: Space) -> dict[str, tuple[Any, ...]]:
-    """Over all variants."""
+    """Return the values that each knob may take, over all variants and members."""
     found: dict[str, dict[Any, None]] = {}
-    parts = {"": space} | {f"{name}.": member for name, member in space.members.items()}
-    for prefix, choices in (
-        (p, choices) for p, part in parts.items() for choices in part.by_variant.values()
-    ):
-        for name, values in (choices.knobs | choices.settings).items():
-            chosen = dict.fromkeys(value for value in values if value is not None)
-            found.setdefault(prefix + name, {}).update(chosen)
+    for member, part in ({MAIN: space} | space.members).items():
+        for choices in part.by_variant.values():
+            for name, values in (choices.knobs | choices.settings).items():
+                key = name if member == MAIN else f"{member}.{name}"
+                found.setdefault(key, {}).update({v: None for v in values if v is not None})
     return {name: tuple(sorted(values)) for name, values in found.items()}

@@ -14,22 +14,19 @@ def compare(study: str, home: Home, number: int | None, against: int | None) -> 
     with home.store() as store:
         run = store.find(study, number)
         before = None if against is None else store.find(study, against)
-        for each in (each for each in (run, before) if each and each.status != "finished"):
-            raise BadInput(study, f"run {each.run} has not finished", "run the study to its end")
-        found = compare_runs(run, before) if before else with_the_last(store, run)
+        if unfinished := [each.run for each in (run, before) if each and each.status != "finished"]:
+            cause = f"run {unfinished[0]} has not finished"
+            raise BadInput(study, cause, "run the study to its end")
+        found = compare_runs(run, before) if before else compare_with_last(store, run)
     if found is None:
         raise BadInput(study, f"no run finished before run {run.run}", "run the study again")
     return found
 
 
-def with_the_last(store: Store, run: Run) -> Comparison | None:
-    """On the same hardware, where a fleet's runs on several kinds come by turns."""
-    found = [
-        compare_runs(run, before) for before in store.finished(run.study, LOOKED_BACK, run.run)
-    ]
-    alike = (
-        each
-        for each in found
-        if not any(change.key.startswith("hardware.") for change in each.changes)
-    )
+def compare_with_last(store: Store, run: Run) -> Comparison | None:
+    """Compare a run with the last one on the same hardware, or failing that with the last of all.
+    A fleet's runs on several kinds of hardware come by turns."""
+    earlier = store.finished(run.study, LOOKED_BACK, run.run)
+    found = [compare_runs(run, before) for before in earlier]
+    alike = (c for c in found if not any(each.key.startswith("hardware.") for each in c.changes))
     return next(alike, found[0] if found else None)

@@ -38,7 +38,7 @@ budget:
 
 
 def write_quickstart(folder: Path) -> Path:
-    """Returns the study's path. A file that is already there is left as it is."""
+    """Write the quickstart's files, but for those already there, and return the study's path."""
     require("onnx", "embedded", "demo")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -75,7 +75,7 @@ def _archive(pixels: Array, labels: Array) -> bytes:
 
 
 def _network(pixels: Array, labels: Array, random: np.random.Generator) -> bytes:
-    """Random ReLU layers with a ridge-regression head, which fits in a second."""
+    """Return an ONNX model of random ReLU layers and a ridge head, which is fitted in a second."""
     from onnx import TensorProto, helper, numpy_helper
 
     layers, features = [], pixels
@@ -98,12 +98,8 @@ def _network(pixels: Array, labels: Array, random: np.random.Generator) -> bytes
         if not last:
             value = f"hidden{depth}"
             nodes.append(helper.make_node("Relu", [total], [value]))
-    graph = helper.make_graph(
-        nodes,
-        "digits",
-        [helper.make_tensor_value_info("pixels", TensorProto.FLOAT, ["batch", WIDTHS[0]])],
-        [helper.make_tensor_value_info("scores", TensorProto.FLOAT, ["batch", 10])],
-        weights,
-    )
+    inputs = [helper.make_tensor_value_info("pixels", TensorProto.FLOAT, ["batch", WIDTHS[0]])]
+    outputs = [helper.make_tensor_value_info("scores", TensorProto.FLOAT, ["batch", 10])]
+    graph = helper.make_graph(nodes, "digits", inputs, outputs, weights)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     return bytes(model.SerializeToString())

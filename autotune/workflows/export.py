@@ -15,10 +15,10 @@ from autotune.export.repository import opened, refuse_source
 from autotune.export.swapping import swap_in
 from autotune.kinds import kind_of
 from autotune.model import pbtxt
-from autotune.model.pbtxt import config_diff, is_rate_limited
 from autotune.ops.home import Home
 from autotune.ops.rehearsal import rehearse
 from autotune.ranking.picking import picked
+from autotune.records.config import MAIN
 from autotune.records.run import Run
 from autotune.records.trial import Trial
 from autotune.serving.triton import Endpoint
@@ -27,13 +27,13 @@ from autotune.variants.backends import backend_named
 from autotune.variants.launch import LAUNCH
 
 
-class Overtaken(AutotuneError):
-    pass
+class DeployedModelChanged(AutotuneError):
+    """Someone changed the model that an export was to replace."""
 
 
 @dataclass(frozen=True)
 class TrialChoice:
-    """Of what to export. By default the winner of the latest finished run."""
+    """Which trial to export. By default it is the winner of the latest finished run."""
 
     run: int | None = None
     trial: int | None = None
@@ -50,7 +50,7 @@ class ExportOptions:
     reload: Endpoint | None = None
     overrides: Sequence[str] = ()  # of the scratch server's keys
     wait_s: float = 0
-    unchanged: Callable[[], bool] = lambda: True  # asked last of all, of what it would replace
+    unchanged: Callable[[], bool] = lambda: True  # of the deployed model, just before the swap
 
 
 @dataclass(frozen=True)
@@ -74,54 +74,37 @@ def export(
         trial = _chosen(store, run, choice)
         package = Package(run, trial, home.variants, options.native, options.alias)
         _check(package, repository, home, options.reload is not None)
-        names, target = (
-            {package.name(part): part for part in package.artifacts},
-            repository / package.name(),
-        )
-        strangers = list(_of_what_is_there(package, repository))
+        parts = {package.name(part): part for part in package.artifacts}
+        target = repository / package.name()
+        of_the_live = list(_replacement_warnings(package, repository))
         try:
             if options.dry_run:
                 with tempfile.TemporaryDirectory() as scratch:
-                    staged = {name: Path(scratch, name) for name in names}
-                    for name, part in names.items():
+                    staged = {name: Path(scratch, name) for name in parts}
+                    for name, part in parts.items():
                         package.write(staged[name], part)
                     diff, replaced = _diff(package, repository, staged), None
             else:
                 with opened(repository, home.replaced) as into:
-                    staged = {
-                        n: into.stage(n, partial(package.write, part=p)) for n, p in names.items()
-                    }
+                    writers = {n: partial(package.write, part=part) for n, part in parts.items()}
+                    staged = {name: into.stage(name, write) for name, write in writers.items()}
                     diff = _diff(package, repository, staged)
                     if options.verify:
                         rehearse(package, staged, options.overrides, options.wait_s)
                     if not options.unchanged():
                         cause = "the deployed model was changed while the study ran"
-                        raise Overtaken(target, cause, "run the study again")
+                        raise DeployedModelChanged(target, cause, "run the study again")
                     # First, so that no kill can leave an export that a prune does not know of.
                     store.note_export(run, trial, target.absolute(), options.alias is not None)
                     replaced = swap_in(into, staged, options.reload)[target.name]
         except OSError as error:
             fix = "check the permissions and the free space there, then export again"
             raise AutotuneError(target, f"cannot write it: {error}", fix) from None
-    as_measured = not any(map(package.converts, package.artifacts))
-    pins = {
-        pin
-        for p, a in package.artifacts.items()
-        if not package.converts(p)
-        for pin in a.requirements
-    }
-    warnings = tuple(dict.fromkeys((*_warnings(package), *strangers)))
-    return Exported(
-        run,
-        trial,
-        target,
-        replaced,
-        as_measured,
-        list(names)[:-1],
-        diff,
-        tuple(sorted(pins)),
-        warnings,
-    )
+    unconverted = [own for part, own in package.artifacts.items() if not package.converts(part)]
+    as_measured, members = len(unconverted) == len(package.artifacts), list(parts)[:-1]
+    pins = tuple(sorted({pin for artifact in unconverted for pin in artifact.requirements}))
+    warnings = tuple(dict.fromkeys((*_warnings(package), *of_the_live)))
+    return Exported(run, trial, target, replaced, as_measured, members, diff, pins, warnings)
 
 
 def _chosen(store: Store, run: Run, choice: TrialChoice) -> Trial:
@@ -131,9 +114,8 @@ def _chosen(store: Store, run: Run, choice: TrialChoice) -> Trial:
         trial = store.trial(run, choice.trial)
         if not trial.feasible:
             cause = f"it does not meet the study: {trial.reason}"
-            raise BadInput(
-                f"--trial {trial.trial}", cause, "choose one that 'autotune front' lists"
-            )
+            fix = "choose one that 'autotune front' lists"
+            raise BadInput(f"--trial {trial.trial}", cause, fix)
         return trial
     if run.nearest_miss:
         cause = f"no config of run {run.run} meets the study"
@@ -146,30 +128,28 @@ def _chosen(store: Store, run: Run, choice: TrialChoice) -> Trial:
 
 
 def _check(package: Package, repository: Path, home: Home, reload: bool) -> None:
+    """Refuse an export that cannot work, or that would replace what it must not."""
+    run = package.run
     if repository.exists() and not repository.is_dir():
         raise BadInput(repository, "this is a file", "name the folder of a model repository")
-    if LAUNCH in package.artifacts[""].texts:
-        if package.run.is_of_an_endpoint:
+    if LAUNCH in package.artifacts[MAIN].texts:
+        if run.is_of_an_endpoint:
             cause = "it measured a running endpoint, and has no launch to export"
-            raise BadInput(package.run.study, cause, "tune a server that autotune starts")
+            raise BadInput(run.study, cause, "tune a server that autotune starts")
         if reload:
             raise BadInput("--reload", "that is for Triton", "restart the server with its serve.sh")
     if package.alias is not None:
         if not re.fullmatch(r"\w[\w.-]{0,99}", package.alias, re.ASCII):
             raise BadInput("--as", "this cannot be a model's name", "use letters, digits and _.-")
-        if package.alias in (package.run.conditions.model["name"], *package.artifacts):
+        if package.alias in (run.conditions.model["name"], *package.artifacts):
             raise BadInput("--as", "this is the live model's own name", "choose another")
-        if package.run.conditions.model["has_bls"]:
+        if run.conditions.model["has_bls"]:
             cause = "a BLS model would go on calling the live members, by the names in its code"
             raise BadInput("--as", cause, "export to another repository")
     for target in (repository / package.name(part) for part in package.artifacts):
-        for source in (package.run.model_path, *package.run.member_paths):
+        for source in (run.model_path, *run.member_paths):
             refuse_source(target, Path(source))
-        if (
-            package.alias
-            and target.exists()
-            and read_manifest(target).get("study") != package.run.study
-        ):
+        if package.alias and target.exists() and read_manifest(target).get("study") != run.study:
             raise BadInput("--as", f"{target} is another model", "choose another name")
         if any(p.resolve().is_relative_to(target.resolve()) for p in (home.folder, Path.cwd())):
             cause = "this folder holds the current one, or autotune's state"
@@ -177,35 +157,30 @@ def _check(package: Package, repository: Path, home: Home, reload: bool) -> None
 
 
 def _diff(package: Package, repository: Path, staged: dict[str, Path]) -> str:
-    """From the config that is there; or, where there is none, from the baseline's."""
-    baseline, text = package.run.baseline, ""
+    """Return the diff to the new configs from those in the repository, or else the baseline's."""
+    baseline, text = package.run.baseline and package.run.baseline.artifact, ""
     for part, artifact in package.artifacts.items():
-        given = (
-            baseline
-            and baseline.artifact
-            and baseline.artifact.members.get(part, baseline.artifact)
-        )
+        given = baseline and baseline.members.get(part, baseline)
         for file in artifact.configs:
             name, label = package.name(part), "the baseline"
             before = given.configs.get(file, "") if given else ""
             if (live := repository / name / file).is_file():
                 before, label = live.read_text(encoding="utf-8-sig", errors="replace"), str(live)
             now = (staged[name] / file).read_text(encoding="utf-8")
-            text += config_diff(before, now, label, f"{name}/{file}")
+            text += pbtxt.config_diff(before, now, label, f"{name}/{file}")
     return text
 
 
-def _of_what_is_there(package: Package, repository: Path) -> Iterator[str]:
+def _replacement_warnings(package: Package, repository: Path) -> Iterator[str]:
+    """Warn of what is lost with the models that an export replaces."""
     for part, artifact in package.artifacts.items():
         if not (live := repository / package.name(part)).is_dir():
             continue
         owner = read_manifest(live).get("study")
-        if owner != package.run.study and (part or owner):
+        if owner != package.run.study and (part != MAIN or owner):
             yield f"it replaces {live}, which is not an export of this study"
         own = {name.partition("/")[0] for name in artifact.files}
-        if lost := sorted(
-            p.name for p in live.iterdir() if p.name.isdecimal() and p.name not in own
-        ):
+        if lost := sorted({p.name for p in live.iterdir() if p.name.isdecimal()} - own):
             yield f"{live} will no longer have version {', '.join(lost)}"
         with suppress(BadInput):
             size = pbtxt.parse(artifact.config_pbtxt).max_batch_size
@@ -226,7 +201,7 @@ def _warnings(package: Package) -> Iterator[str]:
     for part, artifact in package.artifacts.items():
         config, served = trial.config.parts[part], pbtxt.parse(artifact.config_pbtxt)
         yield from backend_named(config.backend).export_warnings(config, served, native=False)
-        if is_rate_limited(served):
+        if pbtxt.is_rate_limited(served):
             yield "its rate limiter needs a server with --rate-limit=execution_count"
         if config.response_cache:
             yield "its response cache needs a server with --cache-config=local,size=BYTES"

@@ -2,13 +2,13 @@
 they share the run through the store, as any processes would."""
 
 import logging
-import multiprocessing
 import os
 import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,30 +32,32 @@ POLL_S = 2
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkerJob:
     file: StudyFile
     store_url: str
     options: RunOptions
 
 
 @dataclass(frozen=True)
-class Done:
+class WorkerResult:
     run: int
-    variants: dict[str, bytes]  # those that its front refers to and this worker has, packed
+    variants: dict[str, bytes]  # archives of the front's variants that this worker has, by key
+
+
+Outcome = WorkerResult | AutotuneError
 
 
 def tune_on_ray(
     address: str, file: StudyFile, home: Home, progress: Progress, options: RunOptions
 ) -> list[Run]:
-    """A run for each kind of hardware, the one with the fastest winner first."""
+    """Tune on a Ray cluster, and return a run for each kind of hardware, the fastest first."""
     require("ray", "ray", "--ray")
     if "://" not in (home.store_url or "") or str(home.store_url).startswith("sqlite"):
         fix = "give --store postgresql://HOST/DATABASE, as every node can reach it"
         raise BadInput("--ray", "its workers cannot share a SQLite file", fix)
     if file.study.server.url or file.study.server.gpus:
-        raise BadInput(
-            file.place("server"), "with --ray, Ray picks the GPUs", "remove url and gpus"
-        )
+        cause = "with --ray, Ray picks the GPUs"
+        raise BadInput(file.place("server"), cause, "remove url and gpus")
     deployed = options.deployed
     others = read_manifest(deployed).get("models", ()) if deployed else ()
     more = [deployed, *(deployed.with_name(name) for name in others)] if deployed else []
@@ -65,17 +67,18 @@ def tune_on_ray(
     with logged, home.store(create=True) as store, home.using_cache(), quiet:
         store.database.patient = True
         start = store.start(file.study.name, options.fresh)
-        order = Order(file, str(home.store_url), replace(options, start=start))
+        job = WorkerJob(file, str(home.store_url), replace(options, start=start))
         first, shown = min([start.last_run + 1, *start.unfinished]), set[object]()
-        results: list[Done | AutotuneError] = []
-        for result in _workers(address, order, packed):
+        done, errors = list[WorkerResult](), list[AutotuneError]()
+        for result in _workers(address, job, packed):
             _show_news(store, file.study.name, first, shown, progress)
             if isinstance(result, AutotuneError):
                 log.warning("a worker failed: %s: %s", result.place, result.cause)
-            results += [result] if result else []
-        done = [result for result in results if isinstance(result, Done)]
+                errors.append(result)
+            elif result:
+                done.append(result)
         if not done:
-            raise next(result for result in results if isinstance(result, AutotuneError))
+            raise errors[0]
         runs = [store.find(file.study.name, number) for number in {each.run for each in done}]
         for key, files in (pair for each in done for pair in each.variants.items()):
             shutil.rmtree(home.variants / key, ignore_errors=True)
@@ -84,12 +87,13 @@ def tune_on_ray(
     return sorted(runs, key=lambda run: -(run.front[0].throughput_rps or 0) if run.front else 0)
 
 
-def _workers(address: str, order: Order, packed: bytes) -> Iterator[Done | AutotuneError | None]:
-    """What each came to, and None from time to time."""
+def _workers(address: str, job: WorkerJob, packed: bytes) -> Iterator[Outcome | None]:
+    """Start the workers, and yield each one's result or error, and None after an idle poll."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+    study = job.file.study
     try:
         if address.strip().lower() in ("", "local"):
             raise ValueError("that would start a cluster")
@@ -99,7 +103,7 @@ def _workers(address: str, order: Order, packed: bytes) -> Iterator[Done | Autot
         raise BadInput("--ray", f"cannot join {address}: {error}", fix) from None
     try:
         nodes = [node for node in ray.nodes() if node["Alive"]]
-        gpus = int(ray.cluster_resources().get("GPU", 0)) * (order.file.study.server.gpus is None)
+        gpus = int(ray.cluster_resources().get("GPU", 0)) if study.server.gpus is None else 0
         places: list[dict[str, Any]] = [{"num_gpus": 1}] * gpus or [
             {"scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)}
             for node in nodes
@@ -109,48 +113,43 @@ def _workers(address: str, order: Order, packed: bytes) -> Iterator[Done | Autot
             raise BadInput("--ray", "the cluster has no GPU and no CPU to give", "add a node")
         log.info("starting %d worker(s), one on each %s", len(places), "GPU" if gpus else "node")
         task, files = ray.remote(max_calls=1)(_work), ray.put(packed)
-        waiting = [task.options(max_retries=0, **place).remote(order, files) for place in places]
-        grace = None
-        while waiting and grace != 0:
+        waiting = [task.options(max_retries=0, **place).remote(job, files) for place in places]
+        polls_left = None
+        while waiting and polls_left != 0:
             ready, waiting = ray.wait(waiting, timeout=POLL_S)
-            grace = grace and grace - 1
+            polls_left = polls_left and polls_left - 1
             try:
                 result = ray.get(ready[0]) if ready else None
             except ray.exceptions.RayError as error:
                 fix = "install this autotune on every node; the same command carries on"
                 result = AutotuneError("--ray", str(error).strip().splitlines()[-1][:500], fix)
             # One that has not started by the end, since its GPU is another job's, is not needed.
-            grace = _patience(order) if isinstance(result, Done) and grace is None else grace
+            if isinstance(result, WorkerResult) and polls_left is None:
+                budget_s = 60 * (study.budget.minutes + study.budget.build_minutes)
+                polls_left = int(budget_s / POLL_S) + 1
             yield result
     finally:
         ray.shutdown()
 
 
-def _patience(order: Order) -> int:
-    budget = order.file.study.budget
-    return int(60 * (budget.minutes + budget.build_minutes) / POLL_S) + 1
-
-
-def _work(order: Order, packed: bytes) -> Done | AutotuneError:
-    """On a node. Ray's own threads would delay the generator, so it has a process of its own."""
+def _work(job: WorkerJob, packed: bytes) -> Outcome:
+    """Tune on one node, in a process of its own, since Ray's threads would delay the generator."""
     scratch = scratch_folder()
     with Guarded([], scratch):
         shipping.unpack(packed, scratch)
         if (scratch / shipping.HUB).exists():
             os.environ["HF_HUB_CACHE"] = str(scratch / shipping.HUB)
         try:
-            return in_own_process(
-                _tune_here, (order, scratch), multiprocessing.get_context("spawn")
-            )
+            return in_own_process(partial(_tune_here, job, scratch), "spawn")
         except AutotuneError as error:
             return error
 
 
-def _tune_here(order: Order, scratch: Path) -> Done:
-    root, options = scratch / "root", order.options
-    home = Home(Path(os.environ.get("AUTOTUNE_HOME") or scratch / "home"), order.store_url)
+def _tune_here(job: WorkerJob, scratch: Path) -> WorkerResult:
+    root, options = scratch / "root", job.options
+    home = Home(Path(os.environ.get("AUTOTUNE_HOME") or scratch / "home"), job.store_url)
     deployed = options.deployed and shipping.under(root, options.deployed)
-    file = shipping.relocated(order.file, root)
+    file = shipping.relocated(job.file, root)
     run = tune(file, home, Progress(), replace(options, origin=root, deployed=deployed))
     variants = {}
     for artifact in (trial.artifact for trial in run.front if trial.artifact):
@@ -158,12 +157,13 @@ def _tune_here(order: Order, scratch: Path) -> Done:
         if all(intact_files(home.variants / each.variant_key) == each.files for each in own):
             for key in artifact.cache_keys:
                 variants[key] = shipping.pack(files_under(home.variants / key))
-    return Done(run.run, variants)
+    return WorkerResult(run.run, variants)
 
 
 def _show_news(
     store: Store, study: str, first: int, shown: set[object], progress: Progress
 ) -> None:
+    """Show the decisions and trials that workers have stored since the last call."""
     for run in store.runs(study, first):
         for number, decision in enumerate(store.decisions(run)):
             if (run.run, number) not in shown:

@@ -33,9 +33,9 @@ class Written:
 
 
 def init(
-    model: str, output: Path | None, overrides: Sequence[str], home: Home, wait_s: float = 0
+    model: str, output: Path | None, overrides: Sequence[str], home: Home, wait_s: float
 ) -> Written:
-    """It loads the model, so that what it writes is known to run."""
+    """Write a first study for a model. The model is loaded, so the study is known to run."""
     folder = output.parent if output else Path()
     if "://" in model:
         name, source = model.removeprefix("hf://").split("/")[:2][-1].partition("@")[0], model
@@ -43,7 +43,7 @@ def init(
         given = Path(model).expanduser()
         name = given.resolve().name if given.is_dir() else given.stem
         source = str(given) if given.is_absolute() else os.path.relpath(given, folder)
-    path = output or _named(name)
+    path = output or _study_path(name)
     _refuse_existing([path])
     values: dict[str, Any] = {"model": source}
     places = {"model": "MODEL"}
@@ -55,10 +55,8 @@ def init(
         bench = open_bench(job, home.variants)
         with baseline_must_work(job, bench), bench.open(job.space.baseline) as session:
             lone = idle(session)
-    heading = [
-        f"Check it with 'autotune check {path.name}', and tune with 'autotune run {path.name}'."
-    ]
-    first = job.first_study(lone)
+    usage = f"Check it with 'autotune check {path.name}', and tune with 'autotune run {path.name}'."
+    heading, first = [usage], job.first_study(lone)
     if "target" not in values:
         values["target"] = {
             key: next((ms for ms in TARGETS_MS if ms >= least), TARGETS_MS[-1])
@@ -80,12 +78,12 @@ def init(
 def from_model_analyzer(
     config: Path, output: Path | None, overrides: Sequence[str]
 ) -> list[Written]:
-    """A study for each of its models. Nothing is loaded, since they may be on another machine."""
+    """Write a study for each model in a Model Analyzer config, loading none: they may be remote."""
     studies = convert(config, output.parent if output else Path())
     if output and len(studies) > 1:
         cause = f"{config} has {len(studies)} models, and each gets a study"
         raise BadInput("--output", cause, "leave it out, to have them named after the models")
-    paths = [output or _named(name) for name in studies]
+    paths = [output or _study_path(name) for name in studies]
     _refuse_existing(paths)
     texts, written = [], []
     for path, (values, lost) in zip(paths, studies.values(), strict=True):
@@ -97,10 +95,8 @@ def from_model_analyzer(
             values["target"] = {"p99_ms": GUESSED_MS}
             warnings.append(f"it gives no latency bound, so p99_ms is {GUESSED_MS}: set your own")
         make_study(copy.deepcopy(values), places, path)
-        heading = [
-            f"From Model Analyzer's {config.name}.",
-            *(f"Not carried over: {k}" for k in lost),
-        ]
+        heading = [f"From Model Analyzer's {config.name}."]
+        heading += (f"Not carried over: {key}" for key in lost)
         texts.append(study_text(values, heading, quality_example(["each input"])))
         written.append(Written(path, tuple(f"{path}: {w}" for w in warnings), tuple(lost)))
     for path, text in zip(paths, texts, strict=True):
@@ -108,7 +104,7 @@ def from_model_analyzer(
     return written
 
 
-def _named(name: str) -> Path:
+def _study_path(name: str) -> Path:
     return Path(re.sub(r"[^\w.-]+", "_", name).lstrip(".-") + ".yaml")
 
 

@@ -16,7 +16,7 @@ from autotune.ops.home import Home
 from autotune.records.policy import MEASURE
 from autotune.records.probe import Probe
 from autotune.records.run import Conditions
-from autotune.records.trial import Trial
+from autotune.records.trial import BASELINE, Trial
 from autotune.serving.server import ConfigFailed
 from autotune.study.spec import MOST_RPS, StudyFile
 from autotune.tuning.caveats import GPU_ADVICE
@@ -37,12 +37,12 @@ def measure(
     home: Home,
     rate: float,
     seconds: float,
-    trial_number: int | None = None,
-    run_number: int | None = None,
-    seed: int | None = None,
-    wait_s: float = 0,
+    trial_number: int | None,
+    run_number: int | None,
+    seed: int | None,
+    wait_s: float,
 ) -> Measured:
-    requests = _requests(rate, seconds)
+    requests = _count_requests(rate, seconds)
     job = prepare(file)
     seed = job.study.seed if seed is None else seed
     warnings = [n.words for n in as_caveats(*job.data.notes) if n.topic == "throughput"]
@@ -59,7 +59,8 @@ def measure(
         if trial_number is None:
             if run_number is not None:
                 raise BadInput("--run", "it only says which run --trial is in", "add --trial N")
-            bench, trial = open_bench(job, home.variants), Trial(trial=0, config=job.space.baseline)
+            bench = open_bench(job, home.variants)
+            trial = Trial(trial=BASELINE, config=job.space.baseline)
             with baseline_must_work(job, bench), bench.open(trial.config) as session:
                 found = probe(session)
         else:
@@ -71,10 +72,9 @@ def measure(
                 raise AutotuneError(f"trial {trial_number}", str(error), "try another") from None
 
     if found.late_answers or found.unsent:
-        warnings.append(
-            f"the server is overloaded: {found.late_answers} more answers came after "
-            f"workload.timeout_ms, and {found.unsent} requests timed out unsent. Try a lower --rate"
-        )
+        late = f"{found.late_answers} more answers came after workload.timeout_ms"
+        unsent = f"{found.unsent} requests timed out unsent"
+        warnings.append(f"the server is overloaded: {late}, and {unsent}. Try a lower --rate")
     if found.disturbed:
         warnings.append(f"it was measured {found.disturbed}, twice: {GPU_ADVICE}")
     if found.client_limited:
@@ -86,7 +86,7 @@ def measure(
     return Measured(found, trial, conditions(job, duration), tuple(warnings))
 
 
-def _requests(rate: float, seconds: float) -> int:
+def _count_requests(rate: float, seconds: float) -> int:
     if not 0 < rate <= MOST_RPS:
         fix = f"give requests a second, above 0 and up to {MOST_RPS:,}"
         raise BadInput("--rate", f"{rate:g} is not a rate", fix)
@@ -102,7 +102,7 @@ def _stored_trial(job: ModelKind, home: Home, run_number: int | None, number: in
     with home.store() as store:
         run = store.find(job.study.name, run_number)
         trial = store.trial(run, number)
-    again = "run the study again"
     if run.conditions.model["hash"] != job.hash:
-        raise BadInput(job.file.place("model"), f"it has changed since run {run.run}", again)
+        cause = f"it has changed since run {run.run}"
+        raise BadInput(job.file.place("model"), cause, "run the study again")
     return trial

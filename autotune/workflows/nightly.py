@@ -1,10 +1,10 @@
 """autotune nightly: runs each study, compares it, and exports what clearly wins."""
 
-import multiprocessing
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from autotune.errors import AutotuneError, BadInput, NothingMeetsStudy, Regression
@@ -23,8 +23,8 @@ from autotune.records.trial import Trial
 from autotune.study.reader import read_study
 from autotune.study.spec import StudyFile
 from autotune.tuning.progress import Progress
-from autotune.workflows.compare import with_the_last
-from autotune.workflows.export import ExportOptions, Overtaken, TrialChoice, export
+from autotune.workflows.compare import compare_with_last
+from autotune.workflows.export import DeployedModelChanged, ExportOptions, TrialChoice, export
 from autotune.workflows.fleet import tune_on_ray
 from autotune.workflows.report import report
 from autotune.workflows.tune import RunOptions, tune
@@ -34,39 +34,35 @@ UNMEASURED = ("load", "crash", "hang")
 
 
 @dataclass(frozen=True)
-class Plan:
+class NightlyOptions:
     home: Home
     watching: Callable[[], AbstractContextManager[Progress]]
-    overrides: Sequence[str] = ()
-    repository: Path | None = None
-    options: ExportOptions = ExportOptions()  # noqa: RUF009
-    ray: str | None = None
-    on_stop: Callable[[Night], object] = lambda _: None  # a signal ends the study in hand
+    overrides: Sequence[str]
+    repository: Path | None
+    exporting: ExportOptions
+    ray: str | None
+    on_stop: Callable[[Night], object]  # is called when a signal ends the current study
 
 
-def nightly(paths: Sequence[Path], plan: Plan) -> Iterator[Night]:
-    """Each in a process of its own, so that no crash or hang costs the others their night."""
+def nightly(paths: Sequence[Path], options: NightlyOptions) -> Iterator[Night]:
+    """Run each study and yield its outcome. A process for each keeps crashes and hangs apart."""
     names: set[str] = set()
     for path in paths:
         name, began = path.stem, time.monotonic()
         try:
-            file = read_study(path, plan.overrides)
+            file = read_study(path, options.overrides)
             if file.study.name in names:
-                name = str(path)
-                raise BadInput(
-                    path, f"another study is named '{file.study.name}'", "set its 'name'"
-                )
+                name, cause = str(path), f"another study is named '{file.study.name}'"
+                raise BadInput(path, cause, "set its 'name'")
             name, budget = file.study.name, file.study.budget
             most_s = 60 * (3 * budget.minutes + 2 * budget.build_minutes + SLACK_MINUTES)
-            most_s += 2 * plan.options.wait_s
-            night = in_own_process(
-                _watched_night, (file, plan), multiprocessing.get_context("fork"), most_s
-            )
+            most_s += 2 * options.exporting.wait_s
+            night = in_own_process(partial(_watched_night, file, options), "fork", most_s)
         except AutotuneError as error:
             night = _failed(Night(study=name, action="kept", reason=""), error)
         except (KeyboardInterrupt, SystemExit):
             reason = "it was stopped by a signal; the same command carries on"
-            plan.on_stop(Night(study=name, action="failed", reason=reason, exit_code=1))
+            options.on_stop(Night(study=name, action="failed", reason=reason, exit_code=1))
             raise
         names.add(name)
         yield night.but(seconds=round(time.monotonic() - began, 1))
@@ -78,34 +74,33 @@ def _failed(night: Night, error: AutotuneError) -> Night:
     return night.but(action="failed", reason=reason, exit_code=error.exit_code)
 
 
-def _watched_night(file: StudyFile, plan: Plan) -> Night:
-    with plan.watching() as progress:
+def _watched_night(file: StudyFile, options: NightlyOptions) -> Night:
+    with options.watching() as progress:
         log.info("study %s", file.study.name)
-        return _night(file, plan, progress)
+        return _night(file, options, progress)
 
 
-def _night(file: StudyFile, plan: Plan, progress: Progress) -> Night:
-    home = replace(plan.home, patient=True)
-    target = _target(file, plan.repository, home)
+def _night(file: StudyFile, options: NightlyOptions, progress: Progress) -> Night:
+    """Tune one study, compare the run with the last, and export its winner if that clearly wins."""
+    home = replace(options.home, patient=True)
+    target = _target(file, options.repository, home)
     live = target if target and target.exists() else None
-    run_options, before = RunOptions(wait_s=plan.options.wait_s, deployed=live), _state(target)
-    tuning = file, home, progress, run_options
-    run, *others = tune_on_ray(plan.ray, *tuning) if plan.ray else [tune(*tuning)]
+    before = _file_hashes(target)
+    tuning = file, home, progress, RunOptions(wait_s=options.exporting.wait_s, deployed=live)
+    run, *others = tune_on_ray(options.ray, *tuning) if options.ray else [tune(*tuning)]
     with home.store() as store:
-        comparison = with_the_last(store, run)
+        comparison = compare_with_last(store, run)
     with suppress(OSError):  # the summary will fail too, and say so
         report(run.study, run.run, None, home)
     challenger, reason = challenge(run, live is not None)
     if challenger and others:
         challenger, reason = None, "the cluster has several kinds of GPU, each with its own winner"
-    regressed = comparison is not None and comparison.outcome == "worse"
+    exit_code = Regression.exit_code if comparison and comparison.outcome == "worse" else 0
     night = Night(
         study=run.study,
         action="kept",
         reason=reason,
-        exit_code=NothingMeetsStudy.exit_code
-        if not run.front
-        else Regression.exit_code * regressed,
+        exit_code=exit_code if run.front else NothingMeetsStudy.exit_code,
         run=run,
         comparison=comparison,
         challenger=challenger,
@@ -116,17 +111,16 @@ def _night(file: StudyFile, plan: Plan, progress: Progress) -> Night:
         return night.but(action="failed", exit_code=AutotuneError.exit_code)
     if challenger is None:
         return night
-    if plan.repository is None:
+    if options.repository is None:
         return night.but(reason=f"{reason}; without --export-to, it is not exported")
     if live and (lost := _versions_lost(live, run.conditions.model["version"])):
         words = f"but clients may ask for the deployed version {lost[0]}: export once by hand"
         return night.but(reason=f"{reason}, {words}")
-    options = replace(plan.options, unchanged=lambda: _state(target) == before)
+    exporting = replace(options.exporting, unchanged=lambda: _file_hashes(target) == before)
+    choice = TrialChoice(run.run, challenger.trial)
     try:
-        done = export(
-            run.study, plan.repository, home, TrialChoice(run.run, challenger.trial), options
-        )
-    except Overtaken as error:
+        done = export(run.study, options.repository, home, choice, exporting)
+    except DeployedModelChanged as error:
         return night.but(reason=error.cause)
     except AutotuneError as error:
         return _failed(night, error)
@@ -134,6 +128,7 @@ def _night(file: StudyFile, plan: Plan, progress: Progress) -> Night:
 
 
 def _target(file: StudyFile, repository: Path | None, home: Home) -> Path | None:
+    """Return the folder where the study's model is deployed, or would be, if that is known."""
     if repository is None:
         with home.store() as store:
             return store.last_export(file.study.name)
@@ -145,15 +140,15 @@ def _target(file: StudyFile, repository: Path | None, home: Home) -> Path | None
     return target.absolute()
 
 
-def _state(target: Path | None) -> object:
-    """Another value once anyone has changed the model, or those of its export."""
+def _file_hashes(target: Path | None) -> object:
+    """Hash a deployed model and those exported with it, so that any change to them shows."""
     names = [*read_manifest(target).get("models", ()), target.name] if target else []
     folders = (target.parent / name for name in names if target and (target.parent / name).is_dir())
     return [hashes(files_under(folder)) for folder in folders]
 
 
 def _versions_lost(live: Path, exported: int) -> list[str]:
-    """Without a policy, Triton serves only the latest."""
+    """List the versions that an export would stop serving. With no policy, Triton serves one."""
     path = live / "config.pbtxt"
     if not (path.exists() and pbtxt.read(path).HasField("version_policy")):
         return []
@@ -161,7 +156,7 @@ def _versions_lost(live: Path, exported: int) -> list[str]:
 
 
 def challenge(run: Run, is_deployed: bool) -> tuple[Trial | None, str]:
-    """The config that should replace the deployed one, if any; and why, or why not."""
+    """Return the trial that should replace the deployed model, if any, and why or why not."""
     if run.nearest_miss:
         return None, f"no config meets the study: {run.nearest_miss.relax}"
     best, deployed = next(filter(_passes, run.front), None), run.deployed
@@ -176,10 +171,8 @@ def challenge(run: Run, is_deployed: bool) -> tuple[Trial | None, str]:
     if deployed.trial == best.trial:
         return None, "the deployed config is still the best"
     if deployed.failure in UNMEASURED:
-        words = (
-            "the deployed model could not be measured here "
-            f"({str(deployed.reason).splitlines()[0][:300]})"
-        )
+        why = str(deployed.reason).splitlines()[0][:300]
+        words = f"the deployed model could not be measured here ({why})"
         return None, f"{words}: export once by hand to replace it"
     # New weights are their own baseline, so only the deployed model can show that they are worse.
     if is_too_lossy(loss := difference(best, deployed, "quality", 0), best.quality.max_drop or 0):

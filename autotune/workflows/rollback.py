@@ -19,7 +19,8 @@ class RolledBack:
 
 
 def rollback(model: Path, home: Home, server: Endpoint | None = None) -> RolledBack:
-    """With the other models of the same export. Done again, it goes one export further back."""
+    """Put back what the last export replaced, for a model and those exported with it. Done again,
+    it goes one export further back."""
     model = model.absolute()
     fix = "give REPOSITORY/MODEL, as 'autotune export' printed it"
     if not model.parent.is_dir():
@@ -29,12 +30,8 @@ def rollback(model: Path, home: Home, server: Endpoint | None = None) -> RolledB
             fix = "to undo a first export or a canary, remove its folder" if model.exists() else fix
             raise BadInput(model, "nothing that an export replaced here is left to put back", fix)
         names = [*(n for n in read_manifest(model).get("models", ()) if "/" not in n), model.name]
-        kept = {
-            name: path
-            for name in names
-            for path in repository.replaced(name)
-            if path.name == earlier[-1].name
-        }
+        stamp = earlier[-1].name  # the models of one export share it
+        kept = {n: path for n in names for path in repository.replaced(n) if path.name == stamp}
         order = in_order(repository, kept)
         undone = {name: repository.restore(name, kept[name]) for name in order}
         try:

@@ -30,7 +30,7 @@ class RunOptions:
     wait_s: float = 0  # for the device
     deployed: Path | None = None  # a model's folder, to measure too
     start: Start | None = None  # for a fleet's workers, the store as their driver found it
-    origin: Path | None = None  # for those, the folder that stands for the driver's root
+    origin: Path | None = None  # for a fleet's workers, where the driver's files are unpacked
 
 
 def tune(
@@ -63,6 +63,7 @@ def _tune(
         budget.carry_on(run.search_seconds, run.build_seconds)
         paths = {"model_path": new.model_path, "member_paths": new.member_paths}
         run = run.but(status="running", spec=new.spec, **paths)
+        folder, gpu = options.deployed, job.server.site.gpu
         task = Task(
             job.study,
             job.space,
@@ -72,38 +73,27 @@ def _tune(
             job.left_out,
             job.notes,
             last_front=[trial.config for last in earlier for trial in last.front],
-            deployed=partial(deployed_trial, job, bench, options.deployed)
-            if options.deployed
-            else None,
-            gpu=gpu.uuid if (gpu := job.server.site.gpu) else None,
+            deployed=partial(deployed_trial, job, bench, folder) if folder else None,
+            gpu=gpu.uuid if gpu else None,
         )
         return complete_run(task, bench, store, run, budget, progress)
 
 
 def _new_run(job: ModelKind, origin: Path | None) -> Run:
     study, found = job.study, conditions(job, "nothing is confirmed yet")
-    paths = [
-        model.path.absolute() for model in (job.model, *(m.model for m in job.members.values()))
-    ]
-    named = [
-        f"/{p.relative_to(origin)}" if origin and p.is_relative_to(origin) else str(p)
-        for p in paths
-    ]
+    paths = [model.path.absolute() for model in job.served_models]
+    if origin:  # a fleet's worker stores the paths as its driver has them
+        paths = ["/" / p.relative_to(origin) if p.is_relative_to(origin) else p for p in paths]
     # A larger budget may carry a run on, and so may a like machine with the same files in another
     # place. Any other change would make its trials stale.
     kept = study.model_dump(exclude={"budget": True, "model": True, "server": {"gpus"}})
-    alike = found.model_dump(
-        exclude={
-            "model": {"source"},
-            "hardware": {"gpu": {"uuid"}},
-            "measurement": {"launch", "generator"},
-        }
-    )
+    local: dict[str, Any] = {"model": {"source"}, "hardware": {"gpu": {"uuid"}}}
+    alike = found.model_dump(exclude=local | {"measurement": {"launch", "generator"}})
     return Run(
         study=study.name,
         fingerprint=digest([_placeless(kept), alike]),
-        model_path=named[0],
-        member_paths=named[1:],
+        model_path=str(paths[0]),
+        member_paths=list(map(str, paths[1:])),
         spec=study.model_dump(mode="json"),
         started_at=datetime.now(UTC),
         objectives=study.objectives,
@@ -114,8 +104,7 @@ def _new_run(job: ModelKind, origin: Path | None) -> Run:
 
 
 def _placeless(value: Any) -> Any:
-    """Reduce each path in a study to its file's name. The conditions have a hash of its
-    contents."""
+    """Reduce each path in a study to its file's name, since the conditions hash its contents."""
     if isinstance(value, dict):
         return {key: _placeless(inner) for key, inner in value.items()}
     return value.name if isinstance(value, Path) else value
