@@ -2,7 +2,6 @@ import atexit
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.forked import run_forked
 from tests.postgres import running_postgres
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -37,10 +37,11 @@ class Cli:
     def command(self, *arguments):
         return [sys.executable, "-m", "autotune", *map(str, arguments)]
 
+    def run(self, *arguments):
+        return run_forked(list(map(str, arguments)), self.folder, timeout_s=900)
+
     def __call__(self, *arguments, code=0):
-        done = subprocess.run(
-            self.command(*arguments), cwd=self.folder, capture_output=True, text=True, timeout=900
-        )
+        done = self.run(*arguments)
         assert done.returncode in (code if isinstance(code, tuple) else [code]), done.stderr
         assert 'File "' not in done.stderr, done.stderr  # no traceback
         return done

@@ -24,6 +24,7 @@ from autotune.serving.triton import Endpoint
 from autotune.study.reader import read_study
 from autotune.tuning.progress import Progress
 from autotune.workflows.tune import tune
+from tests.forked import is_the_forker
 from tests.models import known_data, write_study
 from tests.stand_ins import executable, script
 
@@ -158,6 +159,11 @@ def on_log(action):
         log.removeHandler(handler)
 
 
+def children():
+    """This process's descendants, each after its parent."""
+    return [each for each in psutil.Process().children(recursive=True) if not is_the_forker(each)]
+
+
 def orphaned_memory():
     """Regions are named after their server, and other servers may be running."""
     regions = list(Path("/dev/shm").glob("autotune_*"))
@@ -169,5 +175,5 @@ def orphaned_memory():
 def nothing_left():
     before = orphaned_memory()
     yield
-    assert psutil.Process().children(recursive=True) == []
+    assert children() == []
     assert orphaned_memory() <= before

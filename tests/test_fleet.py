@@ -30,7 +30,7 @@ def test_a_run_on_ray_outlives_a_worker(cli, tmp_path, postgres):
         quality=QUALITY,
         search_space={"max_batch_size": 2},
         objectives=["throughput"],
-        budget={"trials": 2},
+        budget={"trials": 2, "minutes": 0.1},
     )
     url = postgres.new_database()
     command = [*isolated, sys.executable, "-m", "tests.ray_cluster", tmp_path, url]

@@ -21,7 +21,7 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
         str(tmp_path) in subprocess.check_output([sys.executable, "-c", where], **options).decode()
     )
 
-    flags = ["--set", "budget.trials=2", "--set", "target.p99_ms=300", "--json"]
+    flags = ["--set", "budget={trials: 2, minutes: 0.1}", "--set", "target.p99_ms=300", "--json"]
     flags += [
         "--set",
         "search_space.backend=onnxruntime",

@@ -21,7 +21,15 @@ from autotune.records.trial import Trial
 from autotune.serving import launched
 from autotune.serving.server import ConfigFailed, RequestRefused
 from tests.models import known_model, save_graph, write_study
-from tests.servers import QUALITY, bench_for, eventually, measure_on, nothing_left, orphaned_memory
+from tests.servers import (
+    QUALITY,
+    bench_for,
+    children,
+    eventually,
+    measure_on,
+    nothing_left,
+    orphaned_memory,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +43,7 @@ def test_it_listens_on_loopback_and_forms_real_batches(tmp_path, wire):
     known_model(tmp_path / "m", base_ms=20)
     bench, baseline = bench_for(tmp_path, server={"protocol": wire.name})
     with nothing_left(), bench.open(baseline.but(dynamic_batching=True)) as session:
-        sockets = [c for p in psutil.Process().children(True) for c in p.net_connections()]
+        sockets = [c for p in children() for c in p.net_connections()]
         assert {c.laddr.ip.removeprefix("::ffff:") for c in sockets if c.status == "LISTEN"} == {
             "127.0.0.1"
         }
@@ -67,7 +75,7 @@ def test_what_is_loaded_already_is_not_loaded_again(tmp_path):
 
     def processes(config):
         with bench.open(config):
-            return {process.pid for process in psutil.Process().children(recursive=True)}
+            return {process.pid for process in children()}
 
     with nothing_left(), bench.deployer.keeping():
         first = processes(baseline)
@@ -193,7 +201,7 @@ def test_a_server_killed_under_load(tmp_path, wire):
     known_model(tmp_path / "m")
     bench, baseline = bench_for(tmp_path, server={"protocol": wire.name})
     with nothing_left(), bench.open(baseline) as session:
-        psutil.Process().children()[0].children()[0].kill()
+        children()[0].children()[0].kill()
         with pytest.raises(ConfigFailed, match="killed, as happens when memory runs out"):
             session.probe(100, 50, 0, "search")
 

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -90,8 +91,9 @@ def test_that_check_can_fail(code):
 
 
 class WithToys(Cli):
-    def command(self, *arguments):
-        return [sys.executable, "-m", "tests.toys", *map(str, arguments)]
+    def run(self, *arguments):
+        command = [sys.executable, "-m", "tests.toys", *map(str, arguments)]
+        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
 
 
 @pytest.mark.slow

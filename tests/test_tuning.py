@@ -229,6 +229,8 @@ def test_int8_reaches_the_front_batched_only_when_it_is_sound(cli, tmp_path, mix
         quality=QUALITY,
         search_space=space,
         objectives=["memory", "throughput"],
+        pick="memory",
+        budget={"minutes": 0.2},
     )
     front = {entry["config"]["precision"]: entry for entry in cli.json("run", "s.yaml")["front"]}
     int8 = cli.json("trials", "s")["trials"][1]
