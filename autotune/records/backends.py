@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class BackendRow:
-    """What must be known of a backend to read a study or to show a stored run."""
+    """What must be known of a backend in order to read a study or to show a stored run."""
 
     module: str | None = None  # the module that holds its code, if not the usual one
     selectable: bool = True  # search_space.backend may name it

@@ -1,4 +1,4 @@
-"""What changed between two runs, and what a night did. Their fields are the JSON's: only add."""
+"""Comparisons of two runs, and the outcome of a nightly run. Fields are published: only add."""
 
 from typing import Any, Literal
 
@@ -31,8 +31,8 @@ class Change(Record):
 class Comparison(Record):
     run: Run
     against: Run
-    outcome: Outcome  # unknown where they cannot be compared
-    differences: tuple[Difference, ...]  # of the winners
+    outcome: Outcome  # unknown where the runs cannot be compared
+    differences: tuple[Difference, ...]  # between the two winners
     changes: tuple[Change, ...]
 
     @property
@@ -58,7 +58,7 @@ class Night(Record):
     run: Run | None = None
     comparison: Comparison | None = None
     challenger: Trial | None = None
-    path: str | None = None  # of the deployed model
-    diff: str | None = None  # of the config that an export replaced
+    path: str | None = None  # the deployed model's folder
+    diff: str | None = None  # between the exported config and the one that it replaced
     warnings: tuple[str, ...] = ()
     seconds: float = 0.0

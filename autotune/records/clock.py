@@ -4,7 +4,7 @@ import time
 
 
 class Clock:
-    """The machine's monotonic clock. The load generator's hot loop reads its own."""
+    """Reads and waits on the machine's monotonic clock. The load generator does not use it."""
 
     def now(self) -> float:
         return time.monotonic()

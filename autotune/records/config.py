@@ -10,7 +10,7 @@ from autotune.records.backends import backend_row
 from autotune.records.base import Record, digest
 from autotune.records.knobs import effects_of, knob_names, needs_batcher
 
-# A mapping in JSON, and hashable here.
+# Written as a mapping in JSON, and held as sorted pairs so that it can be hashed.
 Pairs = Annotated[
     tuple[tuple[str, str], ...],
     BeforeValidator(lambda pairs: sorted(dict(pairs).items())),
@@ -29,13 +29,12 @@ class Variant(Record):
     provider: str | None = None  # ONNX Runtime's on a GPU, or the library that lowers PyTorch's
     precision: str | None = None  # unknown for a model that is tuned on its serving knobs alone
     quantization: str | None = None
-    name: str | None = None  # of one that the user built
+    name: str | None = None  # only a variant that the user built has one
 
     @property
     def label(self) -> str:
-        place = self.provider or (
-            "gpu" if self.on_gpu and not backend_row(self.backend).gpu_only else None
-        )
+        names_gpu = self.on_gpu and not backend_row(self.backend).gpu_only
+        place = self.provider or ("gpu" if names_gpu else None)
         words = " ".join(filter(None, (self.backend, place, self.precision, self.quantization)))
         return f"{self.name} ({words})" if self.name else words
 
@@ -53,7 +52,7 @@ class Variant(Record):
 
 
 class Config(Variant):
-    """A variant with its serving knobs. Names, nesting and defaults are frozen by `id`."""
+    """A variant with its serving knobs. Field names and defaults are fixed, as `id` hashes them."""
 
     max_batch_size: int
     dynamic_batching: bool
@@ -87,7 +86,7 @@ class Config(Variant):
 
     @property
     def parts(self) -> dict[str, "Config"]:
-        """The config of each model by itself, with the study's own model under MAIN."""
+        """Return each model's own config by name, with the study's main model under MAIN."""
         own = self.model_copy(update={"members": {}}) if self.members else self
         return {MAIN: own, **self.members}
 
@@ -97,7 +96,7 @@ class Config(Variant):
 
     @property
     def devices(self) -> int:
-        """The number of devices that it takes. Only an LLM may take several."""
+        """Return the number of devices that the config takes. Only an LLM may take several."""
         several = self.continuous_batching and self.on_gpu
         return self.instance_count * (self.tensor_parallel or 1) if several else 1
 
@@ -107,7 +106,7 @@ class Config(Variant):
 
     @property
     def most_rows(self) -> int:
-        """The rows in the largest batch that any of its models may merge."""
+        """Return the rows in the largest batch that any of the config's models may form."""
         return max(part.batch_rows for part in self.parts.values())
 
     @property
@@ -116,33 +115,33 @@ class Config(Variant):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The settings that have a value, by name or by path."""
+        """Return the settings that have a value, by name or by path in config.pbtxt."""
         named = {name: getattr(self, name, None) for name in knob_names()}
         return {k: v for k, v in named.items() if v is not None} | dict(self.fields)
 
     def with_settings(self, settings: Mapping[str, Any], **changes: Any) -> "Config":
-        """Return a copy that has these settings and no others, and any other changes."""
+        """Return a copy with exactly these settings, and with `changes` to other fields."""
         own = {name: settings.get(name) for name in knob_names() if name in Config.model_fields}
         others = {k: str(v) for k, v in settings.items() if k not in own and v is not None}
         return self.but(**own, fields=others, **changes)
 
     def _affecting(self, effect: str) -> tuple[tuple[str, Any], ...]:
-        found = (pair for pair in self.settings.items() if effect in effects_of(pair[0]))
-        return tuple(pair for pair in found if pair[1] is not False)
+        settings = self.settings.items()
+        return tuple((k, v) for k, v in settings if effect in effects_of(k) and v is not False)
 
     @property
     def answers(self) -> object:
-        """A key that is equal for configs that should give a lone request the same answer."""
+        """Return a key that is equal for configs that should answer a lone request alike."""
         return tuple((part.label, part._affecting("answers")) for part in self.parts.values())
 
     @property
     def execution(self) -> object:
-        """The settings that may change how long a batch takes."""
+        """Return the config's settings that may change how long a batch takes."""
         return self._affecting("execution")
 
     @property
     def unbatched(self) -> "Config":
-        """The nearest config that answers each request by itself, as far as its backend can."""
+        """Return the nearest config that merges no requests, as far as its backend allows."""
         kept = {name: value for name, value in self.settings.items() if not needs_batcher(name)}
         return self.with_settings(
             kept | {"response_cache": None},
@@ -157,15 +156,15 @@ class Config(Variant):
 
     @property
     def largest_batch(self) -> int:
-        """How many requests the server may merge."""
+        """Return how many requests the server may merge into one batch."""
         return max(1, self.batch_rows // self.rows_per_request)
 
     @property
     def batch_rows(self) -> int:
-        """How many rows the server may merge into one batch."""
+        """Return how many rows the server may merge into one batch."""
         if self.continuous_batching:
             return self.max_batch_size or USUAL_SEQUENCES
-        return max(1, self.max_batch_size * (self.dynamic_batching or self.sequence_batching))
+        return max(1, self.max_batch_size) if self.dynamic_batching or self.sequence_batching else 1
 
     @property
     def batch_words(self) -> str:
@@ -182,10 +181,8 @@ class Config(Variant):
         return digest(self.model_dump(exclude_defaults=True))[:12]
 
     def __str__(self) -> str:
-        own = [
-            f"{name}: {part._words}" if name else part._words for name, part in self.parts.items()
-        ]
-        return "; ".join(own)
+        members = (f"{name}: {member._words}" for name, member in self.members.items())
+        return "; ".join([self._words, *members])
 
     @property
     def _words(self) -> str:
@@ -193,19 +190,21 @@ class Config(Variant):
             return ", ".join([self.label, *self.setting_words])
         if self.continuous_batching:
             replicas = [f"{self.instance_count} replicas"] if self.instance_count > 1 else []
-            sequences = f"{self.batch_words} sequence{'s' * (self.max_batch_size != 1)}"
+            sequences = f"{self.batch_words} sequence{_plural(self.max_batch_size)}"
             return ", ".join([self.label, sequences, *replicas, *self.setting_words])
         parts = [self.label, f"batch {self.batch_rows}"]
         if self.queue_delay_us:
             parts.append(f"delay {self.queue_delay_us} us")
-        parts.append(f"{self.instance_count} instance{'s' * (self.instance_count != 1)}")
+        parts.append(f"{self.instance_count} instance{_plural(self.instance_count)}")
         if threads := self.threads_per_instance:
-            parts[-1] += f" x {threads} thread{'s' * (threads != 1)}"
+            parts[-1] += f" x {threads} thread{_plural(threads)}"
         return ", ".join([*parts, *self.setting_words])
 
     @property
     def setting_words(self) -> list[str]:
-        return [
-            f"{name} {value if isinstance(value, str) else json.dumps(value)}"
-            for name, value in self.settings.items()
-        ]
+        settings = self.settings.items()
+        return [f"{k} {v if isinstance(v, str) else json.dumps(v)}" for k, v in settings]
+
+
+def _plural(count: int) -> str:
+    return "" if count == 1 else "s"

@@ -50,7 +50,7 @@ WORDING = {
 
 
 class Decision(Record):
-    """One choice: of a config, a rate, a stop, a drop, a step down or the winner."""
+    """One choice that a run made, such as the next config or rate, with the figures behind it."""
 
     phase: str
     trial: int | None = None
@@ -59,12 +59,12 @@ class Decision(Record):
 
     @property
     def rps(self) -> float | None:
-        """The rate that it chose, if it chose one."""
+        """Return the request rate that this decision chose, or None if it chose none."""
         return rps if isinstance(rps := self.figures.get("rps"), int | float) else None
 
     @property
     def line(self) -> str:
-        """Its sentence for a log, after the trial that it is about."""
+        """Return the decision as a line for the log, led by its trial's number if it has one."""
         return str(self) if self.trial is None else f"trial {self.trial}: {self}"
 
     def __str__(self) -> str:

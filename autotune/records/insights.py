@@ -1,4 +1,4 @@
-"""What a run's trials show, beyond their own figures. The search works it out for the report."""
+"""What a run's trials show beyond their own figures, as worked out for the report."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,7 @@ class Effect:
 class Insights:
     run: Run
     trials: list[Trial]
-    reasons: dict[int, str]  # why each trial that is not on the front is not
+    reasons: dict[int, str]  # by trial, why it is not on the front
     effects: list[Effect]  # the largest first
     findings: list[str]
     history: list[tuple[Run, list[Change]]]  # oldest first, each with its changes of conditions

@@ -20,6 +20,7 @@ class Knob:
 
 MOST_BATCH = 4096
 _POLICY = "dynamic_batching.default_queue_policy"
+_TIMEOUT = f"{_POLICY}.default_timeout_microseconds"
 KNOBS = [
     Knob("max_batch_size", "count", (1, MOST_BATCH), simulated=True),
     Knob("queue_delay_us", "microseconds", (0, 60_000_000), simulated=True),
@@ -28,13 +29,7 @@ KNOBS = [
     Knob("cuda_graphs", "switch", affects=("execution",), taken_by="listing backends"),
     Knob("preferred_batch_size", "sizes", (1, MOST_BATCH), ("queue",)),
     Knob("max_queue_size", "count", (0, 2**31), ("queue",), f"{_POLICY}.max_queue_size"),
-    Knob(
-        "queue_timeout_us",
-        "microseconds",
-        (0, 2**32),
-        ("queue",),
-        f"{_POLICY}.default_timeout_microseconds",
-    ),
+    Knob("queue_timeout_us", "microseconds", (0, 2**32), ("queue",), _TIMEOUT),
     Knob("pad_batches", "switch", affects=("queue", "execution")),
     Knob("response_cache", "switch", affects=("execution",)),
     Knob("rate_limiter", "switch"),
@@ -47,7 +42,7 @@ KNOBS = [
 
 
 def knob_names(simulated: bool = False, taken_by: str | None = None) -> list[str]:
-    """List the settings, or with `simulated` the other knobs, in the table's order."""
+    """List the knobs' names: those that the simulation models if `simulated`, else the others."""
     return [k.name for k in KNOBS if k.simulated == simulated and taken_by in (None, k.taken_by)]
 
 

@@ -1,5 +1,7 @@
 """The thresholds of measuring and searching. Each run stores the values that it went by.
 
+A name's last word is its unit: `_s` is seconds, `_share` a fraction of 1, `_factor` a multiplier,
+`_distance` the log of a ratio, `_bounds` multiples of the latency bound, and a plural a count.
 Where no comment gives a source, a value is a judgement, and its evidence is the benchmarks in
 docs/results.md and the tests on the virtual bench. Run both again after changing one.
 """
@@ -9,95 +11,135 @@ from autotune.records.base import Record
 
 class MeasurePolicy(Record):
     # Warm-up. TorchScript optimises over its first calls, and GPU libraries load kernels then.
-    fewest_first_calls: int = 3  # for each instance
-    most_first_calls: int = 10
+    fewest_first_calls: int = 3  # each instance gets at least this many lone requests
+    most_first_calls: int = 10  # each instance gets this many, if there is time
     first_calls_s: float = 5.0  # after this long, the fewest calls are enough
-    batch_sizes_s: float = 10.0  # to meet each batch size; the rest are met if a probe needs them
-    lead_in_share: float = 0.05  # of a probe's requests, sent first and not judged
-    lead_in_s: float = 0.25
+    batch_sizes_s: float = 10.0  # the time to run every batch size; the rest wait for a probe
+    batch_sizes_overrun_factor: int = 3  # running them stops at this many times batch_sizes_s
+    lead_in_share: float = 0.05  # at most this share of a probe's requests go first, unjudged
+    lead_in_s: float = 0.25  # that lead-in lasts at most this long, or lead_in_bounds if more
+    lead_in_bounds: int = 3  # the longest lead-in under a long latency bound
     # Calibration of the simulation.
-    lone_requests_s: float = 0.25
-    contention_rounds: int = 3
+    lone_requests_s: float = 0.25  # lone requests are timed for about this long
+    contention_rounds: int = 3  # instances must take turns this often to count as contending
     contending_factor: float = 1.5  # instances that slow each other less count as simply slower
-    most_jitter: float = 1.0  # as a share of a batch's time
-    busy_client_share: float = 0.8  # a closed loop this busy shows the generator's limit
-    ramp_gain_factor: float = 1.15  # rates of a ramp that are this close are equal
+    most_jitter: float = 1.0  # caps the simulated deviation of a batch's time, as a share of it
+    busy_client_share: float = 0.8  # a ramp that uses this much of a core is client-limited
+    ramp_gain_factor: float = 1.15  # a ramp's rate must rise by this much to count as a gain
     ramp_latency_factor: int = 3  # a ramp ends at this many times the latency bound
-    simulated_requests: int = 30_000
+    simulated_requests: int = 30_000  # the length of a simulation that estimates a limit
     like_load_share: float = 0.2  # probes whose rates are this close have comparable batch times
     # Load. On a busy host, Triton's HTTP front end has lost answers when 290 were ready at once.
-    most_in_flight: int = 256
-    tolerated_error_share: float = 0.02  # count as misses; more is a crash
-    fewest_requests: int = 20
-    fewest_brief_requests: int = 120  # enough for a replay in the simulation
-    most_spanning_requests: int = 50_000  # when a probe grows to span a long target
-    most_requests: int = 5_000_000  # what the generator may hold in memory
-    hopeless_factor: int = 8  # times the allowed misses end a search probe
+    most_in_flight: int = 256  # a closed loop keeps to this many requests, where a batch allows
+    most_early_connections: int = 500  # opened for a probe before it begins
+    tolerated_error_share: float = 0.02  # this many failed requests are misses; more is a crash
+    # A probe's size. A span is the least that it lasts: in seconds, and in latency bounds.
+    brief_span: tuple[float, int] = (1.2, 12)  # for a probe that only serves a replay
+    search_span: tuple[float, int] = (2, 30)  # for any other search probe
+    confirm_span: tuple[float, int] = (5, 50)  # for a confirming probe
+    fewest_requests: int = 20  # no probe has fewer
+    fewest_brief_requests: int = 120  # a brief probe wants this many, enough for a replay
+    most_spanning_requests: int = 50_000  # a probe grows no further to span a long latency bound
+    most_requests: int = 5_000_000  # no probe has more, since the generator holds them in memory
+    mixed_traffic_factor: float = 1.1  # extra requests, when only some of them count for a bound
+    hopeless_factor: int = 8  # a search probe ends at this many times the allowed misses
+    fewest_hopeless_misses: int = 10  # it does not end on fewer misses than this
+    most_hopeless_share: float = 0.6  # it always ends once this share of its requests has missed
+    patience_factor: int = 3  # a probe at a low rate may take this many times its allotted time
     # The search for a config's limit.
-    probe_budget_share: float = 1 / 30  # the most that one search probe takes
-    losing_share: float = 0.7  # a probe under this share of the rate to beat ...
-    losing_probe_s: float = 1.5  # ... lasts at most this long
-    ramp_shortfall_factor: float = 1.35  # a ramp is too short to reach the full rate
-    unsimulated_start_share: float = 0.8  # of the ramp's rate, for the first probe
-    unsimulated_probe_lengths: int = 3  # the time that all its probes may take
-    trusted_distance: float = 0.15  # log ratio of an estimate to its probe's rate
-    most_trusted_distance: float = 0.4  # the same, on an unsteady machine
-    aim_share: float = 0.96  # of the estimate: a probe just under the limit runs to its end
+    probe_budget_share: float = 1 / 30  # one search probe may take this much of the budget
+    least_allotted_s: float = 2.0  # it may take this long, however small the budget
+    losing_share: float = 0.7  # a probe under this share of the rate to beat is a losing one
+    losing_probe_s: float = 1.5  # a losing probe lasts at most this long
+    ramp_shortfall_factor: float = 1.35  # the first probe's rate is at most this times the ramp's
+    unsimulated_start_share: float = 0.8  # with no simulation, it is this share of the ramp's
+    hopeless_start_share: float = 0.25  # with a simulated limit of 0, it is this share
+    unsimulated_probe_lengths: int = 3  # if unsimulated, all probes get this many probes' time
+    trusted_distance: float = 0.15  # an estimate this near to its probe's rate is trusted
+    most_trusted_distance: float = 0.4  # an unsteady machine widens trusted_distance up to this
+    aim_share: float = 0.96  # a probe aims at this share of an estimate, so as to run to its end
     lucky_share: float = 0.9  # a pass whose estimate is under this share of its rate was luck
-    raise_factor: float = 1.4  # from a rate that met the target, while none has missed
-    back_off_shares: tuple[float, ...] = (0.8, 0.5)  # after the first miss, and after later ones
-    tight_bracket_factor: float = 1.08
-    close_race_shares: tuple[float, ...] = (0.99, 1.06)  # of the rate to beat
-    most_probes: int = 8
-    simulation_error_share: float = 0.015
+    raise_factor: float = 1.4  # raises a rate that met the target, while none has missed
+    back_off_shares: tuple[float, ...] = (0.8, 0.5)  # rate kept after a first or a later miss
+    tight_bracket_factor: float = 1.08  # a pass and a miss this close end the probing
+    bracket_deviations: float = 1.5  # so do two within this many standard errors of a rate
+    close_race_shares: tuple[float, ...] = (0.99, 1.06)  # of the rate to beat: probe again inside
+    exploring_probes: int = 3  # until it has had this many, even a loser's estimate is followed
+    hopeless_probes: int = 2  # with no pass, this many estimates of 0 in a row end the probing
+    most_probes: int = 8  # the search for one config's limit ends after this many
+    simulation_error_share: float = 0.015  # a limit's interval allows this for the simulation
+    extrapolation_error_share: float = 0.25  # it also allows this much of an estimate's distance
     # Confirmation, drift and the burst. A pass needs MLPerf's count: see load/evidence.py.
-    look_multiples: tuple[int, ...] = (1, 2, 4)  # of the first count at which it may pass
-    extended_probe_s: int = 20  # the later looks lie within this
-    step_down_shares: tuple[float, ...] = (0.03, 0.05, 0.08, 0.15, 0.25, 0.4)
+    look_multiples: tuple[int, ...] = (1, 2, 4)  # a probe may pass at these times its least size
+    extended_probe_s: int = 20  # a probe is extended to those sizes only up to this long
+    step_down_shares: tuple[float, ...] = (0.03, 0.05, 0.08, 0.15, 0.25, 0.4)  # cut on each miss
+    most_steps_at_once: int = 3  # an estimate may lower the rate by this many steps in one go
+    provable_share: float = 0.6  # a step down aims for this share of the misses that a pass allows
     revision_factor: float = 1.05  # a pass that moves the rate this far gets another probe
+    repeat_time_factor: int = 2  # a pass is repeated only with this many times its length left
     least_patience_s: int = 10  # a proof this short may always overrun the budget
-    longest_overrun_s: int = 60  # of the budget, by all longer proofs together
-    drift_distance: float = 0.25  # a farther estimate says more of the simulation than the machine
-    drift_deviations: float = 1.5  # of margin
-    drift_within_headroom: float = 0.04  # the part of that margin which headroom already covers
-    most_drift_margin: float = 0.3
-    burst_targets: int = 5  # a burst lasts this many times the latency bound
-    recovery_bursts: int = 30  # recovery is watched for this many times its length
-    recovery_requests: int = 1_000_000
+    longest_overrun_s: int = 60  # all longer proofs together may overrun the budget by this
+    drift_distance: float = 0.25  # an estimate farther from its probe does not count toward drift
+    drift_deviations: float = 1.5  # headroom widens by this many standard deviations of drift
+    drift_within_headroom: float = 0.04  # this share is taken off, as headroom already covers it
+    most_drift_margin: float = 0.3  # headroom widens by no more than this, as the log of a ratio
+    burst_targets: int = 5  # a burst lasts at least this many times the latency bound
+    shortest_burst_s: float = 1.0  # no burst is shorter
+    least_recovery_bursts: int = 2  # recovery is watched for at least this many burst lengths
+    recovery_bursts: int = 30  # it is watched for this many, if there is time
+    recovery_requests: int = 1_000_000  # watching it ends after this many
     # Scoring.
-    early_fail_rows: tuple[int, ...] = (128, 512, 2048, 8192, 32768)
-    batched_rows: int = 5000
-    most_scored_at_once: int = 32  # for a model that is scored under load
-    moved_rows_share: float = 0.1  # with no metric, batching is wrong when this many rows ...
-    moved_length_share: float = 0.25  # ... move by this share of their length
-    example_tolerance: float = 0.05  # of an answer's length: a new build rounds otherwise
+    early_fail_rows: tuple[int, ...] = (128, 512, 2048, 8192, 32768)  # stop if it surely fails
+    batched_rows: int = 5000  # at most this many are scored again in real batches
+    rising_rows_share: float = 0.25  # of those rows, sent at rising concurrency, the rest at full
+    rising_rows_factor: int = 8  # none are, with fewer rows than this times the full concurrency
+    rescoring_load_divisor: int = 3  # divides the concurrency of a baseline's self-comparison
+    most_scored_at_once: int = 32  # requests in flight, for a model that is scored under load
+    moved_length_share: float = 0.25  # an answer that changes by this much of its norm has moved
+    moved_rows_share: float = 0.1  # with no metric, batching is wrong when more rows move
+    example_tolerance: float = 0.05  # an export's answer may differ by this share of its norm
+    # Warnings. Each is given when a figure is beyond its threshold.
+    suspect_accuracy_share: float = 0.1  # a baseline less accurate may have wrong labels
+    buffered_chunk_tokens: float = 1.5  # larger chunks hide the gaps between tokens
+    idle_gpu_share: float = 0.5  # a GPU that is less busy was not the bottleneck
+    notable_lag_share: float = 0.1  # of the latency bound, taken by the generator's own lag
+    notable_widening_share: float = 0.01  # of the rate, added to the headroom for drift
+    notable_cache_gap_share: float = 0.05  # of the requests, between cache hits and stated repeats
 
 
 class SearchPolicy(Record):
     # The budget. A GPU's clocks fall as it heats up, so a winner there holds its rate for longer.
-    most_reserved_share: float = 0.45  # of the budget, for confirming
-    probes_to_confirm: int = 2  # on average
-    least_setup_s: float = 2.0
-    shortest_probe_s: float = 2.0
-    gpu_hold_s: float = 60.0
-    most_hold_share: float = 0.15  # of the budget
+    most_reserved_share: float = 0.45  # at most this much of the budget is kept for confirming
+    new_variant_reserve_share: float = 0.5  # a variant's first trial need leave only this of that
+    probes_to_confirm: int = 2  # time is kept for this many, for each trial to confirm
+    deployed_confirmations: int = 2  # a deployed model is given the time of this many
+    least_setup_s: float = 2.0  # at least this is kept to load and warm each config
+    shortest_probe_s: float = 2.0  # a confirming probe is allotted at least this
+    gpu_hold_s: float = 60.0  # a winner on a GPU must hold its rate for this long
+    most_hold_share: float = 0.15  # that hold takes at most this much of the budget
+    least_held_share: float = 0.5  # a winner that held for less of it is redone, or warned of
     # The search by forecast.
-    simulated_requests: int = 5000
+    simulated_requests: int = 5000  # the length of the simulation behind a forecast
+    lead_deviations: float = 0.5  # a config must promise to lead by this many times the drift
+    excused_deviations: int = 2  # this many times the drift is excused in a forecast's error
     miss_factor: float = 1.25  # a forecast that is out by this much has missed
-    unlike_factor: int = 3  # lone requests this far apart show that knobs change a batch's time ...
-    unlike_ms: float = 2.0  # ... beyond this much
-    grid_values: tuple[int, ...] = (32, 3, 8, 3)  # the most of each simulated knob
-    proposals: int = 8  # of Optuna's, forecast for each choice
-    equal_factor: float = 1.02  # forecasts this close are equal
+    fewest_misses: int = 2  # forecasts are given up only after this many have missed
+    missed_share: float = 0.5  # and only if at least this share of them has
+    unlike_factor: int = 3  # also if lone requests' times differ by this, plus unlike_ms
+    unlike_ms: float = 2.0  # allows for noise in the times of very quick requests
+    grid_values: tuple[int, ...] = (32, 3, 8, 3)  # the most of each simulated knob to forecast
+    proposals: int = 8  # this many of Optuna's are forecast before each trial
+    equal_factor: float = 1.02  # a forecast must be this much higher to beat a simpler config's
     forecast_tests: int = 2  # trials that test the forecasts before the search ends
-    line_values: int = 6  # tried along one knob
-    patience_trials: int = 4  # without a gain, when forecasts miss
+    forecast_tests_after_miss: int = 4  # trials that test them, once one has missed
+    line_values: int = 6  # at most this many are tried along one knob or setting
+    patience_trials: int = 4  # when forecasts miss, this many without a gain end the search
     # The search by measurement alone, and Optuna's part in both.
-    coarse_values: tuple[int, ...] = (6, 3, 6, 3)  # the most of each simulated knob
-    setting_values: int = 4
-    climb_patience_trials: int = 3  # without a gain
-    startup_trials: int = 4  # before TPE models the results
-    most_draws: int = 60  # for one choice
+    coarse_values: tuple[int, ...] = (6, 3, 6, 3)  # the most of each simulated knob to try
+    setting_values: int = 4  # at most this many of each numeric setting are tried
+    climb_patience_trials: int = 3  # this many of Optuna's without a gain end the search
+    startup_trials: int = 4  # Optuna's TPE draws at random until it has this many results
+    most_draws: int = 60  # Optuna is asked at most this often for one untried config
 
 
 MEASURE, SEARCH = MeasurePolicy(), SearchPolicy()

@@ -14,7 +14,7 @@ SLOWDOWNS = {
 
 
 class Percentiles(Record):
-    """Milliseconds by percentile. One that falls on an error or a timeout is None."""
+    """Times in milliseconds by percentile. One that falls on an error or a timeout is None."""
 
     p50: float | None
     p90: float | None
@@ -52,7 +52,7 @@ class GpuUse(Record):
 
 
 class Stage(Record):
-    """One model's part in a pipeline. Times are means for each request to the whole."""
+    """The time that one model of a pipeline takes, as means for each request to the pipeline."""
 
     queue_ms: float
     compute_ms: float  # a BLS model's includes the models that it waits for
@@ -60,7 +60,7 @@ class Stage(Record):
 
 
 class Tokens(Record):
-    """The mean tokens of a request, by the server's own counts."""
+    """The mean token counts of a request to an LLM, as the server reports them."""
 
     prompt: float | None
     output: float
@@ -80,8 +80,8 @@ class Observed(Record):
     others_latency_ms: dict[str, Percentiles] = {}  # of the models that share the device
     stages: dict[str, Stage] = {}
     cache_hit_share: float | None = None
-    batch_sizes: dict[int, int] = {}  # by rows, how many formed
-    latency_quantiles_ms: tuple[tuple[float, float], ...] = ()  # not of a search's probes
+    batch_sizes: dict[int, int] = {}  # how many batches formed of each size in rows
+    latency_quantiles_ms: tuple[tuple[float, float], ...] = ()  # left empty in search probes
 
 
 class Probe(Observed):
@@ -105,8 +105,8 @@ class Probe(Observed):
     client_processes: int = 1
     client_cpu_us: float | None = None  # the generator's, per request
     limit_estimate_rps: float | None = None
-    pace: float | None = None  # its batches' times, over those of the config's previous probe
+    pace: float | None = None  # its batch times divided by those of the config's previous probe
     latency_split_ms: LatencySplit | None = None
     gpu: GpuUse | None = None
-    repeated: bool = False  # a first attempt was disturbed
-    disturbed: str | None = None  # and so was this one, in this way
+    repeated: bool = False  # a first attempt was disturbed by the GPU's state
+    disturbed: str | None = None  # how this attempt too was disturbed

@@ -51,5 +51,5 @@ class Quality(Record):
 
     @property
     def gain(self) -> float:
-        """The delta, signed so that more is better."""
+        """Return the change in score from the baseline's, signed so that more is better."""
         return (self.delta or 0.0) * (1 if self.higher_is_better else -1)

@@ -45,7 +45,7 @@ class NearestMiss(Record):
 
 
 class Caveat(Record):
-    """A warning, with the figure that it bears on."""
+    """A warning about a run's result, with the topic and the trial that it bears on."""
 
     words: str
     topic: str | None = None  # such as throughput or quality
@@ -74,18 +74,17 @@ class Run(Record):
     pick: str
     policy: dict[str, Any] = {}  # the thresholds that it went by
     warnings: tuple[str, ...] = ()
-    caveats: tuple[Caveat, ...] = ()  # the warnings again, once it has finished
+    caveats: tuple[Caveat, ...] = ()  # the warnings with their topics, once it has finished
     conditions: Conditions
     left_out: tuple[LeftOut, ...] = ()
     untried: tuple[Config, ...] = ()
     nearest_miss: NearestMiss | None = None
     baseline: Trial | None = None
-    deployed: Trial | None = None  # in a nightly run; DEPLOYED, unless it is one of the trials
+    deployed: Trial | None = None  # a nightly run's; numbered DEPLOYED unless it is a usual trial
     front: tuple[Trial, ...] = ()
 
     @property
     def is_of_an_endpoint(self) -> bool:
-        """Whether it measured an LLM server that was already running, which leaves nothing to
-        export."""
+        """Say whether the run measured an already running LLM server, so has nothing to export."""
         attached = self.conditions.software.get("server") == "attach"
         return attached and self.conditions.measurement.get("protocol") == "openai"

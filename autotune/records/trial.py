@@ -12,12 +12,11 @@ from autotune.records.quality import Quality
 
 BASELINE, DEPLOYED = 0, -1  # the numbers of those two trials
 LimitedBy = Literal["target", "client", "budget"]
-
 Failure = Literal["load", "crash", "hang", "quality", "batching", "target", "constraint"]
 
 
 class Timing(Record):
-    """What the simulation knows of a deployed config."""
+    """The measured batch times and overheads from which the simulation models a config."""
 
     batch_ms: dict[int, tuple[float, int]]  # by batch size: mean time, and executions seen
     overhead_ms: float  # what a request spends outside the queue and the model
@@ -39,7 +38,7 @@ class Artifact(Record):
 
     @property
     def configs(self) -> dict[str, str]:
-        """The text of each file that its knobs are written in, by path."""
+        """Return the text of each file that holds the config's knobs, by path."""
         return ({"config.pbtxt": self.config_pbtxt} if self.config_pbtxt else {}) | self.texts
 
     @property
@@ -113,7 +112,7 @@ class Trial(Observed):
 
     @property
     def memory_mb(self) -> float | None:
-        """The memory that it took on the device that it runs on."""
+        """Return the GPU memory that the config took, or its host memory if it uses no GPU."""
         return self.gpu_memory_mb if self.config.uses_gpu else self.host_memory_mb
 
     @property
@@ -133,8 +132,6 @@ class Trial(Observed):
         return self.gpu.joules_per_request if self.gpu else None
 
     def failed(self, failure: Failure, reason: str) -> Self:
-        """Return it marked as infeasible, for that reason."""
-        throughput = 0.0 if failure == "target" else None
-        return self.but(
-            status="infeasible", failure=failure, reason=reason, throughput_rps=throughput
-        )
+        """Return a copy of the trial that is marked as infeasible, for that reason."""
+        rps = 0.0 if failure == "target" else None
+        return self.but(status="infeasible", failure=failure, reason=reason, throughput_rps=rps)
