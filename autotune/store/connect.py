@@ -27,7 +27,7 @@ def parse_url(text: str) -> sa.URL:
 
 
 def shown(url: sa.URL) -> str:
-    """Without its password, which may also be in its query."""
+    """Return a database URL as text without its password, which may also be in its query."""
     return str(url.difference_update_query(["password", "sslpassword"]))
 
 
@@ -43,9 +43,8 @@ def connect(url: sa.URL) -> sa.Engine:
     except (sa.exc.ArgumentError, ImportError) as error:
         fix = f"install its driver, or {URL_FIX}"
         fix = install_command("postgres") if url.get_backend_name() == "postgresql" else fix
-        raise BadInput(
-            shown(url), f"this kind of database is not available: {error}", fix
-        ) from None
+        cause = f"this kind of database is not available: {error}"
+        raise BadInput(shown(url), cause, fix) from None
     if url.get_backend_name() == "sqlite":
         _make_transactional(engine)
     try:
@@ -62,7 +61,7 @@ def connect(url: sa.URL) -> sa.Engine:
 
 
 def _make_transactional(engine: sa.Engine) -> None:
-    """The driver would commit each CREATE TABLE apart, so a kill could leave half a schema."""
+    """Make SQLite's schema changes transactional, so that a kill cannot leave half a schema."""
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: Any) -> None:
@@ -87,7 +86,7 @@ def _revision(connection: sa.Connection, url: sa.URL) -> str | None:
 
 
 def _migrate(connection: sa.Connection, url: sa.URL) -> None:
-    """In one transaction, and by one process at a time."""
+    """Back up and upgrade the store's tables, in one transaction and by one process at a time."""
     if url.get_backend_name() == "postgresql":
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(MIGRATING)))
     found = _revision(connection, url)

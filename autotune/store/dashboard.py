@@ -32,16 +32,13 @@ def _storage(database: Database) -> Iterator[Any]:
 
 
 def _parameters(trial: Trial) -> dict[str, Any]:
-    return {
-        f"{name}.{key}".lstrip("."): value
-        for name, part in trial.config.parts.items()
-        if part.executes or len(trial.config.parts) == 1
-        for key, value in {
-            "variant": part.label,
-            **{knob: getattr(part, knob) for knob in KNOBS},
-            **{setting: str(chosen) for setting, chosen in part.settings.items()},
-        }.items()
-    }
+    found, parts = dict[str, Any](), trial.config.parts
+    for name, part in parts.items():
+        if part.executes or len(parts) == 1:
+            own = {"variant": part.label} | {knob: getattr(part, knob) for knob in KNOBS}
+            own |= {setting: str(chosen) for setting, chosen in part.settings.items()}
+            found |= {f"{name}.{key}".lstrip("."): value for key, value in own.items()}
+    return found
 
 
 def mirror(database: Database, run: Run, trials: Sequence[Trial]) -> None:
@@ -69,16 +66,14 @@ def mirror(database: Database, run: Run, trials: Sequence[Trial]) -> None:
             parameters, values = _parameters(trial), None
             if trial.feasible:
                 values = [trial.limit_rps or 0, trial.quality.gain, trial.memory_mb or 0]
-            shown = trial.model_dump(mode="json", include={"trial", "throughput_rps", "reason"})
-            study.add_trial(
-                optuna.trial.create_trial(
-                    state=optuna.trial.TrialState["COMPLETE" if values else "FAIL"],
-                    values=values,
-                    params=parameters,
-                    distributions={key: distributions[key] for key in parameters},
-                    user_attrs=shown,
-                )
+            copy = optuna.trial.create_trial(
+                state=optuna.trial.TrialState["COMPLETE" if values else "FAIL"],
+                values=values,
+                params=parameters,
+                distributions={key: distributions[key] for key in parameters},
+                user_attrs=trial.model_dump(include={"trial", "throughput_rps", "reason"}),
             )
+            study.add_trial(copy)
 
 
 def forget(database: Database, names: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""Transactions that outlast a database's bad minute."""
+"""Runs transactions, and retries them while the database is briefly unavailable."""
 
 import math
 import time
@@ -19,14 +19,14 @@ RETRY_S = 2.0
 
 class Database:
     def __init__(self, url: sa.URL, opened: sa.URL, patient: bool) -> None:
-        """Connect to `opened`. While `patient` is set, an outage is logged and waited out."""
+        """Connect to the database at `opened`. While `patient` is set, outages are waited out."""
         self.url, self.patient, self.waited_s = url, patient, 0.0
         self.failed_at = -math.inf
         self.engine = self._patiently(lambda: connect(opened))
 
     def transact(self, work: Callable[[sa.Connection], T], alone: bool = False) -> T:
-        """Do `work` in one transaction. It must be safe to do twice, since a commit may have
-        succeeded unheard. With `alone`, no other such transaction runs meanwhile."""
+        """Do `work` in one transaction. It must be safe to do twice, since a commit's reply may be
+        lost. Transactions that are `alone` run one at a time."""
 
         def attempt() -> T:
             try:
@@ -59,4 +59,4 @@ class Database:
                     failed = True
                     time.sleep(RETRY_S)
         finally:
-            self.waited_s += (time.monotonic() - began) * failed
+            self.waited_s += time.monotonic() - began if failed else 0

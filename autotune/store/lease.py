@@ -1,7 +1,7 @@
-"""A worker's place in a run that several may share. Each has a row, with the trial in its hands.
+"""Lets several workers share a run. Each has a row in the store, with the trial that it holds.
 
-A worker is dead when its row has not been touched for a lease, by the database's clock; or at once,
-when it was a process of this machine that has gone.
+A worker counts as dead when its row has not been touched for LEASE_S, by the database's clock; or
+at once, when it was a process of this machine that has gone.
 """
 
 import contextlib
@@ -27,17 +27,17 @@ from autotune.store.rows import read_trials, write_run, write_trial
 from autotune.store.tables import decisions, runs, trials, workers
 
 BEAT_S, LEASE_S = 5, 30
-FINISHING = -1  # in the place of a trial's number
+FINISHING = -1  # held in the place of a trial's number by the worker that finishes a run
 
 
 @dataclass(frozen=True)
 class RunSnapshot:
-    """A run, as one worker sees it."""
+    """The stored state of a run at one moment, as one worker sees it."""
 
     finished: bool
     trials: list[Trial]
-    in_hand: list[Trial]  # of the other workers
-    orphans: list[Trial]  # that dead workers began, and did not end
+    in_hand: list[Trial]  # held by the other workers
+    orphans: list[Trial]  # begun by workers that have died
     finishing: bool  # another worker is finishing the run
 
     @property
@@ -52,7 +52,7 @@ class RunSnapshot:
 
 @cache
 def _machine() -> str:
-    """Return a name that is equal wherever process ids mean the same."""
+    """Return an id for this boot and PID namespace, within which process ids are comparable."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {Path('/proc/self/ns/pid').stat().st_ino}"
@@ -87,12 +87,12 @@ class WorkerLease:
 
     def __init__(self, database: Database, run: int) -> None:
         self._database, self._run, self._id = database, run, uuid.uuid4().hex
-        self._own = workers.c.worker == self._id
+        self._own, self._of_run = workers.c.worker == self._id, workers.c.run == run
         self._leaving = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
     def __enter__(self) -> Self:
-        self._database.transact(lambda connection: self._hold(connection, None, None))
+        self._database.transact(self._hold)
         self._heart.start()
         return self
 
@@ -110,43 +110,44 @@ class WorkerLease:
         return self._database.transact(self._snapshot, alone=True)
 
     def claim_new(self, trial: Trial, most: int) -> Trial | None:
-        """Claim a trial and give it its number. Return None if another worker has that config, or
-        the run has no more room."""
+        """Claim a new or orphaned trial and return it numbered, or None if another worker has that
+        config or the run has no more room."""
 
         def claim(connection: sa.Connection) -> Trial | None:
             snapshot = self._snapshot(connection)
-            begun = {
-                t.trial: t.config for t in (*snapshot.trials, *snapshot.in_hand, *snapshot.orphans)
-            }
             if snapshot.finished or snapshot.finishing:
                 return None
             if trial in snapshot.orphans:
-                connection.execute(
-                    workers.delete().where(self._of_run, workers.c.trial == trial.trial)
-                )
-                return self._hold(connection, trial.trial, trial)
+                connection.execute(workers.delete().filter_by(run=self._run, trial=trial.trial))
+                self._hold(connection, trial)
+                return trial
+            every = (*snapshot.trials, *snapshot.in_hand, *snapshot.orphans)
+            begun = {each.trial: each.config for each in every}
             if trial.config in begun.values() or len(begun) >= most:
                 return None
             numbered = trial.but(trial=max(begun, default=-1) + 1)
-            return self._hold(connection, numbered.trial, numbered)
+            self._hold(connection, numbered)
+            return numbered
 
         return self._database.transact(claim, alone=True)
 
     def claim_again(self, trial: Trial) -> bool:
-        """Claim a stored trial, unless another worker has it in hand or has changed it."""
+        """Claim a stored trial, and say whether that worked: nobody may hold or have changed it."""
 
         def claim(connection: sa.Connection) -> bool:
             snapshot = self._snapshot(connection)
             taken = snapshot.finishing or any(t.trial == trial.trial for t in snapshot.in_hand)
-            free = trial in snapshot.trials and not taken and not snapshot.finished
-            return free and self._hold(connection, trial.trial, trial) is not None
+            if free := trial in snapshot.trials and not taken and not snapshot.finished:
+                self._hold(connection, trial)
+            return free
 
         return self._database.transact(claim, alone=True)
 
     def claim_finish(self, seen: RunSnapshot) -> bool:
         def claim(connection: sa.Connection) -> bool:
             if unchanged := self._snapshot(connection) == seen:
-                self._hold(connection, FINISHING, None)
+                self._hold(connection)
+                connection.execute(workers.update().where(self._own).values(trial=FINISHING))
             return unchanged
 
         return self._database.transact(claim, alone=True)
@@ -159,15 +160,14 @@ class WorkerLease:
         made: Sequence[Decision] = (),
     ) -> None:
         """Store the run, a trial and the decisions since the last save, in one transaction. A
-        worker that was taken for dead may still give a trial that nobody else has."""
+        worker that was taken for dead may still store a trial that nobody else has stored."""
         write = {"run": self._run, "write": uuid.uuid4().hex}
 
         def save(connection: sa.Connection) -> None:
             held = connection.scalar(sa.select(workers.c.trial).where(self._own))
             if trial:
-                key = (trials.c.run == self._run) & (trials.c.trial == trial.trial)
-                stored = connection.scalar(sa.select(trials.c.trial).where(key))
-                if held in (trial.trial, FINISHING) or stored is None:
+                stored = sa.select(trials.c.trial).filter_by(run=self._run, trial=trial.trial)
+                if held in (trial.trial, FINISHING) or connection.scalar(stored) is None:
                     write_trial(connection, self._run, trial)
             write_run(connection, run)
             if made:  # a commit may be tried twice
@@ -176,46 +176,30 @@ class WorkerLease:
             if run.status == "finished":
                 connection.execute(workers.delete().where(self._of_run))
             elif release:
-                self._hold(connection, None, None)
+                self._hold(connection)
 
         self._database.transact(save, alone=True)
-
-    @property
-    def _of_run(self) -> sa.ColumnElement[bool]:
-        return workers.c.run == self._run
 
     def _snapshot(self, connection: sa.Connection) -> RunSnapshot:
         # While the store was down, nobody could be heard from.
         excused = time.monotonic() < self._database.failed_at + LEASE_S
         status = connection.scalar(sa.select(runs.c.status).where(runs.c.run == self._run))
-        done, rows = (
-            read_trials(connection, self._run),
-            _rows(connection, self._of_run & ~self._own),
-        )
-        held = [
-            (_is_alive(row, excused), row.record and Trial.model_validate(row.record), row)
-            for row in rows
-        ]
-        held.sort(key=lambda each: each[2].trial or 0)
-        in_hand = [trial for alive, trial, _ in held if alive and trial]
+        done = read_trials(connection, self._run)
+        others = sorted(_rows(connection, self._of_run & ~self._own), key=lambda r: r.trial or 0)
+        living = [row for row in others if _is_alive(row, excused)]
+        in_hand = [Trial.model_validate(row.record) for row in living if row.record]
         known = {trial.trial for trial in (*done, *in_hand)}
-        return RunSnapshot(
-            finished=status == "finished",
-            trials=done,
-            in_hand=in_hand,
-            orphans=[trial for _, trial, _ in held if trial and trial.trial not in known],
-            finishing=any(alive and row.trial == FINISHING for alive, _, row in held),
-        )
+        left = [row.record for row in others if row.record and row.trial not in known]
+        orphans = [Trial.model_validate(record) for record in left]
+        finishing = any(row.trial == FINISHING for row in living)
+        return RunSnapshot(status == "finished", done, in_hand, orphans, finishing)
 
-    def _hold(
-        self, connection: sa.Connection, number: int | None, trial: Trial | None
-    ) -> Trial | None:
+    def _hold(self, connection: sa.Connection, trial: Trial | None = None) -> None:
+        """Rewrite this worker's row to say that it holds this trial, or none."""
         connection.execute(workers.delete().where(self._own))
         row = {"worker": self._id, "run": self._run, "machine": _machine(), "pid": os.getpid()}
-        record = trial and trial.model_dump(mode="json")
-        insert = workers.insert().values(beat_at=sa.func.now(), trial=number, record=record, **row)
-        connection.execute(insert)
-        return trial
+        held = {"trial": trial.trial, "record": trial.model_dump(mode="json")} if trial else {}
+        connection.execute(workers.insert().values(beat_at=sa.func.now(), **row, **held))
 
     def _beat(self) -> None:
         beat = workers.update().where(self._own).values(beat_at=sa.func.now())

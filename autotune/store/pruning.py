@@ -1,4 +1,4 @@
-"""Drops old runs' journals, and on request whole runs; and says which variants are still wanted."""
+"""Deletes old runs' trials, or whole runs on request, and says which variants are still used."""
 
 from contextlib import closing
 from dataclasses import dataclass
@@ -19,11 +19,11 @@ from autotune.store.tables import decisions, exports, front, runs, trials, worke
 class Pruned:
     trials: int
     runs: int
-    wanted: set[str]  # the keys of the cache that what is left refers to
+    wanted: set[str]  # the cache keys that the remaining trials refer to
 
 
 def prune_store(store: Store, keep: int, forget_days: float | None, dry_run: bool) -> Pruned:
-    """Each study's last `keep` runs stay whole, and so does its last finished one."""
+    """Delete the trials of all but each study's last `keep` runs and its last finished one."""
     mirrors: list[str] = []
 
     def work(connection: sa.Connection) -> Pruned:

@@ -1,5 +1,6 @@
-"""Records as the rows of the tables, and back."""
+"""Converts records to the rows of the tables, and back."""
 
+from collections import defaultdict
 from typing import Any
 
 import sqlalchemy as sa
@@ -21,22 +22,19 @@ def run_row(run: Run) -> dict[str, Any]:
 
 def _trial_row(run: int, trial: Trial) -> dict[str, Any]:
     knobs = trial.config.model_dump(include=set(front.columns.keys()))
-    return knobs | {
+    plain = ("trial", "config_id", "throughput_rps", "gpu_memory_mb", "host_memory_mb")
+    copied = knobs | {name: getattr(trial, name) for name in plain}
+    return copied | {
         "run": run,
-        "trial": trial.trial,
-        "config_id": trial.config_id,
-        "throughput_rps": trial.throughput_rps,
         "p99_ms": trial.latency_ms and trial.latency_ms.p99,
         "quality_delta": trial.quality.delta,
         "quality_verdict": trial.quality.verdict,
-        "gpu_memory_mb": trial.gpu_memory_mb,
-        "host_memory_mb": trial.host_memory_mb,
         "record": trial.model_dump(mode="json"),
     }
 
 
 def write_run(connection: sa.Connection, run: Run) -> None:
-    """With its front. A run that has finished stays as it is, whatever a late worker says."""
+    """Store a run and its front. A finished run stays as it is, whatever a late worker says."""
     unfinished = (runs.c.run == run.run) & (runs.c.status != "finished")
     if connection.execute(runs.update().where(unfinished).values(run_row(run))).rowcount:
         connection.execute(front.delete().where(front.c.run == run.run))
@@ -47,9 +45,7 @@ def write_run(connection: sa.Connection, run: Run) -> None:
 def write_trial(connection: sa.Connection, run: int, trial: Trial) -> None:
     reason = trial.reason and trial.reason.replace("\0", "")  # which PostgreSQL's text cannot hold
     row = _trial_row(run, trial) | {"status": trial.status, "reason": reason}
-    connection.execute(
-        trials.delete().where((trials.c.run == run) & (trials.c.trial == trial.trial))
-    )
+    connection.execute(trials.delete().filter_by(run=run, trial=trial.trial))
     connection.execute(trials.insert().values(row))
 
 
@@ -61,17 +57,12 @@ def read_trials(connection: sa.Connection, run: int) -> list[Trial]:
 def read_runs(
     connection: sa.Connection, condition: sa.ColumnElement[bool], most: int | None = None
 ) -> list[Run]:
-    """Newest first."""
+    """Read the runs that meet a condition, newest first, each with its front."""
     chosen = sa.select(runs).where(condition).order_by(runs.c.run.desc()).limit(most)
     rows = connection.execute(chosen).all()
-    fronts: dict[int, list[Any]] = {row.run: [] for row in rows}
+    fronts: defaultdict[int, Any] = defaultdict(list)
     within = front.c.run.in_(chosen.with_only_columns(runs.c.run))
     entries = sa.select(front.c.run, front.c.record).where(within).order_by(front.c.rank)
     for number, record in connection.execute(entries):
-        fronts.setdefault(number, []).append(record)
-    return [
-        Run.model_validate(
-            row.record | {"run": row.run, "conditions": row.conditions, "front": fronts[row.run]}
-        )
-        for row in rows
-    ]
+        fronts[number].append(record)
+    return [Run(**r.record, run=r.run, conditions=r.conditions, front=fronts[r.run]) for r in rows]

@@ -21,16 +21,15 @@ from autotune.store.tables import decisions, exports, runs
 
 @dataclass(frozen=True)
 class Start:
-    """The store as a command found it. Any run that begins later is a fellow worker's."""
+    """The runs that a command found at its start. Any that begins later is a fellow worker's."""
 
     last_run: int
-    unfinished: tuple[int, ...]  # that it may carry on
+    unfinished: tuple[int, ...]  # the runs that the command may carry on
 
 
 class Store:
     def __init__(self, url: str, create: bool, patient: bool = False) -> None:
-        """Open a store. Without `create`, a missing SQLite file reads as empty, and stays
-        missing."""
+        """Open a store. Without `create`, a missing SQLite file reads as empty and is not made."""
         self.url = parse_url(url)
         file = sqlite_file(self.url)
         if file and create:
@@ -56,21 +55,21 @@ class Store:
     def start(self, study: str, fresh: bool) -> Start:
         def read(connection: sa.Connection) -> Start:
             unfinished = (runs.c.study == study) & (runs.c.status != "finished")
-            found = () if fresh else connection.scalars(sa.select(runs.c.run).where(unfinished))
-            numbers = tuple(found)
+            query = sa.select(runs.c.run).where(unfinished)
+            numbers = () if fresh else tuple(connection.scalars(query))
             return Start(connection.scalar(sa.select(sa.func.max(runs.c.run))) or 0, numbers)
 
         return self._transact(read, alone=True)
 
     def join(self, new: Run, start: Start) -> Run:
-        """Return the unchanged study's last run, if that was under way or has begun since `start`.
-        Otherwise add `new`."""
+        """Return the run to work on: the last with the same fingerprint, if it was unfinished at
+        `start` or has begun since; or else `new`, which is added."""
 
         def find_or_add(connection: sa.Connection) -> Run:
             alike = (runs.c.study == new.study) & (runs.c.fingerprint == new.fingerprint)
-            for last in read_runs(connection, alike, 1):
-                if last.run > start.last_run or last.run in start.unfinished:
-                    return last
+            last = next(iter(read_runs(connection, alike, 1)), None)
+            if last and (last.run > start.last_run or last.run in start.unfinished):
+                return last
             return _insert(connection, new)
 
         return self._transact(find_or_add, alone=True)
@@ -104,11 +103,8 @@ class Store:
             listed = ", ".join(f"{run.run} ({run.status})" for run in others)
             raise BadInput(study, cause, f"run the study, or name one of these runs: {listed}")
         names = self.studies()
-        fix = (
-            suggest(study, names)
-            if names
-            else "run the study, go to the folder where it ran, or name its store with --store"
-        )
+        fix = "run the study, go to the folder where it ran, or name its store with --store"
+        fix = suggest(study, names) if names else fix
         raise BadInput(study, f"there is no study of this name in {shown(self.url)}", fix)
 
     def studies(self) -> list[str]:

@@ -5,26 +5,13 @@ A change here needs a migration, and REVISION set to it.
 
 from typing import Any
 
-from sqlalchemy import (
-    JSON,
-    Boolean,
-    Column,
-    DateTime,
-    Float,
-    ForeignKey,
-    Index,
-    Integer,
-    MetaData,
-    String,
-    Table,
-    Text,
-    UniqueConstraint,
-)
+import sqlalchemy as sa
+from sqlalchemy import JSON, Column, DateTime, Float, ForeignKey, Integer, String, Table
 
 REVISION = "0002"
 VERSION_TABLE = "autotune_alembic_version"
 
-metadata = MetaData()
+metadata = sa.MetaData()
 
 runs = Table(
     "autotune_runs",
@@ -37,13 +24,13 @@ runs = Table(
     Column("finished_at", DateTime(timezone=True)),
     Column("conditions", JSON, nullable=False),
     Column("record", JSON, nullable=False),
-    Index("autotune_runs_by_study", "study", "run"),
+    sa.Index("autotune_runs_by_study", "study", "run"),
     sqlite_autoincrement=True,  # a pruned run's number is never used again
 )
 
 
 def _trial_columns() -> list[Column[Any]]:
-    """`record` is the whole trial. The rest repeat its main figures, for queries."""
+    """List a trial's columns: `record` holds all of it, and the rest repeat parts for queries."""
     return [
         Column("run", Integer, ForeignKey(runs.c.run), primary_key=True),
         Column("trial", Integer, primary_key=True),
@@ -66,17 +53,17 @@ def _trial_columns() -> list[Column[Any]]:
     ]
 
 
-# The journal.
+# A run's journal: all of its trials.
 trials = Table(
     "autotune_trials",
     metadata,
     *_trial_columns(),
     Column("status", String(20), nullable=False),
-    Column("reason", Text),
-    UniqueConstraint("run", "config_id", name="autotune_trials_one_per_config"),
+    Column("reason", sa.Text),
+    sa.UniqueConstraint("run", "config_id", name="autotune_trials_one_per_config"),
 )
 
-# Whole copies, so that a front outlives its journal.
+# Whole copies of trials, so that a front outlives its journal when that is pruned.
 front = Table(
     "autotune_front", metadata, *_trial_columns(), Column("rank", Integer, nullable=False)
 )
@@ -112,7 +99,7 @@ exports = Table(
     Column("export", Integer, primary_key=True),
     Column("run", Integer, ForeignKey(runs.c.run), nullable=False),
     Column("trial", Integer, nullable=False),
-    Column("path", Text, nullable=False),
-    Column("canary", Boolean, nullable=False),
+    Column("path", sa.Text, nullable=False),
+    Column("canary", sa.Boolean, nullable=False),
     Column("exported_at", DateTime(timezone=True), nullable=False),
 )
