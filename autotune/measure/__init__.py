@@ -1,1 +1,1 @@
-"""A deployed config in, a trial out."""
+"""Measures one config: its quality, its timing, its limit and its confirmed throughput."""

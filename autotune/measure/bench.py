@@ -29,16 +29,16 @@ class Bench(Protocol):
         """Describe the files that serve a config here, or return None if they are not built."""
 
     def retain(self, artifact: Artifact, store: str) -> None:
-        """Keep an artifact's files until that store is pruned."""
+        """Keep an artifact's files in the cache until that store is pruned."""
 
     def open(self, config: Config, cold: bool = False) -> AbstractContextManager[Session]:
         """Deploy a config. With `cold`, it is loaded from nothing, to time its cold start."""
 
     def score(self, config: Config) -> Quality:
-        """Score a config's variant, only once. The baseline must be scored first."""
+        """Return the quality of a config's variant, scored only once. Score the baseline first."""
 
     def score_batched(self, session: Session) -> BatchedCheck:
-        """Score a deployed config under concurrent load."""
+        """Score a deployed config's answers under concurrent load, where real batches form."""
 
 
 def has_files(bench: Bench, trial: Trial) -> bool:
@@ -49,7 +49,7 @@ def has_files(bench: Bench, trial: Trial) -> bool:
 
 @dataclass
 class ServerBench:
-    """The bench on a real server."""
+    """Builds, deploys and scores configs on a real server."""
 
     deployer: Deployer
     builder: Callable[[str, Variant, float], Built]
@@ -68,10 +68,9 @@ class ServerBench:
         return built[variant].most_batch
 
     def artifact(self, config: Config) -> Artifact | None:
-        artifact, examples = self.deployer.artifact(config), self._examples
-        return artifact and artifact.but(
-            examples=examples.get(config, examples.get(config.answers))
-        )
+        artifact = self.deployer.artifact(config)
+        examples = self._examples.get(config, self._examples.get(config.answers))
+        return artifact and artifact.but(examples=examples)
 
     def retain(self, artifact: Artifact, store: str) -> None:
         mark_used(self.cache, store, artifact.cache_keys)
@@ -101,12 +100,9 @@ class ServerBench:
         return self.scorer.batched(session)
 
     def _keep_examples(self, session: Session) -> str:
-        first, scorers = (
-            slice(session.load.traits.examples),
-            (self.scorer, *self.neighbours.values()),
-        )
-        rows = {scorer.name: scorer.rows.take(first) for scorer in scorers}
-        return keep_examples(self.cache, session.deployment, rows)
+        first = slice(session.load.traits.examples)
+        rows = {s.name: s.rows.take(first) for s in (self.scorer, *self.neighbours.values())}
+        return keep_examples(self.cache, session.deployment, rows, session.patience_s)
 
     def _for_scoring(self, config: Config) -> Config:
         """Choose the config on which to score a variant with no requests merging.

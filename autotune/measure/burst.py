@@ -16,8 +16,7 @@ from autotune.study.arrays import Array
 
 @dataclass
 class _Recovered:
-    """A rule that ends the load at the first `window` requests after the burst that meet the
-    target."""
+    """A rule that ends the load once `window` requests after the burst have met the target."""
 
     late_s: float
     after: int
@@ -33,11 +32,13 @@ class _Recovered:
 
 
 def burst_seconds(rps: float, bound_ms: float) -> float:
-    return round(max(1.0, MEASURE.burst_targets * bound_ms / 1e3, MEASURE.fewest_requests / rps), 1)
+    spanning_s = MEASURE.burst_targets * bound_ms / 1e3
+    return round(max(MEASURE.shortest_burst_s, spanning_s, MEASURE.fewest_requests / rps), 1)
 
 
 def first_sound(late: Array, after: int, window: int, allowed: int) -> int | None:
-    """Find the first request from `after` on that is in time, and begins a window that is."""
+    """Find where the target is met again: the first request from `after` on that is in time, and
+    begins a window of requests with at most `allowed` late."""
     sums = np.concatenate([[0], np.cumsum(late)])
     sound = (sums[window:] - sums[:-window] <= allowed) & ~late[: max(0, len(late) - window + 1)]
     return next((after + int(index) for index in np.flatnonzero(sound[after:])), None)
@@ -46,24 +47,22 @@ def first_sound(late: Array, after: int, window: int, allowed: int) -> int | Non
 def recovery(session: Session, rps: float, seed: int, most_s: float) -> Burst:
     """Send the workload at a rate, then briefly at twice that, and time the recovery afterwards."""
     load, bound = session.load, session.load.target.watched
-    quantile, bound_ms = bound.quantile, bound.ms
-    seconds = burst_seconds(rps, bound_ms)
-    watched = max(
-        2 * seconds, min(MEASURE.recovery_bursts * seconds, most_s, MEASURE.recovery_requests / rps)
-    )
+    seconds = burst_seconds(rps, bound.ms)
+    affordable = min(MEASURE.recovery_bursts * seconds, most_s, MEASURE.recovery_requests / rps)
+    watched = max(MEASURE.least_recovery_bursts * seconds, affordable)
     times = np.cumsum([0, seconds / 2, seconds, watched])
     counts = np.cumsum([0, *(np.diff(times) * [rps, 2 * rps, rps])])
     steady = load.mix.traffic(load.pattern, rps, int(counts[-1]), seed)
     schedule = np.interp(steady.schedule * rps, counts, times)
     after, window = int(np.searchsorted(schedule, times[2])), math.ceil(rps * seconds)
-    allowed = int(window * (1 - quantile))
+    allowed = int(window * (1 - bound.quantile))
     burst = Burst(rps=round(2 * rps, 2), seconds=seconds, recovery_s=None, watched_s=0)
     try:
-        rule = _Recovered(bound_ms / 1e3, after, window, allowed, bound.measure == "ttft")
+        rule = _Recovered(bound.ms / 1e3, after, window, allowed, bound.measure == "ttft")
         sent = session.send(replace(steady, schedule=schedule), rule)
     except ConfigFailed as error:
         return burst.but(failure=str(error))
-    late = timings(sent, bound.measure, np.arange(len(sent.ended))) > bound_ms
+    late = timings(sent, bound.measure, np.arange(len(sent.ended))) > bound.ms
     first = first_sound(late, after, window, allowed)
     burst = burst.but(watched_s=round(sent.scheduled[-1] - times[2], 1))
     if first is None:

@@ -21,12 +21,12 @@ from autotune.variants.backends import backend_named
 
 @dataclass(frozen=True)
 class Idle:
-    """What lone requests showed."""
+    """The latency and timing of requests that were sent one at a time."""
 
     latency_ms: float
     timing: Timing
-    medians: dict[str, float]  # of each measure that they have
-    missed: tuple[Bound, float] | None  # a bound that even they are over, and their median there
+    medians: dict[str, float]  # in ms, by measure: latency, and for a stream ttft and the like
+    missed: tuple[Bound, float] | None  # a bound that even their median is over, and that median
 
 
 @dataclass(frozen=True)
@@ -61,23 +61,19 @@ def idle(session: Session) -> Idle:
 
 
 def _medians(times: Timestamps) -> dict[str, float]:
-    measures, every = (
-        MEASURES if times.ledger.streams else MEASURES[:1],
-        np.arange(len(times.ended)),
-    )
+    measures = MEASURES if times.ledger.streams else MEASURES[:1]
+    every = np.arange(len(times.ended))
     return {m: quantile(found, 0.5) for m in measures if len(found := timings(times, m, every))}
 
 
 def ramp(session: Session) -> Ramp:
-    """Warm a deployment, and then run batches of growing size on all instances."""
+    """Warm a deployment, and raise the requests in flight to find the best rate that it reaches."""
     warm_up(session)
     instances, top = session.config.instance_count, session.saturating_concurrency
     target, traits, best, flat, saturated = session.load.target, session.load.traits, 0.0, 0, False
-    # It ends when a gap between tokens is over its bound, or the watched latency far over.
-    ceilings: list[tuple[str, float]] = [
-        (b.measure, b.ms) for b in target.bounds if b.measure in ("tpot", "itl")
-    ]
-    ceilings.append((target.watched.measure, MEASURE.ramp_latency_factor * target.watched.ms))
+    # It ends when the watched latency is far over its bound, or a gap between tokens is over.
+    ceilings = [(target.watched.measure, MEASURE.ramp_latency_factor * target.watched.ms)]
+    ceilings += [(b.measure, b.ms) for b in target.bounds if b.measure in ("tpot", "itl")]
     for level in sorted({min(instances * 2**power, top) for power in range(top.bit_length() + 1)}):
         times = session.closed([level] * traits.ramp_rounds * level)
         rate, medians = len(times.ended) / float(times.ended.max()), _medians(times)
@@ -89,7 +85,7 @@ def ramp(session: Session) -> Ramp:
 
 
 def loaded(session: Session, lone: Timing) -> tuple[Timing, Ramp]:
-    """Find the timing of every batch size, given that of lone requests, and ramp the load."""
+    """Ramp the load on a deployment, and return its time for each batch size and its best rate."""
     reached = ramp(session)
     ramped = lone.but(batch_ms=session.batches())
     instances, lone_ms = session.config.instance_count, lone.batch_ms[1][0]
@@ -100,12 +96,10 @@ def loaded(session: Session, lone: Timing) -> tuple[Timing, Ramp]:
         return lone.but(batch_ms=_timed_alone(session, lone), contention=contention), reached
     if not contention:
         return ramped, reached
-    shared = lone.but(
-        batch_ms=_timed_behind(session, openers, lone, contention), contention=contention
-    )
-    explains_ramp = (
-        reached.rps <= MEASURE.ramp_gain_factor * Batcher(session.config, shared).capacity_rps
-    )
+    batch_ms = _timed_behind(session, openers, lone, contention)
+    shared = lone.but(batch_ms=batch_ms, contention=contention)
+    capacity_rps = Batcher(session.config, shared).capacity_rps
+    explains_ramp = reached.rps <= MEASURE.ramp_gain_factor * capacity_rps
     return shared if explains_ramp else ramped, reached
 
 
@@ -130,8 +124,8 @@ def _timed_alone(session: Session, lone: Timing) -> BatchTimes:
 def _timed_behind(session: Session, openers: Array, lone: Timing, contention: float) -> BatchTimes:
     """Time a sample of batch sizes on instances that share a device.
 
-    The ramp's times include waits for the device. So each instance is first given one request, and
-    the batch that queues behind those waits a known time.
+    The ramp's timings include waiting for the device. So first occupy each instance with one
+    request; the batch queued behind them then waits a known time, and is timed cleanly.
     """
     instances, lone_ms, times = len(openers), lone.batch_ms[1][0], lone.batch_ms
     waited_ms = contention * (instances - 1) * lone_ms
@@ -146,16 +140,13 @@ def _timed_behind(session: Session, openers: Array, lone: Timing, contention: fl
 
 def _contention(session: Session, openers: Array, lone_ms: float) -> float:
     """Return the share of a batch's time for which it keeps other instances off the device. Batches
-    that take turns end one turn apart; since a noisy machine can feign that once, it must show each
-    time."""
+    that take turns end one turn apart. Noise can feign that once, so every round must show it."""
     instances, turns = len(openers), []
     if instances == 1 or session.config.queue_delay_us:
         return 0.0
     for _ in range(MEASURE.contention_rounds):
         times = session.timed(openers)
-        sent, ended = (
-            np.ptp(t) * 1e3 / (instances - 1) / lone_ms for t in (times.sent, times.ended)
-        )
+        sent, ended = np.ptp([times.sent, times.ended], axis=1) * 1e3 / (instances - 1) / lone_ms
         merged = max(session.batches(), default=0) != 1
         # A quick model can answer in less than a send takes, which would look like taking turns.
         if not merged and sent * instances < MEASURE.contending_factor / 2:

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
-from autotune.load.evidence import Rule, allowed_misses
-from autotune.load.summary import Purpose
+from autotune.load.evidence import allowed_misses
 from autotune.measure.limit import estimate_limit
+from autotune.measure.prober import Prober
 from autotune.measure.sizing import confirm_looks, confirm_rule, fewest_to_prove
 from autotune.records.decision import Decision, decided
 from autotune.records.policy import MEASURE
@@ -14,16 +13,6 @@ from autotune.records.probe import Probe
 from autotune.records.trial import Trial
 from autotune.simulation.limit import Bounds
 from autotune.study.target import Target
-
-
-class Probes(Protocol):
-    cycle: int
-
-    def probe(
-        self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule
-    ) -> Probe: ...
-
-    def predicted_limit(self, bounds: Bounds | None = None) -> float: ...
 
 
 def passed(probe: Probe, target: Target) -> bool:
@@ -40,13 +29,12 @@ def confirming_probe(trial: Trial) -> Probe | None:
 
 def lacks_margin(trial: Trial, headroom: float) -> bool:
     """Say whether a trial was confirmed closer to its limit than this headroom allows."""
-    return (trial.throughput_rps or 0) > (trial.limit_rps or 0) * (
-        1 - headroom
-    ) * MEASURE.revision_factor
+    safe_rps = (trial.limit_rps or 0) * (1 - headroom)
+    return (trial.throughput_rps or 0) > safe_rps * MEASURE.revision_factor
 
 
 def confirm(
-    prober: Probes,
+    prober: Prober,
     earlier: Sequence[Probe],
     target: Target,
     headroom: Callable[[Sequence[Probe]], float],
@@ -68,7 +56,7 @@ def confirm(
         return estimate_limit([*earlier, *made]).rps * (1 - headroom([*earlier, *made]))
 
     def patience_s() -> float:
-        return max(3 * share_s, seconds_left(), MEASURE.least_patience_s)
+        return max(MEASURE.patience_factor * share_s, seconds_left(), MEASURE.least_patience_s)
 
     def attempt(code: str, rate: float, **figures: float) -> Probe:
         record(decided(code, rps=rate, **figures))
@@ -86,7 +74,8 @@ def confirm(
     if passed(probe, target):
         revised = below_limit()
         moved = max(revised / rate, rate / revised) if revised else 1
-        if moved <= MEASURE.revision_factor or seconds_left() < 2 * probe.seconds:
+        needed_s = MEASURE.repeat_time_factor * probe.seconds
+        if moved <= MEASURE.revision_factor or seconds_left() < needed_s:
             return made, probe
         if passed(second := attempt("revised", revised), target):
             return made, second
@@ -94,16 +83,15 @@ def confirm(
             return made, probe
         rate, probe = revised, second  # a miss at a lower rate undoes the pass
 
-    for _ in MEASURE.step_down_shares:
+    steps = MEASURE.step_down_shares
+    for _ in steps:
         # A probe that met the target, and only fell short of proving it, calls for no larger step.
-        step = MEASURE.step_down_shares[
-            min(len(MEASURE.step_down_shares) - 1, sum(not p.met_target for p in made[1:]))
-        ]
+        kept = 1 - steps[min(len(steps) - 1, sum(not p.met_target for p in made[1:]))]
         informed = [below_limit()]
         if probe.limit_estimate_rps:
             informed.append(prober.predicted_limit(_provable(target, rate, share_s)))
         # One disturbed probe can drag the estimates far down, so their say is limited.
-        rate = max(rate * (1 - step) ** 3, min(rate * (1 - step), *informed))
+        rate = max(rate * kept**MEASURE.most_steps_at_once, min(rate * kept, *informed))
         if MEASURE.fewest_requests / rate > patience_s():
             break
         if passed(probe := attempt("step_down", rate, failed_rps=probe.offered_rps), target):
@@ -114,9 +102,10 @@ def confirm(
 
 
 def _provable(target: Target, rate: float, share_s: float) -> Bounds:
-    """Return stricter quantiles, at which the misses to be expected are few enough to pass."""
+    """Return latency bounds at stricter quantiles, whose expected misses are few enough to pass."""
     requests = confirm_looks(rate, target, share_s, share_s)[-1]
-    return {
-        1 - 0.6 * max(1, allowed_misses(requests, quantile)) / max(requests, 1 / (1 - quantile)): ms
-        for quantile, ms in target.bounds_ms.items()
-    }
+    stricter = {}
+    for quantile, ms in target.bounds_ms.items():
+        misses = MEASURE.provable_share * max(1, allowed_misses(requests, quantile))
+        stricter[1 - misses / max(requests, 1 / (1 - quantile))] = ms
+    return stricter

@@ -16,13 +16,13 @@ from autotune.serving.server import Folder, Servable, Server
 from autotune.study.arrays import Array
 from autotune.variants.cache import Built
 
-SAMPLED = 32
+SAMPLED = 32  # responses whose sizes stand for all of them
 # The least that Triton's local cache takes for itself, and for each tensor beside its values.
 CACHE_HEADER_BYTES, CACHE_ENTRY_BYTES = 256, 48
 
 
 class Deployer:
-    """Deploys configs of the variants in `built`, which has each model before any that calls it."""
+    """Deploys configs of the variants in `built`, which lists each member before its callers."""
 
     def __init__(self, server: Server, load: Load, built: dict[str, dict[Variant, Built]]) -> None:
         self._server, self.load, self.built = server, load, built
@@ -40,7 +40,7 @@ class Deployer:
 
     @contextmanager
     def keeping(self) -> Iterator[None]:
-        """Keep each deployment up after its use meanwhile, in case the next can use it too."""
+        """Keep deployments up after use within this context, in case the next use can share one."""
         self._keeping = True
         try:
             yield
@@ -50,8 +50,7 @@ class Deployer:
 
     @contextmanager
     def deployed(self, config: Config, cold: bool = False) -> Iterator[Session]:
-        """Deploy a config. With `cold`, it is loaded from nothing, and so has a cold start to
-        tell."""
+        """Deploy a config. With `cold`, it is loaded from nothing, to time its cold start."""
         sound = False
         try:
             self._session = self._bring_up(config, cold)
@@ -65,7 +64,8 @@ class Deployer:
         last = self._session
         if last and last.config == config and not (cold and last.deployment.cold_start_s is None):
             return last
-        *members, main = (self._folder(name, config) for name in (*self._members, MAIN))
+        members = [self._folder(name, config) for name in self.built if name != MAIN]
+        main = self._folder(MAIN, config)
         request, cached = self.load.mix.payloads[0], config.response_cache
         alike = last and last.config.but(instance_count=config.instance_count) == config
         up = last.deployment if last and alike and not (cold or cached) else None
@@ -76,23 +76,18 @@ class Deployer:
         cache_bytes = self._sized_cache(config) if cached else 0
         began = time.monotonic()
         self._take_down()
-        deploying = self._server.deploy(
-            Servable(main, request, config.uses_gpu, members, cache_bytes)
-        )
-        session = Session(self._stack.enter_context(deploying), config, self.load, Clock())
+        servable = Servable(main, request, config.uses_gpu, members, cache_bytes)
+        deployment = self._stack.enter_context(self._server.deploy(servable))
+        session = Session(deployment, config, self.load, Clock())
         session.load_s = time.monotonic() - began
         return session
-
-    @property
-    def _members(self) -> list[str]:
-        return [name for name in self.built if name != MAIN]
 
     def _folder(self, name: str, config: Config) -> Folder:
         part = config.parts[name]
         built = self.built[name][part.variant]
         files = {path: built.folder / path for path in built.files}
         files |= _written(built, built.texts(part))
-        return Folder(name or built.config.name, files, built.config_pbtxt(part))
+        return Folder(built.config.name if name == MAIN else name, files, built.config_pbtxt(part))
 
     def _sized_cache(self, config: Config) -> int:
         """Return a cache size that holds at most half of the workload's responses, so that cycling
@@ -121,7 +116,7 @@ def _artifact(built: Built, config: Config) -> Artifact:
 
 
 def _written(built: Built, texts: dict[str, str]) -> dict[str, Path]:
-    """Write a config's own files beside its variant's, so that they go when that does."""
+    """Write a config's own files beside its variant's, to be pruned with it, and return paths."""
     paths = {name: built.folder.with_name(digest(text)[:20]) for name, text in texts.items()}
     for name, path in paths.items():
         partial = path.with_suffix(f".{os.getpid()}")

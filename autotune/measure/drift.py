@@ -10,20 +10,19 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from autotune.measure.limit import distance, estimate_limit, trusted, unsteadiness
-from autotune.records.policy import MEASURE
+from autotune.records.policy import MEASURE, SEARCH
 from autotune.records.probe import Probe
 
 
 def drift(probes_by_config: Iterable[Sequence[Probe]]) -> float | None:
-    """Return the pooled relative standard deviation of a config's limit, or of its execution
-    time if that is more; or None when nothing was measured twice."""
+    """Return how much the machine's speed varied, or None if nothing was measured twice: the pooled
+    relative standard deviation of a config's limit, or of its execution time if that is more."""
     squares, freedom, everything = 0.0, 0, list[Probe]()
     for probes in probes_by_config:
         everything += probes
         searched = trusted([probe for probe in probes if probe.purpose == "search"])
-        again = [
-            p for p in probes if p.purpose == "confirm" and distance(p) <= MEASURE.drift_distance
-        ]
+        confirming = (probe for probe in probes if probe.purpose == "confirm")
+        again = [probe for probe in confirming if distance(probe) <= MEASURE.drift_distance]
         first = [estimate_limit(searched).rps] if searched else []
         logs = np.log(first + [probe.limit_estimate_rps or 0 for probe in again])
         if len(logs) > 1:
@@ -35,13 +34,10 @@ def drift(probes_by_config: Iterable[Sequence[Probe]]) -> float | None:
 
 def beyond_drift(drift: float | None) -> float:
     """Return the factor by which a config must look better than another to be worth a trial."""
-    return math.exp((drift or 0) / 2)
+    return math.exp(SEARCH.lead_deviations * (drift or 0))
 
 
 def widened(headroom: float, drift: float | None) -> float:
-    """Return the headroom, widened for the machine's drift."""
-    margin = min(
-        MEASURE.most_drift_margin,
-        max(0.0, MEASURE.drift_deviations * (drift or 0) - MEASURE.drift_within_headroom),
-    )
-    return 1 - (1 - headroom) * math.exp(-margin)
+    """Return the margin to keep below a config's limit, widened for the machine's drift."""
+    margin = max(0.0, MEASURE.drift_deviations * (drift or 0) - MEASURE.drift_within_headroom)
+    return 1 - (1 - headroom) * math.exp(-min(MEASURE.most_drift_margin, margin))

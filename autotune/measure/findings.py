@@ -16,7 +16,7 @@ from autotune.study.target import Target, observed_ms
 
 @dataclass(frozen=True)
 class Profile:
-    """What a warm deployment showed before any probe."""
+    """The idle memory, the timing and the ramp of a warm deployment, from before any probe."""
 
     idle: Idle
     idle_host_memory_mb: float | None
@@ -36,7 +36,7 @@ class LimitSearch:
 @dataclass(frozen=True)
 class Confirmation:
     probes: list[Probe]
-    passed: Probe | None  # the one to report
+    passed: Probe | None  # the probe to report, or None if no rate met the target
 
 
 @dataclass(frozen=True)
@@ -54,22 +54,19 @@ def assemble(trial: Trial, finding: Finding, study: Study) -> Trial:
     """Add a finding to a trial, which comes back infeasible if the finding rules it out."""
     match finding:
         case Quality(verdict="fail"):
-            return trial.but(quality=finding).failed("quality", _over_the_bar(finding, finding))
+            return trial.but(quality=finding).failed("quality", _quality_failure(finding, finding))
         case Quality():
             return trial.but(quality=finding)
         case BatchedCheck():
             trial = trial.but(quality=trial.quality.but(batched=finding))
             if finding.verdict != "fail":
                 return trial
-            words = _over_the_bar(trial.quality, finding)
+            words = _quality_failure(trial.quality, finding)
             return trial.failed("batching", f"in batches of up to {finding.largest_batch}, {words}")
         case Profile():
             return _with_profile(trial, finding)
-        case LimitSearch():
-            trial = trial.but(
-                timing=finding.timing, calibrated_limit_rps=finding.calibrated_limit_rps
-            )
-            trial = _with_probes(trial, finding.probes)
+        case LimitSearch(probes, timing, limit_rps):
+            trial = _with_probes(trial.but(timing=timing, calibrated_limit_rps=limit_rps), probes)
             return trial if trial.limit_rps else _never_met(trial, study.goal)
         case Confirmation(probes, passed):
             trial = _with_probes(trial, probes)
@@ -144,7 +141,7 @@ def _never_met(trial: Trial, target: Target) -> Trial:
     return trial.failed("target", words)
 
 
-def _over_the_bar(quality: Quality, found: Quality | BatchedCheck) -> str:
+def _quality_failure(quality: Quality, found: Quality | BatchedCheck) -> str:
     if found.deciding_slice is None:
         change = f"{quality.metric} changes by {found.delta:+.3g}"
         return f"{change}, and the bar is {quality.max_drop:.3g}"

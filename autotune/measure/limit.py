@@ -25,6 +25,7 @@ class Limit:
 
 
 def distance(probe: Probe) -> float:
+    """Return how far a probe's estimate of the limit is from its own rate, as a log ratio."""
     estimate = probe.limit_estimate_rps
     return abs(math.log(estimate / probe.offered_rps)) if estimate else math.inf
 
@@ -37,41 +38,29 @@ def unsteadiness(probes: Iterable[Probe]) -> float | None:
 
 def trusted(probes: Sequence[Probe]) -> list[Probe]:
     """List the probes whose estimate is near their own rate. An unsteady machine widens 'near'."""
-    reach = min(
-        MEASURE.most_trusted_distance, MEASURE.trusted_distance + (unsteadiness(probes) or 0)
-    )
-    return [probe for probe in probes if distance(probe) <= reach]
+    reach = MEASURE.trusted_distance + (unsteadiness(probes) or 0)
+    return [p for p in probes if distance(p) <= min(reach, MEASURE.most_trusted_distance)]
 
 
 def _bracket(probes: Sequence[Probe]) -> tuple[float, float]:
     """Return the highest rate that met the target below any miss, and the lowest that missed it."""
     missed = min((p.offered_rps for p in probes if not p.met_target), default=math.inf)
+    met = (p for p in probes if p.met_target and p.offered_rps < missed)
     # A pass was luck when its own replay puts the limit well below it.
-    sound = (
-        p
-        for p in probes
-        if (p.limit_estimate_rps or math.inf) > MEASURE.lucky_share * p.offered_rps
-    )
-    met = (p.offered_rps for p in sound if p.met_target and p.offered_rps < missed)
-    return max(met, default=0.0), missed
+    lucky = MEASURE.lucky_share
+    sound = (p for p in met if (p.limit_estimate_rps or math.inf) > lucky * p.offered_rps)
+    return max((p.offered_rps for p in sound), default=0.0), missed
 
 
 def _tight(probes: Sequence[Probe]) -> float:
-    """Return the ratio within which two rates cannot be told apart, which is wider for short
-    probes."""
-    return max(
-        MEASURE.tight_bracket_factor, 1 + 1.5 / math.sqrt(max(probe.requests for probe in probes))
-    )
-
-
-def _beaten(probes: Sequence[Probe], rate_to_beat: float) -> bool:
-    return _bracket(probes)[1] <= rate_to_beat
+    """Return the ratio within which two rates cannot be told apart. Short probes widen it."""
+    noise = MEASURE.bracket_deviations / math.sqrt(max(probe.requests for probe in probes))
+    return max(MEASURE.tight_bracket_factor, 1 + noise)
 
 
 def may_be_brief(probes: Sequence[Probe], rate_to_beat: float) -> bool:
-    """Say whether the next probe only serves a replay, or measures a config that has lost
-    already."""
-    if not probes or _beaten(probes, rate_to_beat):
+    """Say whether the next probe may be short: it only feeds a replay, or its config has lost."""
+    if not probes or _bracket(probes)[1] <= rate_to_beat:
         return True
     return MEASURE.trusted_distance < distance(probes[-1]) < math.inf
 
@@ -92,13 +81,14 @@ def next_rate(probes: Sequence[Probe], rate_to_beat: float = 0) -> Decision:
         return decide("estimate_trusted", limit_rps=found)
     estimate = last.limit_estimate_rps or 0
     # An estimate is followed once in any case, so that a loser too is likely to get a fair figure.
-    unexplored = len(probes) < 3 and low < estimate < high
+    unexplored = len(probes) < MEASURE.exploring_probes and low < estimate < high
     losing = low > 0 and estimate < rate_to_beat and not unexplored
-    if _beaten(probes, rate_to_beat) and (last in believed or losing):
+    if high <= rate_to_beat and (last in believed or losing):
         return decide("beaten")
     if high <= low * _tight(probes):
         return decide("bracketed")
-    if not low and [p.limit_estimate_rps for p in probes[-2:]] == [0, 0]:
+    latest = [probe.limit_estimate_rps for probe in probes[-MEASURE.hopeless_probes :]]
+    if not low and latest.count(0) == MEASURE.hopeless_probes:
         return decide("hopeless")
     if len(probes) >= MEASURE.most_probes:
         return decide("out_of_probes", probes=len(probes))
@@ -121,9 +111,8 @@ def estimate_limit(probes: Sequence[Probe]) -> Limit:
         centre = float(np.average(logs, weights=weights))
         spread = float(np.average((logs - centre) ** 2, weights=weights))
         reach = float(np.average([distance(probe) for probe in near], weights=weights))
-        margin = math.sqrt(
-            spread + 1 / sum(weights) + (reach / 4) ** 2 + MEASURE.simulation_error_share**2
-        )
+        variance = spread + 1 / sum(weights) + (MEASURE.extrapolation_error_share * reach) ** 2
+        margin = math.sqrt(variance + MEASURE.simulation_error_share**2)
         low, rps, high = (round(math.exp(centre + side * margin), 2) for side in (-1, 0, 1))
         lagged = sum(p.requests for p in near if p.client_limited) > sum(weights) / 2
         return Limit(rps, (low, high), "client" if lagged else "target")

@@ -26,29 +26,24 @@ class Prober:
         return round(simulated_limit(batcher, self._schedule, bounds or self._bounds), 2)
 
     def probe(self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule) -> Probe:
-        """Probe one rate, and add the limit that its replay gives, if the simulation reproduces
-        it."""
+        """Probe one rate, and add an estimate of the limit if the simulation reproduces it."""
         session = self._session
         session.batches()
         probe, times = session.probe(rate, requests, seed, purpose, rule)
         if not session.simulated:
             return probe
-        # Otherwise the batches' times include waits for the device.
+        # Batch times are of no use where they include waits for the device.
         if not (self.timing.contention or backend_named(session.config.backend).overlaps_batches):
             ran = session.batches()
             (last_rps, before), self._last = self._last, (rate, ran)
             # With several instances, a change of load alone can change how long a batch takes.
-            alike = (
-                session.config.instance_count == 1
-                or abs(last_rps / rate - 1) <= MEASURE.like_load_share
-            )
-            if last_rps and alike:
+            like_load = abs(last_rps / rate - 1) <= MEASURE.like_load_share
+            if last_rps and (like_load or session.config.instance_count == 1):
                 probe = probe.but(pace=pace(ran, before))
             self.timing = self.timing.but(batch_ms=pooled(self.timing.batch_ms, ran))
         batcher = Batcher(session.config, self.timing)
-        scale, fits = fit_scale(
-            batcher, times.scheduled, times.latency_ms, probe.warmup_requests, self._bounds
-        )
+        warmup = probe.warmup_requests
+        scale, fits = fit_scale(batcher, times.scheduled, times.latency_ms, warmup, self._bounds)
         if not fits:
             return probe
         self.timing = self.timing.but(scale=round(scale, 4))

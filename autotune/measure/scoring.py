@@ -27,8 +27,7 @@ ROWS_AT_ONCE = 2048
 
 
 class Scorer:
-    """Scores variants against the first one, the baseline. With no judge, `rows` are the
-    workload's."""
+    """Scores variants against the first, the baseline. With no judge, `rows` are the workload's."""
 
     def __init__(self, model: Model, rows: Rows, judge: Judge | None, traits: Traits) -> None:
         self.rows = rows if judge else rows.take(slice(traits.unjudged_rows))
@@ -37,18 +36,18 @@ class Scorer:
         self._alone: dict[object, Outputs] = {}
 
     def rehearse(self, session: Session, rows: int) -> None:
-        """Try the metric on all the labels, with the answers to a few rows standing in. Some models
-        take NaN as a missing value, so such rows are tried rather than refused."""
+        """Check that the metric works on all the labels, with the answers to a few rows standing
+        in. Rows with NaN are tried, not refused: some models take it as a missing value."""
         tried = [*self.rows.not_finite()[:rows], *range(min(rows, len(self.rows)))]
-        outputs = self._gather(session, self._ask(session, tried, [1]), "quality", tried)
+        outputs = self._outputs_for(session, tried, 1)
         if self._judge:
             repeated = np.arange(len(self.rows)) % len(tried)
             standing_in = {name: rows[repeated] for name, rows in outputs.items()}
             self._judge.assess_baseline(standing_in, whole=False)
 
     def alone(self, session: Session) -> Quality:
-        """Score a variant with no requests merging, so that anyone can repeat the score; or under
-        concurrent load, if its traits say so."""
+        """Score a variant with no requests merging, so that anyone can repeat the score. A model
+        with the trait `scored_under_load` is scored under concurrent load instead."""
         judge, config = self._judge, session.config
         if not session.load.traits.scored_under_load:
             level = session.saturating_concurrency if config.most_merged == 1 else 1
@@ -57,27 +56,21 @@ class Scorer:
         level = max(1, min(slots, MEASURE.most_scored_at_once, len(self.rows) // 2))
         metrics = (judge.metric, *judge.report) if judge else ()
         if judge and not self._reference and any(metric.against_baseline for metric in metrics):
-            rows = range(len(self.rows))
-            earlier = self._gather(
-                session, self._ask(session, rows, [max(1, level // 3)]), "quality", rows
-            )
+            lighter = max(1, level // MEASURE.rescoring_load_divisor)
+            earlier = self._outputs_for(session, range(len(self.rows)), lighter)
             self._judge = replace(judge, earlier=earlier)
         found = self._score(session, level)
         return found.but(batched=_as_batched(found, level, len(self.rows)))
 
     def _score(self, session: Session, level: int) -> Quality:
         count = len(self.rows)
-        concurrency = [level]
-        looks = {
-            n for n in MEASURE.early_fail_rows if self._judge and self._reference and n <= count / 2
-        }
         spool, starts = Spool(), np.append(self.rows.starts(), count)
-        looks = {int(starts[np.searchsorted(starts, n)]) for n in looks} - {count}
+        early = MEASURE.early_fail_rows if self._judge and self._reference else ()
+        looks = {int(starts[np.searchsorted(starts, n)]) for n in early if n <= count / 2} - {count}
         cuts = starts[np.searchsorted(starts, range(0, count, ROWS_AT_ONCE))].tolist()
-        # A stretch at a time, since an answer takes many times the room of the numbers in it.
+        # Some rows at a time, since a raw answer takes many times the memory of the numbers in it.
         for start, end in pairwise(sorted({*cuts, *looks, count})):
-            rows = range(start, end)
-            spool.add(self._gather(session, self._ask(session, rows, concurrency), "quality", rows))
+            spool.add(self._outputs_for(session, range(start, end), level))
             if end in looks and (failed := self._failed_early(spool.outputs)):
                 return failed
         outputs = spool.outputs
@@ -93,20 +86,20 @@ class Scorer:
             raise ConfigFailed("quality", str(error)) from None
 
     def batched(self, session: Session) -> BatchedCheck:
-        """Score under load. A quarter of the rows meet batches of growing size, and the rest the
-        largest."""
+        """Score a config under load: some rows in growing batches, and the rest in full ones."""
         top, count = session.saturating_concurrency, min(len(self.rows), MEASURE.batched_rows)
         top *= round(len(self.rows) / len(self.rows.starts()))  # a sequence's steps take turns
         session.batches()
-        rising = np.linspace(2, top, count // 4 if count >= 8 * top else 0).round().astype(int)
+        share = MEASURE.rising_rows_share if count >= MEASURE.rising_rows_factor * top else 0
+        rising = np.linspace(2, top, int(count * share)).round().astype(int)
         rows = [row % count for row in range(count + top)]  # so that the last have batch-mates
         answers = self._ask(session, rows, [*rising.tolist(), top])
         outputs = self._gather(session, answers[:count], "batching")
         largest = max(session.batches(), default=1)
         if self._judge is None or self._reference is None:
             alone = self._alone.get(session.config.answers)
-            if alone and (share := _moved(outputs, alone)) and self._repeatable(session):
-                words = f"{share:.0%} of its answers change when batches of up to {largest} form"
+            if alone and (moved := _moved(outputs, alone)) and self._repeatable(session):
+                words = f"{moved:.0%} of its answers change when batches of up to {largest} form"
                 raise ConfigFailed("batching", words)
             return BatchedCheck(largest_batch=largest, rows=count)
         try:
@@ -124,16 +117,15 @@ class Scorer:
 
     def _repeatable(self, session: Session) -> bool:
         rows = range(len(self.rows))
-        return not _moved(
-            *(self._gather(session, self._ask(session, rows, [1]), "quality") for _ in "12")
-        )
+        return not _moved(self._outputs_for(session, rows, 1), self._outputs_for(session, rows, 1))
+
+    def _outputs_for(self, session: Session, rows: Sequence[int], level: int) -> Outputs:
+        return self._gather(session, self._ask(session, rows, [level]), "quality", rows)
 
     def _ask(self, session: Session, rows: Sequence[int], concurrency: list[int]) -> list[bytes]:
-        """Return the answers to those rows. The last concurrency goes on to the end."""
-        encode = session.load.wire.encode
-        payloads: Payloads = OnDemand(
-            len(rows), lambda at: encode(self.name, self.rows.request(rows[at]))
-        )
+        """Send those rows and return the raw answers. The last concurrency holds to the end."""
+        encode, request = session.load.wire.encode, self.rows.request
+        payloads: Payloads = OnDemand(len(rows), lambda at: encode(self.name, request(rows[at])))
         if self.rows.sequences is not None:
             numbers = self.rows.sequences[list(rows)]
             anew = (np.diff(numbers, prepend=-1) != 0) | (np.diff(rows, prepend=0) != 1)
@@ -170,9 +162,8 @@ def _moved(outputs: Outputs, before: Outputs) -> float:
         if np.shape(ours) != np.shape(theirs) or np.asarray(ours).dtype.kind != "f":
             return not np.array_equal(ours, theirs)
         ours, theirs = (np.nan_to_num(side, posinf=0, neginf=0) for side in (ours, theirs))
-        return bool(
-            np.linalg.norm(ours - theirs) > MEASURE.moved_length_share * np.linalg.norm(theirs)
-        )
+        allowed = MEASURE.moved_length_share * np.linalg.norm(theirs)
+        return bool(np.linalg.norm(ours - theirs) > allowed)
 
     share = max(float(np.mean(list(map(differs, outputs[k], before[k])))) for k in outputs)
     return share if share > MEASURE.moved_rows_share else 0.0

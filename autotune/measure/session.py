@@ -32,14 +32,14 @@ class Traits:
     """How one kind of model must be measured. The defaults suit requests that take milliseconds."""
 
     simulated: bool = True  # the queue simulation models it, and its traffic
-    warms_itself: bool = False  # its server does, so one request for each instance is enough
+    warms_itself: bool = False  # its server warms up, so a request for each instance is enough
     lone_requests: tuple[int, int] = (5, 40)  # the fewest and the most that time it when idle
     ramp_rounds: int = 3  # requests for each one in flight, at each level of a ramp
     flat_levels: float = math.inf  # a ramp ends after so many levels in a row without a gain
-    scored_under_load: bool = False  # once, where scoring row by row would take hours
-    unjudged_rows: int = 32  # whose answers are compared, where the study has no metric
+    scored_under_load: bool = False  # scored only once, since row by row would take hours
+    unjudged_rows: int = 32  # rows whose answers are compared, where the study has no metric
     examples: int = 8  # requests whose answers an export must repeat
-    knobs_change_answers: bool = False  # so each config has examples of its own
+    knobs_change_answers: bool = False  # if so, each config has examples of its own
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Session:
 
     @property
     def saturating_concurrency(self) -> int:
-        """The requests in flight that give each instance a full batch while another waits."""
+        """Return how many requests in flight give each instance a full batch while one waits."""
         instances, batch = self.config.most_instances, self.config.most_merged
         return min((instances + 1) * batch, max(MEASURE.most_in_flight, batch + instances))
 
@@ -94,8 +94,7 @@ class Session:
         return self._closed(mix.own(count) if own else mix.unscheduled(count), concurrency)
 
     def one_by_one(self, payloads: Payloads) -> None:
-        """Send each request once the last is answered, so that none merge and instances take
-        turns."""
+        """Send requests one at a time, so that none merge and the instances take turns."""
         self._closed(payloads, [1] * len(payloads))
 
     def run_batches(self, rows: int, longest: bool = False, alone: bool = False) -> None:
@@ -120,7 +119,7 @@ class Session:
             self.closed([burst] * burst)
 
     def timed(self, schedule_ms: Array) -> Timestamps:
-        """Send a few of the workload's requests, each at its time."""
+        """Send one of the workload's requests at each of these times, and return their timings."""
         traffic = Traffic(schedule_ms / 1e3, self.load.mix.own(count := len(schedule_ms)))
         times = self.deployment.client.open_loop(traffic, self.load.timeout_s, None, 0, 1, count)
         self._check_survived(times)
@@ -129,8 +128,8 @@ class Session:
     def probe(
         self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule | None = None
     ) -> tuple[Probe, Timestamps]:
-        """Send load at one rate. A miss that met batch sizes for the first time is made again once
-        they are warm. So is a probe that the GPU's state disturbs, which is then flagged."""
+        """Send load at one rate, and return its summary and times. It is repeated if it missed on
+        batch sizes that were still cold, or if the GPU's state disturbed it, which is flagged."""
         probe, times = self._attempt(rate, requests, seed, purpose, rule)
         if not probe.met_target and (cold := self.cold_sizes & probe.batch_sizes.keys()):
             for rows in sorted(cold, reverse=True):
@@ -145,19 +144,13 @@ class Session:
     def send(
         self, traffic: Traffic, rule: Rule | None, warmup: int = 0, checked: bool = True
     ) -> Timestamps:
-        """Send open-loop traffic. Unless it is not `checked`, raise ConfigFailed if the config
-        broke."""
+        """Send traffic on its schedule. If `checked`, raise ConfigFailed when the config broke."""
         load, schedule, bound_s = self.load, traffic.schedule, self.load.target.longest_ms / 1e3
         in_flight = len(schedule) * bound_s / max(float(schedule[-1]), bound_s)
+        connections = min(MEASURE.most_early_connections, int(in_flight))
         processes = load.senders.needed(_rate(schedule))
-        times = self.deployment.client.open_loop(
-            traffic,
-            load.timeout_s,
-            copy.deepcopy(rule),
-            warmup,
-            processes,
-            min(500, int(in_flight)),
-        )
+        client, rule = self.deployment.client, copy.deepcopy(rule)
+        times = client.open_loop(traffic, load.timeout_s, rule, warmup, processes, connections)
         load.senders.learn(times)
         if checked:
             self._check_survived(times)
@@ -171,11 +164,10 @@ class Session:
     def _attempt(
         self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule | None
     ) -> tuple[Probe, Timestamps]:
-        """Probe once; or again with more processes, if the generator could not keep up."""
+        """Send one probe, and repeat it with more processes if the generator could not keep up."""
         load, bound_s = self.load, self.load.target.longest_ms / 1e3
-        warmup = math.ceil(
-            min(requests * MEASURE.lead_in_share, rate * max(MEASURE.lead_in_s, 3 * bound_s))
-        )
+        lead_in_s = max(MEASURE.lead_in_s, MEASURE.lead_in_bounds * bound_s)
+        warmup = math.ceil(min(requests * MEASURE.lead_in_share, rate * lead_in_s))
         traffic = load.mix.traffic(load.pattern, rate, warmup + requests, seed)
         processes = load.senders.needed(_rate(traffic.schedule))
         meter, before = self.deployment.meter, self._totals_if_alive()
@@ -197,8 +189,7 @@ class Session:
             return None
 
     def answers(self, payloads: Payloads, concurrency: Sequence[int]) -> list[bytes]:
-        """Return the answer to each payload. A request that is shed or fails is sent again
-        alone."""
+        """Return the answer to each payload. A request that is shed or fails is resent alone."""
         ledger = self._closed(payloads, concurrency, keep=True, checked=False).ledger
         answers = dict(ledger.answers or {})
         self._check_alive(ledger.errors)
@@ -217,18 +208,14 @@ class Session:
         raise refusal
 
     def _closed(
-        self,
-        payloads: Payloads,
-        concurrency: Sequence[int],
-        keep: bool = False,
-        checked: bool = True,
+        self, payloads: Payloads, levels: Sequence[int], keep: bool = False, checked: bool = True
     ) -> Timestamps:
         stall_s = self.patience_s + self.config.queue_delay_us / 1e6
-        times = self.deployment.client.closed_loop(payloads, concurrency, stall_s, keep)
+        times = self.deployment.client.closed_loop(payloads, levels, stall_s, keep)
         if times.cut_short:
             raise self._failure("hang", f"nothing was answered for {stall_s:g} s")
         if checked and times.ledger.errors:
-            self._check_errors(times.ledger, len(concurrency))
+            self._check_errors(times.ledger, len(levels))
         return times
 
     def _check_errors(self, ledger: Ledger, requests: int) -> None:

@@ -9,11 +9,9 @@ from autotune.study.target import Target
 
 def fewest_to_prove(target: Target) -> int:
     """Return the fewest requests that can prove every bound of a target."""
-    return max(
-        math.ceil(fewest_requests(b.quantile) / (b.share / 1.1 if b.share < 1 else 1))
-        for b in target.bounds
-        if b.measure != "itl"
-    )
+    spare, bounds = MEASURE.mixed_traffic_factor, (b for b in target.bounds if b.measure != "itl")
+    counts = (fewest_requests(b.quantile) / (b.share / spare if b.share < 1 else 1) for b in bounds)
+    return math.ceil(max(counts))
 
 
 def _spanning(rate: float, target: Target, seconds: float, targets: int) -> float:
@@ -23,40 +21,36 @@ def _spanning(rate: float, target: Target, seconds: float, targets: int) -> floa
 
 
 def search_requests(rate: float, target: Target, most_s: float, brief: bool = False) -> int:
-    """Size a search probe. A brief one is enough for a replay, and too short to judge by itself."""
+    """Return how many requests a search probe sends. A brief one is only enough for a replay."""
     if brief:
-        wanted = max(MEASURE.fewest_brief_requests, _spanning(rate, target, 1.2, 12))
+        wanted = max(MEASURE.fewest_brief_requests, _spanning(rate, target, *MEASURE.brief_span))
     else:
-        wanted = max(fewest_to_prove(target), _spanning(rate, target, 2, 30))
+        wanted = max(fewest_to_prove(target), _spanning(rate, target, *MEASURE.search_span))
     return round(max(MEASURE.fewest_requests, min(wanted, rate * most_s)))
 
 
 def confirm_looks(
     rate: float, target: Target, share_s: float, most_s: float, least: int = 0
 ) -> list[int]:
-    """Return the counts at which a confirmation may pass, the last being its end.
+    """Return the request counts at which a confirming probe may pass. The last is its end.
 
     They are within `share_s`; or within `most_s`, if it takes that to prove the percentile at all.
     The first is `least` or more, where `share_s` allows.
     """
     fewest = fewest_to_prove(target)
-    wanted = max(fewest, least, _spanning(rate, target, 5, 50))
+    wanted = max(fewest, least, _spanning(rate, target, *MEASURE.confirm_span))
     first = max(MEASURE.fewest_requests, min(fewest, rate * most_s), min(wanted, rate * share_s))
     last = max(first, rate * min(share_s, MEASURE.extended_probe_s))
     # As it sends, the generator sees only one kind of bound, and cannot pass the others early.
-    multiples = (
-        MEASURE.look_multiples
-        if target.is_plain or len(target.bounds) == 1
-        else MEASURE.look_multiples[1:2]
-    )
-    return sorted(
-        {round(min(first * multiple, last, MEASURE.most_requests)) for multiple in multiples}
-    )
+    sees_all = target.is_plain or len(target.bounds) == 1
+    multiples = MEASURE.look_multiples if sees_all else MEASURE.look_multiples[1:2]
+    return sorted({round(min(first * n, last, MEASURE.most_requests)) for n in multiples})
 
 
 def search_rule(requests: int, target: Target) -> Sequential:
     bound = target.watched
-    most_late = max(10, round(requests * min(0.6, MEASURE.hopeless_factor * (1 - bound.quantile))))
+    share = min(MEASURE.most_hopeless_share, MEASURE.hopeless_factor * (1 - bound.quantile))
+    most_late = max(MEASURE.fewest_hopeless_misses, round(requests * share))
     return Sequential(bound.ms / 1e3, most_late, [], bound.measure == "ttft")
 
 

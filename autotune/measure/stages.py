@@ -19,23 +19,20 @@ def with_server_side(
     if not (before and after and after.requests > before.requests and len(answered)):
         return probe
     count, span_ms = after.requests - before.requests, float(times.ended.max()) * 1e3
-    ran = Counter[int]()  # by all of its models
+    ran = Counter[int]()  # batches by size, over all of the config's models
     for name, totals in (after.models or {MAIN: after}).items():
         earlier = before.models.get(name, before).batches
         if config.members.get(name, config).executes:
-            ran += Counter(
-                {n: each - earlier.get(n, (0, 0))[1] for n, (_, each) in totals.batches.items()}
-            )
+            new = {n: each - earlier.get(n, (0, 0))[1] for n, (_, each) in totals.batches.items()}
+            ran += Counter(new)
     probe = probe.but(batch_sizes=dict(sorted(ran.items())))
     if config.response_cache:
         probe = probe.but(cache_hit_share=round((after.cache_hits - before.cache_hits) / count, 3))
     if config.members:
-        parts = {name: config.members.get(name, config) for name in after.models}
-        stages = {
-            name: _stage(before.models[name], after.models[name], part, len(answered), span_ms)
-            for name, part in parts.items()
-            if part.executes
-        }
+        stages = {}
+        for name, totals in after.models.items():
+            if (part := config.members.get(name, config)).executes:
+                stages[name] = _stage(before.models[name], totals, part, len(answered), span_ms)
         return probe.but(stages=stages)
     queue = (after.queue_ms - before.queue_ms) / count
     compute = (after.compute_ms - before.compute_ms) / count
@@ -54,7 +51,7 @@ def _stage(before: Totals, after: Totals, part: Config, requests: int, span_ms: 
 
 
 def bottleneck(probe: Probe, config: Config) -> str | None:
-    """Name the stage where requests queued longest, not counting its own queue delay."""
+    """Name the pipeline's stage where requests queued longest, not counting its queue delay."""
 
     def queued_ms(name: str) -> float:
         delay_ms = config.members.get(name, config).queue_delay_us / 1e3

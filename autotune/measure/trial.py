@@ -6,19 +6,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from autotune.log import activity
+from autotune.measure import findings
 from autotune.measure.bench import Bench, has_files
 from autotune.measure.burst import burst_seconds, recovery
 from autotune.measure.calibration import Ramp, idle, loaded, ramp
 from autotune.measure.confirm import confirm
 from autotune.measure.drift import drift, widened
-from autotune.measure.findings import (
-    AtExpectedLoad,
-    Confirmation,
-    Finding,
-    LimitSearch,
-    Profile,
-    assemble,
-)
+from autotune.measure.findings import AtExpectedLoad, Confirmation, LimitSearch, Profile
 from autotune.measure.limit import estimate_limit, may_be_brief, next_rate
 from autotune.measure.prober import Prober
 from autotune.measure.session import Session
@@ -47,8 +41,8 @@ class TrialRunner:
         check_batching: bool,
         rate_to_beat: Callable[[Trial], float] = lambda _: 0,
     ) -> Trial:
-        """Find a config's limit. Given its quality, memory and idle latency, `rate_to_beat` tells
-        the limit that it must pass to join the front."""
+        """Score and profile a trial's config, and find its limit. `rate_to_beat` gives the limit
+        that it must pass to join the front, once its quality, memory and idle latency are known."""
         trial = trial.but(artifact=self.bench.artifact(trial.config))
         try:
             if not (trial := self._scored(trial)).feasible:
@@ -86,16 +80,17 @@ class TrialRunner:
             return _failed(trial, error)
 
     def stress(self, trial: Trial) -> Trial:
-        """Add a trial's recovery from a burst, if there is time to load it and to see that."""
+        """Measure how a trial's config recovers from a burst, if there is time for that."""
         rps, most_s = trial.throughput_rps or 0, max(MEASURE.least_patience_s, self.seconds_left())
-        if (trial.setup_s or 0) + 3 * burst_seconds(rps, self.study.goal.watched.ms) <= most_s:
+        burst_s = burst_seconds(rps, self.study.goal.watched.ms)
+        if (trial.setup_s or 0) + (1 + MEASURE.least_recovery_bursts) * burst_s <= most_s:
             with suppress(ConfigFailed), self._warm(trial.config) as session:
                 activity.debug("timing its recovery from a burst")
                 return trial.but(burst=recovery(session, rps, self._seed(98), most_s))
         return trial
 
-    def _add(self, trial: Trial, finding: Finding) -> Trial:
-        return assemble(trial, finding, self.study)
+    def _add(self, trial: Trial, finding: findings.Finding) -> Trial:
+        return findings.assemble(trial, finding, self.study)
 
     @contextmanager
     def _warm(self, config: Config, cold: bool = False) -> Iterator[Session]:
@@ -106,8 +101,8 @@ class TrialRunner:
             yield session
 
     def _scored(self, trial: Trial) -> Trial:
-        """Give a trial this bench's own files and their quality. A check under batching is kept
-        only if it was of the same files."""
+        """Return the trial with this bench's files and their quality score. An earlier check under
+        batching is kept only if it was made on the same files."""
         quality = self.bench.score(trial.config)
         if trial.quality.batched and has_files(self.bench, trial):
             quality = quality.but(batched=trial.quality.batched)
@@ -120,14 +115,14 @@ class TrialRunner:
         return self._add(trial, self.bench.score_batched(session))
 
     def _find_limit(self, session: Session, profile: Profile, rate_to_beat: float) -> LimitSearch:
-        assert profile.ramp
+        reached = profile.ramp
+        assert reached
         prober, target, probes = Prober(session, profile.timing), self.study.goal, list[Probe]()
         predicted = prober.predicted_limit() if session.simulated else None
-        most_s = max(2.0, self._longest_probe_s)
-        first = _first_rate(profile.ramp, predicted, session.load.senders.most)
-        choice = decided(
-            "first_rate", rps=first, ramp_rps=profile.ramp.rps, rate_to_beat=rate_to_beat
-        )
+        most_s = max(MEASURE.least_allotted_s, self._longest_probe_s)
+        allowed_s = math.inf if session.simulated else MEASURE.unsimulated_probe_lengths * most_s
+        first = _first_rate(reached, predicted, session.load.senders.most)
+        choice = decided("first_rate", rps=first, ramp_rps=reached.rps, rate_to_beat=rate_to_beat)
         while rate := choice.rps:
             self.record(choice)
             activity.debug("probing %.4g requests/s", rate)
@@ -137,13 +132,9 @@ class TrialRunner:
             seed, rule = self._seed(len(probes)), search_rule(requests, target)
             probes.append(prober.probe(rate, requests, seed, "search", rule))
             choice = next_rate(probes, rate_to_beat)
-            allowed_s = (
-                math.inf if session.simulated else MEASURE.unsimulated_probe_lengths * most_s
-            )
             late = sum(probe.seconds for probe in probes) > allowed_s or self.seconds_left() < 0
-            if choice.rps and (
-                _too_light(choice.rps, most_s) or (late and estimate_limit(probes).rps)
-            ):
+            late_with_limit = late and estimate_limit(probes).rps > 0
+            if choice.rps and (late_with_limit or _too_light(choice.rps, most_s)):
                 choice = decided("out_of_time", wanted_rps=choice.rps)
         self.record(choice)
         return LimitSearch(probes, prober.timing, predicted)
@@ -199,14 +190,15 @@ def _profile(session: Session) -> Profile:
 def _first_rate(reached: Ramp, predicted: float | None, most_senders: int) -> float:
     if predicted is None:
         return MEASURE.unsimulated_start_share * reached.rps
-    senders = most_senders if reached.client_limited else 1  # a ramp has one, and a probe may not
+    senders = most_senders if reached.client_limited else 1  # a ramp has one; a probe, several
     reachable = reached.rps * MEASURE.ramp_shortfall_factor * senders
-    return min(predicted, reachable) * MEASURE.aim_share or reached.rps / 4
+    aimed = min(predicted, reachable) * MEASURE.aim_share
+    return aimed or MEASURE.hopeless_start_share * reached.rps
 
 
 def _too_light(rate: float, most_s: float) -> bool:
     """Say whether even the fewest useful requests would take far longer than a probe may."""
-    return MEASURE.fewest_requests / rate > 3 * most_s
+    return MEASURE.fewest_requests / rate > MEASURE.patience_factor * most_s
 
 
 def _failed(trial: Trial, error: ConfigFailed) -> Trial:

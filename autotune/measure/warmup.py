@@ -46,7 +46,7 @@ def _make_first_calls(session: Session) -> None:
 
 
 def _plans_for_each_size(session: Session) -> bool:
-    """Whether a batch is slow at a new size, as cuDNN makes it. An engine's plans are built in."""
+    """Say whether a config's first batch of each size is slow, as with cuDNN but not an engine."""
     parts = session.config.parts.values()
     return any(part.on_gpu and not backend_named(part.backend).builds_engines for part in parts)
 
@@ -64,5 +64,5 @@ def _run_each_size(session: Session) -> None:
     session.cold_sizes = set(range(2, largest))
     for size in range(affordable, 1, -1):
         session.run_batches(size)
-        if session.clock.now() > began + 3 * MEASURE.batch_sizes_s:
+        if session.clock.now() > began + MEASURE.batch_sizes_overrun_factor * MEASURE.batch_sizes_s:
             return
