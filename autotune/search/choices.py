@@ -16,14 +16,14 @@ Choices = tuple[int | None, ...]  # None leaves a knob as the model has it
 
 @dataclass(frozen=True)
 class VariantLimits:
-    """What a variant can take, whatever a study asks."""
+    """The limits that a variant puts on its knobs, whatever a study asks."""
 
-    cannot_batch: str | None = None  # and how to make it able to
-    most_batch: int | None = None  # that it was built for
+    cannot_batch: str | None = None  # if it cannot merge requests, how to make it able to
+    most_batch: int | None = None  # the largest batch that it was built for
     threaded: bool = False  # whether we can set its threads
-    cores: int = 0  # for its instances to share; 0 leaves that to the backend
+    cores: int = 0  # shared among its instances; 0 leaves that to the backend
     own_threads: int | None = None
-    least_batch: int = 1  # that one request carries
+    least_batch: int = 1  # the rows that one request carries
     pads: bool = False  # whether requests differ in length, and it can merge them by padding
     batches_itself: bool = False  # its server has a scheduler of its own, and no dynamic batcher
     lacks: frozenset[str] = frozenset()  # settings that mean nothing to it
@@ -43,7 +43,7 @@ class KnobChoices:
         return [size or self.given.max_batch_size for size in self.knobs["max_batch_size"]]
 
     def up_to(self, most_batch: int | None) -> "KnobChoices":
-        """Return it without the batch sizes above that one."""
+        """Return these choices without the batch sizes above `most_batch`."""
         if most_batch is None:
             return self
         sizes = tuple(size for size in self.batch_sizes if size <= most_batch)
@@ -58,15 +58,13 @@ class KnobChoices:
         delay = given.queue_delay_us if queue_delay_us is None else queue_delay_us
         swept = max_batch_size is not None or queue_delay_us is not None
         swept |= given.always_batches or any(map(needs_batcher, self.settings))
-        batching = given.dynamic_batching or (
-            swept and size > 1 and not (given.sequence_batching or limits.batches_itself)
-        )
+        has_scheduler = given.sequence_batching or limits.batches_itself
+        batching = given.dynamic_batching or (swept and size > 1 and not has_scheduler)
         if size == 1 and given.max_batch_size == 0 and not limits.batches_itself:
             size = 0
         instances = instance_count or given.instance_count
-        threads = (
-            threads or limits.own_threads or (limits.cores and max(1, limits.cores // instances))
-        )
+        shared_cores = limits.cores and max(1, limits.cores // instances)
+        threads = threads or limits.own_threads or shared_cores
         if size <= 1:
             delay = given.queue_delay_us if given.max_batch_size <= 1 else 0
         fitted = {
@@ -83,16 +81,14 @@ class KnobChoices:
         )
 
     def settings_of(self, config: Config) -> dict[str, Any]:
-        """Return the choices that gave a config its settings, before they were fitted to its batch
-        size."""
+        """Return the values that gave a config its settings, before fitting to its batch size."""
         size, batching, own = config.max_batch_size, config.dynamic_batching, config.settings
-        return {
-            name: next(
-                (v for v in values if str(_fitted(name, v, size, batching)) == str(own.get(name))),
-                values[0],
-            )
-            for name, values in self.settings.items()
-        }
+        chosen = {}
+        for name, values in self.settings.items():
+            wanted = str(own.get(name))
+            same = (v for v in values if str(_fitted(name, v, size, batching)) == wanted)
+            chosen[name] = next(same, values[0])
+        return chosen
 
 
 def _fitted(name: str, value: Any, size: int, batching: bool) -> Any:
@@ -108,17 +104,14 @@ def make_choices(
     knobs: dict[str, Choices] = {name: getattr(asked, name) or (None,) for name in SIMULATED}
     settings = {name: values for name in knob_names() if (values := getattr(asked, name))}
     settings |= asked.config
-    if not given.executes:  # an ensemble: all but its cache is its members' affair
+    if not given.executes:  # an ensemble has only a cache and a limiter; its members, the rest
         knobs = dict.fromkeys(SIMULATED, (None,))
         kept = {"response_cache", "rate_limiter"} - limits.lacks
         return KnobChoices(given, knobs, {k: v for k, v in settings.items() if k in kept}), []
     unfit = [name for name in settings if given.sequence_batching and needs_batcher(name)]
     settings = {k: values for k, values in settings.items() if k not in (*limits.lacks, *unfit)}
-    notes: list[str | Caveat] = [
-        f"{name} is not tuned, since it is the dynamic batcher's"
-        for name in unfit
-        if name != "pad_batches"
-    ]
+    words = "is not tuned, since it is the dynamic batcher's"
+    notes: list[str | Caveat] = [f"{name} {words}" for name in unfit if name != "pad_batches"]
     batchers = list(filter(needs_batcher, settings))
     if limits.cannot_batch and (asked.max_batch_size or asked.queue_delay_us or batchers):
         knobs["max_batch_size"] = knobs["queue_delay_us"] = (None,)
@@ -140,8 +133,7 @@ def make_choices(
         knobs["threads_per_instance"] = (None,)
         if asked.threads_per_instance and not given.on_gpu:
             notes.append(f"threads_per_instance is not tuned, since {given.label} sets its own")
-    for name in (
-        set(knob_names(taken_by="listing backends")) - backend_named(given.backend).knobs.keys()
-    ):
-        settings.pop(name, None)
+    for name in knob_names(taken_by="listing backends"):
+        if name not in backend_named(given.backend).knobs:
+            settings.pop(name, None)
     return KnobChoices(given, knobs, settings, limits), notes

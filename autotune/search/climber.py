@@ -8,7 +8,7 @@ models together, sequences and streams.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain
 
 from autotune.ranking.pareto import front_trials, point_of, rate_to_beat
 from autotune.records.config import MAIN, Config
@@ -56,7 +56,7 @@ class Climber:
         opened = space.join({name: _opening(part) for name, part in space.parts.items()})
         yield opened
         start = best.config if best and space.holds(best.config) else opened
-        tuned = start if best and not best.is_baseline else opened  # that may set no knob
+        tuned = start if best and not best.is_baseline else opened  # the baseline may set no knob
         seen = {(name, part.variant) for t in trials for name, part in t.config.parts.items()}
         for name, part in space.parts.items():
             for variant in (v for v in part.variants if (name, v) not in seen):
@@ -67,19 +67,15 @@ class Climber:
             yield from space.neighbours(start, name)
 
     def _drawn(self, trials: Sequence[Trial]) -> Iterator[Config]:
-        study, best = self._study, self._best(trials)
-        planned = set(self._planned(trials))
+        best, planned = self._best(trials), set(self._planned(trials))
         since = [trial for trial in trials if trial.trial > (best.trial if best else 0)]
         if sum(trial.config not in planned for trial in since) < SEARCH.climb_patience_trials:
-            parts, like = self._space.parts, best.config if best else None
-            drawn = proposals(
-                parts, trials, study.objectives, study.target.headroom, study.seed, like
-            )
-            yield from map(self._space.join, islice(drawn, SEARCH.most_draws))
+            drawn = proposals(self._space.parts, trials, self._study, best.config if best else None)
+            yield from map(self._space.join, drawn)
 
 
 def _opening(space: Space) -> Config:
-    """Choose a model's first config: of the variant as given, where the space has that."""
+    """Choose the first config to try for a model, on its given variant if the space has that."""
     given = space.baseline.variant
     variant = given if given in space.by_variant else space.variants[0]
     candidates = [config for config in space.configs() if config.variant == variant]

@@ -1,8 +1,9 @@
-"""What an unmeasured config would give, by simulation on the timing of the nearest measured one."""
+"""Forecasts an unmeasured config by simulation, on the timing of the nearest measured one."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from autotune.load.schedule import Pattern
 from autotune.measure.drift import drift
@@ -17,7 +18,7 @@ from autotune.study.target import Target
 
 @dataclass(frozen=True)
 class Forecast:
-    """All but the limit, which takes a simulation: see `Forecaster.limit`."""
+    """An unmeasured config's expected figures, but for its limit: see `Forecaster.limit`."""
 
     point: Point  # with no throughput
     anchor: Trial
@@ -33,21 +34,18 @@ class Forecast:
 
 
 def same_layout(first: Config, second: Config) -> bool:
-    """Whether a batch takes the same time in both."""
-
-    def layout(config: Config) -> object:
-        return config.variant, config.instance_count, config.threads_per_instance, config.execution
-
+    """Say whether a batch should take the same time in both configs."""
+    layout = attrgetter("variant", "instance_count", "threads_per_instance", "execution")
     return layout(first) == layout(second)
 
 
 def within_reach(config: Config, anchor: Config) -> bool:
-    """Beyond an anchor's layout and batch size, a forecast is a bound and not a prediction."""
+    """Say whether a measured config's timing predicts another's, rather than only bounding it."""
     return same_layout(config, anchor) and config.largest_batch <= anchor.largest_batch
 
 
 def forecast(config: Config, anchors: Sequence[Trial]) -> Forecast:
-    """`anchors` are measured trials of the config's variant."""
+    """Forecast a config from its anchor: the most similar of these trials of its variant."""
     anchor = min(anchors, key=lambda trial: _distance(config, trial))
     known = anchor.config
     assert anchor.timing is not None
@@ -68,7 +66,7 @@ def _threads(known: Config, config: Config) -> float:
 
 
 def _carried_over(timing: Timing, known: Config, config: Config) -> Timing:
-    """Where nothing was measured, this is the best that could happen: more threads scale
+    """Scale a measured config's timing to another's threads, assuming the best: more threads scale
     perfectly, and fewer instances with more threads each lose nothing in total."""
     if (threads := _threads(known, config)) == 1:
         return timing
@@ -77,8 +75,8 @@ def _carried_over(timing: Timing, known: Config, config: Config) -> Timing:
 
 
 def _distance(config: Config, anchor: Trial) -> tuple[float, ...]:
-    """An anchor should have as many threads, and have seen batches as large. One that has shown its
-    instances to contend speaks for other numbers of them."""
+    """Return a sort key that is least for the trial that can best forecast a config: one with as
+    many threads and batches as large. One whose instances contend speaks for any number of them."""
     known, contends = anchor.config, anchor.timing is not None and anchor.timing.contention > 0
     return (
         known.execution != config.execution,
@@ -93,7 +91,7 @@ def _distance(config: Config, anchor: Trial) -> tuple[float, ...]:
 
 
 class Forecaster:
-    """Simulates no more than a question needs, and remembers the answers."""
+    """Forecasts configs' limits. It simulates no more than it must, and caches the results."""
 
     def __init__(self, target: Target, pattern: Pattern) -> None:
         self._bounds = target.bounds_ms
@@ -101,9 +99,8 @@ class Forecaster:
         self._known: dict[tuple[object, ...], tuple[float, float]] = {}
 
     def limit(self, forecast: Forecast, above: float = 0) -> float:
-        """0 when it is not above that rate."""
+        """Return a config's forecast limit in requests/s, or 0 if that is not over `above`."""
         anchor, correction = forecast.anchor, 1.0
-        assert anchor.timing is not None
         # Whatever the simulation gets wrong in the anchor, it likely gets wrong here too.
         if anchor.limit_rps and (own := self._simulate(anchor.config, anchor, None, 0)):
             correction = anchor.limit_rps / own
@@ -124,8 +121,9 @@ class Forecaster:
 
 
 def forecast_errors(trials: Sequence[Trial]) -> list[float]:
-    """By what factor each prediction was out, beyond what the machine's drift explains."""
-    errors, excused = [], math.exp(2 * (drift(trial.probes for trial in trials) or 0))
+    """List the factor by which each forecast was out, beyond what the machine's drift explains."""
+    drifted = drift(trial.probes for trial in trials) or 0
+    errors, excused = [], math.exp(SEARCH.excused_deviations * drifted)
     for trial in trials:
         anchor, predicted, found = trial.predicted_from, trial.predicted_limit_rps, trial.limit_rps
         if anchor is None or predicted is None or found is None:
@@ -133,10 +131,9 @@ def forecast_errors(trials: Sequence[Trial]) -> list[float]:
         low, high = sorted((predicted, found))
         # A bound is wrong only when it is passed.
         known = next(other.config for other in trials if other.trial == anchor)
-        passed = (
-            found > SEARCH.miss_factor * predicted and known.execution == trial.config.execution
-        )
-        if within_reach(trial.config, known) or passed:
+        passed = found > SEARCH.miss_factor * predicted
+        alike = known.execution == trial.config.execution
+        if within_reach(trial.config, known) or (passed and alike):
             errors.append(high / low / excused if low else math.inf if high else 1.0)
     return errors
 
@@ -144,11 +141,12 @@ def forecast_errors(trials: Sequence[Trial]) -> list[float]:
 def forecasts_miss(trials: Sequence[Trial]) -> bool:
     errors = forecast_errors(trials)
     misses = sum(error > SEARCH.miss_factor for error in errors)
-    return (misses >= 2 and misses >= len(errors) / 2) or _lone_requests_differ(trials)
+    too_many = max(SEARCH.fewest_misses, SEARCH.missed_share * len(errors))
+    return misses >= too_many or _lone_requests_differ(trials)
 
 
 def _lone_requests_differ(trials: Sequence[Trial]) -> bool:
-    """The simulation takes it that the serving knobs do not change how long a batch takes."""
+    """Say whether knobs changed a lone request's time, which the simulation assumes they do not."""
     times: dict[object, list[float]] = {}
     for trial in trials:
         if trial.idle_latency_ms:
@@ -156,6 +154,4 @@ def _lone_requests_differ(trials: Sequence[Trial]) -> bool:
             lone_ms = trial.idle_latency_ms - config.queue_delay_us / 1e3
             alike = config.label, config.threads_per_instance, config.execution
             times.setdefault(alike, []).append(lone_ms)
-    return any(
-        max(seen) > SEARCH.unlike_factor * min(seen) + SEARCH.unlike_ms for seen in times.values()
-    )
+    return any(max(ms) > SEARCH.unlike_factor * min(ms) + SEARCH.unlike_ms for ms in times.values())

@@ -1,5 +1,4 @@
-"""Configs of several models: each has its own space, and one config of the whole is a choice from
-each. A single model is the case of one part."""
+"""Joins several models' spaces: a config takes one choice from each. One model is one part."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -17,13 +16,11 @@ class JointSpace:
         self.parts = {name: _coarse(part) for name, part in ({MAIN: space} | space.members).items()}
 
     def holds(self, config: Config) -> bool:
-        return config.parts.keys() == self.parts.keys() and all(
-            part.variant in self.parts[name].by_variant for name, part in config.parts.items()
-        )
+        known = (part.variant in self.parts[name].by_variant for name, part in config.parts.items())
+        return config.parts.keys() == self.parts.keys() and all(known)
 
     def join(self, parts: Mapping[str, Config]) -> Config:
-        """Combine each model's config into one. Choices that would serve alike give the same
-        config."""
+        """Combine each model's config into one. Choices that serve alike give equal configs."""
         fitted, limiter = dict(parts), parts[MAIN].rate_limiter
         for name, part in parts.items():
             choices = self.parts[name].by_variant.get(part.variant)
@@ -42,17 +39,15 @@ class JointSpace:
 
     def moved(self, config: Config, name: str, part: Config) -> Config:
         parts = config.parts | {name: part}
-        limiters = (
-            choices.settings.get("rate_limiter", ())
-            for choices in self.parts[MAIN].by_variant.values()
-        )
+        of_main = self.parts[MAIN].by_variant.values()
+        limiters = (choices.settings.get("rate_limiter", ()) for choices in of_main)
         if part.priority not in (None, config.parts[name].priority) and True in next(limiters, ()):
             parts[MAIN] = parts[MAIN].but(rate_limiter=True)  # without it a priority does nothing
         return self.join(parts)
 
     def neighbours(self, config: Config, name: str) -> Iterator[Config]:
-        """Yield the configs that are one step away on one model's knobs, upwards first; and then
-        those with one of its settings changed."""
+        """Yield the configs one step away on one model's knobs, upwards first; and then those that
+        change one of its settings."""
         space, part = self.parts[name], config.parts[name]
         here = space.position(part) if part.variant in space.by_variant else []
 
@@ -62,28 +57,17 @@ class JointSpace:
 
         for other in sorted(space.neighbours(part), key=order):
             yield self.moved(config, name, other)
-        limited = part.but(rate_limiter=config.rate_limiter) if name else part
+        limited = part if name == MAIN else part.but(rate_limiter=config.rate_limiter)
         for other in space.variations(limited, SEARCH.setting_values):
-            own = self._priority(space, part) == self._priority(space, other)
+            chosen = space.by_variant[part.variant].settings_of
+            own = chosen(part).get("priority") == chosen(other).get("priority")
             yield self.moved(config, name, other.but(priority=part.priority) if own else other)
-
-    @staticmethod
-    def _priority(space: Space, part: Config) -> object:
-        return space.by_variant[part.variant].settings_of(part).get("priority")
 
 
 def _coarse(space: Space) -> Space:
-    by_variant = {
-        variant: replace(
-            choices,
-            knobs=dict(
-                zip(
-                    choices.knobs,
-                    map(spread, choices.knobs.values(), SEARCH.coarse_values),
-                    strict=True,
-                )
-            ),
-        )
-        for variant, choices in space.by_variant.items()
-    }
+    by_variant = {}
+    for variant, choices in space.by_variant.items():
+        counted = zip(choices.knobs.items(), SEARCH.coarse_values, strict=True)
+        knobs = {name: spread(values, most) for (name, values), most in counted}
+        by_variant[variant] = replace(choices, knobs=knobs)
     return replace(space, by_variant=by_variant)

@@ -41,33 +41,23 @@ def _merges(config: Config, other: Config) -> bool:
 
 
 def opening(candidates: Sequence[Config], trials: Sequence[Trial], cores: int) -> Config | None:
-    """Choose the config of one variant that shows the most of its timing, and is least like a
-    failure."""
+    """Choose a variant's first config: the least like any that failed, then the largest."""
 
     def order(config: Config) -> tuple[int, ...]:
         broken = [t.config for t in trials if not t.feasible and t.config.label == config.label]
         unloadable = [t.config.instance_count for t in trials if t.failure == "load"]
+        batch, instances = config.largest_batch, config.instance_count
         threads = config.threads_per_instance or 0
-        return (
-            sum(config.largest_batch >= other.largest_batch for other in broken)
-            + sum(config.instance_count >= count for count in unloadable),
-            config.instance_count * threads > cores,
-            -config.largest_batch,
-            -config.instance_count,
-            config.queue_delay_us,
-            -threads,
-        )
+        risk = sum(batch >= other.largest_batch for other in broken)
+        risk += sum(instances >= count for count in unloadable)
+        crowded = instances * threads > cores
+        return risk, crowded, -batch, -instances, config.queue_delay_us, -threads
 
     return min((c for c in candidates if is_open(c, trials)), key=order, default=None)
 
 
 def needs_batching_check(config: Config, trials: Sequence[Trial]) -> bool:
-    """Say whether a config must be scored under load now. Until its confirmation, a pass at a
-    larger batch size stands for the smaller ones."""
-    return not any(
-        trial.config.answers == config.answers
-        and trial.quality.batched is not None
-        and trial.quality.batched.verdict != "fail"
-        and _merges(trial.config, config)
-        for trial in trials
-    )
+    """Say whether a config's answers must be checked under batching now. Until it is confirmed, a
+    pass at a larger batch size stands for the smaller ones."""
+    passed = (t.config for t in trials if t.quality.batched and t.quality.batched.verdict != "fail")
+    return not any(other.answers == config.answers and _merges(other, config) for other in passed)

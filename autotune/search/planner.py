@@ -21,14 +21,8 @@ from autotune.ranking.pareto import Point, front_trials, point_of, rate_to_beat
 from autotune.records.config import MAIN, Config
 from autotune.records.policy import SEARCH
 from autotune.records.trial import Trial
-from autotune.search.forecast import (
-    Forecast,
-    Forecaster,
-    forecast,
-    forecast_errors,
-    forecasts_miss,
-    same_layout,
-)
+from autotune.search import forecast
+from autotune.search.forecast import Forecast, Forecaster, forecast_errors, forecasts_miss
 from autotune.search.openings import is_open, opening
 from autotune.search.sampler import proposals
 from autotune.search.searcher import Proposal
@@ -56,12 +50,9 @@ class Planner:
         elif config is None:
             config, code = self._by_forecast(trials)
         if config is None:
-            varied = self._variations(trials)
-            return (
-                Proposal(Trial(trial=len(trials), config=varied[0]), "setting_varied")
-                if varied
-                else None
-            )
+            if not (varied := self._variations(trials)):
+                return None
+            return Proposal(Trial(trial=len(trials), config=varied[0]), "setting_varied")
         trial = Trial(trial=len(trials), config=config)
         if found := next(iter(self._forecasts([config], trials)), None):
             trial = trial.but(
@@ -81,7 +72,7 @@ class Planner:
         left, measured = self._forecasts(self._candidates(trials), trials), _points(trials)
         while best := self._fastest(left, measured):
             found.append(best)
-            left = [f for f in left if not same_layout(f.config, best)]
+            left = [f for f in left if not forecast.same_layout(f.config, best)]
         return list(dict.fromkeys(found))
 
     def _is_open(self, config: Config, trials: Sequence[Trial]) -> bool:
@@ -91,39 +82,30 @@ class Planner:
         return is_open(config, trials) and config not in delayed
 
     def _by_measurement(self, trials: Sequence[Trial]) -> Config | None:
-        # What a batch size's own trial says of other instance counts is the least to assume.
-        candidates = self._candidates(trials)
-        sized = [
-            found
-            for size in {trial.config.largest_batch for trial in trials}
-            for found in self._forecasts(
-                (config for config in candidates if config.largest_batch == size),
-                trials,
-                [trial for trial in trials if trial.config.largest_batch == size],
-            )
-        ]
+        # Forecast each batch size only from trials of that size, which assumes the least.
+        candidates, sized = self._candidates(trials), []
+        for size in {trial.config.largest_batch for trial in trials}:
+            known = [trial for trial in trials if trial.config.largest_batch == size]
+            configs = (config for config in candidates if config.largest_batch == size)
+            sized += self._forecasts(configs, trials, known)
         promising = self._fastest(sized, _points(trials))
         around = [*self._neighbours(trials), *self._neighbours(trials, SEARCH.line_values)]
         # New batch sizes go first, at the instance count that promises most.
         line = list(self._space.neighbours(promising, SEARCH.line_values)) if promising else around
-        if size := self._next_size([c for c in line if self._is_open(c, trials)], trials):
-            return size
+        if resized := self._next_size([c for c in line if self._is_open(c, trials)], trials):
+            return resized
         if promising:
             return promising
         if around:
             return max(around, key=lambda c: min(self._space.apart(c, t.config) for t in trials))
         last_gain = max((t.trial for t in self._front(trials)), default=len(trials))
+        if len(trials) - last_gain > SEARCH.patience_trials:
+            return None
         rest = (c for c in self._space.configs() if self._is_open(c, trials))
-        further = (
-            chain(self._drawn(trials), rest)
-            if len(trials) - last_gain <= SEARCH.patience_trials
-            else ()
-        )
-        return next(iter(further), None)
+        return next(chain(self._drawn(trials), rest), None)
 
     def _next_size(self, configs: Sequence[Config], trials: Sequence[Trial]) -> Config | None:
-        """Choose an untried batch size: the one in the widest gap, or else the nearest to the
-        best."""
+        """Choose a config of an untried batch size: in the widest gap, then nearest the best."""
         limits = [(self._space.position(t.config)[0], t.limit_rps or 0) for t in trials]
         best = max(limits, key=lambda known: known[1])[0]
         sizes = {trial.config.largest_batch for trial in trials}
@@ -140,11 +122,10 @@ class Planner:
         if promising := self._fastest(forecasts, _points(trials)):
             return promising, "forecast"
         errors = forecast_errors(trials)
-        if len(errors) >= SEARCH.forecast_tests * (
-            2 if any(error > SEARCH.miss_factor for error in errors) else 1
-        ):
+        missed = any(error > SEARCH.miss_factor for error in errors)
+        if len(errors) >= (SEARCH.forecast_tests_after_miss if missed else SEARCH.forecast_tests):
             return None, "converged"
-        # By turns: another batch size for the front, and Optuna's own choice.
+        # Test by turns another batch size for the front, and Optuna's own choice.
         fair = [f for f in forecasts if f.is_prediction]
         resized = [f for f in fair if f.config.largest_batch != f.anchor.config.largest_batch]
         turns = [[f for f in resized if f.config in near], [f for f in fair if f.config in drawn]]
@@ -156,42 +137,32 @@ class Planner:
     def _candidates(self, trials: Sequence[Trial]) -> list[Config]:
         """List the grid's configs, also at the settings of each config on the front."""
         kept = (trial.config for trial in self._front(trials) if trial.config.settings)
-        return [
-            *(c for like in kept for c in self._space.configs(SEARCH.grid_values, like)),
-            *self._grid,
-        ]
+        alike = [c for like in kept for c in self._space.configs(SEARCH.grid_values, like)]
+        return alike + self._grid
 
     def _variations(self, trials: Sequence[Trial]) -> list[Config]:
         """List configs that change one setting of a config on the front. For the winner, try every
         value; for the others, only values not yet tried on that variant."""
         seen = {(t.config.label, *pair) for t in trials for pair in t.config.settings.items()}
-        return [
-            config
-            for place, trial in enumerate(self._front(trials))
-            for config in self._space.variations(trial.config, SEARCH.line_values)
-            if self._is_open(config, trials)
-            and not (place and {(config.label, *pair) for pair in config.settings.items()} <= seen)
-        ]
+        found = []
+        for place, trial in enumerate(self._front(trials)):
+            for config in self._space.variations(trial.config, SEARCH.line_values):
+                is_new = any((config.label, *pair) not in seen for pair in config.settings.items())
+                if (place == 0 or is_new) and self._is_open(config, trials):
+                    found.append(config)
+        return found
 
     def _front(self, trials: Sequence[Trial]) -> list[Trial]:
         limits = [trial.but(throughput_rps=None) for trial in trials]
         return front_trials(limits, self._study.objectives, self._study.pick, 0)
 
     def _neighbours(self, trials: Sequence[Trial], lines: int = 0) -> list[Config]:
-        around = (
-            c for trial in self._front(trials) for c in self._space.neighbours(trial.config, lines)
-        )
+        around = (c for t in self._front(trials) for c in self._space.neighbours(t.config, lines))
         return [config for config in around if self._is_open(config, trials)]
 
     def _drawn(self, trials: Sequence[Trial]) -> Iterable[Config]:
-        study = self._study
-        parts = {MAIN: self._space}
-        drawn = proposals(parts, trials, study.objectives, study.target.headroom, study.seed)
-        return (
-            each[MAIN]
-            for each in islice(drawn, SEARCH.most_draws)
-            if self._is_open(each[MAIN], trials)
-        )
+        drawn = (parts[MAIN] for parts in proposals({MAIN: self._space}, trials, self._study))
+        return (config for config in drawn if self._is_open(config, trials))
 
     def _openings(self, trials: Sequence[Trial]) -> list[Config]:
         """List the last run's front, and a first config for each variant that is still unknown.
@@ -201,19 +172,18 @@ class Planner:
             # The baseline says little of the space if it failed, or if its settings are not there.
             choices = self._space.by_variant[variant]
             begun = (c for c in self._pending if c != self._space.baseline)
-            known = any(c.variant == variant for c in (*found, *begun)) or any(
-                not t.is_baseline or (t.feasible and not choices.settings)
-                for t in _anchors(trials, variant.label)
-            )
+            anchors = _anchors(trials, variant.label)
+            known = any(not t.is_baseline or (t.feasible and not choices.settings) for t in anchors)
+            known |= any(c.variant == variant for c in (*found, *begun))
             candidates = [] if known else [c for c in self._grid if c.label == variant.label]
             cores = 0 if variant.on_gpu else self._space.cores
             config = opening(candidates, trials, cores)
             if config is None and (first := opening(candidates, [], cores)):
                 # It may be the first value of a setting that fails.
-                config = opening(
-                    list(self._space.variations(first, SEARCH.line_values)), trials, cores
-                )
-            found += [config] if config and config not in self._pending else []
+                varied = self._space.variations(first, SEARCH.line_values)
+                config = opening(list(varied), trials, cores)
+            if config and config not in self._pending:
+                found.append(config)
         return found
 
     def _forecasts(
@@ -221,24 +191,22 @@ class Planner:
     ) -> list[Forecast]:
         anchors = {v.label: _anchors(known or trials, v.label) for v in self._space.variants}
         limits = self._study.constraints
-        most_mb = {
-            "cpu": limits.host_memory_mb or math.inf,
-            "gpu": limits.gpu_memory_mb or math.inf,
-        }
-        forecasts = (
-            forecast(config, anchors[config.label])
-            for config in dict.fromkeys(configs)
-            if anchors[config.label] and self._is_open(config, trials)
-        )
-        return [f for f in forecasts if -f.point.values["memory"] <= most_mb[f.config.device]]
+        forecasts = []
+        for config in dict.fromkeys(configs):
+            if anchors[config.label] and self._is_open(config, trials):
+                found = forecast.forecast(config, anchors[config.label])
+                most_mb = limits.gpu_memory_mb if config.on_gpu else limits.host_memory_mb
+                if -found.point.values["memory"] <= (most_mb or math.inf):
+                    forecasts.append(found)
+        return forecasts
 
     def _fastest(self, forecasts: Sequence[Forecast], measured: Sequence[Point]) -> Config | None:
         """Return the config with the highest forecast among those that could join the front. Most
         are ruled out by one simulation, or none."""
         best, to_beat = None, 0.0
         for found in sorted(forecasts, key=_simplest_first):
-            bar = max(to_beat, rate_to_beat(found.point, measured, self._study.objectives))
-            if limit := self._forecaster.limit(found, above=bar):
+            needed = max(to_beat, rate_to_beat(found.point, measured, self._study.objectives))
+            if limit := self._forecaster.limit(found, above=needed):
                 best, to_beat = found.config, limit * SEARCH.equal_factor
         return best
 
@@ -248,14 +216,10 @@ def _simplest_first(found: Forecast) -> tuple[int, ...]:
 
 
 def _points(trials: Sequence[Trial]) -> list[Point]:
-    """Return the measured configs at their limits, since a step down would befall a newcomer
-    too."""
+    """Return the feasible trials as points at their limits, to compare fairly with forecasts."""
     lead = beyond_drift(drift(trial.probes for trial in trials))
-    return [
-        point_of(trial.but(throughput_rps=lead * (trial.limit_rps or 0)), 0)
-        for trial in trials
-        if trial.feasible
-    ]
+    feasible = (trial for trial in trials if trial.feasible)
+    return [point_of(t.but(throughput_rps=lead * (t.limit_rps or 0)), 0) for t in feasible]
 
 
 def _anchors(trials: Sequence[Trial], label: str) -> list[Trial]:

@@ -15,18 +15,14 @@ from autotune.records.policy import SEARCH
 from autotune.records.trial import Trial
 from autotune.search.choices import SIMULATED
 from autotune.search.space import Space
+from autotune.study.spec import Study
 
 
 def proposals(
-    parts: Mapping[str, Space],
-    trials: Sequence[Trial],
-    objectives: Sequence[str],
-    headroom: float,
-    seed: int,
-    like: Config | None = None,
+    parts: Mapping[str, Space], trials: Sequence[Trial], study: Study, like: Config | None = None
 ) -> Iterator[dict[str, Config]]:
-    """Yield TPE's suggestions for each model, without end, with the settings of `like`. They may
-    repeat each other, and what has been measured."""
+    """Yield the configs that Optuna's TPE suggests for each model, with the settings of `like`.
+    They may repeat each other, and what has been measured."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     variants = {name: {v.label: v for v in space.variants} for name, space in parts.items()}
     distributions: dict[str, BaseDistribution] = {}
@@ -36,35 +32,27 @@ def proposals(
         for knob in SIMULATED:
             most = max(len(choices.knobs[knob]) for choices in space.by_variant.values())
             distributions[name + knob] = IntDistribution(0, most - 1)
-    sampler = optuna.samplers.TPESampler(
-        seed=seed + len(trials), n_startup_trials=SEARCH.startup_trials
-    )
-    study = optuna.create_study(directions=["maximize"] * len(objectives), sampler=sampler)
+    seed = study.seed + len(trials)
+    sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=SEARCH.startup_trials)
+    tpe = optuna.create_study(directions=["maximize"] * len(study.objectives), sampler=sampler)
     for trial in trials:
         own = trial.config.parts
         if any(part.label not in variants[name] for name, part in own.items()):
             continue
-        study.enqueue_trial(
-            {
-                name + key: value
-                for name, part in own.items()
-                for key, value in zip(
-                    ("variant", *SIMULATED), (part.label, *parts[name].position(part)), strict=True
-                )
-            }
-        )
-        told = study.ask(distributions)
+        chosen: dict[str, object] = {f"{name}variant": part.label for name, part in own.items()}
+        for name, part in own.items():
+            position = zip(SIMULATED, parts[name].position(part), strict=True)
+            chosen |= {name + knob: index for knob, index in position}
+        tpe.enqueue_trial(chosen)
+        told = tpe.ask(distributions)
         # TPE would ignore a failed trial, and propose its like again. An infeasible one it avoids.
         told.set_constraint("infeasible", float(not trial.feasible))
-        measured = point_of(trial, headroom).values
-        study.tell(told, [measured[name] for name in objectives])
-    while True:
-        asked = study.ask(distributions).params
-        yield {
-            name: space.at(
-                variants[name][asked[f"{name}variant"]],
-                [asked[name + knob] for knob in SIMULATED],
-                like and like.parts[name],
-            )
-            for name, space in parts.items()
-        }
+        measured = point_of(trial, study.target.headroom).values
+        tpe.tell(told, [measured[name] for name in study.objectives])
+    for _ in range(SEARCH.most_draws):
+        asked, drawn = tpe.ask(distributions).params, {}
+        for name, space in parts.items():
+            variant = variants[name][asked[f"{name}variant"]]
+            indices = [asked[name + knob] for knob in SIMULATED]
+            drawn[name] = space.at(variant, indices, like and like.parts[name])
+        yield drawn

@@ -18,7 +18,7 @@ class Space:
     baseline: Config
     by_variant: dict[Variant, KnobChoices]
     cores: int
-    name: str = ""  # the model's
+    name: str = ""  # the model's own name
     gpus: int = 0  # for an LLM's replicas to share out
     members: dict[str, "Space"] = field(default_factory=dict)
     steps: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by ensemble, inner first
@@ -28,30 +28,25 @@ class Space:
         return tuple(self.by_variant)
 
     def _choices(self, config: Config) -> KnobChoices:
-        """Return the choices of a config's variant, or any others if the space lacks that
-        variant."""
+        """Return the knob choices of a config's variant, or the first variant's if it has none."""
         return self.by_variant.get(config.variant) or next(iter(self.by_variant.values()))
 
     def position(self, config: Config) -> list[int]:
         """Return, for each knob, the index of the value that is nearest to the config's."""
-        return [
-            min(
-                range(len(values)),
-                key=lambda i: abs((values[i] or 0) - (getattr(config, name) or 0)),
-            )
-            for name, values in self._choices(config).knobs.items()
-        ]
+        position = []
+        for name, values in self._choices(config).knobs.items():
+            gaps = [abs((value or 0) - (getattr(config, name) or 0)) for value in values]
+            position.append(gaps.index(min(gaps)))
+        return position
 
     def apart(self, first: Config, second: Config) -> float:
-        """Return the distance between two configs. A knob's whole range, or another variant, is
-        1."""
+        """Return the distance between configs, where a knob's range or another variant counts 1."""
         knobs = self._choices(first).knobs.values()
         steps = zip(self.position(first), self.position(second), knobs, strict=True)
         return (first.label != second.label) + sum(abs(a - b) / len(knob) for a, b, knob in steps)
 
     def at(self, variant: Variant, position: Sequence[int], like: Config | None = None) -> Config:
-        """Return the config at a position, with the settings of `like` or else the first of
-        each."""
+        """Return the config at a position, with the settings of `like` or else the first ones."""
         choices = self.by_variant[variant]
         chosen = zip(choices.knobs.values(), position, strict=True)
         knobs = [values[min(index, len(values) - 1)] for values, index in chosen]
@@ -61,8 +56,7 @@ class Space:
         return self.at(config.variant, self.position(config), config)
 
     def neighbours(self, config: Config, lines: int = 0) -> Iterator[Config]:
-        """Yield the configs one step away on one knob; or with `lines`, at so many values of
-        each."""
+        """Yield the configs that move one knob: by one step, or to `lines` values across it."""
         if config.variant not in self.by_variant:
             return
         position = self.position(config)
@@ -74,7 +68,7 @@ class Space:
                     yield self.at(config.variant, moved, config)
 
     def variations(self, config: Config, most: int) -> Iterator[Config]:
-        """Yield the configs that change one setting, to each of at most so many values."""
+        """Yield the configs that differ in one setting, trying at most `most` of its numbers."""
         if choices := self.by_variant.get(config.variant):
             chosen = zip(choices.knobs.values(), self.position(config), strict=True)
             knobs, own = [values[index] for values, index in chosen], choices.settings_of(config)
@@ -87,15 +81,13 @@ class Space:
     def configs(
         self, most: Sequence[int] | None = None, like: Config | None = None
     ) -> Iterator[Config]:
-        """Yield every config at the first of each setting, some twice. `most` limits the values of
-        each knob, and `like` keeps to that config's variant and settings."""
+        """Yield every combination of knobs, some twice, at the first value of each setting. `most`
+        limits each knob's values, and `like` keeps to that config's variant and settings."""
         for variant, choices in self.by_variant.items():
             if like and like.variant != variant:
                 continue
-            values, settings = (
-                list(choices.knobs.values()),
-                choices.settings_of(like) if like else {},
-            )
+            values = list(choices.knobs.values())
+            settings = choices.settings_of(like) if like else {}
             if most:
                 values = [spread(knob, count) for knob, count in zip(values, most, strict=True)]
             for chosen in itertools.product(*values):

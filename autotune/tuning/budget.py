@@ -32,7 +32,7 @@ class Budget:
 
     @contextmanager
     def building(self) -> Iterator[float]:
-        """Stop the search's clock meanwhile, and give the seconds that builds have left."""
+        """Stop the search's clock within this context, and give the seconds left for builds."""
         began = self.clock.now()
         try:
             yield self._limits.build_minutes * 60 - (self.build_seconds - self._earlier_builds)
@@ -48,34 +48,29 @@ class Budget:
         pending: int = 0,
         new_variant: bool = False,
     ) -> Literal["trials", "minutes"] | None:
-        """Say why there is no room for another trial, if so. A new variant may use half the
-        reserve."""
+        """Name the budget that leaves no room for another trial, or return None if none does."""
         if len(trials) + pending >= self._limits.trials:
             return "trials"
         if len(trials) + pending <= 1 or not trials:
             return None  # the baseline alone answers nothing
         needed = sum(_setup_s(t) + SEARCH.probes_to_confirm * self._probe_s(t) for t in to_confirm)
         needed += hold_s(self._study, to_confirm[0]) if to_confirm else 0
-        reserve = min(needed, SEARCH.most_reserved_share * self._whole_s) / (
-            2 if new_variant else 1
-        )
+        reserve = min(needed, SEARCH.most_reserved_share * self._whole_s)
+        reserve *= SEARCH.new_variant_reserve_share if new_variant else 1
         typical = statistics.median(trial.seconds for trial in trials)
         return "minutes" if self.left() < reserve + typical else None
 
     def confirm_share(self, waiting: Sequence[Trial]) -> float:
-        """Return the seconds for one confirming probe of the first trial that waits."""
+        """Return the seconds allotted to each confirming probe of the first waiting trial."""
         wanted = [self._probe_s(trial) for trial in waiting]
         available = (self.left() - sum(map(_setup_s, waiting))) / SEARCH.probes_to_confirm
-        return max(
-            SEARCH.shortest_probe_s, available / len(waiting), available * wanted[0] / sum(wanted)
-        )
+        weighted = available * wanted[0] / sum(wanted)
+        return max(SEARCH.shortest_probe_s, available / len(waiting), weighted)
 
     def _probe_s(self, trial: Trial) -> float:
         rate, whole = max(trial.limit_rps or 0, 1e-3), self._whole_s
-        return (
-            confirm_looks(rate, self._study.goal, min(whole, MEASURE.extended_probe_s), whole)[0]
-            / rate
-        )
+        share_s = min(whole, MEASURE.extended_probe_s)
+        return confirm_looks(rate, self._study.goal, share_s, whole)[0] / rate
 
 
 def _setup_s(trial: Trial) -> float:

@@ -15,7 +15,7 @@ from autotune.variants.catalogue import build_order
 
 
 def build_variants(space: Space, bench: Bench, budget: Budget) -> tuple[Space, list[LeftOut]]:
-    """Return the space of the variants that could be built, and why the others were not."""
+    """Build each variant. Return the space of those that were built, and why others were not."""
     spaces, left_out = {MAIN: space} | space.members, []
     built: dict[str, dict[Variant, KnobChoices]] = {name: {} for name in spaces}
     wanted = [(name, variant) for name, own in spaces.items() for variant in own.variants]
@@ -28,7 +28,8 @@ def build_variants(space: Space, bench: Bench, budget: Budget) -> tuple[Space, l
         except Unbuildable as error:
             stop_if_disk_is_full(reason := str(error))
         if reason:
-            left_out.append(LeftOut(variant=variant, reason=reason, member=name or None))
+            member = None if name == MAIN else name
+            left_out.append(LeftOut(variant=variant, reason=reason, member=member))
     for name, own in spaces.items():  # in the study's order again
         kept = {variant: built[name][variant] for variant in own.variants if variant in built[name]}
         spaces[name] = replace(own, by_variant=kept)
@@ -38,6 +39,5 @@ def build_variants(space: Space, bench: Bench, budget: Budget) -> tuple[Space, l
 def stop_if_disk_is_full(reason: str) -> None:
     """End the run if a failure came from a full disk, which is no fault of a config's."""
     if "disk_full" in causes_in(reason):
-        raise AutotuneError(
-            "the disk", f"it is full: {reason}", "free some; the same command carries on"
-        )
+        fix = "free some; the same command carries on"
+        raise AutotuneError("the disk", f"it is full: {reason}", fix)

@@ -7,6 +7,7 @@ from autotune.measure.confirm import confirming_probe, lacks_margin
 from autotune.measure.drift import widened
 from autotune.measure.sizing import fewest_to_prove
 from autotune.records.config import Config
+from autotune.records.policy import MEASURE, SEARCH
 from autotune.records.probe import Probe
 from autotune.records.run import Caveat, Run
 from autotune.records.trial import Trial
@@ -15,19 +16,15 @@ from autotune.study.spec import Study
 from autotune.tuning.budget import hold_s
 from autotune.variants.backends import backend_named
 
-Topics = Iterator[tuple[str | None, str]]  # each warning after its topic
+Topics = Iterator[tuple[str | None, str]]  # pairs of a topic and a warning
 MORE_TIME = "raise budget.minutes"
-SUSPECT_ACCURACY = 0.1
-BUFFERED = 1.5  # tokens in a chunk
 GPU_ADVICE = "free the GPU, or check its cooling and power supply"
-MOSTLY_IDLE = 0.5  # the GPU's utilisation
-NOTABLE_LAG = 0.1  # the share of the target that the generator's own lag takes
 
 
 def caveats(
     run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study, cycle: int
 ) -> Iterator[Caveat]:
-    """Yield the warnings on the front, the baseline and the run. `cycle` is a trace's arrivals."""
+    """Yield the warnings on the front, the baseline and the run. `cycle` is a trace's length."""
     for trial in {trial.trial: trial for trial in (*run.front, trials[0])}.values():
         found: list[tuple[str | None, str]] = [("config", str(trial.reason))]
         if trial.feasible:
@@ -40,7 +37,8 @@ def caveats(
 
 def _on_trials(trials: Sequence[Trial]) -> Topics:
     metric, score = trials[0].quality.metric, trials[0].quality.score or 0
-    if metric in ("accuracy", "exact_match", "multiple_choice") and score < SUSPECT_ACCURACY:
+    is_accuracy = metric in ("accuracy", "exact_match", "multiple_choice")
+    if is_accuracy and score < MEASURE.suspect_accuracy_share:
         words = f"the baseline's {metric} is only {score:.1%}"
         yield "quality", f"{words}: check the labels and their order"
     if metric == "agreement" and score < 1:
@@ -60,7 +58,7 @@ def _on_search(
     run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study
 ) -> Topics:
     held = confirming_probe(run.front[0]) if run.front else None
-    if held and held.seconds < hold_s(study, run.front[0]) / 2:
+    if held and held.seconds < hold_s(study, run.front[0]) * SEARCH.least_held_share:
         words = f"the winner held its rate for only {held.seconds:.0f} s"
         yield "throughput", f"{words}, and a GPU slows as it heats up: {MORE_TIME}"
     if numbers := ", ".join(str(trial.trial) for trial in unconfirmed):
@@ -69,7 +67,7 @@ def _on_search(
         words = f"the search ended on budget.{run.stopped_by} with {len(run.untried)} promising"
         yield "config", f"{words} config(s) untried: raise it to try them"
     headroom = widened(study.target.headroom, run.drift)
-    if headroom > study.target.headroom + 0.01:
+    if headroom > study.target.headroom + MEASURE.notable_widening_share:
         words = f"the machine's speed drifted: one config's speed moved by about {run.drift:.0%}"
         words += f" between probes, so headroom was widened to about {headroom:.0%}"
         yield "throughput", f"{words}. A quieter machine would give higher figures"
@@ -108,7 +106,7 @@ def _on_throughput(trial: Trial, study: Study, cycle: int) -> Iterator[str]:
     if idle := _idle_gpu_words(trial):
         yield idle
     hits, stated = trial.cache_hit_share, study.workload.repeats
-    if hits is not None and stated and abs(hits - stated) > 0.05:
+    if hits is not None and stated and abs(hits - stated) > MEASURE.notable_cache_gap_share:
         yield f"{hits:.0%} of its requests were cache hits, not {stated:.0%}: give more inputs"
 
 
@@ -125,7 +123,8 @@ def _on_resources(trial: Trial, study: Study) -> Topics:
         words = f"it failed under a burst ({trial.burst.failure})"
         yield "burst", f"{words}: bound its queue by max_queue_size"
     per_chunk = trial.tokens.per_chunk if trial.tokens else 0
-    if per_chunk > BUFFERED and not any(bound.measure == "itl" for bound in study.goal.bounds):
+    bounds_itl = any(bound.measure == "itl" for bound in study.goal.bounds)
+    if per_chunk > MEASURE.buffered_chunk_tokens and not bounds_itl:
         yield "tpot", f"its chunks hold {per_chunk:g} tokens each, which tpot hides: bound itl too"
 
 
@@ -145,7 +144,7 @@ def _on_quality(trial: Trial) -> Iterator[str]:
 
 
 def _is_our_engine(config: Config) -> bool:
-    """Say whether we built it for a range of shapes. A user's plan has a name, or no precision."""
+    """Say whether a config runs an engine that we built. A user's has a name, or no precision."""
     is_ours = config.precision is not None and config.name is None
     return is_ours and backend_named(config.backend).needs_shapes(config)
 
@@ -153,14 +152,14 @@ def _is_our_engine(config: Config) -> bool:
 def _notable_lag_ms(probe: Probe, study: Study) -> float | None:
     bound = study.goal.watched
     lag_ms: float | None = getattr(probe.send_lag_ms, bound.percentile)
-    return lag_ms if lag_ms and lag_ms > NOTABLE_LAG * bound.ms else None
+    return lag_ms if lag_ms and lag_ms > MEASURE.notable_lag_share * bound.ms else None
 
 
 def _idle_gpu_words(trial: Trial) -> str | None:
-    """Say so if the GPU had little to do at the highest rate that met the target."""
-    met = [p for p in trial.probes if p.met_target and p.gpu and p.gpu.utilization is not None]
-    busy = max((p.gpu.utilization or 0 for p in met if p.gpu), default=None)
-    if busy is None or busy >= MOSTLY_IDLE or trial.limited_by == "budget":
+    """Return a warning if the GPU was mostly idle at every rate that met the target."""
+    used = (probe.gpu.utilization for probe in trial.probes if probe.met_target and probe.gpu)
+    busy = max((share for share in used if share is not None), default=None)
+    if busy is None or busy >= MEASURE.idle_gpu_share or trial.limited_by == "budget":
         return None
     return (
         f"the GPU was only {busy:.0%} busy at its limit, so what was measured is the server's "

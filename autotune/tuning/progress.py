@@ -13,7 +13,7 @@ class Status:
 
 
 class Progress:
-    """Shows nothing. It is called only between probes, since drawing would delay requests."""
+    """A live display that shows nothing. It is called between probes, so as to delay no request."""
 
     def began(self, status: Status) -> None:
         """Show that work on a trial has begun."""

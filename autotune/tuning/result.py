@@ -14,28 +14,22 @@ from autotune.tuning.task import Task
 
 
 def with_result(run: Run, task: Task, standings: Standings, searcher: Searcher) -> Run:
-    trials, front, stopped_by = (
-        standings.trials,
-        standings.confirmed_front,
-        run.stopped_by or "converged",
-    )
+    trials, front = standings.trials, standings.confirmed_front
+    stopped_by = run.stopped_by or "converged"
+    policies = {"measure": MEASURE, "search": SEARCH}
     run = run.but(
         front=front,
         baseline=trials[0],
         stopped_by=stopped_by,
         drift=standings.drift,
-        policy={
-            "measure": MEASURE.model_dump(mode="json"),
-            "search": SEARCH.model_dump(mode="json"),
-        },
+        policy={name: policy.model_dump(mode="json") for name, policy in policies.items()},
         untried=() if stopped_by == "converged" else searcher.untried(trials),
         nearest_miss=None if front else nearest_miss(trials, task.study),
         conditions=task.conditions(_durations([*front, trials[0]]), standings.headroom),
     )
     doubtful = [trial for trial in standings.unconfirmed if trial.status == "measured"]
-    return run.but(
-        caveats=(*task.notes, *caveats(run, trials, doubtful, task.study, task.pattern.cycle))
-    )
+    found = caveats(run, trials, doubtful, task.study, task.pattern.cycle)
+    return run.but(caveats=(*task.notes, *found))
 
 
 def _durations(trials: Sequence[Trial]) -> str:

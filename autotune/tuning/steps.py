@@ -5,6 +5,7 @@ from typing import Literal
 
 from autotune.records.config import Config
 from autotune.records.decision import Decision, decided
+from autotune.records.policy import SEARCH
 from autotune.records.trial import BASELINE, Trial
 from autotune.search.searcher import Proposal, Searcher
 from autotune.store.lease import RunSnapshot
@@ -31,24 +32,22 @@ class SearchState:
 def next_step(
     snapshot: RunSnapshot, standings: Standings, search: SearchState, budget: Budget
 ) -> Step:
-    """Search until that stops, then confirm the front and the baseline, and then finish."""
+    """Choose a worker's next step: search, then confirm the front and the baseline, then finish."""
     if snapshot.finishing:
         return Step("wait")
     if snapshot.orphans:
         return _measure(Proposal(snapshot.orphans[0], "taken_over"))
     if not (snapshot.trials or snapshot.in_hand):
         return _measure(Proposal(Trial(trial=BASELINE, config=search.baseline), "baseline"))
-    # The deployed model will take about as long as two more confirmations of the leader.
-    reserved = standings.front[:1] * 2 if search.has_deployed else []
+    # Copies of the leader stand in for the time that the deployed model will take.
+    reserved = standings.front[:1] * SEARCH.deployed_confirmations if search.has_deployed else []
     # A config that fails its confirmation leaves a gap that another may fill.
     has_gap = search.failures_at_stop != snapshot.failures and not standings.waiting
     if search.failures_at_stop is None or has_gap:
         pending = [trial.config for trial in snapshot.unmeasured]
         proposal, stop = search.searcher.propose(snapshot.trials, pending), "converged"
         if proposal:
-            is_new = proposal.trial.config.variant not in {
-                t.config.variant for t in snapshot.trials
-            }
+            is_new = all(t.config.variant != proposal.trial.config.variant for t in snapshot.trials)
             to_confirm = [*standings.unconfirmed, *reserved]
             if not (stop := budget.stop(snapshot.trials, to_confirm, len(pending), is_new) or ""):
                 return _measure(proposal)

@@ -23,4 +23,4 @@ class Task:
     last_front: Sequence[Config] = ()
     # Given the run and its trials, finds the deployed model: one of those, or still to measure.
     deployed: Callable[[Run, Sequence[Trial]], Trial] | None = None
-    gpu: str | None = None  # the UUID of this worker's
+    gpu: str | None = None  # the UUID of this worker's GPU

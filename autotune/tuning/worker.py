@@ -98,9 +98,8 @@ class Worker:
                     self._record(why, claimed)
                     check = needs_batching_check(claimed.config, self._trials)
                     to_beat = partial(search.searcher.rate_to_beat, trials=self._trials)
-                    self._work_on(
-                        claimed, partial(self._runner(claimed).measure, claimed, check, to_beat)
-                    )
+                    measure = partial(self._runner(claimed).measure, claimed, check, to_beat)
+                    self._work_on(claimed, measure)
                 if why.code != "taken_over":
                     self.run = self.run.but(stopped_by=None)
                     return replace(search, failures_at_stop=None)
@@ -124,12 +123,11 @@ class Worker:
 
     def _record(self, decision: Decision, trial: Trial | None = None) -> None:
         self._unsaved.append(decision := decision.but(trial=trial and trial.trial))
-        log.log(
-            logging.INFO if decision.code == "taken_over" else logging.DEBUG, "%s", decision.line
-        )
+        level = logging.INFO if decision.code == "taken_over" else logging.DEBUG
+        log.log(level, "%s", decision.line)
 
     def _confirm(self, trial: Trial, share_s: float | None = None) -> Trial:
-        """Confirm a trial. With no `share_s`, this is part of the finish, and has all the time."""
+        """Confirm a trial. At the finish there is no `share_s`: it has all the time."""
         others = [other for other in self._trials if other.trial != trial.trial]
         if trial.status == "confirmed":
             self._reconfirmed |= {trial.trial}
@@ -188,17 +186,16 @@ class Worker:
             run = run.but(caveats=(*run.caveats, Caveat(words=words)))
         if run.front:
             best, size = run.front[0], len(run.front)
-            self._record(
-                decided("winner", pick=run.pick, rps=best.throughput_rps, front_size=size), best
-            )
+            won = decided("winner", pick=run.pick, rps=best.throughput_rps, front_size=size)
+            self._record(won, best)
         else:
             self._record(decided("no_winner"))
         self.run = run.but(warnings=list(map(str, run.caveats)))
         self.save(status="finished", finished_at=datetime.now(UTC))
 
     def save(self, trial: Trial | None = None, release: bool = False, **changes: object) -> None:
-        seconds = round(self.budget.spent(), 1), round(self.budget.build_seconds, 1)
-        self.run = self.run.but(search_seconds=seconds[0], build_seconds=seconds[1], **changes)
+        spent_s, build_s = round(self.budget.spent(), 1), round(self.budget.build_seconds, 1)
+        self.run = self.run.but(search_seconds=spent_s, build_seconds=build_s, **changes)
         self.lease.save(self.run, trial, release, self._unsaved)
         self._unsaved = []
 
