@@ -17,6 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from autotune.data.preprocess import Preprocess
 from autotune.data.reading import read_rows
+from autotune.data.text import open_text
 from autotune.errors import BadInput
 from autotune.model.signature import Tensor
 from autotune.study.spec import PreprocessSpec
@@ -304,3 +305,11 @@ def test_a_table_is_scored_through_the_server(tmp_path):
         tmp_path, quality=quality | {"classes": names, "slice_by": "language"}
     )
     assert [part.score for part in bench.score(baseline).slices.values()] == [1, 1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_short_text_that_looks_like_another_encoding(tmp_path, encoding):
+    text = "x,label\n\N{MINUS SIGN}2,1\n3,0\n"
+    (tmp_path / "d.csv").write_text(text, encoding=encoding)
+    with open_text(tmp_path / "d.csv") as file:
+        assert file.read() == text

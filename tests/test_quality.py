@@ -5,6 +5,7 @@ import pytest
 from sklearn import metrics as sk
 
 from autotune.errors import BadInput
+from autotune.measure.scoring import _moved
 from autotune.model.signature import Tensor
 from autotune.quality.metrics import find_metric
 from autotune.quality.outputs import BadOutputs, gather, joined
@@ -181,3 +182,8 @@ def test_outputs_that_come_to_differ_in_shape_are_all_kept():
     for shape in ((2, 3), (1, 3), (1, 5), (1, 3)):
         spool.add({"y": np.ones(shape)})
     assert list(map(len, spool.outputs["y"])) == [3, 3, 3, 5, 3]
+
+
+def test_large_fp16_answers_that_move_are_seen_to():
+    before = {"y": np.full((4, 1000), 100, np.float16)}
+    assert (_moved({"y": -before["y"]}, before), _moved(before, before)) == (1, 0)

@@ -17,11 +17,11 @@ from autotune.measure.prober import Prober
 from autotune.measure.sizing import search_rule
 from autotune.measure.warmup import warm_up
 from autotune.model import pbtxt
-from autotune.records.config import Config
 from autotune.records.policy import MEASURE
 from autotune.serving.server import ConfigFailed
 from autotune.serving.timeouts import LoadTimeouts
 from autotune.serving.triton import Endpoint
+from autotune.variants.backends import python
 from tests.models import gpu_model, known_model
 from tests.servers import QUALITY, bench_for
 from tests.stand_ins.nvml import Device, Nvml
@@ -176,7 +176,7 @@ def test_sizes_that_there_was_no_time_for_are_warmed_once_a_probe_misses_on_them
 
 @pytest.mark.slow
 def test_a_backend_that_overlaps_batches_is_timed_on_lone_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr(Config, "overlaps_batches", True)
+    monkeypatch.setattr(python, "BACKEND", replace(python.BACKEND, overlaps_batches=True))
     known_model(tmp_path / "m", base_ms=4, row_ms=1)
     bench, baseline = bench_for(tmp_path)
     with bench.open(baseline.but(dynamic_batching=True)) as session:

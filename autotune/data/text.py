@@ -19,7 +19,9 @@ def open_text(path: Path) -> Iterator[TextIO]:
         sample = binary.read(SAMPLE_BYTES)
     if len(sample) == SAMPLE_BYTES and b"\0" not in sample:
         sample = sample.rstrip(bytes(range(128, 256)))  # it may end in half of a character
-    guess = from_bytes(sample, cp_isolation=ENCODINGS).best()
+    # The library would take some short texts in UTF-8 for cp1252, which garbles them.
+    is_utf8 = b"\0" not in sample and sample.decode(errors="ignore").encode() == sample
+    guess = from_bytes(sample, cp_isolation=["utf_8"] if is_utf8 else ENCODINGS).best()
     encoding = guess.encoding if guess and guess.encoding != "utf_8" else "utf-8-sig"
     try:
         with path.open(encoding=encoding, newline="") as file:

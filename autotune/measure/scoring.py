@@ -161,7 +161,7 @@ def _moved(outputs: Outputs, before: Outputs) -> float:
     def differs(ours: Array, theirs: Array) -> bool:
         if np.shape(ours) != np.shape(theirs) or np.asarray(ours).dtype.kind != "f":
             return not np.array_equal(ours, theirs)
-        ours, theirs = (np.nan_to_num(side, posinf=0, neginf=0) for side in (ours, theirs))
+        ours, theirs = (np.nan_to_num(a.astype(float), posinf=0, neginf=0) for a in (ours, theirs))
         allowed = MEASURE.moved_length_share * np.linalg.norm(theirs)
         return bool(np.linalg.norm(ours - theirs) > allowed)
 

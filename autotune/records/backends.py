@@ -18,9 +18,9 @@ class BackendRow:
 
 BACKENDS = {
     "onnxruntime": BackendRow(default_cpu_instances=2, abbreviation=("ort", "ONNX Runtime")),
-    "openvino": BackendRow(),
     "tensorrt": BackendRow(gpu_only=True, always_batches=True),
     "pytorch": BackendRow(),
+    "openvino": BackendRow(),
     "tensorflow": BackendRow(selectable=False, default_cpu_instances=2),
     "python": BackendRow(),
     "ensemble": BackendRow(selectable=False, executes=False),

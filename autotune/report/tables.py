@@ -62,7 +62,8 @@ def _delta(trial: Trial) -> str:
 
 
 def _legend(trials: Sequence[Trial]) -> Page:
-    abbreviations = {backend_row(trial.config.backend).abbreviation for trial in trials}
+    parts = (part for trial in trials for part in trial.config.parts.values())
+    abbreviations = {backend_row(part.backend).abbreviation for part in parts}
     notes = [f"{short} is {meaning}." for short, meaning in sorted(filter(None, abbreviations))]
     if any(trial.config.on_gpu for trial in trials):
         notes.append("MB is GPU memory, for a config on the GPU.")

@@ -8,7 +8,7 @@ import contextlib
 import shutil
 import uuid
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune.model.files import files_under, hashes
@@ -31,7 +31,7 @@ class Built:
     files: dict[str, str]
     requirements: tuple[str, ...]
     config: ModelConfig  # before any knob is set
-    config_pbtxt: Callable[[Config], str]
+    config_pbtxt: Callable[[Config], str] = field(compare=False)
     texts: Callable[[Config], dict[str, str]] = lambda _: {}  # any other such files, by path
     most_batch: int | None = None  # where an engine could not be built for all the sizes asked
 
