@@ -12,8 +12,7 @@ import pandas as pd
 
 from autotune.errors import AutotuneError
 from autotune.ops.home import Home, find_home
-from autotune.records.run import Run
-from autotune.records.trial import Trial
+from autotune.records import Run, Trial
 from autotune.report.records import records
 from autotune.study.reader import read_study
 from autotune.study.spec import StudyFile

@@ -15,7 +15,7 @@ from pathlib import Path
 from autotune.kinds import prepare
 from autotune.kinds.baseline import open_bench
 from autotune.measure.session import Session
-from autotune.records.config import MAIN
+from autotune.records import MAIN
 from autotune.study.reader import read_study
 
 STUDY = Path(__file__).parents[1] / "studies" / "smollm2.yaml"

@@ -1,7 +1,8 @@
 """Runs autotune's real `main` in a process of its own, without paying for its imports each time.
 
 Each command is forked from one process that has imported them. Tests of signals, of the installed
-package and of the bundle start a new interpreter instead.
+package and of the bundle start a new interpreter instead. A forked command also makes briefer
+probes: what their true lengths decide is tested on the virtual bench.
 """
 
 import multiprocessing
@@ -11,8 +12,18 @@ import sys
 import tempfile
 from pathlib import Path
 
+from autotune.cli import main
+from autotune.records import MEASURE
+
 COMMANDS = ("check", "init", "measure", "nightly", "prune", "rollback")
 LIBRARIES = ("alembic.command", "onnx", "optuna.storages._rdb.storage", "pandas", "sklearn.metrics")
+BRIEF_PROBES = {
+    "brief_span": (0.5, 4),
+    "search_span": (1, 6),
+    "confirm_span": (1.5, 10),
+    "extended_probe_s": 4,
+    "recovery_bursts": 4,
+}
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [__name__, "autotune.cli.commands", *(f"autotune.workflows.{c}" for c in COMMANDS), *LIBRARIES]
@@ -20,14 +31,14 @@ CONTEXT.set_forkserver_preload(
 
 
 def _main(arguments, folder, environment, outputs):
-    from autotune.cli import main
-
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = None
     for number, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+    for name, value in BRIEF_PROBES.items():
+        object.__setattr__(MEASURE, name, value)
     sys.argv = ["autotune", *arguments]
     main()
 

@@ -2,11 +2,7 @@
 
 from datetime import UTC, datetime
 
-from autotune.records.config import Config
-from autotune.records.probe import Percentiles, Probe
-from autotune.records.quality import Quality
-from autotune.records.run import Conditions, Run
-from autotune.records.trial import Trial
+from autotune.records import Conditions, Config, Percentiles, Probe, Quality, Run, Trial
 from autotune.study.spec import Study
 
 CONDITIONS = Conditions(

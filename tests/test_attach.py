@@ -12,8 +12,7 @@ import trustme
 from autotune.errors import BadInput
 from autotune.kinds.baseline import open_bench
 from autotune.load.mix import Traffic
-from autotune.records.config import MAIN
-from autotune.records.trial import Trial
+from autotune.records import MAIN, Trial
 from autotune.serving import attached, guest
 from tests.models import classifier, classifier_data, known_model
 from tests.servers import (

@@ -13,7 +13,7 @@ from autotune.kinds.baseline import open_bench
 from autotune.measure import calibration
 from autotune.measure.warmup import warm_up
 from autotune.model import pbtxt
-from autotune.records.config import MAIN
+from autotune.records import MAIN
 from autotune.serving.docker import DockerFailed, newest_image
 from autotune.serving.local import INSTALLATION, find_binary
 from autotune.serving.server import FellBack

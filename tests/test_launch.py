@@ -11,7 +11,7 @@ from autotune.errors import AutotuneError, BadInput
 from autotune.kinds.baseline import open_bench
 from autotune.model import pbtxt
 from autotune.model.files import files_under
-from autotune.records.config import MAIN
+from autotune.records import MAIN
 from autotune.serving import choice, launched
 from autotune.serving.choice import choose_launch
 from autotune.study.server import ServerSpec

@@ -8,7 +8,7 @@ import pytest
 from autotune.errors import BadInput
 from autotune.model import pbtxt
 from autotune.ops.home import Home
-from autotune.records.trial import Trial
+from autotune.records import Trial
 from autotune.search.climber import Climber
 from autotune.search.joint import JointSpace
 from autotune.workflows.check import check

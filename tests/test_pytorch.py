@@ -10,7 +10,7 @@ from autotune.errors import BadInput
 from autotune.export.native import make_native
 from autotune.kinds.baseline import open_bench
 from autotune.model import pbtxt
-from autotune.records.config import MAIN, Variant
+from autotune.records import MAIN, Variant
 from autotune.serving.process import run_command
 from autotune.study.site import Gpu, Site
 from autotune.study.space import ModelSpace

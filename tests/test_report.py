@@ -18,9 +18,7 @@ from pydantic import create_model
 
 import autotune
 from autotune.ranking import insights
-from autotune.records.changes import Night
-from autotune.records.decision import decided
-from autotune.records.insights import Insights
+from autotune.records import Insights, Night, decided
 from autotune.report import documents
 from autotune.report.metrics import metrics_text
 from autotune.report.page import render

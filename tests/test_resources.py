@@ -10,10 +10,7 @@ from autotune.hardware.nvml import choose_card
 from autotune.hardware.prometheus import RemoteCard, parse
 from autotune.measure.burst import first_sound, recovery
 from autotune.measure.confirm import confirming_probe
-from autotune.records.config import MAIN
-from autotune.records.policy import SEARCH
-from autotune.records.probe import GpuUse
-from autotune.records.trial import Trial
+from autotune.records import MAIN, SEARCH, GpuUse, Trial
 from autotune.tuning.caveats import caveats
 from tests import records
 from tests.models import classifier, gpu_model, known_model

@@ -5,8 +5,7 @@ import pytest
 from autotune.kinds.defaults import default_search_space
 from autotune.load.schedule import Pattern
 from autotune.ranking.nearest_miss import nearest_miss
-from autotune.records.clock import Clock
-from autotune.records.trial import Timing, Trial
+from autotune.records import Clock, Timing, Trial
 from autotune.search.choices import VariantLimits, make_choices
 from autotune.search.forecast import forecasts_miss
 from autotune.search.planner import Planner

@@ -16,8 +16,7 @@ from autotune.load.kserve import GRPC, HTTP
 from autotune.load.processes import Senders
 from autotune.measure import calibration
 from autotune.measure.session import Session
-from autotune.records.clock import Clock
-from autotune.records.trial import Trial
+from autotune.records import Clock, Trial
 from autotune.serving import launched
 from autotune.serving.server import ConfigFailed, RequestRefused
 from tests.models import known_model, save_graph, write_study

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from autotune.load.schedule import Pattern
-from autotune.records.trial import Timing
+from autotune.records import Timing
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.curve import curve_ms, pooled
 from autotune.simulation.limit import fit_scale, simulated_limit

@@ -15,7 +15,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from autotune.errors import AutotuneError, BadInput
-from autotune.records.trial import Artifact, Trial
+from autotune.records import Artifact, Trial
 from autotune.store import connect, dashboard, database, tables
 from autotune.store.lease import WorkerLease
 from autotune.store.pruning import prune_store

@@ -10,9 +10,7 @@ from typer.main import get_command
 
 import autotune
 from autotune.cli.commands import app
-from autotune.records.base import digest
-from autotune.records.changes import Night
-from autotune.records.config import Config
+from autotune.records import Config, Night, digest
 from autotune.report import documents
 from autotune.report.metrics import metrics_text
 from autotune.report.records import records as csv_records

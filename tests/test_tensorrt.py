@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 from autotune.data.rows import Rows
-from autotune.records.config import Variant
+from autotune.records import Variant
 from autotune.serving.process import Guarded, run_command
 from autotune.serving.trtexec import find_trtexec
 from autotune.study.site import Gpu, Site

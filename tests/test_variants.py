@@ -5,7 +5,7 @@ from onnx import TensorProto, helper
 
 from autotune.data.rows import Rows
 from autotune.hardware.host import usable_cores
-from autotune.records.config import Variant
+from autotune.records import Variant
 from autotune.serving.process import run_command
 from autotune.study.site import Site
 from autotune.study.space import SearchSpace

@@ -17,7 +17,7 @@ from autotune.measure.prober import Prober
 from autotune.measure.sizing import search_rule
 from autotune.measure.warmup import warm_up
 from autotune.model import pbtxt
-from autotune.records.policy import MEASURE
+from autotune.records import MEASURE
 from autotune.serving.server import ConfigFailed
 from autotune.serving.timeouts import LoadTimeouts
 from autotune.serving.triton import Endpoint

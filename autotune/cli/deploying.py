@@ -136,7 +136,7 @@ def nightly(
     from autotune.cli.late import documents, find_home, output, tables
     from autotune.cli.progress import console_progress
     from autotune.ops.notify import Notices
-    from autotune.records.changes import Night
+    from autotune.records import Night
     from autotune.workflows.export import ExportOptions
     from autotune.workflows.nightly import NightlyOptions, nightly
 

@@ -11,8 +11,7 @@ import typer
 from rich.console import Console, RenderableType
 
 from autotune.errors import AutotuneError, NothingMeetsStudy
-from autotune.records.run import Run
-from autotune.records.trial import Trial
+from autotune.records import Run, Trial
 from autotune.report import documents, markdown, records, tables
 from autotune.report.text import export_command, plain
 

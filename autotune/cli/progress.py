@@ -11,7 +11,7 @@ from rich.logging import RichHandler
 
 from autotune.cli.output import console
 from autotune.log import activity, log
-from autotune.records.trial import DEPLOYED, Trial
+from autotune.records import DEPLOYED, Trial
 from autotune.report.text import change, facts, figure, printable
 from autotune.tuning.progress import Progress, Status
 

@@ -12,7 +12,7 @@ from autotune.data.reading import Named, read_rows
 from autotune.data.rows import Rows
 from autotune.errors import BadInput
 from autotune.model.signature import Tensor
-from autotune.records.run import Caveat
+from autotune.records import Caveat
 from autotune.study.spec import StudyFile
 
 MOST_CALIBRATION_ROWS = 128

@@ -14,9 +14,7 @@ from autotune.export.launcher import launchers
 from autotune.export.native import make_native, native_warnings
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
-from autotune.records.config import MAIN
-from autotune.records.run import Run
-from autotune.records.trial import Artifact, Trial
+from autotune.records import MAIN, Artifact, Run, Trial
 from autotune.variants.cache import variant_folder
 from autotune.variants.launch import LAUNCH, Launch
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from autotune.errors import BadInput
 from autotune.model import pbtxt
-from autotune.records.config import Config
+from autotune.records import Config
 from autotune.variants.backends import backend_named
 from autotune.variants.rendering import without_runner
 

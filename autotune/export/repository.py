@@ -22,7 +22,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from autotune.errors import BadInput
-from autotune.records.base import digest
+from autotune.records import digest
 
 AT_FDCWD = -100
 RENAME_EXCHANGE = 2

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 
-from autotune.records.probe import GpuUse
+from autotune.records import GpuUse
 
 # NVML's utilisation and power are means over up to this long, so the first readings of a probe
 # still hold some of the quiet before it.

@@ -10,7 +10,7 @@ from autotune.kinds.pipeline import Pipeline
 from autotune.kinds.tensor import TensorModel
 from autotune.load.schedule import Pattern
 from autotune.model.source import Model
-from autotune.records.config import Config
+from autotune.records import Config
 from autotune.study.spec import StudyFile
 from autotune.variants.opening import open_model
 

@@ -14,9 +14,7 @@ from autotune.measure.deployer import Deployer
 from autotune.measure.scoring import Scorer
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
-from autotune.records.config import MAIN
-from autotune.records.run import Run
-from autotune.records.trial import DEPLOYED, Artifact, Trial
+from autotune.records import DEPLOYED, MAIN, Artifact, Run, Trial
 from autotune.serving.server import ConfigFailed, FellBack, RequestRefused
 from autotune.variants.backend import Unbuildable
 from autotune.variants.cache import Built, variant_folder

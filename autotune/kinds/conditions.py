@@ -9,9 +9,7 @@ from autotune.kinds.kind import ModelKind
 from autotune.model import pbtxt
 from autotune.model.files import sha256
 from autotune.model.source import Model
-from autotune.records.base import digest
-from autotune.records.policy import MEASURE
-from autotune.records.run import Conditions
+from autotune.records import MEASURE, Conditions, digest
 from autotune.variants.backends import backend_named
 
 

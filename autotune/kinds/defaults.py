@@ -5,7 +5,7 @@ from typing import Any
 
 from autotune.kinds.shapes import can_pad
 from autotune.model.source import Model
-from autotune.records.config import Config
+from autotune.records import Config
 from autotune.search.space import Space
 from autotune.study.space import SearchSpace
 from autotune.study.spec import Study

@@ -19,10 +19,7 @@ from autotune.measure.calibration import Idle
 from autotune.measure.session import Load, Traits
 from autotune.model.source import Model
 from autotune.quality.judge import Judge
-from autotune.records.base import digest
-from autotune.records.config import Config, Variant
-from autotune.records.run import Caveat, LeftOut, Run
-from autotune.records.trial import Trial
+from autotune.records import Caveat, Config, LeftOut, Run, Trial, Variant, digest
 from autotune.search.space import Space
 from autotune.serving.choice import devices_of
 from autotune.serving.server import ConfigFailed, Folder, Server

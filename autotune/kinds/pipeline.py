@@ -24,8 +24,7 @@ from autotune.measure.calibration import Idle
 from autotune.measure.session import Load, Traits
 from autotune.model import pbtxt
 from autotune.model.source import Model
-from autotune.records.config import MAIN, Config
-from autotune.records.run import Caveat, LeftOut
+from autotune.records import MAIN, Caveat, Config, LeftOut
 from autotune.study.site import Site
 from autotune.study.spec import StudyFile
 from autotune.variants.backends import backend_named

@@ -10,8 +10,8 @@ from autotune.errors import BadInput, require
 from autotune.kinds.shapes import mean_carried
 from autotune.model import pbtxt
 from autotune.model.source import Model
+from autotune.records import Config
 from autotune.records.backends import backend_row
-from autotune.records.config import Config
 from autotune.serving.choice import ServerChoice, choose_server
 from autotune.serving.numpy_guard import check_python_model
 from autotune.serving.server import ConfigFailed, FellBack, Folder, Servable, Server, TritonServer

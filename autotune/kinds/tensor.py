@@ -27,10 +27,8 @@ from autotune.measure.session import Load, Traits
 from autotune.model.source import Model
 from autotune.quality.classes import numbered
 from autotune.quality.judge import make_judge
-from autotune.records.config import MAIN, Config, Variant
+from autotune.records import MAIN, Caveat, Config, Run, Trial, Variant
 from autotune.records.knobs import knob_names
-from autotune.records.run import Caveat, Run
-from autotune.records.trial import Trial
 from autotune.search.space import Space
 from autotune.serving.process import run_command
 from autotune.serving.server import TritonServer

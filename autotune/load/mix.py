@@ -8,7 +8,7 @@ import numpy as np
 from autotune.load.payloads import OnDemand
 from autotune.load.schedule import Pattern
 from autotune.load.transport import Payloads
-from autotune.records.config import MAIN
+from autotune.records import MAIN
 from autotune.study.arrays import Array
 
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from autotune.load.evidence import allowed_misses
 from autotune.load.generator import Timestamps
-from autotune.records.config import MAIN
-from autotune.records.probe import Percentiles, Probe, Tokens
+from autotune.records import MAIN, Percentiles, Probe, Tokens
 from autotune.study.arrays import Array
 from autotune.study.target import MEASURES, PERCENTILES, Bound, Measure, Target
 

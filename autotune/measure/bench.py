@@ -11,9 +11,7 @@ from autotune.measure.deployer import Deployer
 from autotune.measure.examples import keep_examples
 from autotune.measure.scoring import Scorer
 from autotune.measure.session import Session
-from autotune.records.config import Config, Variant
-from autotune.records.quality import BatchedCheck, Quality
-from autotune.records.trial import Artifact, Trial
+from autotune.records import Artifact, BatchedCheck, Config, Quality, Trial, Variant
 from autotune.serving.server import ConfigFailed
 from autotune.variants.cache import Built, mark_used
 

@@ -8,8 +8,7 @@ import numpy as np
 from autotune.load.evidence import EarlyEnd
 from autotune.load.summary import timings
 from autotune.measure.session import Session
-from autotune.records.policy import MEASURE
-from autotune.records.trial import Burst
+from autotune.records import MEASURE, Burst
 from autotune.serving.server import ConfigFailed
 from autotune.study.arrays import Array
 

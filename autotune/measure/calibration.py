@@ -10,8 +10,7 @@ from autotune.load.generator import Timestamps
 from autotune.load.summary import quantile, timings
 from autotune.measure.session import Session
 from autotune.measure.warmup import warm_up
-from autotune.records.policy import MEASURE
-from autotune.records.trial import Timing
+from autotune.records import MEASURE, Timing
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.curve import ENOUGH_EXECUTIONS, BatchTimes, pooled
 from autotune.study.arrays import Array

@@ -7,10 +7,7 @@ from autotune.load.evidence import allowed_misses
 from autotune.measure.limit import estimate_limit
 from autotune.measure.prober import Prober
 from autotune.measure.sizing import confirm_looks, confirm_rule, fewest_to_prove
-from autotune.records.decision import Decision, decided
-from autotune.records.policy import MEASURE
-from autotune.records.probe import Probe
-from autotune.records.trial import Trial
+from autotune.records import MEASURE, Decision, Probe, Trial, decided
 from autotune.simulation.limit import Bounds
 from autotune.study.target import Target
 

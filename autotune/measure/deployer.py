@@ -7,10 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from autotune.measure.session import Load, Session
-from autotune.records.base import digest
-from autotune.records.clock import Clock
-from autotune.records.config import MAIN, Config, Variant
-from autotune.records.trial import Artifact
+from autotune.records import MAIN, Artifact, Clock, Config, Variant, digest
 from autotune.serving.launched import LaunchedDeployment
 from autotune.serving.server import Folder, Servable, Server
 from autotune.study.arrays import Array

@@ -10,8 +10,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from autotune.measure.limit import distance, estimate_limit, trusted, unsteadiness
-from autotune.records.policy import MEASURE, SEARCH
-from autotune.records.probe import Probe
+from autotune.records import MEASURE, SEARCH, Probe
 
 
 def drift(probes_by_config: Iterable[Sequence[Probe]]) -> float | None:

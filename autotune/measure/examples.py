@@ -13,8 +13,7 @@ import tritonclient.utils as triton
 
 from autotune.data.rows import Rows
 from autotune.load.sequences import steps
-from autotune.records.base import digest
-from autotune.records.policy import MEASURE
+from autotune.records import MEASURE, digest
 from autotune.serving.server import ConfigFailed, Deployment
 from autotune.study.arrays import Array
 

@@ -6,9 +6,7 @@ from datetime import UTC, datetime
 from autotune.measure.calibration import Idle, Ramp
 from autotune.measure.limit import estimate_limit
 from autotune.measure.stages import bottleneck
-from autotune.records.probe import Observed, Probe
-from autotune.records.quality import BatchedCheck, Quality
-from autotune.records.trial import ExpectedLoad, Timing, Trial
+from autotune.records import BatchedCheck, ExpectedLoad, Observed, Probe, Quality, Timing, Trial
 from autotune.serving.server import Deployment
 from autotune.study.spec import Study
 from autotune.study.target import Target, observed_ms

@@ -11,10 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from autotune.records.decision import Decision, decided
-from autotune.records.policy import MEASURE
-from autotune.records.probe import Probe
-from autotune.records.trial import LimitedBy
+from autotune.records import MEASURE, Decision, LimitedBy, Probe, decided
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,7 @@
 from autotune.load.evidence import Rule
 from autotune.load.summary import Purpose
 from autotune.measure.session import Session
-from autotune.records.policy import MEASURE
-from autotune.records.probe import Probe
-from autotune.records.trial import Timing
+from autotune.records import MEASURE, Probe, Timing
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.curve import BatchTimes, pace, pooled
 from autotune.simulation.limit import Bounds, fit_scale, simulated_limit

@@ -17,9 +17,7 @@ from autotune.quality.judge import Judge
 from autotune.quality.outputs import BadOutputs, Outputs, gather
 from autotune.quality.spool import Spool
 from autotune.quality.verdict import MetricFailed, surely_fails
-from autotune.records.policy import MEASURE
-from autotune.records.quality import BatchedCheck, Quality
-from autotune.records.trial import Failure
+from autotune.records import MEASURE, BatchedCheck, Failure, Quality
 from autotune.serving.server import ConfigFailed, RequestRefused
 from autotune.study.arrays import Array
 

@@ -15,11 +15,7 @@ from autotune.load.stacking import Stacker
 from autotune.load.summary import Purpose, summarize
 from autotune.load.transport import Ledger, Payloads, Wire
 from autotune.measure.stages import with_server_side
-from autotune.records.clock import Clock
-from autotune.records.config import MAIN, Config
-from autotune.records.policy import MEASURE
-from autotune.records.probe import Probe
-from autotune.records.trial import Failure
+from autotune.records import MAIN, MEASURE, Clock, Config, Failure, Probe
 from autotune.serving.causes import causes_in
 from autotune.serving.server import ConfigFailed, Deployment, RequestRefused, Totals
 from autotune.simulation.curve import BatchTimes, pooled

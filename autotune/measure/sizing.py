@@ -3,7 +3,7 @@
 import math
 
 from autotune.load.evidence import Sequential, allowed_misses, fewest_requests
-from autotune.records.policy import MEASURE
+from autotune.records import MEASURE
 from autotune.study.target import Target
 
 

@@ -5,8 +5,7 @@ from collections import Counter
 import numpy as np
 
 from autotune.load.generator import Timestamps
-from autotune.records.config import MAIN, Config
-from autotune.records.probe import LatencySplit, Probe, Stage
+from autotune.records import MAIN, Config, LatencySplit, Probe, Stage
 from autotune.serving.server import Totals
 
 

@@ -17,11 +17,7 @@ from autotune.measure.limit import estimate_limit, may_be_brief, next_rate
 from autotune.measure.prober import Prober
 from autotune.measure.session import Session
 from autotune.measure.sizing import search_requests, search_rule
-from autotune.records.config import Config
-from autotune.records.decision import Decision, decided
-from autotune.records.policy import MEASURE
-from autotune.records.probe import Probe
-from autotune.records.trial import ExpectedLoad, Trial
+from autotune.records import MEASURE, Config, Decision, ExpectedLoad, Probe, Trial, decided
 from autotune.serving.server import ConfigFailed
 from autotune.study.spec import Study
 

@@ -3,7 +3,7 @@
 import math
 
 from autotune.measure.session import Session
-from autotune.records.policy import MEASURE
+from autotune.records import MEASURE
 from autotune.variants.backends import backend_named
 
 

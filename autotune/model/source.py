@@ -10,7 +10,7 @@ from autotune.model import pbtxt
 from autotune.model.files import hashes
 from autotune.model.graph import Graph
 from autotune.model.signature import Tensor, tensors
-from autotune.records.base import digest
+from autotune.records import digest
 
 EXPORT_FILES = ("config.pbtxt", "autotune-manifest.json")
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from autotune.errors import AutotuneError
 from autotune.hardware.locks import holding_all
-from autotune.records.base import digest
+from autotune.records import digest
 from autotune.store.connect import parse_url, shown
 from autotune.store.store import Store
 

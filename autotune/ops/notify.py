@@ -12,7 +12,7 @@ from typing import Any
 import urllib3
 
 from autotune.errors import BadInput
-from autotune.records.changes import Night
+from autotune.records import Night
 from autotune.report import documents, markdown
 from autotune.report.metrics import metrics_text
 

@@ -12,9 +12,8 @@ from autotune.measure.examples import check_examples, first_request, read_exampl
 from autotune.model import pbtxt
 from autotune.model.files import files_under
 from autotune.model.source import Model
+from autotune.records import MAIN, Run
 from autotune.records.backends import backend_row
-from autotune.records.config import MAIN
-from autotune.records.run import Run
 from autotune.serving.choice import choose_server, devices_of
 from autotune.serving.server import ConfigFailed, Folder, Servable, Server
 from autotune.study.reader import apply_override, make_study

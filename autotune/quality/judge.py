@@ -12,7 +12,7 @@ from autotune.quality.metrics import Metric, find_metric, is_one_hot
 from autotune.quality.outputs import Outputs
 from autotune.quality.texts import answers, counts_from_one
 from autotune.quality.verdict import MetricFailed, compare, score
-from autotune.records.quality import Quality, Score, Slice
+from autotune.records import Quality, Score, Slice
 from autotune.study.arrays import Array
 from autotune.study.spec import MaxDrop, StudyFile
 

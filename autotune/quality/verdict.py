@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from autotune.quality.metrics import Metric
 from autotune.quality.spool import blocks
-from autotune.records.quality import Quality, Verdict
+from autotune.records import Quality, Verdict
 from autotune.study.arrays import Array
 from autotune.study.spec import MaxDrop
 

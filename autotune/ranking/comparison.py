@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from autotune.ranking.pareto import TIE_BREAKS
-from autotune.records.changes import Change, Comparison, Difference, Outcome
+from autotune.records import Change, Comparison, Difference, Outcome, Run, Trial
 from autotune.records.objectives import OBJECTIVES
-from autotune.records.run import Run
-from autotune.records.trial import Trial
 
 LEAST_RATE_NOISE = 0.05
 # Two runs can be compared only if these match. Other changes are what a comparison judges.

@@ -9,10 +9,7 @@ from typing import Any
 
 from autotune.ranking.comparison import LEAST_RATE_NOISE
 from autotune.ranking.pareto import covers, dominates, point_of
-from autotune.records.config import MAIN
-from autotune.records.insights import Effect
-from autotune.records.run import Run
-from autotune.records.trial import BASELINE, Trial
+from autotune.records import BASELINE, MAIN, Effect, Run, Trial
 
 
 def reasons(run: Run, trials: Sequence[Trial]) -> dict[int, str]:

@@ -3,9 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from autotune.records.config import MAIN
-from autotune.records.run import NearestMiss
-from autotune.records.trial import Trial
+from autotune.records import MAIN, NearestMiss, Trial
 from autotune.study.spec import Study
 
 

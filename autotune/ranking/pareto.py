@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autotune.records.config import Config
+from autotune.records import Config, Trial
 from autotune.records.objectives import OBJECTIVES
-from autotune.records.trial import Trial
 
 TIE_BREAKS = ("quality", "memory")
 

@@ -4,9 +4,8 @@ import math
 
 from autotune.errors import BadInput, suggest
 from autotune.ranking.pareto import front_trials
+from autotune.records import Run, Trial
 from autotune.records.objectives import OBJECTIVES
-from autotune.records.run import Run
-from autotune.records.trial import Trial
 from autotune.study.spec import MOST_RPS
 
 

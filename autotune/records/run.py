@@ -3,9 +3,9 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from autotune.records.base import Record
+from autotune.records.base import BASELINE, Record
 from autotune.records.config import Config, Variant
-from autotune.records.trial import BASELINE, Trial
+from autotune.records.trial import Trial
 
 RunStatus = Literal["running", "interrupted", "failed", "finished"]
 

@@ -5,12 +5,11 @@ from typing import Literal, Self
 
 from pydantic import computed_field
 
-from autotune.records.base import Record
+from autotune.records.base import BASELINE, Record
 from autotune.records.config import Config
 from autotune.records.probe import GpuUse, LatencySplit, Observed, Percentiles, Probe
 from autotune.records.quality import Quality
 
-BASELINE, DEPLOYED = 0, -1  # the numbers of those two trials
 LimitedBy = Literal["target", "client", "budget"]
 Failure = Literal["load", "crash", "hang", "quality", "batching", "target", "constraint"]
 

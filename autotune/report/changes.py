@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from autotune.records.changes import Change, Comparison, Night
+from autotune.records import Change, Comparison, Night, Trial
 from autotune.records.objectives import OBJECTIVES
-from autotune.records.trial import Trial
 from autotune.report.text import figure, quality_words, trials_by_role
 
 OUTCOMES = {

@@ -4,12 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from autotune.records.base import Record
-from autotune.records.changes import Comparison, Night
-from autotune.records.decision import Decision
-from autotune.records.probe import Probe
-from autotune.records.run import Conditions, Run
-from autotune.records.trial import Trial
+from autotune.records import Comparison, Conditions, Decision, Night, Probe, Record, Run, Trial
 
 SCHEMA_VERSION = 1
 Document = dict[str, Any]

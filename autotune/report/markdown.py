@@ -3,9 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from autotune.records.changes import Comparison, Night
-from autotune.records.run import Run
-from autotune.records.trial import Trial
+from autotune.records import Comparison, Night, Run, Trial
 from autotune.report import changes, text
 from autotune.report.text import figure, printable
 from autotune.study.target import observed_ms

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from prometheus_client import Metric, generate_latest
 
 from autotune.errors import Regression
-from autotune.records.changes import Night
+from autotune.records import Night
 from autotune.report.text import run_target_words, trials_by_role
 
 HELP = {

@@ -6,10 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from autotune.records.config import Config
-from autotune.records.probe import Percentiles
-from autotune.records.run import Run
-from autotune.records.trial import Trial
+from autotune.records import Config, Percentiles, Run, Trial
 from autotune.report.text import conditions_words, printable, run_target_words
 
 VARIANT = ("backend", "runtime", "device", "precision", "quantization")

@@ -6,12 +6,9 @@ from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 
+from autotune.records import MAIN, Conditions, Config, LeftOut, Plan, Probe, Run, Trial
 from autotune.records.backends import backend_row
 from autotune.records.changes import Comparison, Night
-from autotune.records.config import MAIN, Config
-from autotune.records.probe import Probe
-from autotune.records.run import Conditions, LeftOut, Plan, Run
-from autotune.records.trial import Trial
 from autotune.report import changes, text
 from autotune.report.text import facts, figure, plain
 from autotune.study.target import observed_ms

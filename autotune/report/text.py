@@ -7,10 +7,8 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
+from autotune.records import Burst, Conditions, ExpectedLoad, Quality, Run, Trial
 from autotune.records.probe import GpuUse, Observed, Percentiles, Tokens
-from autotune.records.quality import Quality
-from autotune.records.run import Conditions, Run
-from autotune.records.trial import Burst, ExpectedLoad, Trial
 from autotune.study.target import Bound, Target
 
 LOWER_BOUND = {"client": "the load generator", "budget": "the budget"}

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from autotune.records.config import Config
+from autotune.records import Caveat, Config
 from autotune.records.knobs import knob_names, needs_batcher
-from autotune.records.run import Caveat
 from autotune.study.space import Knobs
 from autotune.variants.backends import backend_named
 

@@ -11,9 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from autotune.ranking.pareto import front_trials, point_of, rate_to_beat
-from autotune.records.config import MAIN, Config
-from autotune.records.policy import SEARCH
-from autotune.records.trial import Trial
+from autotune.records import MAIN, SEARCH, Config, Trial
 from autotune.search.joint import JointSpace
 from autotune.search.openings import is_open, opening
 from autotune.search.sampler import proposals

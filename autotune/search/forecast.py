@@ -8,9 +8,7 @@ from operator import attrgetter
 from autotune.load.schedule import Pattern
 from autotune.measure.drift import drift
 from autotune.ranking.pareto import Point, point_of
-from autotune.records.config import Config
-from autotune.records.policy import SEARCH
-from autotune.records.trial import Timing, Trial
+from autotune.records import SEARCH, Config, Timing, Trial
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.limit import simulated_limit
 from autotune.study.target import Target

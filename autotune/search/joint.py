@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from autotune.records.config import MAIN, Config
-from autotune.records.policy import SEARCH
+from autotune.records import MAIN, SEARCH, Config
 from autotune.search.space import Space, spread
 
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from autotune.records.config import Config
-from autotune.records.trial import Trial
+from autotune.records import Config, Trial
 
 
 def is_open(config: Config, trials: Sequence[Trial]) -> bool:

@@ -18,9 +18,7 @@ from itertools import chain, islice
 from autotune.load.schedule import Pattern
 from autotune.measure.drift import beyond_drift, drift
 from autotune.ranking.pareto import Point, front_trials, point_of, rate_to_beat
-from autotune.records.config import MAIN, Config
-from autotune.records.policy import SEARCH
-from autotune.records.trial import Trial
+from autotune.records import MAIN, SEARCH, Config, Trial
 from autotune.search import forecast
 from autotune.search.forecast import Forecast, Forecaster, forecast_errors, forecasts_miss
 from autotune.search.openings import is_open, opening

@@ -10,9 +10,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from autotune.ranking.pareto import point_of
-from autotune.records.config import Config
-from autotune.records.policy import SEARCH
-from autotune.records.trial import Trial
+from autotune.records import SEARCH, Config, Trial
 from autotune.search.choices import SIMULATED
 from autotune.search.space import Space
 from autotune.study.spec import Study

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from autotune.records.config import Config
-from autotune.records.trial import Trial
+from autotune.records import Config, Trial
 
 
 @dataclass(frozen=True)

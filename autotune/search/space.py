@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from autotune.records.config import Config, Variant
+from autotune.records import Config, Variant
 from autotune.search.choices import KnobChoices
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from autotune.load.client import Client, SocketClient
 from autotune.load.transport import Address, Wire
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import Model
-from autotune.records.trial import Failure
+from autotune.records import Failure
 from autotune.serving.causes import causes_in
 from autotune.study.site import Site
 from autotune.variants.backend import Trtexec

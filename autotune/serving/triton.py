@@ -18,7 +18,7 @@ from autotune.load.sequences import in_sequences
 from autotune.load.transport import Address, Wire
 from autotune.model import pbtxt
 from autotune.model.source import Model
-from autotune.records.trial import Failure
+from autotune.records import Failure
 from autotune.serving.causes import UNHEALTHY
 from autotune.serving.server import Adapter, ConfigFailed, FellBack, RequestRefused, Totals
 

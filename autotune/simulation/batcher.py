@@ -7,8 +7,7 @@ from itertools import cycle
 
 import numpy as np
 
-from autotune.records.config import Config
-from autotune.records.trial import Timing
+from autotune.records import Config, Timing
 from autotune.simulation.curve import curve_ms
 from autotune.study.arrays import Array
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from autotune.records.run import Run
-from autotune.records.trial import Trial
+from autotune.records import Run, Trial
 from autotune.store.database import Database
 
 KNOBS = ("max_batch_size", "queue_delay_us", "instance_count")

@@ -19,9 +19,7 @@ from typing import Any, Self
 import psutil
 import sqlalchemy as sa
 
-from autotune.records.decision import Decision
-from autotune.records.run import Run
-from autotune.records.trial import Trial
+from autotune.records import Decision, Run, Trial
 from autotune.store.database import Database
 from autotune.store.rows import read_trials, write_run, write_trial
 from autotune.store.tables import decisions, runs, trials, workers

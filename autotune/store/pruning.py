@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
 
-from autotune.records.trial import Trial
+from autotune.records import Trial
 from autotune.store import dashboard
 from autotune.store.connect import sqlite_file
 from autotune.store.lease import attended

@@ -5,8 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from autotune.records.run import Run
-from autotune.records.trial import Trial
+from autotune.records import Run, Trial
 from autotune.store.tables import front, runs, trials
 
 COLUMNS_ONLY = {"run", "conditions", "front"}

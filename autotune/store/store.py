@@ -8,10 +8,7 @@ from typing import Self
 import sqlalchemy as sa
 
 from autotune.errors import BadInput, suggest
-from autotune.records.base import digest
-from autotune.records.decision import Decision
-from autotune.records.run import Run
-from autotune.records.trial import Trial
+from autotune.records import Decision, Run, Trial, digest
 from autotune.store.connect import parse_url, shown, sqlite_file
 from autotune.store.database import Database
 from autotune.store.lease import attended

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from autotune.records import Record
 from autotune.records.backends import RUNNER_HOST
-from autotune.records.base import Record
 
 
 class Gpu(Record):

@@ -5,9 +5,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from autotune.records.config import MAIN
-from autotune.records.probe import Probe
-from autotune.records.trial import Trial
+from autotune.records import MAIN, Probe, Trial
 from autotune.study.values import Invalid, Milliseconds, Section, Share
 
 Measure = Literal["latency", "ttft", "tpot", "itl"]

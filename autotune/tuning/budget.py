@@ -6,9 +6,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 from autotune.measure.sizing import confirm_looks
-from autotune.records.clock import Clock
-from autotune.records.policy import MEASURE, SEARCH
-from autotune.records.trial import Trial
+from autotune.records import MEASURE, SEARCH, Clock, Trial
 from autotune.study.spec import Study
 
 

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from autotune.errors import AutotuneError
 from autotune.measure.bench import Bench
-from autotune.records.config import MAIN, Variant
-from autotune.records.run import LeftOut
+from autotune.records import MAIN, LeftOut, Variant
 from autotune.search.choices import KnobChoices
 from autotune.search.space import Space
 from autotune.serving.causes import causes_in

@@ -6,11 +6,7 @@ from collections.abc import Iterator, Sequence
 from autotune.measure.confirm import confirming_probe, lacks_margin
 from autotune.measure.drift import widened
 from autotune.measure.sizing import fewest_to_prove
-from autotune.records.config import Config
-from autotune.records.policy import MEASURE, SEARCH
-from autotune.records.probe import Probe
-from autotune.records.run import Caveat, Run
-from autotune.records.trial import Trial
+from autotune.records import MEASURE, SEARCH, Caveat, Config, Probe, Run, Trial
 from autotune.search.forecast import forecasts_miss
 from autotune.study.spec import Study
 from autotune.tuning.budget import hold_s

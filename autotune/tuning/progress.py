@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from autotune.records.trial import Trial
+from autotune.records import Trial
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 from autotune.measure.confirm import confirming_probe
 from autotune.ranking.nearest_miss import nearest_miss
-from autotune.records.policy import MEASURE, SEARCH
-from autotune.records.run import Run
-from autotune.records.trial import Trial
+from autotune.records import MEASURE, SEARCH, Run, Trial
 from autotune.search.searcher import Searcher
 from autotune.tuning.caveats import caveats
 from autotune.tuning.standings import Standings

@@ -7,8 +7,7 @@ from functools import cached_property
 from autotune.measure.confirm import confirming_probe, lacks_margin
 from autotune.measure.drift import beyond_drift, drift, widened
 from autotune.ranking.pareto import front_trials
-from autotune.records.policy import MEASURE, SEARCH
-from autotune.records.trial import Trial
+from autotune.records import MEASURE, SEARCH, Trial
 from autotune.study.spec import Study
 from autotune.tuning.budget import hold_s
 

@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from autotune.records.config import Config
-from autotune.records.decision import Decision, decided
-from autotune.records.policy import SEARCH
-from autotune.records.trial import BASELINE, Trial
+from autotune.records import BASELINE, SEARCH, Config, Decision, Trial, decided
 from autotune.search.searcher import Proposal, Searcher
 from autotune.store.lease import RunSnapshot
 from autotune.tuning.budget import Budget

@@ -4,9 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from autotune.load.schedule import Pattern
-from autotune.records.config import Config
-from autotune.records.run import Caveat, Conditions, LeftOut, Run
-from autotune.records.trial import Trial
+from autotune.records import Caveat, Conditions, Config, LeftOut, Run, Trial
 from autotune.search.space import Space
 from autotune.study.spec import Study
 

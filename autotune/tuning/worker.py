@@ -17,9 +17,7 @@ from autotune.errors import AutotuneError
 from autotune.log import log
 from autotune.measure.bench import Bench, has_files
 from autotune.measure.trial import TrialRunner
-from autotune.records.decision import Decision, decided
-from autotune.records.run import Caveat, Run
-from autotune.records.trial import DEPLOYED, Trial
+from autotune.records import DEPLOYED, Caveat, Decision, Run, Trial, decided
 from autotune.search.climber import Climber
 from autotune.search.openings import needs_batching_check
 from autotune.search.planner import Planner

@@ -10,8 +10,8 @@ from autotune.errors import BadInput
 from autotune.model.files import files_under
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import Model
+from autotune.records import Config, Variant
 from autotune.records.backends import backend_row
-from autotune.records.config import Config, Variant
 from autotune.study.site import Gpu, Site
 from autotune.study.space import Knobs
 from autotune.variants.cache import Built

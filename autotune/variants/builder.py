@@ -15,9 +15,8 @@ from autotune.errors import distribution
 from autotune.hardware.host import read_host
 from autotune.model.files import sha256
 from autotune.model.source import Model
+from autotune.records import Record, Variant, digest
 from autotune.records.backends import RUNNER_HOST, BackendRow, backend_row
-from autotune.records.base import Record, digest
-from autotune.records.config import Variant
 from autotune.study.site import Site
 from autotune.variants.backend import EngineJob, OutOfMemory, ShapeProfile, Trtexec, Unbuildable
 from autotune.variants.backends import backend_named

@@ -13,8 +13,7 @@ from pathlib import Path
 
 from autotune.model.files import files_under, hashes
 from autotune.model.pbtxt import ModelConfig
-from autotune.records.base import Record
-from autotune.records.config import Config, Variant
+from autotune.records import Config, Record, Variant
 
 
 class Entry(Record):

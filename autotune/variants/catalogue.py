@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from autotune.errors import distribution, install_command
 from autotune.model.source import Model
+from autotune.records import LeftOut, Variant
 from autotune.records.backends import RUNNER_HOST
-from autotune.records.config import Variant
-from autotune.records.run import LeftOut
 from autotune.study.site import Site
 from autotune.study.space import ModelSpace
 from autotune.variants.backend import gpu_obstacle

@@ -4,8 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from autotune.records.base import Record
-from autotune.records.config import Config
+from autotune.records import Config, Record
 from autotune.study.recipe import PLACEHOLDER, Effect, Recipe
 
 LAUNCH = "launch.json"

@@ -3,8 +3,8 @@
 from autotune.errors import BadInput
 from autotune.model import pbtxt
 from autotune.model.source import Model
+from autotune.records import Config, Variant
 from autotune.records.backends import RUNNER_HOST, backend_row
-from autotune.records.config import Config, Variant
 from autotune.study.site import Site
 from autotune.variants.backends import backend_named
 

@@ -3,8 +3,8 @@
 from autotune.model import pbtxt
 from autotune.model.fields import set_field
 from autotune.model.pbtxt import Group, ModelConfig
+from autotune.records import Config, Variant
 from autotune.records.backends import RUNNER_HOST
-from autotune.records.config import Config, Variant
 from autotune.records.knobs import KNOBS
 from autotune.variants.backend import ShapeProfile
 from autotune.variants.backends import backend_named

@@ -6,8 +6,7 @@ from autotune.kinds import prepare
 from autotune.kinds.baseline import baseline_must_work, open_bench
 from autotune.kinds.conditions import conditions
 from autotune.ops.home import Home
-from autotune.records.config import MAIN
-from autotune.records.run import Plan
+from autotune.records import MAIN, Plan
 from autotune.search.space import Space
 from autotune.study.spec import StudyFile
 

@@ -3,8 +3,7 @@
 from autotune.errors import BadInput
 from autotune.ops.home import Home
 from autotune.ranking.comparison import compare_runs
-from autotune.records.changes import Comparison
-from autotune.records.run import Run
+from autotune.records import Comparison, Run
 from autotune.store.store import Store
 
 LOOKED_BACK = 10

@@ -18,9 +18,7 @@ from autotune.model import pbtxt
 from autotune.ops.home import Home
 from autotune.ops.rehearsal import rehearse
 from autotune.ranking.picking import picked
-from autotune.records.config import MAIN
-from autotune.records.run import Run
-from autotune.records.trial import Trial
+from autotune.records import MAIN, Run, Trial
 from autotune.serving.triton import Endpoint
 from autotune.store.store import Store
 from autotune.variants.backends import backend_named

@@ -20,7 +20,7 @@ from autotune.ops import shipping
 from autotune.ops.home import Home
 from autotune.ops.isolation import in_own_process
 from autotune.ops.run_log import run_log
-from autotune.records.run import Run
+from autotune.records import Run
 from autotune.serving.process import Guarded, scratch_folder
 from autotune.store.store import Store
 from autotune.study.spec import StudyFile

@@ -13,10 +13,7 @@ from autotune.measure.calibration import ramp
 from autotune.measure.session import Session
 from autotune.measure.sizing import fewest_to_prove
 from autotune.ops.home import Home
-from autotune.records.policy import MEASURE
-from autotune.records.probe import Probe
-from autotune.records.run import Conditions
-from autotune.records.trial import BASELINE, Trial
+from autotune.records import BASELINE, MEASURE, Conditions, Probe, Trial
 from autotune.serving.server import ConfigFailed
 from autotune.study.spec import MOST_RPS, StudyFile
 from autotune.tuning.caveats import GPU_ADVICE

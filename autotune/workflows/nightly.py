@@ -17,9 +17,7 @@ from autotune.model.files import files_under, hashes
 from autotune.ops.home import Home
 from autotune.ops.isolation import in_own_process
 from autotune.ranking.comparison import deciding, difference, is_too_lossy
-from autotune.records.changes import Night
-from autotune.records.run import Run
-from autotune.records.trial import Trial
+from autotune.records import Night, Run, Trial
 from autotune.study.reader import read_study
 from autotune.study.spec import StudyFile
 from autotune.tuning.progress import Progress

@@ -8,9 +8,7 @@ from autotune.ops.home import Home, file_name
 from autotune.ops.notify import write_whole
 from autotune.ranking import insights
 from autotune.ranking.comparison import changes_between
-from autotune.records.changes import Change
-from autotune.records.insights import Insights
-from autotune.records.run import Run
+from autotune.records import Change, Insights, Run
 from autotune.report.page.render import page
 from autotune.store.store import Store
 

@@ -13,9 +13,7 @@ from autotune.kinds.kind import ModelKind
 from autotune.log import log
 from autotune.ops.home import Home
 from autotune.ops.run_log import run_log
-from autotune.records.base import digest
-from autotune.records.clock import Clock
-from autotune.records.run import Run
+from autotune.records import Clock, Run, digest
 from autotune.store.store import Start, Store
 from autotune.study.spec import StudyFile
 from autotune.tuning.budget import Budget

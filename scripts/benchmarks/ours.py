@@ -18,7 +18,7 @@ from autotune.kinds import prepare
 from autotune.kinds.baseline import open_bench
 from autotune.measure.calibration import ramp
 from autotune.measure.session import Session
-from autotune.records.config import MAIN, Config
+from autotune.records import MAIN, Config
 from autotune.study.reader import read_study
 
 BISECTIONS = 6

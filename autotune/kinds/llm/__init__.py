@@ -27,9 +27,7 @@ from autotune.measure.session import Load, Traits
 from autotune.model.files import files_under, hashes
 from autotune.model.source import EXPORT_FILES, Model
 from autotune.quality.judge import make_judge
-from autotune.records.config import MAIN, Config, Variant
-from autotune.records.run import Caveat, Run
-from autotune.records.trial import Trial
+from autotune.records import MAIN, Caveat, Config, Run, Trial, Variant
 from autotune.serving.openai import StartedOpenAi
 from autotune.serving.process import run_command
 from autotune.serving.server import ConfigFailed, FellBack, Folder, RequestRefused, Server

@@ -12,8 +12,7 @@ from pathlib import Path
 from autotune.kinds.llm.model import VLLM_BACKEND
 from autotune.model import pbtxt
 from autotune.model.source import Model
-from autotune.records.base import digest
-from autotune.records.config import Config, Variant
+from autotune.records import Config, Variant, digest
 from autotune.study.recipe import Recipe
 from autotune.variants.backend import Unbuildable
 from autotune.variants.builder import Builder

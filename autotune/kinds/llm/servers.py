@@ -11,8 +11,7 @@ from autotune.kinds.llm.space import default_config, most_gpus, start_obstacle
 from autotune.kinds.placing import with_server
 from autotune.load.generating import triton_wire
 from autotune.model.source import Model
-from autotune.records.config import Variant
-from autotune.records.run import LeftOut
+from autotune.records import LeftOut, Variant
 from autotune.serving.openai import AttachedOpenAi, StartedOpenAi
 from autotune.serving.server import Server
 from autotune.study.presets import preset_recipe

@@ -9,9 +9,8 @@ from typing import Any
 from autotune.errors import BadInput, suggest
 from autotune.kinds.llm.model import VLLM_BACKEND
 from autotune.model.source import Model
-from autotune.records.config import Config, Variant
+from autotune.records import Config, LeftOut, Variant
 from autotune.records.knobs import knob_names
-from autotune.records.run import LeftOut
 from autotune.search.choices import SIMULATED, KnobChoices, VariantLimits
 from autotune.search.space import Space
 from autotune.study.recipe import Recipe

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from autotune.load.schedule import Pattern
-from autotune.records.insights import Insights
-from autotune.records.run import Run
-from autotune.records.trial import Trial
+from autotune.records import Insights, Run, Trial
 from autotune.report.changes import change_words
 from autotune.report.page.summary import TrialRow, sides, trial_rows
 from autotune.report.text import figure, headline_bound, printable, trials_by_role

@@ -10,8 +10,7 @@ import jinja2
 
 from autotune import __version__
 from autotune.model.pbtxt import config_diff
-from autotune.records.insights import Insights
-from autotune.records.run import Run
+from autotune.records import Insights, Run
 from autotune.report import text
 from autotune.report.changes import change_words
 from autotune.report.page import charts, summary

@@ -4,11 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 
-from autotune.records.config import MAIN
-from autotune.records.insights import Insights
-from autotune.records.probe import Percentiles
-from autotune.records.run import Run
-from autotune.records.trial import BASELINE, DEPLOYED, Trial
+from autotune.records import BASELINE, DEPLOYED, MAIN, Insights, Percentiles, Run, Trial
 from autotune.report import text
 from autotune.report.text import LOWER_BOUND, change, figure
 from autotune.study.target import observed_ms

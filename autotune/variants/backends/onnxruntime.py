@@ -9,7 +9,7 @@ from autotune.model import pbtxt
 from autotune.model.graph import INTEGER_OPS, read_graph
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import Model
-from autotune.records.config import Config, Variant
+from autotune.records import Config, Variant
 from autotune.study.site import Site
 from autotune.study.space import Knobs
 from autotune.variants import runner

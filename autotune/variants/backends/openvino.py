@@ -6,7 +6,7 @@ from pathlib import Path
 
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import Model
-from autotune.records.config import Config, Variant
+from autotune.records import Config, Variant
 from autotune.study.site import Site
 from autotune.variants import runner
 from autotune.variants.backend import Backend, Unbuildable

@@ -8,7 +8,7 @@ from autotune.errors import BadInput, distribution
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.pytorch import read_archive, script_result_type
 from autotune.model.source import Model
-from autotune.records.config import Config, Variant
+from autotune.records import Config, Variant
 from autotune.study.site import Site
 from autotune.variants.backend import Backend, main_file
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import Model
-from autotune.records.base import digest
-from autotune.records.config import Config, Variant
+from autotune.records import Config, Variant, digest
 from autotune.study.site import Site
 from autotune.variants.backend import Backend, EngineJob, OutOfMemory, ShapeProfile, Unbuildable
 from autotune.variants.builder import Builder
