@@ -42,7 +42,7 @@ class Cli:
 
     def __call__(self, *arguments, code=0):
         done = self.run(*arguments)
-        assert done.returncode in (code if isinstance(code, tuple) else [code]), done.stderr
+        assert done.returncode == code, done.stderr
         assert 'File "' not in done.stderr, done.stderr  # no traceback
         return done
 

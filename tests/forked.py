@@ -39,7 +39,7 @@ def _main(arguments, folder, environment, outputs):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
     for name, value in BRIEF_PROBES.items():
         object.__setattr__(MEASURE, name, value)
-    sys.argv = ["autotune", *arguments]
+    sys.argv = ["__main__.py", *arguments]
     main()
 
 
