@@ -12,6 +12,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from autotune.model.files import files_under, hashes
+from autotune.ops.home import Home
 from autotune.serving.server import ConfigFailed
 from tests.conftest import Cli
 from tests.models import known_data, known_model, write_study
@@ -84,13 +85,16 @@ def test_the_next_night_keeps_it_and_a_rollback_restores_the_bytes(night, tmp_pa
     cli, _, before = night
     cli = Cli(shutil.copytree(cli.folder, tmp_path / "copy"))
     inode = (cli.folder / "live" / "m").stat().st_ino
-    done = cli("nightly", "s.yaml", "--export-to", "live", "--json", code=(0, 4))
-    [again] = json.loads(done.stdout)["studies"]
+    # No machine is slower than this. test_virtual_runs.py compares nights at their own speeds.
+    with Home(cli.folder / ".autotune").store() as store:
+        first = store.find(NAME)
+        store.save(first.but(front=[first.front[0].but(throughput_rps=0.01, limit_rps=0.01)]))
+    [again] = cli.json("nightly", "s.yaml", "--export-to", "live")["studies"]
     assert (again["action"], again["result"]["deployed"]["trial"]) == ("kept", 0)
     assert (
         again["comparison"]["changes"] == [] and (cli.folder / "live" / "m").stat().st_ino == inode
     )
-    assert "run 2 against 1" in cli("compare", NAME, code=(0, 4)).stdout
+    assert "run 2 against 1" in cli("compare", NAME).stdout
     cli("rollback", "live/m")
     assert hashes(files_under(cli.folder / "live" / "m")) == before
     assert cli.json("prune", "--keep", 0)["cache_entries"] >= 1  # the model that was deployed

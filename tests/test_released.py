@@ -91,7 +91,7 @@ def test_commands_print_what_they_did_and_exports_give_the_same_bytes(kept, cli)
     for arguments, then in json.loads((kept / "printed.json").read_text()):
         assert within(cli.json(*arguments), then) == then
     for name in ("plain", "unmet", "pipe", "llm"):
-        assert "workload" in cli("front", name, code=(0, 3)).stdout
+        assert "workload" in cli("front", name, code=3 if name == "unmet" else 0).stdout
         cli("report", name, "-o", "page.html")
         assert f"<title>{name}" in (kept / "page.html").read_text()
 

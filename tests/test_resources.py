@@ -213,7 +213,7 @@ def test_a_backlog_takes_time_to_clear(tmp_path):
         burst = recovery(session, 15, 0, most_s=8)
     # 1.3 s at 30 a second leaves 13 waiting, and at most 5 a second are spare.
     assert (burst.rps, burst.seconds, burst.failure) == (30, 1.3, None)
-    assert burst.recovery_s is None or 1.5 < burst.recovery_s < burst.watched_s
+    assert burst.watched_s > 1.5  # test_virtual.py has the time that it takes to recover
 
 
 @pytest.mark.slow

@@ -11,11 +11,11 @@ from autotune.data.trace import read_gaps, read_lengths
 from autotune.errors import BadInput
 from autotune.load.access import Access, Tls
 from autotune.load.generating import openai_wire
-from autotune.load.generator import closed_loop
+from autotune.load.generator import Timestamps, closed_loop
 from autotune.load.prompts import Prompts
 from autotune.load.schedule import Pattern
 from autotune.load.summary import summarize
-from autotune.load.transport import Ledger
+from autotune.load.transport import Ledger, Stream
 from autotune.quality.judge import Judge
 from autotune.quality.metrics import find_metric
 from autotune.quality.texts import chosen, exactly
@@ -68,8 +68,20 @@ def test_reasoning_counts_once_and_apart_from_the_answer(server):
     probe, ledger = ask(server, "reasoning")
     assert (probe.tokens.per_chunk, ledger.answers[0]) == (1, b"cd")
     assert probe.ttft_ms.p50 >= FIRST_MS
-    assert probe.first_answer_ms is None or probe.first_answer_ms.p50 >= 2 * FIRST_MS
-    assert ledger.streams[0].answered == ledger.streams[0].times[2]
+    stream = ledger.streams[0]
+    assert stream.answered == stream.times[2]
+    assert probe.ttft_ms.p50 + (stream.answered - stream.times[0]) * 1e3 >= 2 * FIRST_MS
+
+
+def test_the_wait_for_an_answer_is_told_only_where_reasoning_comes_first():
+    def figures(answered):
+        stream, due = Stream([7.05, 7.06, 7.11, 7.12], answered, tokens=4), np.array([2.0])
+        times = Timestamps(due, due, due + 0.12, Ledger([7.12], streams={0: stream}), start=5)
+        return summarize(times, 0, Target(ttft_p50_ms=100), 1, 0, "measure")
+
+    reasoned, plain = figures(7.11), figures(7.05)
+    assert (reasoned.ttft_ms.p50, reasoned.first_answer_ms.p50) == (50, 110)
+    assert (plain.ttft_ms.p50, plain.first_answer_ms) == (50, None)
 
 
 def test_events_and_characters_may_be_split_between_reads(server):
