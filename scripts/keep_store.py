@@ -92,7 +92,7 @@ def main(folder: Path, archive: Path) -> None:
     (folder / "printed.json").write_text(json.dumps(printed))
 
     def kept(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        made_again = entry.name.endswith((".autotune/reports", ".autotune/nightly", "./bin"))
+        made_again = entry.name.endswith(("/reports", "/nightly", "/logs", "./bin"))
         return None if made_again else entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
     with tarfile.open(archive, "x:xz") as packed:

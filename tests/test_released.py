@@ -60,6 +60,8 @@ def assert_whole(url, rows):
             *((store.trial(runs[r.run], r.trial), r.record) for r in stored["autotune_trials"]),
         ]
         assert store.last_export("plain") == Path("/project/live/m")
+        made = [each.code for run in runs.values() for each in store.decisions(run)]
+        assert made == [row.code for row in stored.get("autotune_decisions", ())]
     for now, then in pairs:
         assert within(now.model_dump(mode="json"), then) == then
 
