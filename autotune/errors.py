@@ -40,7 +40,7 @@ class Regression(AutotuneError):
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """Word the fix for an unknown word: the nearest valid one, if any, and the list of all."""
+    """Return advice for an unknown word: the nearest valid one, if any, and the list of all."""
     names = list(valid)
     nearest = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.5)
     listed = f"use one of: {', '.join(names)}"

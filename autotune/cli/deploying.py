@@ -180,7 +180,7 @@ def prune(
     store: opt.StoreUrl = None,
     as_json: opt.AsJson = False,
 ) -> None:
-    """Drop old runs' journals, and the variants that nothing refers to."""
+    """Delete old runs' trials, and the built variants that nothing refers to."""
     from autotune.cli.late import documents, find_home, output
     from autotune.workflows.prune import prune
 

@@ -103,7 +103,7 @@ def run(
     as_json: opt.AsJson = False,
     verbose: opt.Verbose = False,
 ) -> None:
-    """Tune. Carries on an unfinished run of the unchanged study."""
+    """Tune a study's model, or carry on an unfinished run of the unchanged study."""
     from autotune.cli.late import find_home, output, read_study
 
     file = read_study(study, overrides or ())  # first, so that a mistake in it shows at once
@@ -146,7 +146,7 @@ def measure(
     store: opt.StoreUrl = None,
     as_json: opt.AsJson = False,
 ) -> None:
-    """One probe of the baseline, or of a trial."""
+    """Send load at one rate to the baseline, or to a trial, and show its latency."""
     from autotune.cli.late import documents, find_home, output, read_study, tables
     from autotune.workflows.measure import measure
 

@@ -11,7 +11,7 @@ MOST = 2**31 - 1
 
 
 def _studies(context: Context, incomplete: str) -> list[str]:
-    """List the stored studies whose names begin so, for the shell's completion."""
+    """List the stored studies whose names begin with `incomplete`, for the shell's completion."""
     from autotune.ops.home import find_home
 
     try:

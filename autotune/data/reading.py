@@ -180,8 +180,8 @@ class _Reading:
         return [str(self._find_column(name)) for name in asked]
 
     def _from_spare(self, tensor: Tensor, spare: list[str], alone: bool) -> Any:
-        """Find cells for an input that has no column of its name. They may be columns like x_0, x_1
-        or, if it `alone` is missing, a folder's files or all the spare columns."""
+        """Return the cells for an input that has no column of its name, or None. They are columns
+        like x_0, x_1; or, if it `alone` is missing, a folder's files or all spare columns."""
         columns = self._chunk.columns
         if self._chunk.names:
             return columns["file"] if alone else None

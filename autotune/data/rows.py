@@ -68,7 +68,7 @@ class Rows:
         return self.take(np.argsort(places, kind="stable"))
 
     def starts(self) -> Array:
-        """Return the index of each sequence's first row, or of every row if there are none."""
+        """Return the index of each sequence's first row; without sequences, of every row."""
         if self.sequences is None:
             return np.arange(len(self))
         return np.flatnonzero(np.diff(self.sequences, prepend=-1))

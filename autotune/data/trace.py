@@ -36,7 +36,7 @@ def read_gaps(path: Path, column: str | None, place: str) -> Array:
 
 
 def read_lengths(path: Path, column: str | None, place: str) -> tuple[Array, Array] | None:
-    """Return the prompt and output tokens of the request ending each gap, if the trace has them."""
+    """Return the prompt and output token counts of the request after each gap, or None."""
     lengths = _read(path, column, place, with_lengths=True)[1]
     return (lengths[:, 0], lengths[:, 1]) if lengths.size else None
 

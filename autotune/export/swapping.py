@@ -16,8 +16,8 @@ LOAD_TIMEOUT_S = 1800
 
 
 def in_order(repository: Repository, folders: Mapping[str, Path]) -> list[str]:
-    """Return the order in which to swap models, given each before any that calls it. An ensemble
-    may never take more rows than its steps, so one whose batch size shrinks goes before them."""
+    """Return the order in which to swap models in: that of `folders`, where callers come last. But
+    an ensemble whose batch size shrinks goes first, since it may never exceed its steps'."""
 
     def shrinks(name: str) -> bool:
         with suppress(BadInput):

@@ -58,8 +58,8 @@ def stored_deployer(job: ModelKind, trial: Trial, cache: Path) -> Deployer:
 def deployed_trial(
     job: ModelKind, bench: ServerBench, folder: Path, run: Run, trials: Sequence[Trial]
 ) -> Trial:
-    """Return the trial whose very files a deployed model's folder has, or else a new trial for that
-    folder. The new one is marked as failed if this run cannot measure it."""
+    """Return the trial that measured exactly the files in a deployed model's folder, or else a new
+    trial for that folder. The new one is marked as failed if this run cannot measure it."""
     for trial in trials:
         if trial.artifact and Package(run, trial, bench.cache).is_in(folder):
             return trial
@@ -72,7 +72,7 @@ def deployed_trial(
 
 @contextmanager
 def baseline_must_work(job: ModelKind, bench: ServerBench) -> Iterator[None]:
-    """Turn the failure of a config into an error that ends the command."""
+    """Turn a ConfigFailed within the block into an error that blames the model as given."""
     try:
         yield
     except ConfigFailed as error:

@@ -93,7 +93,7 @@ class ModelKind(ABC):
 
     @classmethod
     def scratch_server(cls, file: StudyFile, model: Folder, config: Config) -> Server | None:
-        """Return the server in which to check an export, or None if that is a Triton."""
+        """Return a temporary server in which to check an export, or None to use a Triton."""
         return None
 
     @classmethod
@@ -116,7 +116,7 @@ class ModelKind(ABC):
 
     @abstractmethod
     def first_study(self, lone: Idle) -> FirstStudy:
-        """Suggest the keys of a first study, from how long lone requests took."""
+        """Suggest the study that `autotune init` writes, from how long single requests took."""
 
     @property
     @abstractmethod

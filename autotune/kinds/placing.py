@@ -86,8 +86,8 @@ def asks_for_cpu(file: StudyFile, model: Model) -> bool:
 
 
 def placed(file: StudyFile, model: Model, server: Server, rows: Rows, place: str) -> PlacedModel:
-    """Find the config that serves a model as it is. A model that names no device gets the GPU, if
-    it can use it and the study does not ask for the CPU."""
+    """Return the model with its untuned config, and notes on its device. A model that names no
+    device gets the GPU, if it can use it and the study does not ask for the CPU."""
     site, space, notes = server.site, file.study.search_space, list(model.notes)
     prefer_cpu = asks_for_cpu(file, model)
     given = as_given(model, site, place, prefer_cpu)
@@ -126,7 +126,7 @@ def _falls_back(model: Model, given: Config, server: Server, rows: Rows) -> bool
 def as_variant(
     file: StudyFile, name: str, own: Model, of: Model, server: Server, rows: Rows
 ) -> PlacedModel:
-    """Find the config for a variant that the user built, whose tensors must match the model's."""
+    """Make the user's model `own` a variant of the model `of`, or raise if their tensors differ."""
     place, config = file.place(f"variants.{name}"), pbtxt.copy(own.config)
     takes = {tensor.name: tensor for tensor in own.inputs}
     gives = {tensor.name: tensor.datatype for tensor in own.outputs}

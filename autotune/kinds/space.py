@@ -113,8 +113,8 @@ def _limits(model: Model, variant: Variant, site: Site, data: DataSets) -> Varia
 
 
 def _can_batch(model: Model, workload: Rows) -> bool:
-    """Say whether requests can merge. A config without batching allows it too, if the graph and
-    every request have a batch axis."""
+    """Say whether the model's requests can be merged into batches. Even with a max_batch_size of 0
+    they can, if the graph and every request have a batch axis."""
     if model.config.max_batch_size > 0:
         return model.graph is None or model.graph.batchable
     declared = (*model.config.input, *model.config.output)
@@ -148,7 +148,7 @@ def _check_fields(file: StudyFile, asked: ModelSpace, models: Sequence[PlacedMod
 
 
 def asked_of(file: StudyFile, placed: PlacedModel, cores: int, judged: bool) -> ModelSpace:
-    """Return the knobs that a study asks of one model. Those under its name override the rest."""
+    """Return the search space that a study asks of one model; keys under the model's name win."""
     study, name = file.study, placed.model.name
     asked = study.search_space or default_search_space(placed.given, study, cores, judged)
     return asked.under(asked.members[name]) if name in asked.members else asked

@@ -58,8 +58,8 @@ def openai_wire(
     model: str = "",
     forcing: dict[str, Any] | None = None,
 ) -> Wire:
-    """Return the OpenAI API's protocol. `model` and `forcing` are added only as a request is sent,
-    so all of a study's servers take the same encoded requests."""
+    """Return the Wire that speaks the OpenAI API. `model` and the fields of `forcing` are added
+    only as a request is sent, so all of a study's servers take the same encoded requests."""
     dialect = Dialect(PATHS[endpoint], model, forcing or {})
 
     def connect(address: Address, ledger: Ledger, expected: int) -> EventTransport:

@@ -36,7 +36,7 @@ class Mix:
         return self.payloads
 
     def for_each_model(self, requests: int) -> Payloads:
-        """Return so many requests for each model that takes traffic, one model after another."""
+        """Return `requests` payloads for each model that takes traffic, one model after another."""
         return _first(self.own(requests), requests)
 
 

@@ -17,7 +17,7 @@ class Pattern:
 
     @property
     def cycle(self) -> int:
-        """Return how many requests it takes to meet all of a trace's peaks, or 0 without one."""
+        """Return the number of requests in one pass through the trace, or 0 without a trace."""
         return 0 if self.trace is None else len(self.trace)
 
     def first_row(self, seed: int) -> int:

@@ -28,7 +28,7 @@ class Step(bytes):
 
 
 def steps(payloads: Payloads, sequences: Array) -> Payloads:
-    """Return the payloads as Steps, given the number of each one's sequence."""
+    """Tag each payload with its sequence's number, and with whether it ends that sequence."""
     ends = {number: index for index, number in enumerate(sequences.tolist())}
 
     def step(index: int) -> Step:

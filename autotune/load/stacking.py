@@ -22,7 +22,7 @@ class Stacker:
     shortest: Tensors
 
     def batch(self, rows: int, longest: bool = False) -> bytes:
-        """Encode one request that repeats a row so many times along the batch axis."""
+        """Encode one request that is a batch of `rows` copies of the usual or longest row."""
         row = self.longest if longest else self.usual
         stacked = {name: np.repeat(tensor[:1], rows, axis=0) for name, tensor in row.items()}
         return self.wire.encode(self.model, stacked)

@@ -28,7 +28,7 @@ def percentiles(values: Array) -> Percentiles:
 
 
 def _quantiles(values: Array) -> tuple[tuple[float, float], ...]:
-    """Return each quantile that there are enough requests for, unless it falls on a failure."""
+    """Return (quantile, ms) pairs, less those with too few requests or that fall on a failure."""
     found = ((share, quantile(values, share)) for share in SHARES if len(values) * (1 - share) >= 1)
     return tuple((share, round(ms, 3)) for share, ms in found if math.isfinite(ms))
 

@@ -99,7 +99,8 @@ def confirm(
 
 
 def _provable(target: Target, rate: float, share_s: float) -> Bounds:
-    """Return latency bounds at stricter quantiles, whose expected misses are few enough to pass."""
+    """Return the target's bounds at higher quantiles. A rate that meets these should have few
+    enough late requests for a probe of `share_s` seconds to prove the real target."""
     requests = confirm_looks(rate, target, share_s, share_s)[-1]
     stricter = {}
     for quantile, ms in target.bounds_ms.items():

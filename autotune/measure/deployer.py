@@ -113,7 +113,7 @@ def _artifact(built: Built, config: Config) -> Artifact:
 
 
 def _written(built: Built, texts: dict[str, str]) -> dict[str, Path]:
-    """Write a config's own files beside its variant's, to be pruned with it, and return paths."""
+    """Write a config's texts beside its variant, to be pruned with it; return their paths."""
     paths = {name: built.folder.with_name(digest(text)[:20]) for name, text in texts.items()}
     for name, path in paths.items():
         partial = path.with_suffix(f".{os.getpid()}")

@@ -49,7 +49,8 @@ def first_request(examples: Sequence[dict[str, Any]]) -> Tensors:
 
 
 def check_examples(examples: Sequence[dict[str, Any]], name: str, deployment: Deployment) -> None:
-    """Raise ConfigFailed unless each model repeats its kept answers. `name` renames the first."""
+    """Resend the kept requests, and raise ConfigFailed unless each model gives its kept answers.
+    The first model is served under `name`."""
     for number, model in enumerate(examples):
         requests = list(map(_unpacked, model["requests"]))
         served = model["model"] if number else name

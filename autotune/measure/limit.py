@@ -56,7 +56,8 @@ def _tight(probes: Sequence[Probe]) -> float:
 
 
 def may_be_brief(probes: Sequence[Probe], rate_to_beat: float) -> bool:
-    """Say whether the next probe may be short: it only feeds a replay, or its config has lost."""
+    """Say whether the next probe may be short: it only feeds the simulation, or the config has
+    already missed the target at `rate_to_beat` or less."""
     if not probes or _bracket(probes)[1] <= rate_to_beat:
         return True
     return MEASURE.trusted_distance < distance(probes[-1]) < math.inf

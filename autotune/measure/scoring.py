@@ -121,7 +121,7 @@ class Scorer:
         return self._gather(session, self._ask(session, rows, [level]), "quality", rows)
 
     def _ask(self, session: Session, rows: Sequence[int], concurrency: list[int]) -> list[bytes]:
-        """Send those rows and return the raw answers. The last concurrency holds to the end."""
+        """Send the rows and return raw answers. Rows beyond `concurrency` use its last value."""
         encode, request = session.load.wire.encode, self.rows.request
         payloads: Payloads = OnDemand(len(rows), lambda at: encode(self.name, request(rows[at])))
         if self.rows.sequences is not None:

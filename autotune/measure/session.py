@@ -178,7 +178,7 @@ class Session:
         return probe.but(gpu=gpu, disturbed=gpu and gpu.disturbance), times
 
     def _totals_if_alive(self) -> Totals | None:
-        """Return the server's statistics, or None if it has ended: the requests will tell how."""
+        """Return the server's statistics, or None if it has died; failed requests will say why."""
         try:
             return self.deployment.totals()
         except ConfigFailed:

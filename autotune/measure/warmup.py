@@ -46,7 +46,7 @@ def _make_first_calls(session: Session) -> None:
 
 
 def _plans_for_each_size(session: Session) -> bool:
-    """Say whether a config's first batch of each size is slow, as with cuDNN but not an engine."""
+    """Say whether each size's first batch is slow: on a GPU (cuDNN), but not in an engine."""
     parts = session.config.parts.values()
     return any(part.on_gpu and not backend_named(part.backend).builds_engines for part in parts)
 

@@ -96,7 +96,8 @@ def config_diff(before: str, now: str, before_label: str, now_label: str) -> str
 
 
 def for_measuring(config_pbtxt: str, gpu: int | None = None, cached: bool = False) -> ModelConfig:
-    """Parse a config, and put it on one GPU: the numbered one, or the server's only one."""
+    """Parse a config, and put its GPU instances on GPU number `gpu`, or on the server's only one.
+    Its response cache is removed unless `cached`."""
     config = parse(config_pbtxt)
     if not cached:
         config.ClearField("response_cache")

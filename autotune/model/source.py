@@ -43,7 +43,7 @@ class Model:
 
     @property
     def sequencers(self) -> list[Any]:
-        """List the batchers that clients send sequences to. An iterative one makes its own."""
+        """List the sequence batchers that clients feed; an iterative one makes its own steps."""
         found = (c.sequence_batching for c in self._facing if c.HasField("sequence_batching"))
         return [batcher for batcher in found if not batcher.iterative_sequence]
 

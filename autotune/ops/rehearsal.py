@@ -84,7 +84,7 @@ def _triton(
 
 
 def _scratch_study(run: Run, overrides: Sequence[str]) -> StudyFile:
-    """Make up a study whose server is the one that measured the run, but for the overrides."""
+    """Return a dummy study that holds the run's `server` keys, with the overrides applied."""
     if not all(override.startswith("server.") for override in overrides):
         raise BadInput("--set", "here it is for the scratch server", "name a key under server")
     server = {key: value for key, value in run.spec["server"].items() if value or key == "gpus"}

@@ -79,7 +79,7 @@ def _named(value: Any, folder: Path, key: str = "") -> Iterator[Path]:
 
 
 def relocated(file: StudyFile, root: Path) -> StudyFile:
-    """Return the study with its paths moved under `root`, but for `server`: each machine's own."""
+    """Return the study with its paths moved under `root`. Those of `server` are local, so stay."""
     folder = under(root, file.path.parent)
 
     def moved(value: Any, key: str = "") -> Any:

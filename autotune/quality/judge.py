@@ -75,7 +75,7 @@ class Judge:
 
     def assess_baseline(self, reference: Outputs, whole: bool = True) -> Quality:
         """Score the baseline. Raise BadInput if the metric fails or no config could do worse, which
-        is the study's fault. Unless `whole`, the outputs are not those of the labels' rows."""
+        is the study's fault. Unless `whole`, the outputs are stand-ins, and may score 0."""
         texts = answers(reference[self.output]) if self.of_texts else []
         if texts.count("") > len(texts) / 2:
             fix = "raise quality.max_tokens, which reasoning may use up; or check server.endpoint"

@@ -97,7 +97,7 @@ def compare(
 
 
 def surely_fails(quality: Quality) -> bool:
-    """Say whether the first rows already fail by twice the 95% margin, which allows many looks."""
+    """Say whether a partial score fails by twice its 95% margin: enough to test it repeatedly."""
     low, high = quality.interval or (-math.inf, math.inf)
     return quality.gain + (high - low) < -(quality.max_drop or 0)
 

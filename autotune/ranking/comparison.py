@@ -89,8 +89,8 @@ def _flat(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def compare_runs(now: Run, before: Run) -> Comparison:
-    """Compare two runs' winners. The outcome is that on the objective by which the later run
-    picks, unless quality has dropped by more than the study allows, which makes it "worse"."""
+    """Compare two runs' winners. The outcome follows the later run's `pick` objective, unless
+    quality has dropped by more than the study allows, which makes it "worse"."""
     changes, found = changes_between(now, before), {}
     outcome: Outcome = "better" if now.front else "worse" if before.front else "same"
     if now.front and before.front:

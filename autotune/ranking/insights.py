@@ -13,7 +13,7 @@ from autotune.records import BASELINE, MAIN, Effect, Run, Trial
 
 
 def reasons(run: Run, trials: Sequence[Trial]) -> dict[int, str]:
-    """Return why each trial that is not on the front is not, by the trial's number."""
+    """Return, by trial number, the reason why each trial off the front was left off it."""
     headroom = run.conditions.measurement.get("headroom", 0)
     front = {trial.trial: point_of(trial, headroom) for trial in run.front}
     tests = {"dominated by": dominates, "no better, beyond noise, than": covers}

@@ -42,7 +42,8 @@ KNOBS = [
 
 
 def knob_names(simulated: bool = False, taken_by: str | None = None) -> list[str]:
-    """List the knobs' names: those that the simulation models if `simulated`, else the others."""
+    """List the names of the knobs that the simulation models if `simulated`, or else of the rest.
+    Given `taken_by`, list only those whose `Knob.taken_by` equals it."""
     return [k.name for k in KNOBS if k.simulated == simulated and taken_by in (None, k.taken_by)]
 
 

@@ -139,7 +139,7 @@ def _verdict(run: Run) -> dict[str, str]:
 
 
 def _apart_from(config: Config, front: Sequence[Trial]) -> str:
-    """Describe a config, leaving out each of its models that is set as in the winner."""
+    """Describe a config, leaving out each of its models whose config is the same in the winner."""
     parts, known = config.parts.items(), front[0].config.parts if front else {}
     return "; ".join(_named(name, part) for name, part in parts if part != known.get(name))
 

@@ -80,7 +80,7 @@ class KnobChoices:
         )
 
     def settings_of(self, config: Config) -> dict[str, Any]:
-        """Return the values that gave a config its settings, before fitting to its batch size."""
+        """Return the study's value behind each of a config's settings, before any was adjusted."""
         size, batching, own = config.max_batch_size, config.dynamic_batching, config.settings
         chosen = {}
         for name, values in self.settings.items():

@@ -32,7 +32,7 @@ def _paired(first: Config, second: Config) -> Iterator[tuple[Config, Config]]:
 
 
 def _merges(config: Config, other: Config) -> bool:
-    """Say whether a config forms every batch that the other does."""
+    """Say whether a config can form every batch that the other can: as large, and as padded."""
     return all(
         ours.largest_batch >= theirs.largest_batch and (ours.pad_batches or not theirs.pad_batches)
         for ours, theirs in _paired(config, other)

@@ -103,7 +103,7 @@ class Planner:
         return next(chain(self._drawn(trials), rest), None)
 
     def _next_size(self, configs: Sequence[Config], trials: Sequence[Trial]) -> Config | None:
-        """Choose a config of an untried batch size: in the widest gap, then nearest the best."""
+        """Choose the config whose batch size is farthest from any tried, then nearest the best."""
         limits = [(self._space.position(t.config)[0], t.limit_rps or 0) for t in trials]
         best = max(limits, key=lambda known: known[1])[0]
         sizes = {trial.config.largest_batch for trial in trials}
@@ -133,7 +133,7 @@ class Planner:
         return near[0] if near and not errors else None, "forecast_test"
 
     def _candidates(self, trials: Sequence[Trial]) -> list[Config]:
-        """List the grid's configs, also at the settings of each config on the front."""
+        """List the grid's configs, and copies of them with the settings of each on the front."""
         kept = (trial.config for trial in self._front(trials) if trial.config.settings)
         alike = [c for like in kept for c in self._space.configs(SEARCH.grid_values, like)]
         return alike + self._grid

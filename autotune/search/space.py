@@ -40,7 +40,7 @@ class Space:
         return position
 
     def apart(self, first: Config, second: Config) -> float:
-        """Return the distance between configs, where a knob's range or another variant counts 1."""
+        """Return the distance between configs. A knob's whole range, or a new variant, adds 1."""
         knobs = self._choices(first).knobs.values()
         steps = zip(self.position(first), self.position(second), knobs, strict=True)
         return (first.label != second.label) + sum(abs(a - b) / len(knob) for a, b, knob in steps)
@@ -56,7 +56,7 @@ class Space:
         return self.at(config.variant, self.position(config), config)
 
     def neighbours(self, config: Config, lines: int = 0) -> Iterator[Config]:
-        """Yield the configs that move one knob: by one step, or to `lines` values across it."""
+        """Yield the configs that change one knob: by one step, or to `lines` spread-out values."""
         if config.variant not in self.by_variant:
             return
         position = self.position(config)
@@ -95,7 +95,7 @@ class Space:
 
 
 def spread(values: tuple[T, ...], most: int) -> tuple[T, ...]:
-    """Pick at most so many values: the ends, and others that are denser near the low end."""
+    """Pick up to `most` values: the ends, and others that are denser near the low end."""
     if len(values) <= most:
         return values
     picks = {round(len(values) ** (step / (most - 1))) - 1 for step in range(most)}

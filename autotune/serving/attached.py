@@ -112,7 +112,7 @@ class AttachedServer:
             return self._control.effective()
 
     def _patience_s(self, config: pbtxt.ModelConfig) -> float:
-        """Return a first load's time limit, as one upload's speed says little of the next."""
+        """Return a load's timeout, always that of a first load, as uploads vary in speed."""
         return LoadTimeouts(self._spec.load_timeout_s).seconds(None, [config], bool(self.site.gpu))
 
     @contextlib.contextmanager
@@ -138,7 +138,7 @@ class AttachedServer:
         return self._control.totals()
 
     def _others_requests(self, fault: type[AutotuneError] = AutotuneError) -> dict[str, int]:
-        """Return how many requests each of the server's own models has had so far."""
+        """Return how many requests each model but ours has had so far, or raise `fault`."""
         try:
             models = self._remote.http.json("/v2/models/stats")["model_stats"]
             others = (model for model in models if model["name"] != self._guest.name)

@@ -122,7 +122,7 @@ class DockerServer(LaunchedServer):
         return Guarded([*run, self._id, *command], folder, cleanup=removal)
 
     def _family(self, process: Guarded, start: Start) -> list[psutil.Process]:
-        """List the container's processes, or none where the daemon's are out of our sight."""
+        """List the container's processes, or none if they cannot be seen from this process."""
         try:
             pid = int(_ask("inspect", "--format", "{{.State.Pid}}", start.identity))
             first = psutil.Process(pid)

@@ -52,7 +52,7 @@ class Guest:
             self._control.load(timeout_s, {"config": text} | encoded)
 
     def has_backend(self, backend: str) -> bool:
-        """Say whether the server has a backend. No call tells, so try it with an empty model."""
+        """Say whether the server has a backend, by loading an empty model: no API reports it."""
         try:
             self._load_nothing(backend)
         except ConfigFailed as error:
@@ -80,7 +80,7 @@ class Guest:
             time.sleep(0.05)
 
     def leave(self) -> None:
-        """Remove the model, and mend the server, which one failed load would keep unready."""
+        """Unload our model, and make the server ready again if a failed load left it unready."""
         try:
             self.unload()
             if not self._is_ready():

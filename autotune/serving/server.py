@@ -120,7 +120,7 @@ class TritonServer(Server, Protocol):
     def trtexec(self) -> Trtexec | None: ...
 
     def expect(self, model: Model, adapt: Adapter | None = None) -> None:
-        """Choose the `wire` that suits a model's sequences and streams, and then `adapt` it."""
+        """Set `wire` to a protocol that suits the model's sequences and streams, via `adapt`."""
 
     def complete(self, config: ModelConfig, files: Files) -> ModelConfig:
         """Return a config as Triton's auto-complete fills it in, or raise ConfigFailed."""

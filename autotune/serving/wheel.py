@@ -145,8 +145,8 @@ def _python_for_stub(scratch: Path) -> Path:
 
 
 def environment(scratch: Path | None = None) -> dict[str, str]:
-    """Return variables under which the stub finds libpython, and its packages by way of PATH.
-    Given a scratch folder that lasts as long as the server, it finds those on PYTHONPATH too."""
+    """Return the environment in which Triton's Python stub finds libpython and, by PATH, its
+    packages. With a `scratch` that lasts as long as the server, it finds PYTHONPATH's too."""
     # A relocated interpreter's LIBDIR may name the place where it was built.
     libraries = [sysconfig.get_config_var("LIBDIR"), f"{sys.base_prefix}/lib"]
     environment = dict(os.environ)

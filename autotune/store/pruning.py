@@ -23,7 +23,8 @@ class Pruned:
 
 
 def prune_store(store: Store, keep: int, forget_days: float | None, dry_run: bool) -> Pruned:
-    """Delete the trials of all but each study's last `keep` runs and its last finished one."""
+    """Delete old runs' trials, sparing exported trials and each study's last `keep`, live and last
+    finished runs. An old run with no export goes whole if unfinished or over `forget_days` old."""
     mirrors: list[str] = []
 
     def work(connection: sa.Connection) -> Pruned:

@@ -102,7 +102,7 @@ class ServerSpec(Section):
 
     @property
     def implied(self) -> dict[str, str]:
-        """Map each launch mode that has any of its own keys set to the first such key."""
+        """Return the launch modes that the keys imply, each with the first key that implies it."""
         return {m: key for m, keys in KEYS_OF.items() for key in keys[::-1] if getattr(self, key)}
 
     @property

@@ -82,7 +82,7 @@ def _llm_word(value: Any) -> str:
 
 
 def named(*valid: str, many: bool = True) -> BeforeValidator:
-    """Return a validator that takes the `valid` names, or for an LLM any: its presets decide."""
+    """Return a validator that accepts only `valid` names; for an LLM any, as its presets decide."""
 
     def read(value: Any, info: ValidationInfo) -> Any:
         is_free = not valid or (info.context or {}).get("llm")

@@ -46,7 +46,7 @@ class Budget:
         pending: int = 0,
         new_variant: bool = False,
     ) -> Literal["trials", "minutes"] | None:
-        """Name the budget that leaves no room for another trial, or return None if none does."""
+        """Return which budget, "trials" or "minutes", has no room for another trial, or None."""
         if len(trials) + pending >= self._limits.trials:
             return "trials"
         if len(trials) + pending <= 1 or not trials:

@@ -60,7 +60,7 @@ class Backend:
     sets_threads_once: bool = False  # so that another number of threads needs a new server
 
     def open_file(self, model: Model, like: Model | None, place: str) -> Model:
-        """Fill in a model that is one file. `like` is the model that it is a variant of."""
+        """Complete the Model for a single file. `like` is the model that it is a variant of."""
         raise BadInput(place, f"{model.path} is not a model's file or folder", MODEL_SOURCES)
 
     def open_folder(self, model: Model, home: Path) -> Model:
@@ -82,7 +82,7 @@ class Backend:
         return variant
 
     def notes(self, model: Model, given: Config) -> Iterable[str]:
-        """Say what in a model's config.pbtxt has no effect."""
+        """Return a note on each part of a model's config.pbtxt that has no effect."""
         return ()
 
     def gpu_providers(self, asked: Knobs, model: Model, given: Variant) -> Sequence[str | None]:

@@ -45,7 +45,7 @@ def _effects(recipe: Recipe, config: Config, as_given: bool) -> Iterator[tuple[E
 def launch_files(
     recipe: Recipe, model: str, name: str, as_given: bool, cores: int, config: Config
 ) -> dict[str, str]:
-    """Return the files that serve `model` under a config. A precision `as_given` sets no knob."""
+    """Return an LLM server's launch files for a config. With `as_given`, no precision is set."""
     known = {"model": model, "name": name, "threads": max(1, cores // config.instance_count)}
     environment = {key: filled(text, known) for key, text in recipe.environment.items()}
     arguments, files = list[str](), dict[str, str]()

@@ -71,7 +71,7 @@ def _static(source: Path, target: Path, rows: Feeds, nodes: list[str], options: 
 
 
 def _with_fp8_kernels(model: onnx.ModelProto, layers: dict[str, str]) -> list[str]:
-    """List the layers that TensorRT can compute in fp8. An image model's first is not one."""
+    """List the layers that TensorRT can compute in fp8. An image model's first layer is not one."""
     shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
 
     def has_kernel(node: onnx.NodeProto) -> bool:

@@ -24,7 +24,7 @@ def compare(study: str, home: Home, number: int | None, against: int | None) -> 
 
 def compare_with_last(store: Store, run: Run) -> Comparison | None:
     """Compare a run with the last one on the same hardware, or failing that with the last of all.
-    A fleet's runs on several kinds of hardware come by turns."""
+    The hardware matters since a fleet stores a run for each kind that it has."""
     earlier = store.finished(run.study, LOOKED_BACK, run.run)
     found = [compare_runs(run, before) for before in earlier]
     alike = (c for c in found if not any(each.key.startswith("hardware.") for each in c.changes))

@@ -155,7 +155,7 @@ def _check(package: Package, repository: Path, home: Home, reload: bool) -> None
 
 
 def _diff(package: Package, repository: Path, staged: dict[str, Path]) -> str:
-    """Return the diff to the new configs from those in the repository, or else the baseline's."""
+    """Diff the new configs against the repository's, or the baseline's where it has none."""
     baseline, text = package.run.baseline and package.run.baseline.artifact, ""
     for part, artifact in package.artifacts.items():
         given = baseline and baseline.members.get(part, baseline)

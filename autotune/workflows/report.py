@@ -32,12 +32,12 @@ def insights_of(store: Store, run: Run) -> Insights:
 
 
 def _changes(now: Run, before: Run) -> list[Change]:
-    """List what changed between two runs. Another `pick` breaks the trend, which is the pick's."""
+    """List what changed between two runs. A new `pick` makes their winners incomparable."""
     return [c.but(comparable=False) if c.key == "pick" else c for c in changes_between(now, before)]
 
 
 def report(study: str, number: int | None, path: Path | None, home: Home) -> tuple[Run, Path]:
-    """Write a run's HTML page, by default over the study's latest in the state's folder."""
+    """Write a run's HTML page, by default as reports/STUDY.html in the state folder."""
     is_other_file = path and path.is_file() and path.suffix.lower() not in (".html", ".htm")
     if path and (path.is_dir() or is_other_file):
         raise BadInput(path, "this exists, and is not a page", "name a file such as report.html")

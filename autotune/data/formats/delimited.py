@@ -58,8 +58,8 @@ def _header_by_name(lines: list[str], delimiters: str, names: set[str]) -> tuple
 
 
 def _header_by_width(lines: list[str], delimiters: str) -> tuple[str, int]:
-    """Guess the CSV delimiter and header line: most lines get one width, and the header fills
-    it."""
+    """Guess a CSV's delimiter and its header's index. The delimiter splits most lines into the same
+    number of cells, and the header is the first line that fills them."""
     filled = {n: line for n, line in enumerate(lines) if line.strip(",;\t \r\n")}
     if not filled:
         return delimiters[0], 0
@@ -119,8 +119,8 @@ def _records(rows: Iterator[tuple[int, list[str]]], path: Path, skipped: int) ->
 
 
 def _check_marks(records: Iterator[Record], path: Path, delimiter: str) -> Iterator[Record]:
-    """Pass the records on, then refuse a number like 1.234 whose mark may be for thousands. That is
-    a point where commas are the decimal mark, or a comma where nothing shows that they are."""
+    """Yield the records, then raise BadInput if a number like 1.234 might mean 1234. A point is in
+    doubt where commas are the decimal mark, and a comma where nothing shows that they are."""
     sure: set[str] = set()
     doubtful: dict[str, tuple[int | None, str]] = {}
     for record in records:

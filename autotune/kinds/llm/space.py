@@ -115,7 +115,7 @@ def _takes(recipe: Recipe, name: str, value: object) -> bool:
 def _refuse_unknown(
     file: StudyFile, recipes: Mapping[str, Recipe], name: str, values: list[Any]
 ) -> None:
-    """Refuse a knob or a value that no preset has. What only one server lacks is passed over."""
+    """Raise BadInput for a knob or a value, unless at least one server's preset has it."""
     knobs = [recipe.knobs[name] for recipe in recipes.values() if name in recipe.knobs]
     place = file.place(f"search_space.{name if name in TAKEN else f'config.{name}'}")
     if not knobs and name not in TAKEN:
