@@ -26,8 +26,9 @@ if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
 fi
 
 echo "Installing autotune into $venv" >&2
-# Compiling every module would take longer than the install. Python compiles those that it imports.
-install=("$venv/bin/python" -m pip install --quiet --no-compile --constraint "$root/constraints.txt")
+install=("$venv/bin/python" -m pip install --quiet --constraint "$root/constraints.txt")
+# Compiling every module takes longer than the install, and Python caches those that it imports.
+[ -n "${PYTHONDONTWRITEBYTECODE:-}" ] || install+=(--no-compile)
 "${install[@]}" --editable "$root[$extras]" >&2
 # On Python 3.13 the extra leaves this out: it asks for numpy 1, which has no wheel there. Only
 # its server binary is used, and that works under numpy 2.

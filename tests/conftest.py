@@ -28,6 +28,15 @@ settings.load_profile("seeded")
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
+# The files that take longest begin first, so that none is left running alone at the end.
+LONGEST = ("tuning", "llm", "serving", "fleet", "report", "install", "survival", "nightly", "kinds")
+
+
+def pytest_collection_modifyitems(items):
+    order = {f"test_{name}": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: order.get(item.path.stem, len(order)))
+
+
 class Cli:
     """The real command, in a folder of its own."""
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from autotune.cli import main
 from autotune.records import MEASURE
@@ -30,6 +31,10 @@ CONTEXT.set_forkserver_preload(
 )
 
 
+def brief_probes():
+    return mock.patch.dict(vars(MEASURE), BRIEF_PROBES)
+
+
 def _main(arguments, folder, environment, outputs):
     os.chdir(folder)
     os.environ.clear()
@@ -37,10 +42,9 @@ def _main(arguments, folder, environment, outputs):
     tempfile.tempdir = None
     for number, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
-    for name, value in BRIEF_PROBES.items():
-        object.__setattr__(MEASURE, name, value)
     sys.argv = ["__main__.py", *arguments]
-    main()
+    with brief_probes():
+        main()
 
 
 def run_forked(arguments, folder, timeout_s):

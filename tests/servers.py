@@ -24,7 +24,7 @@ from autotune.serving.triton import Endpoint
 from autotune.study.reader import read_study
 from autotune.tuning.progress import Progress
 from autotune.workflows.tune import tune
-from tests.forked import is_the_forker
+from tests.forked import brief_probes, is_the_forker
 from tests.models import known_data, write_study
 from tests.stand_ins import executable, script
 
@@ -56,7 +56,8 @@ def measure_on(bench, trial, check_batching):
 
 def tuned(folder, model="m", **keys):
     """In this process, where a stand-in for NVML can be seen."""
-    return tune(study_in(folder, model, **keys), Home(folder / ".autotune"), Progress())
+    with brief_probes():
+        return tune(study_in(folder, model, **keys), Home(folder / ".autotune"), Progress())
 
 
 def trials_of(folder, run):

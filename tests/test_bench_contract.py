@@ -7,8 +7,7 @@ import pytest
 from autotune.load.evidence import Sequential
 from autotune.load.mix import Traffic
 from autotune.measure.bench import has_files
-from autotune.records.config import MAIN
-from autotune.records.trial import Trial
+from autotune.records import MAIN, Trial
 from autotune.serving.server import ConfigFailed
 from tests.models import known_data, known_model
 from tests.servers import QUALITY, bench_for

@@ -115,6 +115,7 @@ def test_an_unfinished_run_is_carried_on_and_exported(kept, cli):
     study = ["plain.yaml", "--set", "budget.minutes=0.05"]
     fingerprint = _new_run(prepare(read_study(kept / "plain.yaml")), None).fingerprint
     with closing(sqlite3.connect(kept / STORE)) as store, store:
+        store.execute("UPDATE autotune_runs SET fingerprint = 'of another machine'")
         store.execute(
             "UPDATE autotune_runs SET status = 'interrupted', fingerprint = :f, record = json_set("
             "record, '$.status', 'interrupted', '$.fingerprint', :f) WHERE run = 1",

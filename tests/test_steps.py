@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from autotune.records.trial import Trial
+from autotune.records import Trial
 from autotune.search.searcher import Proposal
 from autotune.store.lease import RunSnapshot
 from autotune.tuning.budget import Budget

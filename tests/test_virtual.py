@@ -9,7 +9,7 @@ import pytest
 
 from autotune.measure.burst import recovery
 from autotune.measure.warmup import warm_up
-from autotune.records.config import MAIN
+from autotune.records import MAIN
 from autotune.serving.server import ConfigFailed
 from tests.virtual.bench import VirtualBench
 from tests.virtual.catalogue import LLM, MODELS, PIPELINE

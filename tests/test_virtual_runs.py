@@ -9,7 +9,7 @@ import pytest
 from autotune.measure.confirm import confirming_probe
 from autotune.measure.drift import widened
 from autotune.ops.home import Home
-from autotune.records.trial import DEPLOYED
+from autotune.records import DEPLOYED
 from autotune.tuning.progress import Progress
 from autotune.workflows import nightly
 from tests.models import write_study
@@ -227,7 +227,9 @@ def next_night(plain, plain_folder, tmp_path, monkeypatch):
         model = model.with_keys(budget={"trials": 2})
         monkeypatch.setattr(nightly, "tune", lambda *_: tune(model, home.folder, 1, plain).run)
         monkeypatch.setattr(nightly, "report", lambda *_: None)
-        [night] = nightly.nightly([study], nightly.Plan(home, lambda: nullcontext(Progress())))
+        [night] = nightly.nightly(
+            [study], nightly.NightlyOptions(home, lambda: nullcontext(Progress()))
+        )
         return night
 
     return night_of

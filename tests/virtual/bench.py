@@ -6,16 +6,12 @@ from contextlib import contextmanager
 import numpy as np
 
 from autotune.kinds.kind import DEPLOYED_NAME
-from autotune.kinds.llm import TRAITS as LLM_TRAITS
+from autotune.kinds.llm import Llm
 from autotune.load.mix import Mix
 from autotune.load.prompts import Prompts
 from autotune.load.schedule import Pattern
 from autotune.measure.session import Load, Session, Traits
-from autotune.records.base import digest
-from autotune.records.clock import Clock
-from autotune.records.config import MAIN
-from autotune.records.quality import BatchedCheck, Quality
-from autotune.records.trial import Artifact
+from autotune.records import MAIN, Artifact, BatchedCheck, Clock, Quality, digest
 from autotune.serving.server import ConfigFailed, Deployment, Totals
 from autotune.variants.backend import Unbuildable
 from tests.virtual.client import VirtualClient, encode_prompt
@@ -165,6 +161,6 @@ def _load_of(model):
         traits = Traits(simulated=False)
     elif model.is_llm:
         lengths = workload.prompt_tokens, workload.output_tokens
-        mix, traits = Prompts([b"4 2"], encode_prompt, (), *lengths), LLM_TRAITS
+        mix, traits = Prompts([b"4 2"], encode_prompt, (), *lengths), Llm.traits
     pattern = Pattern(workload.arrivals.burstiness)
     return Load(None, mix, pattern, study.goal, study.timeout_ms / 1e3, traits)

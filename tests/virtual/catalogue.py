@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from autotune.records.config import MAIN
+from autotune.records import MAIN
 from tests.virtual.model import Effect, Precision, Stage, VirtualModel
 
 STAGE = Stage(base_ms=60, row_ms=6, given_batch=8)

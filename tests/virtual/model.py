@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from autotune.records.config import MAIN
+from autotune.records import MAIN
 from autotune.study.spec import Study
 
 

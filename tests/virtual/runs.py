@@ -6,10 +6,8 @@ from functools import partial
 from autotune.kinds.kind import DEPLOYED_NAME
 from autotune.measure.bench import has_files
 from autotune.ops.home import Home
-from autotune.records.base import digest
+from autotune.records import DEPLOYED, Run, Trial, digest
 from autotune.records.decision import Decision
-from autotune.records.run import Run
-from autotune.records.trial import DEPLOYED, Trial
 from autotune.tuning.budget import Budget
 from autotune.tuning.progress import Progress
 from autotune.tuning.task import Task

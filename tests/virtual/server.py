@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from autotune.records.config import MAIN
+from autotune.records import MAIN
 from tests.virtual.queues import continuous_batches, dynamic_batches
 
 TRANSPORT_S = 0.0004

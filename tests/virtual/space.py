@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from autotune.records.config import MAIN, Config
+from autotune.records import MAIN, Config
 from autotune.search.choices import VariantLimits, make_choices
 from autotune.search.space import Space
 
