@@ -4,8 +4,10 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 unset PYTHONDONTWRITEBYTECODE  # or each of the tests' processes would compile its imports anew
+scripts/install-tools.sh &
+tools=$!
 scripts/install.sh "${EXTRAS:-dev}"
-scripts/install-tools.sh
+wait "$tools"
 [ "${1:-}" != --install-only ] || exit 0
 # Most of the time goes to models that sleep, so several files run at once. -n0 turns that off.
-exec "${VENV:-.venv}/bin/python" -m pytest -n6 --dist=loadfile --no-loadscope-reorder "$@"
+exec "${VENV:-.venv}/bin/python" -m pytest -n5 --dist=loadfile --no-loadscope-reorder "$@"

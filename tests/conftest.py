@@ -13,6 +13,7 @@ from tests.forked import run_forked
 from tests.postgres import running_postgres
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or each new process spins up threads as it imports numpy
 for name in ("AUTOTUNE_HOME", "AUTOTUNE_STORE", "AUTOTUNE_WEBHOOK"):
     os.environ.pop(name, None)
 # No verdict rests on speed, so each process of the tests may take the CPU for its own.

@@ -19,11 +19,13 @@ from autotune.records import MEASURE
 COMMANDS = ("check", "init", "measure", "nightly", "prune", "rollback")
 LIBRARIES = ("alembic.command", "onnx", "optuna.storages._rdb.storage", "pandas", "sklearn.metrics")
 BRIEF_PROBES = {
-    "brief_span": (0.5, 4),
-    "search_span": (1, 6),
-    "confirm_span": (1.5, 10),
+    "brief_span": (0.3, 4),
+    "search_span": (0.5, 6),
+    "confirm_span": (0.7, 10),
     "extended_probe_s": 4,
     "recovery_bursts": 4,
+    "most_spanning_requests": 1000,
+    "simulated_requests": 5000,
 }
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(

@@ -1,9 +1,11 @@
 """The real embedded Triton, laid out or running as a user's own would be; and labs on it."""
 
+import atexit
 import logging
 import random
 import shutil
 import socket
+import tempfile
 import time
 import uuid
 from contextlib import contextmanager, suppress
@@ -29,6 +31,8 @@ from tests.models import known_data, write_study
 from tests.stand_ins import executable, script
 
 QUALITY = {"data": "eval.npz", "labels": "label"}
+CACHE = Path(tempfile.mkdtemp(prefix="cache-"))  # most tests have the same model files
+atexit.register(shutil.rmtree, CACHE, ignore_errors=True)
 NEEDED = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 
 
@@ -45,13 +49,14 @@ def job_for(folder, model="m", **keys):
 
 def bench_for(folder, model="m", **keys):
     job = job_for(folder, model, **keys)
-    return open_bench(job, folder / "cache"), job.space.baseline
+    bench = open_bench(job, CACHE)
+    bench.study = job.study
+    return bench, job.space.baseline
 
 
 def measure_on(bench, trial, check_batching):
-    """With the study of the folder in which `bench_for` made that bench."""
-    study = read_study(bench.cache.parent / "s.yaml").study
-    return TrialRunner(bench, study).measure(trial, check_batching)
+    """Measure a trial on a bench that `bench_for` made."""
+    return TrialRunner(bench, bench.study).measure(trial, check_batching)
 
 
 def tuned(folder, model="m", **keys):

@@ -21,14 +21,9 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
         str(tmp_path) in subprocess.check_output([sys.executable, "-c", where], **options).decode()
     )
 
-    flags = ["--set", "budget={trials: 2, minutes: 0.1}", "--set", "target.p99_ms=300", "--json"]
-    flags += [
-        "--set",
-        "search_space.backend=onnxruntime",
-        "--set",
-        "search_space.quantization=dynamic",
-    ]
+    keys = ["budget={trials: 1, minutes: 0.05}", "target.p99_ms=300", "search_space.precision=fp32"]
+    flags = [*(f"--set={key}" for key in (*keys, "search_space.backend=onnxruntime")), "--json"]
     command = [sys.executable, "-m", "autotune", "demo", *flags]
     result = json.loads(subprocess.check_output(command, **options))
     assert result["baseline"]["quality"]["score"] > 0.97
-    assert result["front"] and result["untried"]
+    assert result["front"] and result["stopped_by"] == "trials" and result["untried"]

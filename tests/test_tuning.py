@@ -93,6 +93,8 @@ def test_each_variant_is_measured_or_left_out_with_a_reason(tuned):
     }
     assert [out["variant"]["quantization"] for out in result["left_out"]] == ["dynamic"]
     assert all(trial["quality"]["score"] > 0.95 and trial["probes"] for trial in trials)
+    int8 = [trial["quality"] for trial in trials if trial["config"]["precision"] == "int8"]
+    assert {quality["batched"]["verdict"] for quality in int8 if quality["batched"]} == {"pass"}
 
 
 def test_the_front_is_in_sql(tuned):
@@ -216,27 +218,15 @@ def test_a_model_wrong_in_large_batches_reaches_the_front_only_in_small_ones(cli
     assert result["front"][0]["quality"]["batched"]["largest_batch"] == 4
 
 
-@pytest.mark.parametrize("mixes_rows", [True, False])
-def test_int8_reaches_the_front_batched_only_when_it_is_sound(cli, tmp_path, mixes_rows):
-    classifier(tmp_path / "m" / "1" / "model.onnx", mixes_rows=mixes_rows, width=200_000)
+def test_int8_that_is_wrong_only_when_batched_does_not_reach_the_front(cli, tmp_path):
+    classifier(tmp_path / "m" / "1" / "model.onnx", mixes_rows=True)
     (tmp_path / "m" / "config.pbtxt").write_text("max_batch_size: 1 instance_group { count: 1 }")
     classifier_data(tmp_path / "eval.npz")
     space = {"precision": "int8", "quantization": "dynamic", "max_batch_size": 8}
-    write_study(
-        tmp_path / "s.yaml",
-        model="m",
-        target={"p90_ms": 200},
-        quality=QUALITY,
-        search_space=space,
-        objectives=["memory", "throughput"],
-        pick="memory",
-        budget={"minutes": 0.2},
-    )
-    front = {entry["config"]["precision"]: entry for entry in cli.json("run", "s.yaml")["front"]}
+    write_study(tmp_path / "s.yaml", model="m", target=TARGET, quality=QUALITY, search_space=space)
+    assert [entry["trial"] for entry in cli.json("run", "s.yaml")["front"]] == [0]
     int8 = cli.json("trials", "s")["trials"][1]
-    assert int8["quality"]["verdict"] == "pass"
-    assert int8["quality"]["batched"]["verdict"] == ("fail" if mixes_rows else "pass")
-    assert ("int8" in front) != mixes_rows
+    assert (int8["quality"]["verdict"], int8["failure"]) == ("pass", "batching")
 
 
 def test_when_nothing_meets_the_study(cli, tmp_path):

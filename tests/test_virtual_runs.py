@@ -12,6 +12,7 @@ from autotune.ops.home import Home
 from autotune.records import DEPLOYED
 from autotune.tuning.progress import Progress
 from autotune.workflows import nightly
+from autotune.workflows.export import ExportOptions
 from tests.models import write_study
 from tests.virtual.catalogue import LLM, MODELS, PIPELINE, PLAIN
 from tests.virtual.runs import tune
@@ -228,7 +229,10 @@ def next_night(plain, plain_folder, tmp_path, monkeypatch):
         monkeypatch.setattr(nightly, "tune", lambda *_: tune(model, home.folder, 1, plain).run)
         monkeypatch.setattr(nightly, "report", lambda *_: None)
         [night] = nightly.nightly(
-            [study], nightly.NightlyOptions(home, lambda: nullcontext(Progress()))
+            [study],
+            nightly.NightlyOptions(
+                home, lambda: nullcontext(Progress()), (), None, ExportOptions(), None, print
+            ),
         )
         return night
 
