@@ -24,7 +24,9 @@ class AutotuneError(Exception):
     @classmethod
     def of(cls, error: OSError) -> AutotuneError:
         fix = "check that path, its permissions, and the free space"
-        return cls(error.filename or "autotune", error.strerror or str(error), fix)
+        made = cls(error.filename or "autotune", error.strerror or str(error), fix)
+        made.log = getattr(error, "log", None)
+        return made
 
 
 class BadInput(AutotuneError):

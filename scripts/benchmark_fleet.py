@@ -19,9 +19,9 @@ import sqlalchemy as sa
 
 from autotune.store import tables
 from autotune.store.rows import run_row, write_run, write_trial
-from autotune.store.store import Store
 from tests.models import known_model, write_study
 from tests.postgres import Postgres, running_postgres
+from tests.stores import Store
 
 AUTOTUNE = [sys.executable, "-m", "autotune"]
 TRIALS, STUDIES, NIGHTS, TRIALS_A_NIGHT = 32, 20, 365, 8

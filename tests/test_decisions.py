@@ -8,10 +8,10 @@ from autotune.ranking.pareto import front_trials
 from autotune.ranking.picking import picked
 from autotune.records.objectives import OBJECTIVES, Objective
 from autotune.report.changes import comparison_facts, difference_rows
-from autotune.store.store import Store
 from autotune.workflows.nightly import challenge
 from tests import records
 from tests.records import trial
+from tests.stores import Store
 
 
 def finished(*front, **keys):

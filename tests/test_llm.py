@@ -7,6 +7,7 @@ import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import gguf
 import numpy as np
 import psutil
 import pytest
@@ -16,6 +17,7 @@ from autotune.errors import BadInput
 from autotune.export.launcher import launchers
 from autotune.kinds import prepare
 from autotune.kinds.baseline import open_bench
+from autotune.kinds.llm.model import open_llm
 from autotune.serving.server import ConfigFailed
 from autotune.serving.triton import Endpoint
 from autotune.study.presets import preset_recipe
@@ -333,3 +335,15 @@ def test_bad_input(tmp_path, keys, words):
     (tmp_path / "cut.gguf").write_bytes(b"GGUF\3\0\0\0")
     with pytest.raises(BadInput, match=words):
         prepare(read_study(write(tmp_path, **keys)))
+
+
+def test_a_gguf_files_type_is_found_behind_its_vocabulary(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    writer.add_token_list(["a", "bc"])
+    writer.add_token_scores([0.5, 1.5])
+    writer.add_array("nested", [[1, 2], [3]])
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    assert open_llm("m.gguf", tmp_path, "model").precision == "q4_k_m"

@@ -17,6 +17,7 @@ from autotune.serving.server import ConfigFailed
 from tests.conftest import Cli
 from tests.models import known_data, known_model, write_study
 from tests.servers import QUALITY, eventually, running_triton
+from tests.stores import Store
 
 pytestmark = pytest.mark.slow
 
@@ -88,7 +89,9 @@ def test_the_next_night_keeps_it_and_a_rollback_restores_the_bytes(night, tmp_pa
     # No machine is slower than this. test_virtual_runs.py compares nights at their own speeds.
     with Home(cli.folder / ".autotune").store() as store:
         first = store.find(NAME)
-        store.save(first.but(front=[first.front[0].but(throughput_rps=0.01, limit_rps=0.01)]))
+        Store.save(
+            store, first.but(front=[first.front[0].but(throughput_rps=0.01, limit_rps=0.01)])
+        )
     [again] = cli.json("nightly", "s.yaml", "--export-to", "live")["studies"]
     assert (again["action"], again["result"]["deployed"]["trial"]) == ("kept", 0)
     assert (

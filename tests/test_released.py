@@ -130,3 +130,10 @@ def test_an_unfinished_run_is_carried_on_and_exported(kept, cli):
     assert journal["status"] == "finished" and journal["decisions"][-1]["code"] == "winner"
     assert {(trial["config_id"],) for trial in journal["trials"]} == set(before)
     assert cli.json("export", "plain", "again", "--run", 1)["as_measured"]
+
+
+def test_a_store_that_cannot_be_written_is_still_read(kept):
+    rows = rows_of(kept)
+    (kept / f"{STORE}.0001.backup").mkdir()  # so that not even root can back it up, and migrate it
+    assert_whole(str(kept / STORE), rows)
+    assert len(rows_of(kept)) == len(rows)

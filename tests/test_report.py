@@ -23,12 +23,12 @@ from autotune.report import documents
 from autotune.report.metrics import metrics_text
 from autotune.report.page import render
 from autotune.store.rows import write_trial
-from autotune.store.store import Store
 from tests import records
 from tests.browser import chromium, opened
 from tests.conftest import Cli
 from tests.models import known_model, write_study
 from tests.servers import QUALITY
+from tests.stores import Store
 
 slow = pytest.mark.slow
 NAME = '=1+1 </script><img src="http://127.0.0.1:9/">[red]'

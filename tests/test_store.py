@@ -19,10 +19,10 @@ from autotune.records import Artifact, Trial
 from autotune.store import connect, dashboard, database, tables
 from autotune.store.lease import WorkerLease
 from autotune.store.pruning import prune_store
-from autotune.store.store import Store
 from autotune.variants.cache import mark_used, sweep
 from tests import records
 from tests.servers import on_log
+from tests.stores import Store
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])

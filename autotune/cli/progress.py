@@ -43,9 +43,10 @@ def _outcome(trial: Trial) -> str:
 class ConsoleProgress(Progress, logging.Handler):
     """Shows the current trial, and what the `activity` logger says is being done to it."""
 
-    def __init__(self, live: Live | None) -> None:
+    def __init__(self, live: Live | None, lines: logging.Handler) -> None:
         super().__init__()
-        self._live, self._status, self._at = live, Status(None, None, None), time.monotonic()
+        self._live, self._lines = live, lines
+        self._status, self._at = Status(None, None, None), time.monotonic()
 
     def emit(self, record: logging.LogRecord) -> None:
         trial, best, left_s = self._status.trial, self._status.best, self._status.seconds_left
@@ -58,7 +59,7 @@ class ConsoleProgress(Progress, logging.Handler):
                 rows["time left"] = f"at most {_clock(left_s)}"
             self._live.update(facts(rows), refresh=True)
         elif trial is None:
-            log.info("%s", record.getMessage())
+            self._lines.emit(record)
 
     def began(self, status: Status) -> None:
         self._status, self._at = status, time.monotonic()
@@ -98,7 +99,7 @@ def console_progress(verbose: bool = False) -> Iterator[Progress]:
             shown.setFormatter(_Printable())
         shown.setLevel(logging.DEBUG if verbose else logging.INFO)
         shown.addFilter(lambda record: record.name == log.name)
-        progress = ConsoleProgress(live)
+        progress = ConsoleProgress(live, shown)
         for logger, each in ((log, shown), (activity, progress)):
             logger.addHandler(each)
             stack.callback(logger.removeHandler, each)

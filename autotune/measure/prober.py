@@ -2,6 +2,7 @@
 
 from autotune.load.evidence import Rule
 from autotune.load.summary import Purpose
+from autotune.log import log
 from autotune.measure.session import Session
 from autotune.records import MEASURE, Probe, Timing
 from autotune.simulation.batcher import Batcher
@@ -28,6 +29,8 @@ class Prober:
         session = self._session
         session.batches()
         probe, times = session.probe(rate, requests, seed, purpose, rule)
+        outcome = "met" if probe.met_target else "missed"
+        log.debug("  %d requests at %.5g a second %s the target", probe.requests, rate, outcome)
         if not session.simulated:
             return probe
         # Batch times are of no use where they include waits for the device.

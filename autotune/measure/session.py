@@ -219,6 +219,7 @@ class Session:
         failed = [ledger.errors[index] for index in sorted(ledger.refused - ledger.shed)]
         if len(failed) > max(1, MEASURE.tolerated_error_share * requests):
             words = f"{len(failed)} of {requests} requests failed: {failed[0]}"
+            self.deployment.last_words()  # puts the server's output into the run's log
             raise ConfigFailed("crash", words)
 
     def _check_alive(self, errors: dict[int, str]) -> None:

@@ -7,8 +7,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from autotune.errors import AutotuneError
-from autotune.log import log
+from autotune.log import log, server_output
 from autotune.ops.home import Home, file_name
 
 KEPT_LOGS = 30  # of each study
@@ -38,10 +37,10 @@ def run_log(home: Home, study: str) -> Iterator[None]:
     log.addHandler(handler)
     try:
         yield
-    except AutotuneError as error:
+    except BaseException as error:
         if path.exists():
-            log.debug("error: %s", error)
-            error.log = str(path)
+            server_output.debug("the run ended early", exc_info=True)  # for the file alone
+            vars(error)["log"] = str(path)
         raise
     finally:
         log.removeHandler(handler)

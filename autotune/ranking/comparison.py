@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from autotune.ranking.pareto import TIE_BREAKS
-from autotune.records import Change, Comparison, Difference, Outcome, Run, Trial
+from autotune.records import SEARCH, Change, Comparison, Difference, Run, Trial
+from autotune.records.changes import Outcome
 from autotune.records.objectives import OBJECTIVES
 
-LEAST_RATE_NOISE = 0.05
 # Two runs can be compared only if these match. Other changes are what a comparison judges.
 MUST_MATCH = ("workload", "hardware", "evaluation")
 # Changes in these are not reported.
@@ -39,7 +39,10 @@ def difference(new: Trial, old: Trial, objective: str, drift: float) -> Differen
         gain = now - before if new.quality.higher_is_better else before - now
     elif name == "throughput":
         margin = _joint_margin(new.limit_interval_rps, old.limit_interval_rps)
-        noise, gain = max(before * max(LEAST_RATE_NOISE, 2 * drift), margin), now - before
+        noise, gain = (
+            max(before * max(SEARCH.least_rate_noise_share, 2 * drift), margin),
+            now - before,
+        )
         # An unlucky schedule lowers a confirmed rate, so a change counts only if the limits agree.
         limit_gain = (new.limit_rps or now) - (old.limit_rps or before)
         gain = min(gain, limit_gain, key=abs) if gain * limit_gain > 0 else 0

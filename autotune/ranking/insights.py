@@ -7,9 +7,8 @@ knob's effect is therefore read from pairs of trials, and not from a fitted mode
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from autotune.ranking.comparison import LEAST_RATE_NOISE
 from autotune.ranking.pareto import covers, dominates, point_of
-from autotune.records import BASELINE, MAIN, Effect, Run, Trial
+from autotune.records import BASELINE, MAIN, SEARCH, Effect, Run, Trial
 
 
 def reasons(run: Run, trials: Sequence[Trial]) -> dict[int, str]:
@@ -85,7 +84,7 @@ def _value_words(knob: str, value: object) -> str:
 
 def findings(run: Run, trials: Sequence[Trial], found: Sequence[Effect]) -> Iterator[str]:
     """Yield a sentence for each thing that the trials show about the knobs and the winner."""
-    noise = 1 + max(LEAST_RATE_NOISE, 2 * (run.drift or 0))
+    noise = 1 + max(SEARCH.least_rate_noise_share, 2 * (run.drift or 0))
     for effect in (effect for effect in found if effect.alone):
         (low, high), knob = effect.values, effect.knob
         pair = f"trials {effect.worse.trial} and {effect.better.trial}"

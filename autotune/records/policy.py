@@ -118,6 +118,7 @@ class SearchPolicy(Record):
     gpu_hold_s: float = 60.0  # a winner on a GPU must hold its rate for this long
     most_hold_share: float = 0.15  # that hold takes at most this much of the budget
     least_held_share: float = 0.5  # a winner that held for less of it is redone, or warned of
+    least_rate_noise_share: float = 0.05  # two runs' rates that are this close are the same
     # The search by forecast.
     simulated_requests: int = 5000  # the length of the simulation behind a forecast
     lead_deviations: float = 0.5  # a config must promise to lead by this many times the drift

@@ -35,7 +35,7 @@ def sqlite_file(url: sa.URL) -> Path | None:
     return Path(url.database) if url.get_backend_name() == "sqlite" and url.database else None
 
 
-def connect(url: sa.URL) -> sa.Engine:
+def connect(url: sa.URL, to_tune: bool = True) -> sa.Engine:
     try:
         own = url.get_driver_name().startswith("psycopg")
         limits = {key: value for key, value in LIBPQ.items() if own and key not in url.query}
@@ -47,16 +47,20 @@ def connect(url: sa.URL) -> sa.Engine:
         raise BadInput(shown(url), cause, fix) from None
     if url.get_backend_name() == "sqlite":
         _make_transactional(engine)
+    found = None
     try:
         with engine.begin() as connection:
-            current = _revision(connection, url) == REVISION
-        if not current:
+            found = _revision(connection, url)
+        if found != REVISION:
             with engine.execution_options(begin="BEGIN IMMEDIATE").begin() as connection:
                 _migrate(connection, url)
-    except sa.exc.DBAPIError as error:
+    except (sa.exc.DBAPIError, sqlite3.Error) as error:
+        if found == "0001" and not to_tune:  # it is read-only, and lacks only the decisions
+            return engine
         engine.dispose()
         fix = "check that it is a database, within reach and writable; or name another with --store"
-        raise BadInput(shown(url), f"cannot open the store: {error.orig}", fix) from error
+        cause = f"cannot open the store: {getattr(error, 'orig', error)}"
+        raise BadInput(shown(url), cause, fix) from error
     return engine
 
 

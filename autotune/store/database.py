@@ -18,11 +18,11 @@ RETRY_S = 2.0
 
 
 class Database:
-    def __init__(self, url: sa.URL, opened: sa.URL, patient: bool) -> None:
+    def __init__(self, url: sa.URL, opened: sa.URL, patient: bool, to_tune: bool) -> None:
         """Connect to the database at `opened`. While `patient` is set, outages are waited out."""
         self.url, self.patient, self.waited_s = url, patient, 0.0
         self.failed_at = -math.inf
-        self.engine = self._patiently(lambda: connect(opened))
+        self.engine = self._patiently(lambda: connect(opened, to_tune))
 
     def transact(self, work: Callable[[sa.Connection], T], alone: bool = False) -> T:
         """Do `work` in one transaction. It must be safe to do twice, since a commit's reply may be

@@ -12,7 +12,7 @@ from autotune.records import Decision, Run, Trial, digest
 from autotune.store.connect import parse_url, shown, sqlite_file
 from autotune.store.database import Database
 from autotune.store.lease import attended
-from autotune.store.rows import read_runs, read_trials, run_row, write_run, write_trial
+from autotune.store.rows import read_runs, read_trials, run_row
 from autotune.store.tables import decisions, exports, runs
 
 
@@ -32,7 +32,8 @@ class Store:
         if file and create:
             file.parent.mkdir(parents=True, exist_ok=True)
         absent = file is not None and not file.exists() and not create
-        self.database = Database(self.url, sa.URL.create("sqlite") if absent else self.url, patient)
+        opened = sa.URL.create("sqlite") if absent else self.url
+        self.database = Database(self.url, opened, patient, to_tune=create)
         self._transact = self.database.transact
 
     def __enter__(self) -> Self:
@@ -45,9 +46,6 @@ class Store:
     def id(self) -> str:
         file = sqlite_file(self.url)
         return digest(file.resolve() if file else shown(self.url))[:16]
-
-    def add(self, run: Run) -> Run:
-        return self._transact(lambda connection: _insert(connection, run))
 
     def start(self, study: str, fresh: bool) -> Start:
         def read(connection: sa.Connection) -> Start:
@@ -67,17 +65,10 @@ class Store:
             last = next(iter(read_runs(connection, alike, 1)), None)
             if last and (last.run > start.last_run or last.run in start.unfinished):
                 return last
-            return _insert(connection, new)
+            insert = runs.insert().values(run_row(new)).returning(runs.c.run)
+            return new.but(run=connection.execute(insert).scalar_one())
 
         return self._transact(find_or_add, alone=True)
-
-    def save(self, run: Run, trial: Trial | None = None) -> None:
-        def write(connection: sa.Connection) -> None:
-            write_run(connection, run)
-            if trial:
-                write_trial(connection, run.run, trial)
-
-        self._transact(write)
 
     def runs(self, study: str | None = None, since: int = 0) -> list[Run]:
         """List the runs, oldest first."""
@@ -115,6 +106,8 @@ class Store:
         return [every[number] for number in sorted(every)]
 
     def decisions(self, run: Run) -> list[Decision]:
+        if not self._transact(lambda c: sa.inspect(c).has_table(decisions.name)):
+            return []  # a read-only store of format 0001
         query = sa.select(decisions).filter_by(run=run.run).order_by(decisions.c.decision)
         rows = self._transact(lambda connection: connection.execute(query).mappings().all())
         return [Decision.model_validate(dict(row)) for row in rows]
@@ -146,8 +139,3 @@ class Store:
             return [run.but(status="interrupted") if run.run in left else run for run in found]
 
         return self._transact(read)
-
-
-def _insert(connection: sa.Connection, run: Run) -> Run:
-    insert = runs.insert().values(run_row(run)).returning(runs.c.run)
-    return run.but(run=connection.execute(insert).scalar_one())

@@ -8,24 +8,12 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from autotune.records.objectives import OBJECTIVES
+from autotune.study import values
 from autotune.study.lengths import Lengths, Tokens
 from autotune.study.server import ServerSpec
 from autotune.study.space import PRECISIONS, SearchSpace
 from autotune.study.target import Bound, Goal, Target
-from autotune.study.values import (
-    Count,
-    File,
-    Fraction,
-    Invalid,
-    Milliseconds,
-    Positive,
-    Section,
-    listed,
-    named,
-    one_of,
-    plain_number,
-    several,
-)
+from autotune.study.values import Count, File, Fraction, Invalid, Milliseconds, Positive, Section
 
 MOST_RPS = 10_000_000
 STREAM_TIMEOUT_MS = 60_000
@@ -39,14 +27,14 @@ def _printable(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_printable)]
-Finite = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(plain_number)]
+Finite = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(values.plain_number)]
 
 
 class Arrivals(Section):
     """The arrival pattern: a trace, or gaps whose coefficient of variation is `burstiness`, which
     is 0 for constant arrivals and 1 for Poisson."""
 
-    burstiness: Annotated[float, Field(ge=0, le=10), BeforeValidator(plain_number)] = 1.0
+    burstiness: Annotated[float, Field(ge=0, le=10), BeforeValidator(values.plain_number)] = 1.0
     trace: File | None = None
     column: str | None = None
 
@@ -106,7 +94,7 @@ class MaxDrop(Section):
         if isinstance(value, MaxDrop):
             return value
         relative = isinstance(value, str) and value.strip().endswith("%")
-        amount = plain_number(value.strip().removesuffix("%") if relative else value)
+        amount = values.plain_number(value.strip().removesuffix("%") if relative else value)
         if not isinstance(amount, int | float) or not 0 <= amount < math.inf:
             fix = "write 0.01 for a drop in the metric's units, or 1% for a relative one"
             raise Invalid(f"{value} is not a drop", fix)
@@ -122,9 +110,9 @@ class QualitySpec(Section):
     output: str | None = None
     metric: str | None = None
     higher_is_better: bool | None = None
-    report: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    report: Annotated[tuple[str, ...], BeforeValidator(values.listed)] = ()
     max_drop: MaxDrop = MaxDrop.model_validate("1%")
-    classes: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    classes: Annotated[tuple[str, ...], BeforeValidator(values.listed)] = ()
     slice_by: str | None = None
     hold_slices: bool = False
     max_tokens: Tokens | None = None
@@ -139,10 +127,10 @@ class QualitySpec(Section):
 class PreprocessSpec(Section):
     function: str | None = None
     tokenizer: str | None = None
-    text: Annotated[tuple[str, ...], Field(max_length=2), BeforeValidator(listed)] = ()
+    text: Annotated[tuple[str, ...], Field(max_length=2), BeforeValidator(values.listed)] = ()
     max_tokens: Annotated[Count, Field(ge=4)] | None = None
-    image_mean: Annotated[tuple[Finite, ...], BeforeValidator(listed)] = (0.0,)
-    image_std: Annotated[tuple[Positive, ...], BeforeValidator(listed)] = (1.0,)
+    image_mean: Annotated[tuple[Finite, ...], BeforeValidator(values.listed)] = (0.0,)
+    image_std: Annotated[tuple[Positive, ...], BeforeValidator(values.listed)] = (1.0,)
 
     @model_validator(mode="after")
     def _is_one_way(self) -> Self:
@@ -161,7 +149,7 @@ class OwnVariant(Section):
     """A variant of the model that the user built."""
 
     model: Annotated[str, Field(min_length=1)]
-    precision: Annotated[str, named(*PRECISIONS, many=False)] | None = None
+    precision: Annotated[str, values.named(*PRECISIONS, many=False)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -194,15 +182,15 @@ class Study(Section):
     calibration: Calibration | None = None
     preprocess: PreprocessSpec = PreprocessSpec()
     variants: dict[Name, OwnVariant] = Field(default_factory=dict)
-    members: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    members: Annotated[tuple[str, ...], BeforeValidator(values.listed)] = ()
     shared_with: dict[str, Neighbour] = Field(default_factory=dict)
     search_space: SearchSpace | None = None
-    objectives: Annotated[tuple[str, ...], several(*OBJECTIVES)] = tuple(OBJECTIVES)[:3]
-    pick: Annotated[str, one_of(*OBJECTIVES)] = "throughput"
+    objectives: Annotated[tuple[str, ...], values.several(*OBJECTIVES)] = tuple(OBJECTIVES)[:3]
+    pick: Annotated[str, values.one_of(*OBJECTIVES)] = "throughput"
     constraints: Constraints = Constraints()
     server: ServerSpec = ServerSpec()
     budget: Budget = Budget()
-    seed: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(plain_number)] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(values.plain_number)] = 0
 
     @field_validator("pick")
     @classmethod

@@ -144,7 +144,8 @@ class Worker:
             done = work()
         if done.reason:
             stop_if_disk_is_full(done.reason)
-            self._record(decided("dropped", failure=done.failure, reason=done.reason), done)
+            first_line = done.reason.partition("\n")[0]
+            self._record(decided("dropped", failure=done.failure, reason=first_line), done)
         on_gpu = f" on {self.task.gpu}" if self.task.gpu else ""
         seconds = round(trial.seconds + self.budget.clock.now() - began, 2)
         done = done.but(seconds=seconds, worker=f"{platform.node()}:{os.getpid()}{on_gpu}")
