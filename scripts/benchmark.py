@@ -1,10 +1,10 @@
-"""Measures autotune beside Model Analyzer, Perf Analyzer and MLPerf's LoadGen, in one run.
+"""Measures autotune on virtual models, and beside Model Analyzer, Perf Analyzer and LoadGen.
 
     scripts/install.sh banking77,benchmark
     python scripts/prepare_banking77.py FOLDER
     python scripts/benchmark.py
 
-docs/results.md has the method. It takes about 80 minutes: run nothing beside it.
+docs/results.md has the method. It takes about four hours: run nothing beside it.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import sys
 import tempfile
 import traceback
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +24,10 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from autotune.hardware.host import read_host
-from scripts.benchmarks import generators, ours, peers, table
+from autotune.records import Config
+from scripts.benchmarks import generators, ours, peers, table, virtual
 from scripts.benchmarks.truth import Known, trials_needed, true_limit
-from tests.models import known_model, write_study
+from tests.models import known_model, write_full_study
 
 TARGET_MS = 100
 BATCHES, INSTANCES = [1, 2, 4, 8, 16, 32], [1, 2, 3, 4]
@@ -37,16 +39,20 @@ KNOWN = {
     "padded": Known(10, 3, padded=1),
 }
 BANKING77 = ROOT / "studies" / "banking77"
-PARTS = ("generator", "real", "loadgen", "large", *KNOWN)
+PARTS = ("virtual", "generator", "real", "banking77", "warm", "loadgen", "large", *KNOWN)
+LONG_REPLAY_S, REPEATS, VIRTUAL_SEEDS = 60, 5, 50
 
 
 class Benchmark:
     def __init__(self, options: argparse.Namespace, work: Path) -> None:
         self.options, self.work, self.home = options, work, work / "home"
-        self.tools = peers.install(options.peers.absolute())
+
+    @cached_property
+    def tools(self) -> peers.Tools:
+        return peers.install(self.options.peers.absolute())
 
     def study(self, name: str, model: Path, space: dict, **keys: object) -> Path:
-        return write_study(
+        return write_full_study(
             self.work / f"{name}.yaml",
             model=str(model),
             target={"p99_ms": TARGET_MS},
@@ -60,19 +66,23 @@ class Benchmark:
         device = {"device": self.work / f"{name}.device"} if settings.pop("one_device") else {}
         return folder if folder.exists() else known_model(folder, 1, **settings, **device)
 
-    def tune_and_replay(self, study: Path, seed: int) -> tuple[ours.Tuned, dict]:
-        tuned = ours.tune(study, self.home, seed)
+    def tune_and_replay(
+        self, study: Path, seed: int, seconds: float = 0
+    ) -> tuple[ours.Tuned, dict]:
+        tuned, seconds = ours.tune(study, self.home, seed), seconds or self.options.seconds
         rate = tuned.winner["throughput_rps"]
         with ours.deployed(study, self.home, tuned.winner["config"]) as session:
-            p99 = ours.replay_p99(session, rate, round(rate * self.options.seconds), 100 + seed)
+            p99 = ours.replay_p99(session, rate, round(rate * seconds), 100 + seed)
         run = {"to_winner_s": tuned.to_winner_s, "whole_s": tuned.whole_s, "rps": rate}
+        run |= {"to_proof_s": tuned.to_proof_s, "gains": tuned.result["gains"]}
+        run |= {"variant": Config(**tuned.winner["config"]).label}
         run |= {"drift": tuned.result["drift"], "config": tuned.winner["config"]}
         run["trial_seconds"] = [trial["seconds"] for trial in tuned.trials]
         run["probe_seconds"] = {
             purpose: sum(
                 p["seconds"] for t in tuned.trials for p in t["probes"] if p["purpose"] == purpose
             )
-            for purpose in ("search", "confirm")
+            for purpose in ("search", "compare", "confirm")
         }
         run |= {"trials": len(tuned.trials), "replay_p99_ms": p99, "held": p99 <= TARGET_MS}
         print(f"{study.stem}, seed {seed}: {json.dumps(run)}", file=sys.stderr)
@@ -166,6 +176,20 @@ class Benchmark:
         }
         return {"runs": timed, "model_analyzer": theirs, "variants": variants}
 
+    def virtual(self) -> dict:
+        return virtual.measure(list(virtual.EVERY), VIRTUAL_SEEDS, list(virtual.PARTS))
+
+    def banking77(self) -> list[dict]:
+        study = BANKING77.with_suffix(".yaml")
+        return [self.tune_and_replay(study, seed, LONG_REPLAY_S)[1] for seed in range(REPEATS)]
+
+    def warm(self) -> dict:
+        """Tune BANKING77 afresh, and then with a target half as long again."""
+        study, looser = BANKING77.with_suffix(".yaml"), f"target.p99_ms={1.5 * TARGET_MS:g}"
+        first = ours.tune(study, self.home, 40)
+        again = ours.tune(study, self.home, 41, ["--set", looser])
+        return {"first_s": first.to_search_end_s, "again_s": again.to_search_end_s}
+
     def exported(self, study: str, name: str) -> Path:
         """The runner's folder for Model Analyzer, set back to the model as it was given."""
         repository = self.work / "minilm-repository"
@@ -229,7 +253,9 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, default=ROOT / ".venv-peers", help="installed here")
     parser.add_argument("--json", type=Path, help="also write every measurement here")
     options = parser.parse_args()
-    if "real" in options.only and not (BANKING77 / "intents.onnx").exists():
+    if {"real", "banking77", "warm"} & set(options.only) and not (
+        BANKING77 / "intents.onnx"
+    ).exists():
         parser.error("the real model is missing: run scripts/prepare_banking77.py first")
     host = read_host()
     figures: dict = {

@@ -19,7 +19,7 @@ import sqlalchemy as sa
 
 from autotune.store import tables
 from autotune.store.rows import run_row, write_run, write_trial
-from tests.models import known_model, write_study
+from tests.models import known_model, write_full_study
 from tests.postgres import Postgres, running_postgres
 from tests.stores import Store
 
@@ -32,7 +32,7 @@ def write(folder: Path, trials: int) -> None:
     known_model(folder / "m", max_batch_size=0, base_ms=40)
     space = {"config": {"parameters.unused": list(range(trials - 1))}}
     keys = {"target": {"p90_ms": 200}, "objectives": ["throughput"], "search_space": space}
-    write_study(folder / "s.yaml", model="m", budget={"minutes": 30, "trials": trials}, **keys)
+    write_full_study(folder / "s.yaml", model="m", budget={"minutes": 30, "trials": trials}, **keys)
 
 
 def timed(folder: Path, url: str, workers: int) -> tuple[float, float]:

@@ -14,7 +14,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from scripts.benchmarks import ours
-from tests.models import known_model, write_study
+from tests.models import known_model, write_full_study
 
 TARGET_MS = 50
 OVERLOAD = 1.2
@@ -26,7 +26,7 @@ MODELS = {
 
 def benchmark(folder: Path, name: str, options: argparse.Namespace) -> bool:
     known_model(folder / name, **MODELS[name])
-    study = write_study(
+    study = write_full_study(
         folder / f"{name}.yaml",
         model=name,
         target={"p99_ms": TARGET_MS},

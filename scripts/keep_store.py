@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from tests.conftest import Cli
-from tests.models import known_data, known_model, write_study
+from tests.models import known_data, known_model, write_full_study
 from tests.python_models import ensemble
 from tests.servers import QUALITY
 from tests.stand_ins import executable, script
@@ -41,10 +41,12 @@ def make_runs(cli: Cli) -> None:
     known_data(folder / "eval.npz", rows=30)
     keys = {"quality": QUALITY, "budget": budget}
     space, target = {"max_batch_size": [2, 4]}, {"p90_ms": 150}
-    write_study(folder / "plain.yaml", model="models/m", target=target, search_space=space, **keys)
-    write_study(folder / "unmet.yaml", model="models/m", target={"p90_ms": 2}, **keys)
+    write_full_study(
+        folder / "plain.yaml", model="models/m", target=target, search_space=space, **keys
+    )
+    write_full_study(folder / "unmet.yaml", model="models/m", target={"p90_ms": 2}, **keys)
     space = {"members": {"m": {"max_batch_size": 2}}}
-    write_study(
+    write_full_study(
         folder / "pipe.yaml", model="models/pipe", target=target, search_space=space, **keys
     )
     program = executable(folder / "bin" / "scripted", *script("openai_server.py"))
@@ -54,7 +56,7 @@ def make_runs(cli: Cli) -> None:
         "devices": ["cpu"],
         "knobs": {"max_batch_size": ["--slots", "{value}"]},
     }
-    write_study(
+    write_full_study(
         folder / "llm.yaml",
         model="org/llm",
         target={"ttft_p50_ms": 200},

@@ -22,6 +22,7 @@ BRIEF_PROBES = {
     "brief_span": (0.3, 4),
     "search_span": (0.5, 6),
     "confirm_span": (0.7, 10),
+    "speed_reading_s": 0.05,
     "extended_probe_s": 4,
     "recovery_bursts": 4,
     "most_spanning_requests": 1000,

@@ -155,6 +155,13 @@ def onnx_convolutions(path):
 
 
 def write_study(path, **keys):
+    """Write a study that neither soaks nor compares, unless the keys say so. The virtual bench and
+    test_proof.py test both."""
+    keys["budget"] = {"soak_seconds": 0, "rounds": 0} | keys.get("budget", {})
+    return write_full_study(path, **keys)
+
+
+def write_full_study(path, **keys):
     """On the embedded server, whatever else this machine has, unless the keys name another."""
     server = keys.get("server", {})
     if not server.keys() & {"launch", "url", "image", "binary"} and "openai" not in server.values():

@@ -11,6 +11,7 @@ from autotune.model import pbtxt
 from autotune.model.fields import set_field
 from autotune.model.pbtxt import for_measuring
 from autotune.search.choices import VariantLimits, make_choices
+from autotune.search.joint import JointSpace
 from autotune.search.space import Space
 from autotune.serving.server import ConfigFailed
 from autotune.serving.triton import check_effective
@@ -119,8 +120,9 @@ def test_every_generated_config_parses_and_names_its_variant(tmp_path):
             Space(baseline, {variant: options}, 6),
             served_as(model.config, variant, False, PROFILE),
         )
+        joint = JointSpace(space)
         for config in space.configs():
-            for varied in (config, *space.variations(config, 6)):
+            for varied in map(joint.config, joint.setting_combinations(joint.params(config), 0)):
                 served = found[variant.label] = pbtxt.parse(render(base, varied))
                 [group] = served.instance_group
                 assert group.kind == (group.KIND_GPU if variant.on_gpu else group.KIND_CPU)

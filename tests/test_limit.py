@@ -4,8 +4,10 @@ from autotune.measure.confirm import confirm
 from autotune.measure.drift import drift, widened
 from autotune.measure.limit import estimate_limit, next_rate
 from autotune.measure.sizing import confirm_looks, confirm_rule, search_requests
+from autotune.measure.soak import soak
+from autotune.records import Speed
 from autotune.study.target import Target
-from tests.records import probe
+from tests.records import probe, trial
 
 TARGET = Target(p99_ms=50)
 
@@ -55,15 +57,15 @@ class FakeProber:
         self.limit = limit
 
     def probe(self, rate, requests, seed, purpose, rule):
-        return probe(rate, rate <= self.limit, requests=requests, seed=seed, purpose=purpose)
+        keys = {"requests": requests, "seed": seed, "purpose": purpose}
+        return probe(rate, rate <= self.limit, missed_share=max(0, 1 - self.limit / rate), **keys)
 
 
 def confirmed(true_limit):
-    earlier = [probe(95, True, 100)]
-    return confirm(FakeProber(true_limit), earlier, TARGET, lambda _: 0.08, 7, 60, lambda: 600)
+    return confirm(FakeProber(true_limit), 92, TARGET, 7, 60, lambda: 600)
 
 
-def test_confirmation_is_headroom_below_the_limit():
+def test_one_pass_confirms_a_rate():
     made, passed = confirmed(100)
     assert (made, passed.offered_rps) == ([passed], pytest.approx(92))
 
@@ -77,8 +79,7 @@ def test_a_failed_confirmation_steps_down_on_new_schedules():
 
 def test_a_slow_proof_does_not_run_far_past_the_budget():
     def requests(left_s):
-        earlier = [probe(2.85, True, 3)]
-        made, _ = confirm(FakeProber(3), earlier, TARGET, lambda _: 0, 7, 55, lambda: left_s)
+        made, _ = confirm(FakeProber(3), 3, TARGET, 7, 55, lambda: left_s)
         return made[0].requests
 
     assert (requests(600), requests(5)) == (459, 3 * 60)
@@ -110,11 +111,21 @@ def test_a_probe_lasts_its_seconds_at_any_rate(rate):
     assert search_requests(rate, TARGET, most_s=20) >= 2 * rate
 
 
-def test_a_confirmation_that_is_held_cannot_pass_sooner():
-    earlier = [probe(95, True, 100)]
-    _, held = confirm(FakeProber(100), earlier, TARGET, lambda _: 0, 7, 60, lambda: 600, hold_s=60)
-    assert held.requests == 6000
-    assert confirm_looks(100, TARGET, share_s=60, most_s=600, least=6000) == [6000]
+def test_each_soak_is_of_the_full_length_and_on_a_new_schedule():
+    made, passed = soak(FakeProber(80), 100, TARGET, 7, 60, 5, lambda: 600)
+    assert [p.offered_rps for p in made] == pytest.approx([100, 93, 74.4])
+    assert [p.requests for p in made] == [6000, 5580, 4464]
+    assert passed is made[-1] and len({p.seed for p in made}) == 3
+
+
+def test_a_soak_gives_up_where_misses_do_not_fall_with_the_rate():
+    class Stalling(FakeProber):
+        def probe(self, rate, requests, seed, purpose, rule):
+            return probe(rate, False, requests=requests, missed_share=0.02)
+
+    decisions = []
+    made, passed = soak(Stalling(0), 100, TARGET, 7, 60, 5, lambda: 600, decisions.append)
+    assert (len(made), passed, decisions[-1].code) == (3, None, "misses_stay")
 
 
 def test_a_close_race_gets_a_second_probe_and_a_lost_one_no_precision():
@@ -129,32 +140,35 @@ def test_a_close_race_gets_a_second_probe_and_a_lost_one_no_precision():
     assert next_rate([*unsettled, probe(rate, False)], rate_to_beat=123.4567).rps is None
 
 
-def test_drift_widens_the_headroom():
-    assert drift([[probe(95, True, 100)], [probe(190, True, 200)]]) is None
-    steady = drift([[probe(95, True, 100), probe(95, True, 101, purpose="confirm")]])
-    moving = drift([[probe(95, True, 110), probe(95, True, 90, purpose="confirm")]])
-    assert moving == pytest.approx(0.14, abs=0.005)
+def read(*readings_rps, gap=0.0):
+    gaps = [gap] * len(readings_rps)
+    return trial(0).but(
+        speed=Speed(concurrency=8, requests=80, readings_rps=readings_rps, gaps=gaps)
+    )
+
+
+def test_drift_is_the_spread_of_each_configs_own_speed_and_widens_the_headroom():
+    assert drift([read(100), read(200)]) is None
+    steady, moving = drift([read(100, 100.5), read(200, 201)]), drift([read(110, 90)])
+    assert (steady, moving) == pytest.approx((0.0035, 0.14), abs=0.002)
     assert widened(0.08, steady) == pytest.approx(0.08)
-    assert widened(0.08, moving) > 0.15
+    assert widened(0.08, moving) > 0.25
+
+
+def test_readings_that_differ_by_chance_are_no_drift():
+    assert drift([read(110, 90, gap=0.3)]) == 0
+
+
+def test_a_race_is_not_settled_at_a_rate_that_has_passed():
+    probes = [probe(200, False), probe(99, True)]
+    assert next_rate(probes, rate_to_beat=100).code == "bisect"
 
 
 def test_execution_times_show_drift_before_anything_is_confirmed():
     probes = [probe(100, False, 80), probe(78, True, 105, pace=0.7)]
-    assert drift([probes]) == pytest.approx(0.25, abs=0.005)
+    assert drift([trial(0).but(probes=probes)]) == pytest.approx(0.25, abs=0.005)
     assert estimate_limit(probes).limited_by == "target"
     assert 80 < estimate_limit(probes).rps < 105
-
-
-def test_a_miss_at_a_lower_rate_undoes_a_pass():
-    class Fading(FakeProber):
-        def probe(self, rate, requests, seed, purpose, rule):
-            first = seed == 1
-            estimate = 82 if first else None
-            return probe(rate, first or rate < 70, estimate, requests=9000, purpose=purpose)
-
-    earlier = [probe(95, True, 100)]
-    made, passed = confirm(Fading(0), earlier, TARGET, lambda _: 0.08, 0, 60, lambda: 6000)
-    assert made[0].proven and passed.offered_rps < 70
 
 
 def test_a_pass_that_its_replay_calls_lucky_is_no_floor():
@@ -166,32 +180,28 @@ def test_a_config_that_meets_the_target_without_a_proof_is_kept_and_barely_stepp
         def probe(self, rate, requests, seed, purpose, rule):
             return probe(rate, rate < 90, proven=False, cut_short=True, purpose=purpose)
 
-    made, kept = confirm(
-        Stalling(0), [probe(95, True, 100)], TARGET, lambda _: 0.08, 0, 60, lambda: 600
-    )
+    made, kept = confirm(Stalling(0), 92, TARGET, 0, 60, lambda: 600)
     assert kept is made[1] and not kept.proven
     assert made[-1].offered_rps > 70
 
 
-@pytest.mark.parametrize(("true_limit", "estimate", "hold_s"), [(8000, 10_000, 60), (6, 10, 0)])
-def test_steps_down_overrun_the_budget_by_a_bounded_time(true_limit, estimate, hold_s):
-    left_s = [60.0]
+class Timed(FakeProber):
+    left_s = 60.0
 
-    class Timed(FakeProber):
-        def probe(self, rate, requests, seed, purpose, rule):
-            left_s[0] -= requests / rate
-            return super().probe(rate, requests, seed, purpose, rule)
+    def probe(self, rate, requests, seed, purpose, rule):
+        self.left_s -= requests / rate
+        return super().probe(rate, requests, seed, purpose, rule)
 
-    earlier = [probe(0.95 * estimate, True, estimate)]
-    made, passed = confirm(
-        Timed(true_limit),
-        earlier,
-        TARGET,
-        lambda _: 0,
-        7,
-        max(hold_s, 5),
-        lambda: left_s[0],
-        hold_s,
-    )
-    assert len(made) >= 4 and passed.offered_rps <= true_limit
-    assert left_s[0] > -60 - 10 * len(made)
+
+def test_steps_down_overrun_the_budget_by_a_bounded_time():
+    prober = Timed(6)
+    made, passed = confirm(prober, 10, TARGET, 7, 5, lambda: prober.left_s)
+    assert len(made) >= 4 and passed.offered_rps <= 6
+    assert prober.left_s > -60 - 10 * len(made)
+
+
+@pytest.mark.parametrize(("true_limit", "passes"), [(6000, True), (10, False)])
+def test_past_the_budget_a_soak_takes_larger_steps_and_few(true_limit, passes):
+    prober = Timed(true_limit)
+    _, passed = soak(prober, 10_000, TARGET, 7, 60, 5, lambda: prober.left_s)
+    assert bool(passed) == passes and prober.left_s >= -3 * 60

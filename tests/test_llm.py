@@ -85,7 +85,7 @@ def test_two_servers_in_one_study_and_their_night(cli, tmp_path, monkeypatch):
         },
         objectives=["throughput"],
         server={"price_per_hour": 3.6},
-        budget={"trials": 3, "minutes": 10},
+        budget={"trials": 3, "minutes": 10, "soak_seconds": 3},
     )
     with nothing_left():
         [night] = cli.json("nightly", "s.yaml", "--export-to", "out")["studies"]

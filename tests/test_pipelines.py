@@ -8,9 +8,10 @@ import pytest
 from autotune.errors import BadInput
 from autotune.model import pbtxt
 from autotune.ops.home import Home
-from autotune.records import Trial
-from autotune.search.climber import Climber
+from autotune.records import Timing, Trial
 from autotune.search.joint import JointSpace
+from autotune.search.sampler import GuidedSampler
+from autotune.search.warm import WarmStart
 from autotune.workflows.check import check
 from tests.models import classifier, classifier_data, known_model
 from tests.python_models import TENSORS, caller, ensemble
@@ -115,13 +116,13 @@ def test_the_search_follows_the_bottleneck_to_the_best_of_the_whole(tmp_path):
         counts = {name: part.instance_count for name, part in trial.config.members.items()}
         slowest = min(counts, key=lambda name: counts[name] / needs[name])
         rps = 100 * min(1, counts[slowest] / needs[slowest])
-        return trial.but(limit_rps=rps, bottleneck=slowest, host_memory_mb=sum(counts.values()))
+        found = {"limit_rps": rps, "limit_interval_rps": (rps, 1.02 * rps), "bottleneck": slowest}
+        timing = Timing(batch_ms={}, overhead_ms=0)
+        return trial.but(timing=timing, host_memory_mb=sum(counts.values()), **found)
 
-    climber, trials = (
-        Climber(job.space, job.study),
-        [measured(Trial(trial=0, config=job.space.baseline))],
-    )
-    while proposal := climber.propose(trials):
+    sampler = GuidedSampler(JointSpace(job.space), job.study, None, WarmStart())
+    trials = [measured(Trial(trial=0, config=job.space.baseline))]
+    while proposal := sampler.propose(trials):
         trial = proposal.trial
         trials.append(measured(trial))
     best = max(trials, key=lambda trial: (trial.limit_rps, -trial.host_memory_mb))
@@ -170,10 +171,8 @@ def test_a_neighbour_fails_a_config_by_its_target_or_its_answers(tmp_path):
 def test_a_priority_is_tried_with_the_rate_limiter_on(tmp_path):
     job = job_for(tmp_path, shared_with=sharing(tmp_path))
     space = JointSpace(job.space)
-    start = space.join({name: next(part.configs()) for name, part in space.parts.items()})
     tried = {
         (config.rate_limiter, config.priority, config.members["slow"].priority)
-        for name in space.parts
-        for config in space.neighbours(start, name)
+        for config in map(space.config, space.setting_combinations(space.first(), seed=0))
     }
-    assert tried == {(False, None, None), (True, 1, 1), (True, 4, 1), (True, 1, 4)}
+    assert tried == {(False, None, None), (True, 1, 1), (True, 4, 1), (True, 1, 4), (True, 4, 4)}

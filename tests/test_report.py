@@ -18,6 +18,7 @@ from pydantic import create_model
 
 import autotune
 from autotune.ranking import insights
+from autotune.ranking.explanation import explain
 from autotune.records import Insights, Night, decided
 from autotune.report import documents
 from autotune.report.metrics import metrics_text
@@ -292,7 +293,8 @@ def test_a_field_added_to_a_record_is_not_published():
 
 def decisions_on_the_page(decisions):
     """Return the cells of each row of the Decisions table, or None if the page has none."""
-    text = render.page(Insights(records.run(), [], {}, [], [], [], decisions))
+    why = explain(run := records.run(), [], decisions)
+    text = render.page(Insights(run, [], {}, [], [], [], why, decisions))
     table = re.search(r'<details id="decisions" class="screen">.*?</details>', text, re.DOTALL)
     return table and [re.findall(r"<td.*?>(.*?)</td>", row) for row in table[0].split("<tr>")[2:]]
 

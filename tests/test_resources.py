@@ -10,7 +10,7 @@ from autotune.hardware.nvml import choose_card
 from autotune.hardware.prometheus import RemoteCard, parse
 from autotune.measure.burst import first_sound, recovery
 from autotune.measure.confirm import confirming_probe
-from autotune.records import MAIN, SEARCH, GpuUse, Trial
+from autotune.records import MAIN, GpuUse, Soak, Trial
 from autotune.tuning.caveats import caveats
 from tests import records
 from tests.models import classifier, gpu_model, known_model
@@ -109,7 +109,7 @@ def test_means_leave_out_the_readings_that_still_hold_the_quiet_before_a_probe()
 
 
 def warnings_of(trial):
-    found = caveats(records.run(), [trial], [], records.study(), 0)
+    found = caveats(records.run(), [trial], [], records.study(), 0, 0.08)
     return " ".join(caveat.words for caveat in found)
 
 
@@ -131,11 +131,12 @@ def test_lag_that_is_too_small_to_limit_the_rate_is_still_told(lag_ms, warned):
     assert ("generator's own lag was 8 ms" in warnings_of(trial)) == warned
 
 
-@pytest.mark.parametrize(("seconds", "warned"), [(5, True), (60, False)])
-def test_a_gpu_winner_that_was_held_briefly(seconds, warned):
-    probe = records.probe(100, purpose="confirm", seconds=seconds)
+@pytest.mark.parametrize("warned", [True, False])
+def test_a_winner_that_had_no_soak(warned):
+    probe = records.probe(100, purpose="confirm", seconds=5)
     trial = records.trial(0, device="gpu").but(probes=[probe], latency_ms=probe.latency_ms)
-    found = caveats(records.run(front=[trial]), [trial], [], records.study(), 0)
+    trial = trial.but(soak=None if warned else Soak(seconds=5, attempts=1, passed=True))
+    found = caveats(records.run(front=[trial]), [trial], [], records.study(), 0, 0.08)
     assert any("held its rate for only 5 s" in caveat.words for caveat in found) == warned
 
 
@@ -214,8 +215,7 @@ def test_a_backlog_takes_time_to_clear(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_on_a_gpu(tmp_path, nvml, cli, monkeypatch):
-    monkeypatch.setattr("autotune.tuning.budget.SEARCH", SEARCH.but(gpu_hold_s=12))
+def test_a_run_on_a_gpu(tmp_path, nvml, cli):
     nvml(Device(reasons=0x4))
     gpu_model(tmp_path, gpu_mb=700, base_ms=20, max_batch_size=1)
     run = tuned(
@@ -225,7 +225,7 @@ def test_a_run_on_a_gpu(tmp_path, nvml, cli, monkeypatch):
         objectives=["cost", "energy", "memory"],
         constraints={"gpu_memory_mb": 1500},
         server={"price_per_hour": 3.6},
-        budget={"minutes": 5},
+        budget={"minutes": 5, "soak_seconds": 6},
     )
     result = cli.json("front", "s")
     trials = {t["config"]["instance_count"]: t for t in cli.json("trials", "s")["trials"]}
@@ -237,7 +237,7 @@ def test_a_run_on_a_gpu(tmp_path, nvml, cli, monkeypatch):
     assert (winner["gpu"]["utilization"], winner["gpu"]["power_w"]) == (0.75, 200)
     assert (winner["gpu"]["sm_clock_mhz"], winner["gpu"]["memory_clock_mhz"]) == (1980, 2619)
     held = confirming_probe(run.front[0])
-    assert held.requests >= 11.9 * held.offered_rps and winner["setup_s"] > 0
+    assert held.requests >= 5.9 * held.offered_rps and winner["setup_s"] > 0
     assert winner["gpu"]["joules_per_request"] == pytest.approx(200 / rps, rel=0.2)
     assert winner["cost_per_million_requests"] == pytest.approx(1000 / rps, rel=0.01)
     assert winner["latency_split_ms"]["compute"] >= 20 and winner["cold_start_s"] > 0
@@ -275,7 +275,7 @@ def test_a_disturbed_probe_is_repeated_once_and_then_flagged(tmp_path, nvml, hos
         cooled = probe()
         assert (cooled.repeated, cooled.disturbed) == (True, None)
     trial = records.trial(0).but(probes=[beside])
-    warnings = caveats(records.run(), [trial], [], records.study(), 0)
+    warnings = caveats(records.run(), [trial], [], records.study(), 0, 0.08)
     assert any("beside another process" in warning.words for warning in warnings)
 
 

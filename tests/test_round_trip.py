@@ -17,6 +17,8 @@ from autotune.kinds.placing import PlacedModel
 from autotune.kinds.space import fit_space
 from autotune.model import pbtxt
 from autotune.model.source import Model
+from autotune.records import MAIN
+from autotune.search.joint import JointSpace
 from autotune.study.site import Gpu, Site
 from autotune.variants.opening import named_backend
 from autotune.variants.placement import as_given
@@ -37,7 +39,9 @@ def configs_of(config):
     asked = default_search_space(baseline, study, site.cores, False)
     file, data = SimpleNamespace(study=study), DataSets(rows, None, None, ())
     space, _ = fit_space(file, asked, subject, [baseline.variant], [], site, data)
-    return [baseline, *dict.fromkeys(space.configs((8, 3, 3, 1)))]
+    joint, most = JointSpace(space), (8, 3, 3, 1)
+    grids = (joint.grid(joint.first(), MAIN, variant.label, most) for variant in space.variants)
+    return [baseline, *dict.fromkeys(joint.config(params) for grid in grids for params in grid)]
 
 
 def untuned(config):

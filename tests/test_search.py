@@ -1,4 +1,4 @@
-"""The planner against made-up servers, whose trials cost nothing."""
+"""The sampler against made-up servers, whose trials cost nothing."""
 
 import pytest
 
@@ -7,13 +7,15 @@ from autotune.load.schedule import Pattern
 from autotune.ranking.nearest_miss import nearest_miss
 from autotune.records import Clock, Timing, Trial
 from autotune.search.choices import VariantLimits, make_choices
-from autotune.search.forecast import forecasts_miss
-from autotune.search.planner import Planner
+from autotune.search.forecast import Forecaster
+from autotune.search.joint import JointSpace
+from autotune.search.sampler import GuidedSampler
 from autotune.search.space import Space
+from autotune.search.warm import WarmStart
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.limit import simulated_limit
 from autotune.study.space import SearchSpace
-from autotune.tuning.budget import Budget, hold_s
+from autotune.tuning.budget import Budget
 from tests import records
 
 BASELINE = records.config(batch=1, threads_per_instance=2)
@@ -45,9 +47,10 @@ def measured(trial, time_ms=lambda size: 6 + size / 2):
 
 
 def search(space, measure, last_front=()):
-    planner = Planner(space, STUDY, Pattern(), last_front)
+    forecaster = Forecaster(STUDY.target, Pattern())
+    sampler = GuidedSampler(JointSpace(space), STUDY, forecaster, WarmStart(last_front))
     trials = [measure(Trial(trial=0, config=space.baseline))]
-    while proposal := planner.propose(trials):
+    while proposal := sampler.propose(trials):
         trial = proposal.trial
         trials.append(measure(trial))
     assert len({trial.config_id for trial in trials}) == len(trials)
@@ -93,13 +96,12 @@ def test_the_best_of_a_large_space_in_a_few_trials(time_ms):
     assert best(trials).limit_rps >= 0.95 * best(everything).limit_rps
 
 
-def test_where_forecasts_keep_missing_the_search_goes_on_without_them():
+def test_where_forecasts_keep_missing_measurements_correct_them():
     def perverse(trial):
         limit = {2: 900, 32: 300}.get(trial.config.max_batch_size, 100)
         return measured(trial).but(limit_rps=limit * (1 - trial.config.queue_delay_us / 1000))
 
     trials = search(space(max_batch_size=[1, 2, 4, 8, 16, 32], queue_delay_us=[0, 500]), perverse)
-    assert forecasts_miss(trials)
     assert best(trials).limit_rps == 900
 
 
@@ -127,7 +129,17 @@ def test_settings_are_varied_on_the_front_and_a_gain_is_followed_up():
     trials = search(wide, lambda trial: timed(trial) if trial.trial else measured(trial))
     assert best(trials).config.cuda_graphs and best(trials).config.max_batch_size == 8
     assert {t.config.settings.get("parameters.mode") for t in trials} == {None, "broken", "a", "b"}
-    assert not forecasts_miss(trials)
+
+
+def test_settings_that_gain_only_together_are_found():
+    def timed(trial):
+        on = sum(value == "1" for value in trial.config.settings.values())
+        return measured(trial, lambda n: (6 + n / 2) * (1, 1.1, 0.7)[on])
+
+    switches = {"parameters.a": [0, 1], "parameters.b": [0, 1]}
+    trials = search(space(max_batch_size=[4, 8], config=switches), timed)
+    assert best(trials).config.settings == dict.fromkeys(switches, "1")
+    assert best(trials).config.max_batch_size == 8
 
 
 def test_the_last_front_is_measured_first():
@@ -179,7 +191,9 @@ class Stopped(Clock):
 
 def test_the_budget_times_builds_apart_and_reserves_confirmation():
     clock = Stopped()
-    budget = Budget(records.study(budget={"minutes": 2, "trials": 3}), clock)
+    budget = Budget(
+        records.study(budget={"minutes": 2, "trials": 3, "soak_seconds": 0, "rounds": 0}), clock
+    )
     with budget.building():
         clock.seconds += 500
     assert (budget.left(), budget.build_seconds) == (120, 500)
@@ -191,16 +205,24 @@ def test_the_budget_times_builds_apart_and_reserves_confirmation():
     assert budget.stop(trials * 3, to_confirm=[]) == "trials"
 
 
-def test_the_budget_reserves_the_time_that_deployments_took_and_a_gpu_winners_hold():
-    clock = Stopped()
-    budget = Budget(records.study(budget={"minutes": 10}), clock)
+def test_the_budget_reserves_the_time_that_deployments_took_and_the_soak():
+    def stop(trials, **budget):
+        clock = Stopped()
+        kept = Budget(records.study(budget={"minutes": 10} | budget), clock)
+        clock.seconds = 520
+        return kept.stop(trials, trials)
+
     quick = [records.trial(0, rps=2000).but(seconds=5)] * 2
     slow = [trial.but(setup_s=40) for trial in quick]
-    on_gpu = [records.trial(0, rps=2000, device="gpu").but(seconds=5)] * 2
-    clock.seconds = 520
-    assert [budget.stop(t, t) for t in (quick, slow, on_gpu)] == [None, "minutes", "minutes"]
-    assert [hold_s(records.study(), each[0]) for each in (quick, on_gpu)] == [0, 60]
-    assert budget.confirm_share(slow[:1]) == (80 - 40) / 2
+    assert [stop(each, soak_seconds=0) for each in (quick, slow)] == [None, "minutes"]
+    assert stop(quick) == "minutes"
+
+
+@pytest.mark.parametrize(
+    ("budget", "soak_s"), [({}, 60), ({"minutes": 1}, 15), ({"minutes": 1, "soak_seconds": 90}, 90)]
+)
+def test_a_soak_takes_a_minute_or_a_quarter_of_the_budget_unless_it_is_set(budget, soak_s):
+    assert records.study(budget=budget).budget.soak_s == soak_s
 
 
 def test_the_nearest_miss_and_what_to_relax():

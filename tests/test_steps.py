@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from autotune.records import Trial
-from autotune.search.searcher import Proposal
+from autotune.records import Soak, Trial, Visit
+from autotune.search.sampler import Proposal
 from autotune.store.lease import RunSnapshot
 from autotune.tuning.budget import Budget
 from autotune.tuning.standings import Standings
@@ -21,6 +21,17 @@ def measured(number, rps, **keys):
 
 def confirmed(trial):
     return trial.but(status="confirmed", throughput_rps=trial.limit_rps * 0.92)
+
+
+def compared(trial):
+    visit = Visit(round=1, speed_rps=trial.limit_rps, limit_rps=trial.limit_rps, probed=True)
+    probes = [records.probe(trial.limit_rps, estimate=trial.limit_rps)]
+    return trial.but(probes=probes, visits=[visit], compared_limit_rps=trial.limit_rps)
+
+
+def soaked(trial, passed=True):
+    trial = compared(trial).but(soak=Soak(seconds=60, attempts=1, passed=passed))
+    return confirmed(trial) if passed else trial.failed("target", "it stalls")
 
 
 BASE, FAST, SMALL = measured(0, 100), measured(1, 400), measured(2, 200, memory=50)
@@ -39,9 +50,13 @@ class OneIdea:
         return self.idea and Proposal(self.idea, "forecast")
 
 
-def step_for(trials=(), in_hand=(), orphans=(), finishing=False, idea=None, left_s=600, **search):
-    """Return the next step of a run that has ten minutes and five trials."""
-    study, clock = records.study(budget={"minutes": 10, "trials": 5}), FakeClock()
+def step_for(
+    trials=(), in_hand=(), orphans=(), finishing=False, idea=None, left_s=600, full=False, **search
+):
+    """Return the next step of a run that has ten minutes and five trials. Only a `full` one
+    compares and soaks."""
+    brief = {} if full else {"soak_seconds": 0, "rounds": 0}
+    study, clock = records.study(budget={"minutes": 10, "trials": 5} | brief), FakeClock()
     budget = Budget(study, clock)
     clock.sleep(600 - left_s)
     snapshot = RunSnapshot(False, list(trials), list(in_hand), list(orphans), finishing)
@@ -54,7 +69,8 @@ def case(name, action, trial=None, code=None, **state):
 
 
 STOPPED = {"failures_at_stop": 0}
-# BASE and FAST need 24 s to confirm, and a trial takes 10 s. A deployed model needs 24 s more.
+FULL = STOPPED | {"full": True}
+# BASE and FAST need 24 s to confirm, a burst 5 s and a trial 10 s. A deployed model needs 36 s.
 TWO, THREE = [BASE, FAST], [BASE, FAST, SMALL]
 FOUR = [*THREE, SLOW]
 # fmt: off
@@ -72,10 +88,10 @@ TABLE = [
     case("room for a last trial", "measure", NEXT, "forecast", trials=FOUR, idea=NEXT),
     case("no room", "stop_search", None, "trials", trials=[*FOUR, measured(4, 9)], idea=NEXT),
     case("another has the last trial", "wait", trials=FOUR, in_hand=[measured(4, 9)], idea=NEXT),
-    case("just time", "measure", NEXT, "forecast", trials=TWO, idea=NEXT, left_s=35),
-    case("no time", "stop_search", None, "minutes", trials=TWO, idea=NEXT, left_s=33),
+    case("just time", "measure", NEXT, "forecast", trials=TWO, idea=NEXT, left_s=40),
+    case("no time", "stop_search", None, "minutes", trials=TWO, idea=NEXT, left_s=38),
     case("a new variant may use half the reserve", "measure", NEW_VARIANT, "forecast",
-         trials=TWO, idea=NEW_VARIANT, left_s=23),
+         trials=TWO, idea=NEW_VARIANT, left_s=25),
     case("time is kept for a deployed model", "stop_search", None, "minutes",
          trials=TWO, idea=NEXT, left_s=57, has_deployed=True),
     case("a baseline needs a rival", "measure", NEXT, "forecast",
@@ -100,6 +116,20 @@ TABLE = [
     case("past the time, the rest stay unconfirmed", "finish",
          trials=[confirmed(BASE), confirmed(FAST), SMALL], left_s=-9, **STOPPED),
     case("finish", "finish", trials=[*map(confirmed, THREE), SLOW], idea=NEXT, **STOPPED),
+    case("time is kept to compare and to soak", "stop_search", None, "minutes",
+         trials=TWO, idea=NEXT, left_s=80, full=True),
+    case("the finalists are compared", "compare", trials=THREE, **FULL),
+    case("by one worker, alone", "wait", trials=TWO, in_hand=[BASE], **FULL),
+    case("the baseline alone is not", "confirm", BASE, trials=[BASE], **FULL),
+    case("then the leader is soaked", "confirm", FAST, trials=[*map(compared, THREE)], **FULL),
+    case("after a failed soak, the next leader is compared", "compare",
+         trials=[compared(BASE), soaked(FAST, False), SLOW], **FULL),
+    case("or soaked at once, past the time", "confirm", SLOW,
+         trials=[compared(BASE), soaked(FAST, False), SLOW], left_s=-9, **FULL),
+    case("long past the time, only the baseline is left", "confirm", BASE,
+         trials=[compared(BASE), soaked(FAST, False), SLOW], left_s=-121, **FULL),
+    case("finish after the soak", "finish",
+         trials=[confirmed(compared(BASE)), soaked(FAST)], **FULL),
 ]
 # fmt: on
 
@@ -112,7 +142,7 @@ def test_the_next_step(state, expected):
 
 
 @pytest.mark.parametrize(
-    ("left_s", "has_deployed", "share_s"), [(404, False, 100), (408, True, 50), (-9, False, 2)]
+    ("left_s", "has_deployed", "share_s"), [(409, False, 100), (415, True, 40), (-9, False, 2)]
 )
 def test_confirmations_share_the_time_that_is_left(left_s, has_deployed, share_s):
     # Each has 2 s to load, and two probes.

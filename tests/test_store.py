@@ -9,6 +9,7 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import optuna
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
@@ -16,8 +17,9 @@ from alembic.migration import MigrationContext
 
 from autotune.errors import AutotuneError, BadInput
 from autotune.records import Artifact, Trial
-from autotune.store import connect, dashboard, database, tables
+from autotune.store import connect, database, tables
 from autotune.store.lease import WorkerLease
+from autotune.store.optuna_tables import optuna_storage, study_name
 from autotune.store.pruning import prune_store
 from autotune.variants.cache import mark_used, sweep
 from tests import records
@@ -214,7 +216,8 @@ def test_a_prune_spares_what_fronts_exports_and_other_stores_refer_to(store, tmp
         for each in trials:
             store.save(run, each)
         store.save(run := run.but(status="finished", baseline=trials[0], front=trials[1:2]))
-        dashboard.mirror(store.database, run, trials)
+        with optuna_storage(store.database) as storage:
+            optuna.create_study(storage=storage, study_name=study_name(run.study, run.run))
     store.note_export(store.find("s", 2), records.trial(2), Path("/models/m"), canary=False)
     mark_used(tmp_path / "cache", "another", ["3-3"])
     assert prune_store(store, 1, 100, dry_run=True).trials == 11 and len(store.runs()) == 4
@@ -226,22 +229,3 @@ def test_a_prune_spares_what_fronts_exports_and_other_stores_refer_to(store, tmp
     left = {path.name for path in (tmp_path / "cache").iterdir()}
     assert left == {"3-3", *(f"{run}-{n}" for run, numbers in kept.items() for n in numbers)}
     assert query(store, "SELECT study_name FROM studies") == [("s, run 4",)]
-
-
-@pytest.mark.slow
-def test_optuna_dashboard_opens_the_store(store):
-    import json
-    from wsgiref.util import setup_testing_defaults
-
-    import optuna_dashboard
-
-    trials = [records.trial(0), records.trial(1, batch=2).failed("load", "no")]
-    dashboard.mirror(store.database, store.add(records.run()), trials)
-    request = {"PATH_INFO": "/api/studies/1"}
-    setup_testing_defaults(request)
-    application = optuna_dashboard.wsgi(store.url.render_as_string(hide_password=False))
-    study = json.loads(b"".join(application(request, lambda *_: None)))
-    assert (study["name"], [t["state"] for t in study["trials"]]) == (
-        "s, run 1",
-        ["Complete", "Fail"],
-    )

@@ -116,7 +116,7 @@ def test_toys_go_through_a_run_its_report_and_an_export(tmp_path, monkeypatch):
     baseline, toy = journal["trials"]
     assert (toy["config"]["backend"], toy["config"]["fields"]) == ("abacus", {"nap_ms": "40"})
     assert toy["idle_latency_ms"] >= 40 and toy["quality"]["score"] == baseline["quality"]["score"]
-    assert "climb" in [decision["code"] for decision in journal["decisions"]]
+    assert toy["calibrated_limit_rps"] is None  # its backend is not simulated
     page = (tmp_path / ".autotune" / "reports" / "s.html").read_text()
     assert "abacus fp32, batch 4, 1 instance" in page and "nap_ms 40" in page
 

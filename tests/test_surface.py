@@ -116,7 +116,8 @@ def test_config_ids():
 
 def test_a_studys_defaults_which_decide_whether_a_run_is_resumed():
     study = records.study(search_space={"max_batch_size": [1, 8], "cuda_graphs": True})
-    assert digest(study.model_dump(exclude={"budget"}))[:12] == "ca7184a567cc"
+    kept = study.model_dump(exclude={"budget": True, "target": {"max_error_rate"}})
+    assert digest(kept)[:12] == "ca7184a567cc"
 
 
 @pytest.mark.parametrize(

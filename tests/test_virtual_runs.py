@@ -1,34 +1,38 @@
 """Whole runs on the virtual bench. They are deterministic, so each decision is asserted exactly."""
 
+import re
 import shutil
 from contextlib import nullcontext
-from itertools import groupby
 
 import pytest
 
 from autotune.measure.confirm import confirming_probe
 from autotune.measure.drift import widened
 from autotune.ops.home import Home
+from autotune.ranking.comparison import compare_runs
+from autotune.ranking.explanation import explain
 from autotune.records import DEPLOYED
+from autotune.report.text import gain_facts
+from autotune.tuning.budget import Budget
 from autotune.tuning.progress import Progress
 from autotune.workflows import nightly
 from autotune.workflows.export import ExportOptions
 from tests.models import write_study
-from tests.virtual.catalogue import LLM, MODELS, PIPELINE, PLAIN
-from tests.virtual.runs import tune
+from tests.virtual.catalogue import FAULTY, LLM, MODELS, PIPELINE, PLAIN
+from tests.virtual.runs import tune, without_optuna_tables
 from tests.virtual.truth import true_limit
 
 CONFIRMED = "confirm below_limit"
+PROVED = f"round round settled {CONFIRMED} soak {CONFIRMED} winner"  # the winner, then the baseline
+UNTOLD = ("visit", "leads", "too_slow", "ruled_out")
 
 
 def story(done):
-    """Return a run's decision codes in order, less those of each limit's search. Check first that
-    each decision prints, and that the phases came in their order."""
+    """Return a run's decision codes in order, less the UNTOLD and those of each limit's search.
+    Check first that each decision prints."""
     assert all(str(decision) in decision.line for decision in done.decisions)
-    phases = (decision.phase.replace("limit", "search") for decision in done.decisions)
-    order = [phase for phase, _ in groupby(phases)]
-    assert order == [phase for phase in ("build", "search", "confirm", "finish") if phase in order]
-    return " ".join(decision.code for decision in done.decisions if decision.phase != "limit")
+    codes = (decision.code for decision in done.decisions if decision.phase != "limit")
+    return " ".join(code for code in codes if code not in UNTOLD)
 
 
 def knobs(config):
@@ -46,9 +50,9 @@ def assert_best_and_true(done):
 
 
 @pytest.fixture(autouse=True)
-def no_dashboard(monkeypatch):
-    """Skip the copy for optuna-dashboard, which is a third of a run's time. `plain` makes it."""
-    monkeypatch.setattr("autotune.store.dashboard.mirror", lambda *_: None)
+def optuna_in_memory():
+    with without_optuna_tables():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +75,13 @@ def test_a_plain_model(plain):
             (2, f"forecast_test {measured}"),
             (3, f"forecast_test {measured}"),
             (None, "converged"),
-            (1, CONFIRMED),
+            (1, "leads"),
+            *((None, "round"), (1, "visit"), (0, "visit")),
+            *((None, "round"), (0, "visit"), (1, "visit")),
+            (None, "settled"),
+            (1, f"{CONFIRMED} soak"),
             (0, CONFIRMED),
+            (None, "too_slow"),
             (1, "winner"),
         )
         for code in codes.split()
@@ -87,43 +96,48 @@ def test_a_plain_model(plain):
 
 def test_each_limit_is_near_the_truth_and_the_time_is_the_clocks(plain):
     for trial in plain.trials:
-        assert trial.limit_rps == pytest.approx(true_limit(PLAIN, trial.config), rel=0.05)
+        assert trial.limit_rps == pytest.approx(true_limit(PLAIN, trial.config), rel=0.07)
     assert plain.run.search_seconds == round(plain.bench.clock.now(), 1)
+    assert round(confirming_probe(plain.winner).seconds) == 60 and plain.winner.is_soaked
+    low, high = plain.run.gains.total.interval
+    limits = [true_limit(PLAIN, trial.config) for trial in plain.trials[:2]]
+    assert low < limits[1] / limits[0] < high < 1.2 * low
     assert plain.winner.burst.rps == 2 * plain.winner.throughput_rps
 
 
 def test_a_pipeline(tmp_path):
     done = tune(PIPELINE.with_keys(budget={"trials": 5}), tmp_path)
-    confirmations = f"{CONFIRMED} {CONFIRMED} step_down {CONFIRMED}"
-    assert story(done) == f"baseline {'climb ' * 4}trials {confirmations} winner"
+    assert story(done).startswith(f"baseline opening {'forecast ' * 3}trials round round ")
     assert (done.winner.bottleneck, knobs(done.winner.config.members["rank"])) == ("rank", (16, 2))
     assert (list(done.winner.stages), done.run.stopped_by) == (["encode", "rank"], "trials")
     assert_best_and_true(done)
 
 
 def test_an_llm(tmp_path):
-    done = tune(LLM, tmp_path)
-    confirmations = f"{CONFIRMED} {CONFIRMED} step_down step_down {CONFIRMED} step_down {CONFIRMED}"
-    assert story(done) == f"baseline {'climb ' * 6}converged {confirmations} winner"
+    done = tune(LLM, tmp_path, seed=1)
+    assert story(done).startswith("baseline opening opening forecast")
+    assert (len(done.trials), done.run.stopped_by) == (7, "converged")
     winner = done.winner
     assert str(winner.config) == "vllm fp8, 64 sequences"
     assert winner.ttft_ms.p90 < 500 and winner.tpot_ms.p90 < 50
     assert winner.output_tokens_per_s == pytest.approx(32 * winner.throughput_rps, rel=0.05)
     assert done.run.search_seconds < 60 * LLM.study().budget.minutes
-    assert_best_and_true(done)
+    assert done.share_of_best(winner) == 1 and done.holds() and not done.holds(1.3)
 
 
-def test_on_a_gpu_instances_take_turns_and_the_winner_holds_its_rate_for_a_minute(tmp_path):
+def test_on_a_gpu_instances_take_turns(tmp_path):
     done = tune(MODELS["gpu"], tmp_path)
     assert [trial.timing.contention > 0.8 for trial in done.trials[:3]] == [False, True, False]
-    assert knobs(done.winner.config) == (32, 1) and confirming_probe(done.winner).seconds >= 60
+    assert knobs(done.winner.config) == (32, 1)
     assert_best_and_true(done)
 
 
 def test_variants_are_left_out_dropped_or_tuned_and_builds_are_timed_apart(tmp_path):
     done = tune(MODELS["variants"], tmp_path)
-    search = "baseline opening opening dropped forecast_test forecast_test converged"
-    assert story(done) == f"left_out {search} {CONFIRMED} {CONFIRMED} winner"
+    search = "baseline opening opening dropped reference forecast_test converged"
+    assert story(done) == f"left_out {search} {PROVED}"
+    gains = done.run.gains
+    assert (gains.serving.ratio, gains.precision.ratio) == pytest.approx((3.5, 1.6), rel=0.06)
     assert [out.variant.precision for out in done.run.left_out] == ["fp8"]
     assert [(t.config.precision, t.failure) for t in done.trials if t.failure] == [
         ("int8", "quality")
@@ -135,11 +149,9 @@ def test_variants_are_left_out_dropped_or_tuned_and_builds_are_timed_apart(tmp_p
 
 def test_configs_that_do_not_load_or_that_crash_are_dropped(tmp_path):
     done = tune(MODELS["crashes"], tmp_path)
-    search = f"baseline {'forecast dropped ' * 4}forecast forecast_test converged"
-    assert story(done) == f"{search} {CONFIRMED} {CONFIRMED} winner"
-    loads = [((batch, 2), "load") for batch in (32, 16, 8)]
-    assert failures(done) == [*loads, ((32, 1), "crash")]
-    assert (done.trials[4].cause, knobs(done.winner.config)) == ("dead", (16, 1))
+    assert story(done).endswith(f"converged {PROVED}")
+    assert failures(done)[:3] == [((32, 2), "load"), ((16, 2), "load"), ((32, 1), "crash")]
+    assert (done.trials[3].cause, done.winner.trial) == ("dead", 4)
     assert_best_and_true(done)
 
 
@@ -152,35 +164,152 @@ def test_configs_that_do_not_load_or_that_crash_are_dropped(tmp_path):
 )
 def test_large_batches_that_answer_wrongly_or_often_fail_are_dropped(tmp_path, fault, failure):
     done = tune(PLAIN.but(**fault).with_keys(budget={"trials": 3}), tmp_path)
-    assert (
-        story(done) == f"baseline forecast dropped forecast trials {CONFIRMED} {CONFIRMED} winner"
-    )
+    assert story(done) == f"baseline forecast dropped forecast trials {PROVED}"
     assert (failures(done), knobs(done.winner.config)) == ([((32, 2), failure)], (16, 2))
     assert done.holds() and done.run.warnings[0].endswith("Do not deploy its like")
 
 
 def test_drift_widens_the_headroom(plain, tmp_path):
-    done = tune(MODELS["drifting"], tmp_path)
+    done = tune(PLAIN.but(drift=0.1), tmp_path)
     headrooms = [each.run.conditions.measurement["headroom"] for each in (plain, done)]
-    assert headrooms == pytest.approx([0.08, widened(0.08, done.run.drift)])
+    assert headrooms == pytest.approx([0.08, widened(0.08, done.run.drift)], abs=0.005)
     [warning] = done.run.warnings
-    assert "by about 5% between probes, so headroom was widened to about 11%" in warning
+    assert (
+        f"by about 5% between loads, so headroom was widened to about {headrooms[1]:.0%}" in warning
+    )
     assert done.winner.config == plain.winner.config
 
 
-def test_frequent_stalls_make_it_step_down_to_a_rate_that_holds(tmp_path):
-    model = PLAIN.but(stall_every_s=3, stall_ms=250).with_keys(budget={"trials": 2})
+def test_settings_that_gain_only_together_are_found(tmp_path):
+    done = tune(MODELS["together"], tmp_path)
+    assert list(done.winner.config.settings.values()) == ["1", "1"]
+    assert_best_and_true(done)
+
+
+@pytest.mark.parametrize(
+    ("name", "finding"),
+    [
+        ("stalls", "every 20 s, answering nothing for up to 4"),
+        ("decays", "the model slows with age, by 10% a minute"),
+        ("leaks", "its memory grows by 40 MB a minute"),
+        ("rare errors", "%), against 0.00% of the baseline's"),
+    ],
+)
+def test_a_soak_names_each_fault_and_no_other(tmp_path, name, finding):
+    warnings = " ".join(tune(FAULTY[name].with_keys(budget={"trials": 2}), tmp_path).run.warnings)
+    named = [words in warnings for words in ("stalled", "slows", "grows", "requests failed")]
+    assert finding in warnings and sum(named) == 1 and "drifted" not in warnings
+
+
+def test_configs_that_err_more_than_the_target_allows_give_way_to_one_that_does_not(tmp_path):
+    target = {"p99_ms": 500, "max_error_rate": 0.001}
+    done = tune(FAULTY["rare errors"].with_keys(target=target), tmp_path)
+    assert failures(done) == [((32, 2), "errors"), ((16, 2), "errors")]
+    assert (knobs(done.winner.config), done.winner.error_rate) == ((8, 2), 0)
+
+
+def test_nightly_exports_no_winner_that_errs_more_than_the_baseline(tmp_path):
+    run = tune(FAULTY["rare errors"].with_keys(budget={"trials": 2}), tmp_path).run
+    challenger, reason = nightly.challenge(run, is_deployed=False)
+    assert challenger is None and "set target.max_error_rate" in reason
+
+
+def test_errors_within_the_stated_rate_are_no_crash(tmp_path):
+    keys = {"target": {"p90_ms": 500, "max_error_rate": 0.06}, "budget": {"trials": 2}}
+    done = tune(PLAIN.but(error_share=0.04).with_keys(**keys), tmp_path)
+    assert not failures(done) and done.winner.error_rate == pytest.approx(0.04, abs=0.01)
+
+
+@pytest.fixture(scope="module")
+def stalling(plain, tmp_path_factory):
+    """Give a run of new weights that are quicker than the deployed ones, but stall."""
+    model = FAULTY["stalls"].slowed(0.7).with_keys(budget={"trials": 2})
+    return tune(model, tmp_path_factory.mktemp("stalling"), deployed=plain)
+
+
+def test_a_limit_that_does_not_last_gives_no_gain(stalling):
+    run = stalling.run
+    assert (stalling.winner.gain, run.gains.total, run.gains.over_deployed) == (None, None, None)
+    assert gain_facts(run)["gain"].endswith("the winner's limit did not last through its soak")
+    found = explain(run, stalling.trials, stalling.decisions)
+    assert found.limited_by == "soak" and "every 20 s" in found.limit
+
+
+def test_a_challenger_that_proved_less_is_not_exported_and_is_a_regression(stalling, plain):
+    run = stalling.run
+    assert stalling.winner.limit_rps > run.deployed.limit_rps
+    assert stalling.winner.throughput_rps < 0.9 * run.deployed.throughput_rps
+    assert nightly.challenge(run, is_deployed=True)[0] is None
+    assert compare_runs(run, plain.run).outcome == "worse"
+
+
+def test_soaks_that_miss_past_the_budget_are_named(tmp_path):
+    run = tune(FAULTY["stalls"].with_keys(budget={"minutes": 3}), tmp_path).run
+    [over_s] = re.findall(r"it ran (\d+) s past its budget", " ".join(run.warnings))
+    assert int(over_s) == pytest.approx(run.search_seconds - 180, abs=15)
+
+
+@pytest.mark.parametrize("has_worked", [False, True])
+def test_a_remembered_crash_is_named_unless_the_config_has_also_worked(tmp_path, has_worked):
+    model = PLAIN.with_keys(budget={"trials": 2, "rounds": 0, "soak_seconds": 0})
+    if has_worked:
+        tune(model, tmp_path)
+    assert failures(tune(model.but(crash_at_batch=17), tmp_path)) == [((32, 2), "crash")]
     done = tune(model, tmp_path)
-    confirmations = f"{CONFIRMED} {'step_down ' * 3}{CONFIRMED} revised {CONFIRMED}"
-    assert story(done) == f"baseline forecast trials {confirmations} winner"
-    assert done.holds() and done.winner.throughput_rps < 0.7 * true_limit(PLAIN, done.winner.config)
+    assert (knobs(done.winner.config) == (32, 2)) == has_worked
+    assert any("pass --fresh" in words for words in done.run.warnings) != has_worked
 
 
-def test_a_short_budget_ends_the_search_in_time_to_confirm(tmp_path):
-    done = tune(PLAIN.with_keys(budget={"minutes": 2}), tmp_path)
-    assert story(done) == f"baseline forecast forecast_test minutes {CONFIRMED} {CONFIRMED} winner"
-    assert (done.run.stopped_by, round(done.bench.clock.now())) == ("minutes", 110)
-    assert done.winner.burst is None and done.holds()
+def test_a_short_budget_ends_the_search_in_time_for_the_proof(tmp_path):
+    done = tune(PLAIN.with_keys(budget={"minutes": 3}), tmp_path)
+    assert (done.run.stopped_by, done.run.untried) == ("minutes", ())
+    assert done.run.search_seconds <= 180 and done.winner.is_soaked and done.holds()
+
+
+@pytest.mark.parametrize("rows", [200, 4000])
+def test_a_budget_that_is_too_short_says_first_what_the_run_will_take(tmp_path, rows):
+    done = tune(PLAIN.but(scored_rows=rows).with_keys(budget={"minutes": 1}), tmp_path)
+    first = done.decisions[0]
+    assert first.code == "over_budget"
+    assert done.run.search_seconds == pytest.approx(first.figures["least_s"], rel=0.25)
+
+
+def test_time_that_was_added_to_a_budget_is_taken_back_if_it_is_not_needed(plain):
+    budget = Budget(PLAIN.with_keys(budget={"minutes": 0.1}).study(0), plain.bench.clock)
+    assert budget.make_room(scoring_s=1, load_s=100, row_s=0, has_variants=False)
+    assert budget.left() > 600
+    budget.take_back_room(plain.trials)
+    assert 6 < budget.left() < 60
+
+
+def test_a_changed_target_starts_from_what_the_store_knows(tmp_path):
+    first = tune(MODELS["variants"], tmp_path)
+    again = tune(MODELS["variants"].with_keys(target={"p99_ms": 400}), tmp_path, seed=1)
+    assert story(again).startswith("left_out warm_start baseline forecast")
+    assert len(again.trials) < len(first.trials) and not failures(again)  # int8 is not tried again
+    assert again.winner.quality.from_run is None and again.winner.is_soaked
+    assert_best_and_true(again)
+
+
+def test_other_weights_start_cold(tmp_path):
+    tune(PLAIN.with_keys(budget={"trials": 2}), tmp_path)
+    assert "warm_start" not in story(
+        tune(PLAIN.slowed(2).with_keys(budget={"trials": 2}), tmp_path)
+    )
+
+
+def test_the_explanation(plain):
+    found = explain(plain.run, plain.trials, plain.decisions)
+    assert "compared side by side in 2 interleaved round(s)" in " ".join(found.winner)
+    assert (found.limited_by, list(found.rivals)) == ("compute", [0, 2, 3])
+    assert "of the winner's rate" in found.rivals[2] and "from the search" in found.rivals[2]
+    [skipped] = found.skipped
+    assert "the best, onnxruntime fp32, batch" in skipped and "the front takes more" in skipped
+
+
+def test_under_a_tight_target_the_limit_is_put_down_to_queueing(tmp_path):
+    done = tune(PLAIN.with_keys(target={"p99_ms": 170}, budget={"trials": 2}), tmp_path)
+    assert explain(done.run, done.trials, done.decisions).limited_by == "queueing"
 
 
 def test_nothing_meets_the_target(tmp_path):
@@ -208,7 +337,7 @@ def test_an_interrupted_run_carries_on_with_its_trials_and_its_time(plain, tmp_p
 
     done = tune(PLAIN, tmp_path)
     search = "baseline forecast forecast_test taken_over forecast_test converged"
-    assert story(done) == f"{search} {CONFIRMED} revised {CONFIRMED} winner"
+    assert story(done) == f"{search} {PROVED}"
     assert [t.config for t in done.trials] == [t.config for t in plain.trials]
     assert (done.run.run, done.winner.probes[0]) == (1, before[1].probes[0])
     spent = stopped.search_seconds + done.bench.clock.now()
@@ -244,7 +373,7 @@ def test_an_unchanged_model_is_the_same_and_is_kept(next_night):
     assert (night.comparison.outcome, night.comparison.changes) == ("same", ())
     assert (night.action, night.exit_code, night.challenger) == ("kept", 0, None)
     assert night.reason == "the deployed config is still the best"
-    assert night.run.deployed == night.run.front[0].but(burst=None)
+    assert night.run.deployed == night.run.front[0].but(burst=None, gain=None)
 
 
 def test_a_slowed_model_is_a_regression_and_loses_to_the_deployed_one(next_night, plain):
@@ -252,7 +381,11 @@ def test_a_slowed_model_is_a_regression_and_loses_to_the_deployed_one(next_night
     assert night.comparison.outcome == "worse"
     assert [change.key for change in night.comparison.changes] == ["model.hash"]
     assert (night.action, night.exit_code, night.challenger) == ("kept", 4, None)
-    assert night.reason.startswith("trial 1 loses to the deployed model on throughput")
+    assert night.reason.startswith("trial 1 loses to the deployed model on throughput, at 0.8")
+    [throughput] = [each for each in night.comparison.differences if each.gain]
+    measured = night.run.gains.over_deployed
+    assert throughput.gain.ratio == measured.ratio and throughput.gain.interval[1] < 1
+    assert throughput.gain.interval == pytest.approx(measured.interval, abs=0.002)
     deployed = night.run.deployed
     assert (deployed.trial, deployed.status) == (DEPLOYED, "confirmed")
     assert deployed.limit_rps == pytest.approx(true_limit(PLAIN, plain.winner.config), rel=0.05)

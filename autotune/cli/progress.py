@@ -26,6 +26,12 @@ def _rate(trial: Trial) -> str:
     return f"limit about {figure(trial.limit_rps)} requests/s"
 
 
+def _time_words(left_s: float) -> str:
+    if left_s < 0:
+        return f"{_clock(-left_s)} past the budget, to finish the proofs"
+    return f"{_clock(left_s)} of the budget left"
+
+
 def _name(trial: Trial) -> str:
     if trial.trial == DEPLOYED:
         return f"the deployed model ({trial.config})"
@@ -55,26 +61,29 @@ class ConsoleProgress(Progress, logging.Handler):
             rows = {"now": f"{_name(trial)}: {doing}" if trial else doing}
             rows["best"] = f"{_name(best)}: {_rate(best)}" if best else "none yet"
             if left_s is not None:
-                left_s = max(0, left_s + self._at - time.monotonic())
-                rows["time left"] = f"at most {_clock(left_s)}"
+                rows["time"] = _time_words(left_s + self._at - time.monotonic())
             self._live.update(facts(rows), refresh=True)
         elif trial is None:
             self._lines.emit(record)
 
     def began(self, status: Status) -> None:
         self._status, self._at = status, time.monotonic()
-        if status.trial and not self._live:
+        if status.trial and not (self._live or status.comparing):
             doing = "probing again" if status.trial.status == "confirmed" else "confirming"
             log.info("%s: %s", _name(status.trial), doing if status.trial.probes else "measuring")
 
     def ended(self, status: Status) -> None:
         assert status.trial is not None
         words = _outcome(status.trial)
+        if status.comparing and status.trial.feasible:
+            visit = status.trial.visits[-1]
+            found = f"limit about {figure(visit.limit_rps)} requests/s in round {visit.round}"
+            words = f"{_name(status.trial)}: {found}"
         if status.seconds_left is None:
             words += f"; by {status.trial.worker}"
         elif not self._live:
             best = f"trial {status.best.trial}" if status.best else "none"
-            words += f"; best so far: {best}; at most {_clock(status.seconds_left)} left"
+            words += f"; best so far: {best}; {_time_words(status.seconds_left)}"
         log.info("%s", words)
 
 

@@ -72,6 +72,28 @@ def trials(
 
 
 @app.command()
+def explain(
+    name: opt.Name,
+    trial: Annotated[
+        int | None, Option(metavar="N", min=0, max=opt.MOST, help="Follow one trial's decisions.")
+    ] = None,
+    run: opt.RunNumber = None,
+    store: opt.StoreUrl = None,
+    as_json: opt.AsJson = False,
+) -> None:
+    """Say why the winner won, what limits it, why its rivals lost and what was skipped."""
+    from autotune.cli.late import documents, find_home, output, tables
+    from autotune.workflows.explain import explain
+
+    found = explain(name, find_home(store), run, trial)
+    if as_json:
+        output.print_json(documents.explained(found.run, found.explanation, trial, found.decisions))
+    else:
+        shown = found.run, found.explanation, found.trials, found.trial, found.decisions
+        output.print_page(tables.explanation_page(*shown))
+
+
+@app.command()
 def report(
     name: opt.Name,
     path: Annotated[Path, Option("--output", "-o", metavar="FILE")] = Path("report.html"),

@@ -56,7 +56,7 @@ def conditions(job: ModelKind, duration: str, headroom: float | None = None) -> 
             "shapes": {name: _axes(workload.shapes(name)) for name in workload.columns},
             "arrivals": str(arrivals),
             "trace_hash": arrivals.trace and sha256(arrivals.trace),
-            "target": study.target.model_dump(exclude_none=True, exclude={"headroom"}),
+            "target": {bound.key: bound.ms for bound in study.target.bounds},
             "timeout_ms": study.timeout_ms,
             "tokens": job.token_conditions(),
             "repeats": study.workload.repeats,

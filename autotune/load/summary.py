@@ -7,6 +7,7 @@ import numpy as np
 
 from autotune.load.evidence import allowed_misses
 from autotune.load.generator import Timestamps
+from autotune.load.stalls import stalls
 from autotune.records import MAIN, Percentiles, Probe, Tokens
 from autotune.study.arrays import Array
 from autotune.study.target import MEASURES, PERCENTILES, Bound, Measure, Target
@@ -15,7 +16,7 @@ from autotune.study.target import MEASURES, PERCENTILES, Bound, Measure, Target
 CLIENT_SHARE = 0.25
 SHARES = (0, 0.1, 0.25, 0.5, 0.65, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.998, 0.999)
 
-Purpose = Literal["search", "confirm", "expected", "measure"]
+Purpose = Literal["search", "compare", "confirm", "expected", "measure"]
 
 
 def quantile(values: Array, share: float) -> float:
@@ -135,12 +136,16 @@ def summarize(
         latency_ms=percentiles(own_latency),
         others_latency_ms={name: percentiles(ms) for name, ms in latencies.items()},
         send_lag_ms=percentiles(lag),
+        missed_share=max(
+            round(float(np.sum(ms > b.ms)) / max(1, len(ms)), 6) for b, ms in values.items()
+        ),
+        stalls=stalls(times, target.watched) if purpose == "confirm" else (),
         met_target=all(_meets(ms, bound) for bound, ms in values.items()),
         proven=not times.cut_short and all(_proves(ms, bound) for bound, ms in values.items()),
         cut_short=times.cut_short,
         client_limited=lagged and not swamped,
         client_processes=times.processes,
         client_cpu_us=round(times.cpu_s * 1e6 / len(times.sent), 1),
-        latency_quantiles_ms=() if purpose == "search" else _quantiles(own_latency),
+        latency_quantiles_ms=() if purpose in ("search", "compare") else _quantiles(own_latency),
         **of_streams | _token_figures(times, judged, seconds),
     )

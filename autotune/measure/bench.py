@@ -32,6 +32,12 @@ class Bench(Protocol):
     def open(self, config: Config, cold: bool = False) -> AbstractContextManager[Session]:
         """Deploy a config. With `cold`, it is loaded from nothing, to time its cold start."""
 
+    def unload(self) -> None:
+        """Take down what is deployed, so that the next config is loaded anew."""
+
+    def scoring_seconds(self, config: Config) -> float:
+        """Estimate how long scoring a config's variant takes, from a few of the rows."""
+
     def score(self, config: Config) -> Quality:
         """Return the quality of a config's variant, scored only once. Score the baseline first."""
 
@@ -81,6 +87,13 @@ class ServerBench:
             if wants_own and config not in self._examples:
                 self._examples[config] = self._keep_examples(session)
             yield session
+
+    def unload(self) -> None:
+        self.deployer.take_down()
+
+    def scoring_seconds(self, config: Config) -> float:
+        with self.open(self._for_scoring(config)) as session:
+            return self.scorer.seconds(session)
 
     def score(self, config: Config) -> Quality:
         if config.answers not in self._scores:

@@ -34,6 +34,7 @@ class Ramp:
 
     rps: float
     client_limited: bool
+    concurrency: int  # the requests in flight at that rate
 
 
 def idle(session: Session) -> Idle:
@@ -73,14 +74,16 @@ def ramp(session: Session) -> Ramp:
     # It ends when the watched latency is far over its bound, or a gap between tokens is over.
     ceilings = [(target.watched.measure, MEASURE.ramp_latency_factor * target.watched.ms)]
     ceilings += [(b.measure, b.ms) for b in target.bounds if b.measure in ("tpot", "itl")]
+    best_level = instances
     for level in sorted({min(instances * 2**power, top) for power in range(top.bit_length() + 1)}):
         times = session.closed([level] * traits.ramp_rounds * level)
         rate, medians = len(times.ended) / float(times.ended.max()), _medians(times)
         saturated = times.cpu_s > MEASURE.busy_client_share * times.ended.max()
+        best_level = level if rate > best else best_level
         best, flat = max(best, rate), flat + 1 if rate < MEASURE.ramp_gain_factor * best else 0
         if flat >= traits.flat_levels or any(medians.get(m, 0) > ms for m, ms in ceilings):
             break
-    return Ramp(best, saturated)
+    return Ramp(best, saturated, best_level)
 
 
 def loaded(session: Session, lone: Timing) -> tuple[Timing, Ramp]:

@@ -43,7 +43,7 @@ class Deployer:
             yield
         finally:
             self._keeping = False
-            self._take_down()
+            self.take_down()
 
     @contextmanager
     def deployed(self, config: Config, cold: bool = False) -> Iterator[Session]:
@@ -55,7 +55,7 @@ class Deployer:
             sound = True
         finally:
             if not (sound and self._keeping):
-                self._take_down()
+                self.take_down()
 
     def _bring_up(self, config: Config, cold: bool) -> Session:
         last = self._session
@@ -72,7 +72,7 @@ class Deployer:
             return resized
         cache_bytes = self._sized_cache(config) if cached else 0
         began = time.monotonic()
-        self._take_down()
+        self.take_down()
         servable = Servable(main, request, config.uses_gpu, members, cache_bytes)
         deployment = self._stack.enter_context(self._server.deploy(servable))
         session = Session(deployment, config, self.load, Clock())
@@ -97,7 +97,7 @@ class Deployer:
             self._cache_bytes = CACHE_HEADER_BYTES + sum(sizes) * len(payloads) // SAMPLED // 2
         return self._cache_bytes
 
-    def _take_down(self) -> None:
+    def take_down(self) -> None:
         self._session = None
         self._stack.close()
 

@@ -6,7 +6,18 @@ from datetime import UTC, datetime
 from autotune.measure.calibration import Idle, Ramp
 from autotune.measure.limit import estimate_limit
 from autotune.measure.stages import bottleneck
-from autotune.records import BatchedCheck, ExpectedLoad, Observed, Probe, Quality, Timing, Trial
+from autotune.records import (
+    MEASURE,
+    BatchedCheck,
+    ExpectedLoad,
+    Observed,
+    Probe,
+    Quality,
+    Soak,
+    Speed,
+    Timing,
+    Trial,
+)
 from autotune.serving.server import Deployment
 from autotune.study.spec import Study
 from autotune.study.target import Target, observed_ms
@@ -22,6 +33,7 @@ class Profile:
     timing: Timing
     ramp: Ramp | None = None  # None if even a lone request misses the target
     setup_s: float | None = None
+    speed: Speed | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,16 @@ class LimitSearch:
 class Confirmation:
     probes: list[Probe]
     passed: Probe | None  # the probe to report, or None if no rate met the target
+    soak: Soak | None = None
+
+
+@dataclass(frozen=True)
+class Growth:
+    """A deployment's memory, in MB on the host and on the GPU, before and after some probes."""
+
+    before: tuple[float | None, float | None]
+    after: tuple[float | None, float | None]
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -44,7 +66,14 @@ class AtExpectedLoad:
 
 
 Finding = (
-    Quality | BatchedCheck | Profile | LimitSearch | Confirmation | AtExpectedLoad | Deployment
+    Quality
+    | BatchedCheck
+    | Profile
+    | LimitSearch
+    | Confirmation
+    | Growth
+    | AtExpectedLoad
+    | Deployment
 )
 
 
@@ -66,13 +95,24 @@ def assemble(trial: Trial, finding: Finding, study: Study) -> Trial:
         case LimitSearch(probes, timing, limit_rps):
             trial = _with_probes(trial.but(timing=timing, calibrated_limit_rps=limit_rps), probes)
             return trial if trial.limit_rps else _never_met(trial, study.goal)
-        case Confirmation(probes, passed):
-            trial = _with_probes(trial, probes)
+        case Confirmation(probes, passed, soak):
+            trial = _with_probes(trial.but(soak=soak), probes)
             return _confirmed(trial, passed, study) if passed else _never_met(trial, study.goal)
+        case Growth():
+            return _with_growth(trial, finding)
         case AtExpectedLoad(load, probes):
             return trial.but(expected_load=load, probes=(*trial.probes, *probes))
         case Deployment():
             return _with_footprint(trial, finding, study)
+
+
+def with_limit(trial: Trial, rps: float) -> Trial:
+    """Give a trial the limit that a comparison found, with its interval moved along."""
+    low, high = (
+        round(end * rps / (trial.limit_rps or rps), 2)
+        for end in trial.limit_interval_rps or (rps, rps)
+    )
+    return trial.but(compared_limit_rps=rps, limit_rps=rps, limit_interval_rps=(low, high))
 
 
 def _with_profile(trial: Trial, profile: Profile) -> Trial:
@@ -82,6 +122,7 @@ def _with_profile(trial: Trial, profile: Profile) -> Trial:
         idle_latency_ms=round(profile.idle.latency_ms, 3),
         timing=profile.timing,
         setup_s=profile.setup_s,
+        speed=profile.speed,
     )
     if not profile.idle.missed:
         return trial
@@ -93,6 +134,11 @@ def _with_profile(trial: Trial, profile: Profile) -> Trial:
 
 
 def _confirmed(trial: Trial, passed: Probe, study: Study) -> Trial:
+    trial = trial.but(error_rate=round(error_rate := passed.errors / passed.requests, 6))
+    if (most := study.target.max_error_rate) is not None and error_rate > most:
+        words = f"{passed.errors} of {passed.requests:,} requests failed ({error_rate:.2%})"
+        over = f"over the {most:.2%} of target.max_error_rate"
+        return trial.failed("errors", f"{words}, {over}: {passed.first_error}")
     rate, rounded = passed.offered_rps, round(passed.offered_rps, 2)
     low, high = trial.limit_interval_rps or (rate, rate)
     tokens = passed.tokens.output * rate if passed.tokens else None
@@ -112,6 +158,20 @@ def _confirmed(trial: Trial, passed: Probe, study: Study) -> Trial:
     )
 
 
+def _with_growth(trial: Trial, growth: Growth) -> Trial:
+    """Note how fast the trial's memory grew, if it did. The latest probes overrule earlier ones."""
+    pairs = zip(growth.before, growth.after, strict=True)
+    grown = (
+        after - before
+        for before, after in pairs
+        if before
+        and after
+        and after - before > max(MEASURE.growth_mb, MEASURE.growth_share * before)
+    )
+    rate = round(max(grown, default=0) / growth.seconds * 60, 1)
+    return trial.but(memory_growth_mb_per_minute=rate or None)
+
+
 def _with_footprint(trial: Trial, deployment: Deployment, study: Study) -> Trial:
     trial = trial.but(
         host_memory_mb=deployment.memory_mb(),
@@ -121,20 +181,24 @@ def _with_footprint(trial: Trial, deployment: Deployment, study: Study) -> Trial
     for key, most in study.constraints:
         if trial.feasible and most and (used := getattr(trial, key) or 0) > most:
             words = f"it takes {used:.0f} MB, over the {most:g} of constraints.{key}"
+            if rate := trial.memory_growth_mb_per_minute:
+                words += f", and its memory grows by {rate:,.0f} MB a minute under load"
             return trial.failed("constraint", words)
     return trial
 
 
 def _never_met(trial: Trial, target: Target) -> Trial:
-    slowest = min(trial.probes, key=lambda probe: probe.offered_rps)
+    soaks = trial.probes[-trial.soak.attempts :] if trial.soak else ()
+    slowest = min(soaks or trial.probes, key=lambda probe: probe.offered_rps)
     seen, missed = f"requests failed ({slowest.first_error})", {}
     found = {bound: ms for bound in target.bounds if (ms := observed_ms(slowest, bound))}
     if len(found) == len(target.bounds) or (found and not slowest.errors):
         worst = max(found, key=lambda bound: found[bound] / bound.ms)
         seen = f"{str(worst).partition(' <=')[0]} was {found[worst]:.3g} ms"
-        least = min(filter(None, (observed_ms(probe, worst) for probe in trial.probes)))
+        least = min(filter(None, (observed_ms(probe, worst) for probe in soaks or trial.probes)))
         missed = {".".join(filter(None, (worst.model, worst.key))): least}
-    words = f"it met the target at no rate: at {slowest.offered_rps:.3g} requests/s, {seen}"
+    words = "it held the target at no rate in its soak" if soaks else "it met the target at no rate"
+    words += f": at {slowest.offered_rps:.3g} requests/s, {seen}"
     trial = trial.but(limit_rps=0.0, limit_interval_rps=None, missed_ms=missed)
     return trial.failed("target", words)
 
@@ -154,6 +218,8 @@ def _quality_failure(quality: Quality, found: Quality | BatchedCheck) -> str:
 def _with_probes(trial: Trial, more: list[Probe]) -> Trial:
     probes = (*trial.probes, *more)
     limit = estimate_limit(probes)
+    if paired := trial.compared_limit_rps:  # it ranks configs better than probes at other times
+        return trial.but(probes=probes, limit_rps=paired)
     overloaded = min(probes, key=lambda p: (p.met_target, abs(p.offered_rps - limit.rps)))
     return trial.but(
         probes=probes,

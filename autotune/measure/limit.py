@@ -33,6 +33,10 @@ def unsteadiness(probes: Iterable[Probe]) -> float | None:
     return math.sqrt(float(np.mean(np.square(steps))) / 2) if steps else None
 
 
+def searched(probes: Sequence[Probe]) -> list[Probe]:
+    return [probe for probe in probes if probe.purpose == "search"]
+
+
 def trusted(probes: Sequence[Probe]) -> list[Probe]:
     """List the probes whose estimate is near their own rate. An unsteady machine widens 'near'."""
     reach = MEASURE.trusted_distance + (unsteadiness(probes) or 0)
@@ -90,7 +94,8 @@ def next_rate(probes: Sequence[Probe], rate_to_beat: float = 0) -> Decision:
         return decide("hopeless")
     if len(probes) >= MEASURE.most_probes:
         return decide("out_of_probes", probes=len(probes))
-    if losing and low < (settling := MEASURE.close_race_shares[0] * rate_to_beat) < math.inf:
+    settling = MEASURE.close_race_shares[0] * rate_to_beat
+    if losing and low * _tight(probes) < settling < high:
         return decide("settle_race", rps=settling)
     if low < estimate < high:
         return decide("follow_estimate", rps=estimate * MEASURE.aim_share)

@@ -17,7 +17,7 @@ from autotune.quality.judge import Judge
 from autotune.quality.outputs import BadOutputs, Outputs, gather
 from autotune.quality.spool import Spool
 from autotune.quality.verdict import MetricFailed, surely_fails
-from autotune.records import MEASURE, BatchedCheck, Failure, Quality
+from autotune.records import MEASURE, SEARCH, BatchedCheck, Failure, Quality
 from autotune.serving.server import ConfigFailed, RequestRefused
 from autotune.study.arrays import Array
 
@@ -43,15 +43,32 @@ class Scorer:
             standing_in = {name: rows[repeated] for name, rows in outputs.items()}
             self._judge.assess_baseline(standing_in, whole=False)
 
+    def seconds(self, session: Session) -> float:
+        """Estimate how long `alone` takes, by timing ever more rows. The first are not timed, since
+        first calls are slow. With few rows, the answer is not worth its cost, and is 0."""
+        level, starts = self._level(session), np.append(self.rows.starts(), len(self.rows))
+        count, taken_s = level, 0.0
+        while taken_s < SEARCH.scoring_sample_s and (count := 2 * count) <= len(self.rows) / 8:
+            rows, began = range(starts[np.searchsorted(starts, count)]), session.clock.now()
+            self._outputs_for(session, rows, level)
+            each_s = (session.clock.now() - began) / len(rows)
+            taken_s = 0 if count == 2 * level else each_s * len(rows)
+        return each_s * len(self.rows) if taken_s else 0.0
+
+    def _level(self, session: Session) -> int:
+        """Return how many rows are in flight while a variant is scored."""
+        config = session.config
+        if not session.load.traits.scored_under_load:
+            return session.saturating_concurrency if config.most_merged == 1 else 1
+        slots = config.batch_rows * config.instance_count
+        return max(1, min(slots, MEASURE.most_scored_at_once, len(self.rows) // 2))
+
     def alone(self, session: Session) -> Quality:
         """Score a variant with no requests merging, so that anyone can repeat the score. A model
         with the trait `scored_under_load` is scored under concurrent load instead."""
-        judge, config = self._judge, session.config
+        judge, level = self._judge, self._level(session)
         if not session.load.traits.scored_under_load:
-            level = session.saturating_concurrency if config.most_merged == 1 else 1
             return self._score(session, level)
-        slots = config.batch_rows * config.instance_count
-        level = max(1, min(slots, MEASURE.most_scored_at_once, len(self.rows) // 2))
         metrics = (judge.metric, *judge.report) if judge else ()
         if judge and not self._reference and any(metric.against_baseline for metric in metrics):
             lighter = max(1, level // MEASURE.rescoring_load_divisor)

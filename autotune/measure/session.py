@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from scipy.special import bdtrc
+
 from autotune.load.evidence import Rule
 from autotune.load.generator import Timestamps
 from autotune.load.mix import Mix, Traffic
@@ -69,6 +71,11 @@ class Session:
         """Return how many requests in flight give each instance a full batch while one waits."""
         instances, batch = self.config.most_instances, self.config.most_merged
         return min((instances + 1) * batch, max(MEASURE.most_in_flight, batch + instances))
+
+    def memory_mb(self) -> tuple[float | None, float | None]:
+        """Return what the server holds now, on the host and on the GPU."""
+        meter = self.deployment.meter
+        return self.deployment.memory_mb(), meter.held_mb() if meter else None
 
     def batches(self) -> BatchTimes:
         """Return the batches that ran since the last call, by their size in requests."""
@@ -217,7 +224,9 @@ class Session:
     def _check_errors(self, ledger: Ledger, requests: int) -> None:
         self._check_alive(ledger.errors)
         failed = [ledger.errors[index] for index in sorted(ledger.refused - ledger.shed)]
-        if len(failed) > max(1, MEASURE.tolerated_error_share * requests):
+        tolerated = max(MEASURE.tolerated_error_share, self.load.target.max_error_rate or 0)
+        # Rare errors bunch now and then, and a run makes hundreds of short loops.
+        if failed and bdtrc(len(failed) - 1, requests, tolerated) < MEASURE.error_chance:
             words = f"{len(failed)} of {requests} requests failed: {failed[0]}"
             self.deployment.last_words()  # puts the server's output into the run's log
             raise ConfigFailed("crash", words)

@@ -29,6 +29,11 @@ def search_requests(rate: float, target: Target, most_s: float, brief: bool = Fa
     return round(max(MEASURE.fewest_requests, min(wanted, rate * most_s)))
 
 
+def is_too_light(rate: float, most_s: float) -> bool:
+    """Say whether even the fewest useful requests would take far longer than a probe may."""
+    return MEASURE.fewest_requests / rate > MEASURE.patience_factor * most_s
+
+
 def confirm_looks(
     rate: float, target: Target, share_s: float, most_s: float, least: int = 0
 ) -> list[int]:

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from autotune.ranking.faults import fell_short
+from autotune.ranking.gains import gain
 from autotune.ranking.pareto import TIE_BREAKS
-from autotune.records import SEARCH, Change, Comparison, Difference, Run, Trial
+from autotune.records import SEARCH, Change, Comparison, Difference, Gain, Run, Trial
 from autotune.records.changes import Outcome
 from autotune.records.objectives import OBJECTIVES
 
@@ -36,27 +38,77 @@ def difference(new: Trial, old: Trial, objective: str, drift: float) -> Differen
         return Difference(objective=name, before=before, now=now, noise=None, outcome="unknown")
     if name == "quality":
         noise = _joint_margin(new.quality.interval, old.quality.interval) + 1e-6 * abs(before)
-        gain = now - before if new.quality.higher_is_better else before - now
+        lead = now - before if new.quality.higher_is_better else before - now
     elif name == "throughput":
         margin = _joint_margin(new.limit_interval_rps, old.limit_interval_rps)
-        noise, gain = (
-            max(before * max(SEARCH.least_rate_noise_share, 2 * drift), margin),
-            now - before,
-        )
+        noise = max(before * max(SEARCH.least_rate_noise_share, 2 * drift), margin)
         # An unlucky schedule lowers a confirmed rate, so a change counts only if the limits agree.
-        limit_gain = (new.limit_rps or now) - (old.limit_rps or before)
-        gain = min(gain, limit_gain, key=abs) if gain * limit_gain > 0 else 0
+        leads = now - before, (new.limit_rps or now) - (old.limit_rps or before)
+        lead = min(leads, key=abs) if math.prod(leads) > 0 else 0
+        if fell_short(new) != fell_short(old):  # but a fault that comes or goes is no bad luck
+            lead = now - before
     else:
-        noise, gain = before * OBJECTIVES[name].noise, before - now
-    outcome: Outcome = "same" if abs(gain) <= noise else "better" if gain > 0 else "worse"
+        noise, lead = before * OBJECTIVES[name].noise, before - now
+    outcome: Outcome = "same" if abs(lead) <= noise else "better" if lead > 0 else "worse"
     return Difference(objective=name, before=before, now=now, noise=noise, outcome=outcome)
 
 
+def _by_ratio(found: Difference, ratio: Gain) -> Difference:
+    """Judge a difference in throughput by a ratio: its whole interval must lie to one side of 1."""
+    (low, high), least = ratio.interval, 1 + SEARCH.least_rate_noise_share
+    is_better, is_worse = low > 1 and ratio.ratio > least, high < 1 and ratio.ratio < 1 / least
+    outcome = "better" if is_better else "worse" if is_worse and not ratio.at_least else "same"
+    noise = (found.before or 0) * max(least - 1, ratio.ratio / low - 1)
+    return found.but(outcome=outcome, gain=ratio, noise=noise)
+
+
 def deciding(new: Trial, old: Trial, run: Run) -> Difference | None:
-    """Return two trials' first difference beyond noise, in the order that picks the winner."""
-    order = [name for name in (run.pick, "throughput", *TIE_BREAKS) if name in run.objectives]
-    found = (difference(new, old, name, run.drift or 0) for name in order)
-    return next((each for each in found if each.outcome in ("better", "worse")), None)
+    """Return the first difference beyond noise between two trials of one run, in the order that
+    picks the winner. Their rates are judged by their ratio, if they were measured in turns."""
+    ratio = gain(new, old, run.drift)
+    for name in (n for n in (run.pick, "throughput", *TIE_BREAKS) if n in run.objectives):
+        found = difference(new, old, name, run.drift or 0)
+        if found.objective == "throughput" and ratio and ratio.rounds:
+            found = _by_ratio(found, ratio)
+            if found.outcome == "better" and (found.now or 0) < (found.before or 0):
+                continue  # a higher limit is no use until a higher rate has been proven
+        if found.outcome in ("better", "worse"):
+            return found
+    return None
+
+
+def _over_export(run: Run, export: tuple[int, int]) -> Gain | None:
+    """Return a run's winner's gain over an exported trial, if the run had both at one time."""
+    winner, deployed = run.front[0], run.deployed
+    is_served = run.deployed_from == export and deployed is not None
+    if export == (run.run, winner.trial) or (
+        is_served and deployed and deployed.trial == winner.trial
+    ):
+        return Gain(ratio=1, interval=(1, 1), rounds=0)
+    found = run.gains.over_deployed if is_served and run.gains else None
+    return found if found and found.rounds and not found.at_least else None
+
+
+def _between_runs(now: Run, before: Run) -> Difference:
+    """Compare two runs' throughputs. Where both winners were set against the same deployed model,
+    those ratios decide, since the machine's speed on each night cancels in them."""
+    drift, export = max(now.drift or 0, before.drift or 0), now.deployed_from
+    found = difference(now.front[0], before.front[0], "throughput", drift)
+    if fell_short(now.front[0]) or fell_short(before.front[0]):
+        return found
+    # Other software would slow the deployed model too, and hide in the ratio.
+    if not export or now.conditions.software != before.conditions.software:
+        return found
+    if not ((ours := _over_export(now, export)) and (theirs := _over_export(before, export))):
+        return found
+    ratio = ours.ratio / theirs.ratio
+    margin = math.hypot(*(math.log(each.interval[1] / each.ratio) for each in (ours, theirs)))
+    interval = round(ratio / math.exp(margin), 3), round(ratio * math.exp(margin), 3)
+    judged = _by_ratio(found, Gain(ratio=round(ratio, 3), interval=interval, rounds=ours.rounds))
+    # So would a change in what the model depends on, so a fall that no drift explains still counts.
+    moved = math.log((now.front[0].limit_rps or 1) / (before.front[0].limit_rps or 1) / ratio)
+    most = 3 * SEARCH.least_rate_noise_share + SEARCH.machine_deviations * drift
+    return found if found.outcome == "worse" and moved < -most else judged
 
 
 def is_too_lossy(quality: Difference, bar: float) -> bool:
@@ -81,6 +133,7 @@ def _compared_facts(run: Run) -> dict[str, dict[str, Any]]:
     shown = drop and (f"{drop['amount'] * 100:g}%" if drop["relative"] else drop["amount"])
     baseline = run.baseline and str(run.baseline.config)
     rules = {"baseline": baseline, "pick": run.pick, "quality.max_drop": shown}
+    rules["target.max_error_rate"] = (run.spec.get("target") or {}).get("max_error_rate")
     rules |= _flat(run.spec.get("constraints") or {}, "constraints")
     return {part: dict(_flat(values, part)) for part, values in run.conditions} | {"rules": rules}
 
@@ -100,6 +153,8 @@ def compare_runs(now: Run, before: Run) -> Comparison:
         new, old, drift = now.front[0], before.front[0], max(now.drift or 0, before.drift or 0)
         names = map(_compared_as, (now.pick, *now.objectives, "quality"))
         found = {name: difference(new, old, name, drift) for name in names}
+        if "throughput" in found:
+            found["throughput"] = _between_runs(now, before)
         outcome = found[_compared_as(now.pick)].outcome
         if is_too_lossy(found["quality"], new.quality.max_drop or 0):
             outcome = "worse"

@@ -27,6 +27,8 @@ def reasons(run: Run, trials: Sequence[Trial]) -> dict[int, str]:
             for number, rival in front.items():
                 if beats(rival, own, run.objectives):
                     return f"{words} trial {number}"
+        if trial.status == "confirmed" and not trial.is_soaked and any(t.soak for t in run.front):
+            return "not soaked, and a short pass does not overrule the winner's soak"
         return "not confirmed: its lead was within the machine's drift, or the time ran out"
 
     return {trial.trial: why(trial) for trial in trials if trial.trial not in front}

@@ -27,12 +27,23 @@ def _gap(trial: Trial, study: Study) -> tuple[float, str]:
         for key, most_mb in study.constraints:
             if most_mb and (used := getattr(trial, key) or 0) > most_mb:
                 return used / most_mb, f"raise constraints.{key} to {math.ceil(used * 1.05)}"
+    if trial.soak and trial.soak.decay_per_minute:  # any target would fail in the end
+        return math.inf, "mend the model, which slows with age"
+    if trial.failure == "errors" and trial.error_rate and (most := study.target.max_error_rate):
+        return (
+            trial.error_rate / most,
+            f"raise target.max_error_rate to {1.5 * trial.error_rate:.2g}",
+        )
+    if trial.failure == "target" and trial.soak and (stalls := trial.soak.stalls):
+        words = f"mend the model, which stalls, or allow it {stalls.longest_ms:,.0f} ms more"
+        return 1 + stalls.longest_ms / study.goal.watched.ms, words
     if trial.missed_ms:
         name, best = next(iter(trial.missed_ms.items()))
         model, _, key = name.rpartition(".")
         bound = next(b.ms for b in study.goal.bounds if (b.model, b.key) == (model, key))
         place = "" if model == MAIN else f"shared_with.{model}."
-        enough = math.ceil(2 * max(best, bound))
+        best = max(best, bound)
+        enough = math.ceil(2 * best)
         words = f"raise {place}target.{key} above {best:.3g}; about {enough} leaves room to queue"
         return best / bound, words
     if trial.feasible:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from autotune.records.base import Record
 from autotune.records.decision import Decision
+from autotune.records.proof import Gain
 from autotune.records.run import Run
 from autotune.records.trial import Trial
 
@@ -19,6 +20,7 @@ class Difference(Record):
     now: float | None
     noise: float | None
     outcome: Outcome
+    gain: Gain | None = None  # where it was judged by a ratio from interleaved rounds
 
 
 class Change(Record):
@@ -81,6 +83,16 @@ class Effect:
         return (self.better.limit_rps or 0) / (self.worse.limit_rps or 1)
 
 
+class Explanation(Record):
+    """Why a run chose as it did, in sentences."""
+
+    winner: tuple[str, ...]
+    limited_by: Literal["compute", "queueing", "client", "memory", "budget", "soak"] | None
+    limit: str | None
+    rivals: dict[int, str]  # by trial, why it did not win
+    skipped: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Insights:
     run: Run
@@ -89,4 +101,5 @@ class Insights:
     effects: list[Effect]  # the largest first
     findings: list[str]
     history: list[tuple[Run, list[Change]]]  # oldest first, each with its changes of conditions
+    explanation: Explanation
     decisions: list[Decision]  # in the order in which they were made

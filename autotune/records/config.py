@@ -155,6 +155,18 @@ class Config(Variant):
         return Variant(**{name: getattr(self, name) for name in Variant.model_fields})
 
     @property
+    def variants(self) -> tuple[str, ...]:
+        """Return the label of each of its models' variants."""
+        return tuple(part.label for part in self.parts.values())
+
+    @property
+    def sizes(self) -> tuple[tuple[int, int, int], ...]:
+        """Return the batch size, the queue delay and the instance count of each of its models."""
+        return tuple(
+            (p.batch_rows, p.queue_delay_us, p.instance_count) for p in self.parts.values()
+        )
+
+    @property
     def largest_batch(self) -> int:
         """Return how many requests the server may merge into one batch."""
         return max(1, self.batch_rows // self.rows_per_request)

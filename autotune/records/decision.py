@@ -6,20 +6,30 @@ from autotune.records.base import Record
 
 # For each phase, its codes and their wording. Codes are stored and published, so only add.
 WORDING = {
-    "build": {"left_out": "leave out {variant}: {reason}"},
+    "build": {
+        "left_out": "leave out {variant}: {reason}",
+        "over_budget": "take about {least_s} s, not {budget_s}: scoring alone takes {scoring_s} s",
+        "warm_start": "start from {trials} trial(s) of earlier runs, the latest being run {run}",
+    },
     "search": {
         "baseline": "measure the model as given: {config}",
         "taken_over": "taking over {config}, whose worker has gone",
-        "opening": "measure {config}, from the last front or to open its variant",
+        "opening": "measure {config}, as a starting point for the search",
         "forecast": "measure {config}, forecast to reach up to {predicted_rps} requests/s",
         "forecast_test": "measure {config}, to test its forecast of {predicted_rps} requests/s",
-        "forecasts_miss": "measure {config} near the front, since the forecasts keep missing",
-        "setting_varied": "measure {config}, which changes one setting of a config on the front",
-        "climb": "measure {config}, the next step of a search by measurement alone",
+        "reference": "measure {config}, to tell the gain from serving knobs from the variant's",
         "dropped": "drop it, for its {failure}: {reason}",
         "converged": "stop searching: no untried config could join the front",
         "trials": "stop searching: budget.trials is used up",
         "minutes": "stop searching: the {seconds_left} s that are left are for confirming",
+        "too_slow": "skip {count} config(s) of one variant: the best, {config}, would carry "
+        "{optimistic_rps} requests/s at most, and the front takes more than {rate_to_beat}",
+        "ruled_out": "skip {count} config(s), such as {config}: {by} failed ({failure})",
+        "too_large": "skip {count} config(s), such as {config}, that would not fit in memory",
+        # No run makes these, and stores hold them.
+        "forecasts_miss": "measure {config} near the front, since the forecasts keep missing",
+        "setting_varied": "measure {config}, which changes one setting of a config on the front",
+        "climb": "measure {config}, the next step of a search by measurement alone",
     },
     "limit": {
         "first_rate": "probe {rps} requests/s; a ramp gave {ramp_rps}; must beat {rate_to_beat}",
@@ -36,11 +46,25 @@ WORDING = {
         "out_of_probes": "stop probing: {probes} probes are all that this config may have",
         "out_of_time": "stop probing: the next probe does not fit in the time",
     },
+    "compare": {
+        "leads": "it leads, {seconds} s into the run",
+        "round": "compare trials {trials}, in round {round}",
+        "visit": "its speed is {speed_rps} requests/s, and its limit {limit_rps}",
+        "clear_loser": "compare it no more: it carries at most {share} of trial {leader}'s rate",
+        "settled": "stop comparing after {rounds} round(s): trial {leader} leads",
+        "no_time_to_compare": "stop comparing after {rounds} round(s): no more fit in the time",
+    },
     "confirm": {
         "confirm": "confirm it; a probe is allotted {share_s} s, and must hold for {hold_s} s",
         "below_limit": "try {rps} requests/s, which is its limit less a share of {headroom}",
         "revised": "try {rps} requests/s, since the last probe moved the limit",
         "step_down": "step down to {rps} requests/s, since {failed_rps} did not prove the target",
+        "soak": "soak it at {rps} requests/s for {seconds} s",
+        "soak_again": "soak it again at {rps} requests/s: a share of {missed_share} missed at "
+        "{failed_rps}",
+        "misses_stay": "stop soaking: as many missed at {rps} requests/s as at {failed_rps}",
+        "out_of_soaks": "stop soaking: {attempts} attempts are all that it may have",
+        "fresh_load": "load it anew: its speed fell from {first_rps} to {aged_rps} requests/s",
     },
     "finish": {
         "winner": "it wins by {pick}, at {rps} requests/s, on a front of {front_size}",

@@ -33,6 +33,7 @@ class MeasurePolicy(Record):
     most_in_flight: int = 256  # a closed loop keeps to this many requests, where a batch allows
     most_early_connections: int = 500  # opened for a probe before it begins
     tolerated_error_share: float = 0.02  # this many failed requests are misses; more is a crash
+    error_chance: float = 0.001  # unless chance gives so many more often than this
     # A probe's size. A span is the least that it lasts: in seconds, and in latency bounds.
     brief_span: tuple[float, int] = (1.2, 12)  # for a probe that only serves a replay
     search_span: tuple[float, int] = (2, 30)  # for any other search probe
@@ -69,20 +70,34 @@ class MeasurePolicy(Record):
     most_probes: int = 8  # the search for one config's limit ends after this many
     simulation_error_share: float = 0.015  # a limit's interval allows this for the simulation
     extrapolation_error_share: float = 0.25  # it also allows this much of an estimate's distance
+    # Speed, and a visit in a comparison.
+    speed_reading_s: float = 0.25  # each of the two loops that read a speed lasts at least this
+    # The soak.
+    soak_hopeless_factor: int = 3  # it ends early at this many times the misses that are allowed
+    soak_step_shares: tuple[float, ...] = (0.07, 0.2, 0.35, 0.5)  # the least cut after each miss
+    late_soak_step_share: float = 0.25  # the least cut once the budget has ended
+    late_soaks: int = 2  # at most this many attempts begin after the budget has ended
+    telling_step_share: float = 0.15  # if misses do not fall after such a cut, no rate will do
+    stall_latencies: int = 2  # a silence is a stall when it lasts this many median latencies
+    stall_bound_share: float = 0.5  # and this much of the latency bound
+    even_period_share: float = 0.2  # stalls are periodic if their intervals are this near alike
+    decay_share: float = 0.04  # a model decays if it slows by more than this
+    decay_deviations: int = 3  # and by so many times what drift and chance do to its speed
+    growth_mb: float = 16.0  # memory has grown if by more than this, and than growth_share
+    growth_share: float = 0.05  # of what it was; buffers for connections take less
     # Confirmation, drift and the burst. A pass needs MLPerf's count: see load/evidence.py.
     look_multiples: tuple[int, ...] = (1, 2, 4)  # a probe may pass at these times its least size
     extended_probe_s: int = 20  # a probe is extended to those sizes only up to this long
     step_down_shares: tuple[float, ...] = (0.03, 0.05, 0.08, 0.15, 0.25, 0.4)  # cut on each miss
     most_steps_at_once: int = 3  # an estimate may lower the rate by this many steps in one go
     provable_share: float = 0.6  # a step down aims for this share of the misses that a pass allows
-    revision_factor: float = 1.05  # a pass that moves the rate this far gets another probe
+    revision_factor: float = 1.05  # a pass is repeated if the rate to try has fallen by this
     repeat_time_factor: int = 2  # a pass is repeated only with this many times its length left
     least_patience_s: int = 10  # a proof this short may always overrun the budget
     longest_overrun_s: int = 60  # all longer proofs together may overrun the budget by this
-    drift_distance: float = 0.25  # an estimate farther from its probe does not count toward drift
-    drift_deviations: float = 1.5  # headroom widens by this many standard deviations of drift
-    drift_within_headroom: float = 0.04  # this share is taken off, as headroom already covers it
-    most_drift_margin: float = 0.3  # headroom widens by no more than this, as the log of a ratio
+    drift_deviations: float = 7.0  # headroom widens by this many times the drift: see method.md
+    drift_within_headroom: float = 0.1  # this share is taken off, as headroom already covers it
+    most_drift_margin: float = 0.35  # headroom widens by no more than this, as the log of a ratio
     burst_targets: int = 5  # a burst lasts at least this many times the latency bound
     shortest_burst_s: float = 1.0  # no burst is shorter
     least_recovery_bursts: int = 2  # recovery is watched for at least this many burst lengths
@@ -103,44 +118,71 @@ class MeasurePolicy(Record):
     buffered_chunk_tokens: float = 1.5  # larger chunks hide the gaps between tokens
     idle_gpu_share: float = 0.5  # a GPU that is less busy was not the bottleneck
     notable_lag_share: float = 0.1  # of the latency bound, taken by the generator's own lag
-    notable_widening_share: float = 0.01  # of the rate, added to the headroom for drift
+    notable_widening_share: float = 0.05  # of the rate, added to the headroom for drift
     notable_cache_gap_share: float = 0.05  # of the requests, between cache hits and stated repeats
 
 
 class SearchPolicy(Record):
-    # The budget. A GPU's clocks fall as it heats up, so a winner there holds its rate for longer.
-    most_reserved_share: float = 0.45  # at most this much of the budget is kept for confirming
+    # The budget. A GPU's clocks fall as it heats up, which takes about as long as a soak.
+    most_reserved_share: float = 0.6  # at most this much is kept to compare, soak and confirm
     new_variant_reserve_share: float = 0.5  # a variant's first trial need leave only this of that
     probes_to_confirm: int = 2  # time is kept for this many, for each trial to confirm
-    deployed_confirmations: int = 2  # a deployed model is given the time of this many
+    deployed_confirmations: int = 3  # a deployed model is given the time of this many
     least_setup_s: float = 2.0  # at least this is kept to load and warm each config
     shortest_probe_s: float = 2.0  # a confirming probe is allotted at least this
-    gpu_hold_s: float = 60.0  # a winner on a GPU must hold its rate for this long
-    most_hold_share: float = 0.15  # that hold takes at most this much of the budget
-    least_held_share: float = 0.5  # a winner that held for less of it is redone, or warned of
+    soak_s: float = 60.0  # a soak lasts this long, unless the study says otherwise
+    most_soak_share: float = 0.25  # it then takes at most this much of the budget
+    scoring_sample_s: float = 0.3  # rows are timed for this long, to tell what scoring will take
+    warm_up_rows: int = 75  # a warm-up is expected to take as long as scoring so many rows
+    most_warm_up_bounds: int = 10  # and at most this long
+    # The comparison.
+    most_finalists: int = 7  # the baseline and the reference included
+    most_rivals: int = 2  # configs off the front that may yet beat the leader
+    rival_deviations: int = 3  # a rival trails by less than this times the drift, plus rival_share
+    rival_share: float = 0.04  # about the error of a limit from the search
+    fewest_rounds: int = 2  # nobody is dropped before these have been made
+    settled_share: float = 0.1  # rounds end once the gain's interval is within this of it
+    visit_error_share: float = 0.025  # the least deviation of one visit's limit to assume
+    round_drift_share: float = 0.5  # of the drift, assumed to be left between visits in one round
+    assumed_freedom: int = 4  # those two assumptions weigh as much as this many rounds
+    lasting_error_factor: float = 1.5  # or within this times the error that no round lessens
+    own_fault_share: float = 0.25  # a soak that steps down further is put down to its config
+    lasting_share: float = 0.5  # a soak that ends under this much of its first rate voids a limit
     least_rate_noise_share: float = 0.05  # two runs' rates that are this close are the same
-    # The search by forecast.
+    machine_deviations: int = 6  # times the drift: a larger fall is not put down to the machine
+    compute_bound_share: float = 0.8  # a limit this near to a config's speed is set by compute
+    # The search. A deviation is that of a log limit, from what the prior leaves out.
     simulated_requests: int = 5000  # the length of the simulation behind a forecast
+    simulated_deviations: dict[str, float] = {
+        "batch": 0.03,
+        "delay": 0.005,
+        "instances": 0.1,
+        "setting": 0.35,
+        "together": 0.01,
+    }
+    flat_deviations: dict[str, float] = {
+        "batch": 0.3,
+        "delay": 0.02,
+        "instances": 0.25,
+        "setting": 0.35,
+        "variant": 0.5,
+        "together": 0.03,
+    }
+    earlier_run_deviation: float = 0.3  # of the machine's speed, or the target, since then
+    optimism_deviations: float = 1.0  # a config is tried if this much luck puts it on the front
     lead_deviations: float = 0.5  # a config must promise to lead by this many times the drift
-    excused_deviations: int = 2  # this many times the drift is excused in a forecast's error
+    least_limit_share: float = 0.05  # of the best; a lower limit, or none, is modelled as this
     miss_factor: float = 1.25  # a forecast that is out by this much has missed
-    fewest_misses: int = 2  # forecasts are given up only after this many have missed
-    missed_share: float = 0.5  # and only if at least this share of them has
-    unlike_factor: int = 3  # also if lone requests' times differ by this, plus unlike_ms
-    unlike_ms: float = 2.0  # allows for noise in the times of very quick requests
-    grid_values: tuple[int, ...] = (32, 3, 8, 3)  # the most of each simulated knob to forecast
-    proposals: int = 8  # this many of Optuna's are forecast before each trial
+    excused_deviations: int = 2  # this many times the drift is excused in a forecast's error
     equal_factor: float = 1.02  # a forecast must be this much higher to beat a simpler config's
-    forecast_tests: int = 2  # trials that test the forecasts before the search ends
-    forecast_tests_after_miss: int = 4  # trials that test them, once one has missed
-    line_values: int = 6  # at most this many are tried along one knob or setting
-    patience_trials: int = 4  # when forecasts miss, this many without a gain end the search
-    # The search by measurement alone, and Optuna's part in both.
-    coarse_values: tuple[int, ...] = (6, 3, 6, 3)  # the most of each simulated knob to try
+    telling_load_failures: int = 2  # after so many at one instance count, fewer are tried first
+    forecast_tests: int = 2  # the search ends after this many in a row gave no gain, as forecast
+    patience_trials: int = 8  # it ends after this many in a row gave no gain, whatever was forecast
+    grid_values: tuple[int, ...] = (32, 3, 8, 3)  # the most of each simulated knob to forecast
+    flat_grid_values: tuple[int, ...] = (6, 3, 6, 3)  # the same, where there is no simulation
     setting_values: int = 4  # at most this many of each numeric setting are tried
-    climb_patience_trials: int = 3  # this many of Optuna's without a gain end the search
-    startup_trials: int = 4  # Optuna's TPE draws at random until it has this many results
-    most_draws: int = 60  # Optuna is asked at most this often for one untried config
+    setting_combinations: int = 128  # at most this many are forecast on each config of the front
+    remembered_runs: int = 5  # a run starts from so many earlier ones, so failures are retried
 
 
 MEASURE, SEARCH = MeasurePolicy(), SearchPolicy()

@@ -85,7 +85,7 @@ class Observed(Record):
 
 
 class Probe(Observed):
-    purpose: Literal["search", "confirm", "expected", "measure"]
+    purpose: Literal["search", "compare", "confirm", "expected", "measure"]
     seed: int
     offered_rps: float
     achieved_rps: float
@@ -98,6 +98,8 @@ class Probe(Observed):
     unsent: int = 0  # errors that timed out behind the bound on requests in flight
     latency_ms: Percentiles
     send_lag_ms: Percentiles
+    missed_share: float | None = None  # of the requests, for the bound that they missed most
+    stalls: tuple[tuple[float, float], ...] = ()  # when each began, in s on the clock, and its ms
     met_target: bool  # as observed
     proven: bool  # with the evidence that MLPerf's rule asks for
     cut_short: bool

@@ -47,6 +47,7 @@ class Quality(Record):
     report: dict[str, Score] = {}
     batched: BatchedCheck | None = None
     slices: dict[str, Slice] = {}
+    from_run: int | None = None  # an earlier run that scored it; never so for a confirmed trial
     deciding_slice: str | None = None  # the one whose verdict is worse than the whole set's
 
     @property

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from autotune.records.base import BASELINE, Record
 from autotune.records.config import Config, Variant
+from autotune.records.proof import Gains
 from autotune.records.trial import Trial
 
 RunStatus = Literal["running", "interrupted", "failed", "finished"]
@@ -69,7 +70,8 @@ class Run(Record):
     stopped_by: Literal["converged", "minutes", "trials"] | None = None
     search_seconds: float = 0.0
     build_seconds: float = 0.0
-    drift: float | None = None  # the relative standard deviation of a limit measured again
+    drift: float | None = None  # the relative standard deviation of a config's speed, read again
+    gains: Gains | None = None
     objectives: tuple[str, ...]
     pick: str
     policy: dict[str, Any] = {}  # the thresholds that it went by
@@ -81,6 +83,7 @@ class Run(Record):
     nearest_miss: NearestMiss | None = None
     baseline: Trial | None = None
     deployed: Trial | None = None  # a nightly run's; numbered DEPLOYED unless it is a usual trial
+    deployed_from: tuple[int, int] | None = None  # the run and the trial that its manifest names
     front: tuple[Trial, ...] = ()
 
     @property

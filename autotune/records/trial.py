@@ -8,10 +8,11 @@ from pydantic import computed_field
 from autotune.records.base import BASELINE, Record
 from autotune.records.config import Config
 from autotune.records.probe import GpuUse, LatencySplit, Observed, Percentiles, Probe
+from autotune.records.proof import Gain, Soak, Speed, Visit
 from autotune.records.quality import Quality
 
 LimitedBy = Literal["target", "client", "budget"]
-Failure = Literal["load", "crash", "hang", "quality", "batching", "target", "constraint"]
+Failure = Literal["load", "crash", "hang", "quality", "batching", "target", "constraint", "errors"]
 
 
 class Timing(Record):
@@ -76,6 +77,13 @@ class Trial(Observed):
     limit_rps: float | None = None
     limit_interval_rps: tuple[float, float] | None = None
     limited_by: LimitedBy | None = None
+    compared_limit_rps: float | None = None  # from a comparison's rounds, less the machine's drift
+    speed: Speed | None = None
+    visits: tuple[Visit, ...] = ()
+    gain: Gain | None = None  # over the baseline; set in a finished run's front
+    soak: Soak | None = None
+    error_rate: float | None = None  # the share of its confirming probe's requests that failed
+    memory_growth_mb_per_minute: float | None = None  # under load; None if it did not grow
     latency_ms: Percentiles | None = None
     latency_split_ms: LatencySplit | None = None
     missed_ms: dict[str, float] = {}  # where no rate meets the target: a bound, and the least seen
@@ -125,6 +133,10 @@ class Trial(Observed):
     @property
     def is_baseline(self) -> bool:
         return self.trial == BASELINE
+
+    @property
+    def is_soaked(self) -> bool:
+        return self.status == "confirmed" and self.soak is not None and self.soak.passed
 
     @property
     def joules_per_request(self) -> float | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from autotune.records import Change, Comparison, Night, Trial
 from autotune.records.objectives import OBJECTIVES
-from autotune.report.text import figure, quality_words, trials_by_role
+from autotune.report.text import figure, gain_facts, gain_words, quality_words, trials_by_role
 
 OUTCOMES = {
     "better": "An improvement, beyond noise.",
@@ -23,6 +23,7 @@ def difference_rows(found: Comparison) -> list[Sequence[str]]:
         cells = [f"{v:.4f}" if exact and v is not None else figure(v) for v in values]
         name = f"{each.objective} {OBJECTIVES[each.objective].unit}".strip()
         judged = each.outcome if found.outcome != "unknown" else "unknown"
+        name += f", in turns with the deployed model: {gain_words(each.gain)}" if each.gain else ""
         rows.append((name, *cells, {"same": "within noise", "unknown": "-"}.get(judged, judged)))
     return rows
 
@@ -70,6 +71,7 @@ def night_facts(night: Night) -> dict[str, str]:
     rows: dict[str, str] = {night.action: night.reason}
     if night.run:
         rows |= {role: _measured(trial) for role, trial in trials_by_role(night.run).items()}
+        rows |= gain_facts(night.run)
     if found := night.comparison:
         rows[f"since run {found.against.run}"] = OUTCOMES[found.outcome]
         if words := _baseline_words(found):

@@ -4,7 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from autotune.records import Comparison, Conditions, Decision, Night, Probe, Record, Run, Trial
+from autotune.records import (
+    Comparison,
+    Conditions,
+    Decision,
+    Explanation,
+    Night,
+    Probe,
+    Record,
+    Run,
+    Trial,
+)
 
 SCHEMA_VERSION = 1
 Document = dict[str, Any]
@@ -15,13 +25,14 @@ ENTRY = f"""{OBSERVED} config status failure cause reason throughput_rps limit_r
     limit_interval_rps limited_by missed_ms bottleneck idle_latency_ms cold_start_s setup_s
     cost_per_million_requests cost_per_million_tokens burst expected_load quality gpu_memory_mb
     host_memory_mb idle_gpu_memory_mb idle_host_memory_mb calibrated_limit_rps predicted_limit_rps
-    predicted_is_bound predicted_from seconds confirmed_at worker"""
+    predicted_is_bound predicted_from seconds confirmed_at worker compared_limit_rps speed visits
+    gain soak error_rate memory_growth_mb_per_minute"""
 MEASUREMENT = f"""{OBSERVED} seed offered_rps achieved_rps requests warmup_requests seconds errors
     first_error late_answers unsent send_lag_ms met_target proven cut_short client_limited
     client_processes client_cpu_us repeated disturbed"""
-PROBE = f"{MEASUREMENT} purpose limit_estimate_rps pace"
+PROBE = f"{MEASUREMENT} purpose limit_estimate_rps pace missed_share"
 RESULT = """study run status started_at finished_at stopped_by search_seconds build_seconds drift
-    objectives pick warnings conditions left_out untried nearest_miss"""
+    objectives pick warnings conditions left_out untried nearest_miss gains"""
 
 
 def document(**fields: Any) -> Document:
@@ -58,7 +69,23 @@ def journal(run: Run, trials: Sequence[Trial], decisions: Sequence[Decision] = (
     return document(
         **_fields(run, "study run status conditions policy"),
         trials=entries,
-        decisions=[_fields(d, "phase trial code figures") | {"words": str(d)} for d in decisions],
+        decisions=list(map(_decision, decisions)),
+    )
+
+
+def _decision(decision: Decision) -> Document:
+    return _fields(decision, "phase trial code figures") | {"words": str(decision)}
+
+
+def explained(
+    run: Run, found: Explanation, trial: int | None, decisions: Sequence[Decision]
+) -> Document:
+    return document(
+        **_fields(run, "study run status conditions gains"),
+        trial=run.front[0].trial if trial is None and run.front else trial,
+        **_fields(found, "winner limited_by limit skipped"),
+        rivals=[{"trial": number, "reason": words} for number, words in found.rivals.items()],
+        decisions=list(map(_decision, decisions)),
     )
 
 

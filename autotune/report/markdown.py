@@ -29,7 +29,9 @@ def trials(run: Run, shown: Sequence[Trial]) -> str:
     ranks = {trial.trial: "front" if rank else "winner" for rank, trial in enumerate(run.front)}
     for trial in shown:
         name = "0, the baseline" if trial.is_baseline else trial.trial
-        rates = text.throughput_figure(trial), text.gain_figure(trial, run.baseline)
+        found = next((each.gain for each in run.front if each.trial == trial.trial), None)
+        gain = text.gain_words(found) if found else text.gain_figure(trial, run)
+        rates = text.throughput_figure(trial), gain
         limit, tail, mb = map(figure, (trial.limit_rps, observed_ms(trial, bound), trial.memory_mb))
         delta, verdict = trial.quality.delta, trial.quality.verdict
         quality = "-" if delta is None else f"{text.change(delta)}, {verdict}"
@@ -40,6 +42,7 @@ def trials(run: Run, shown: Sequence[Trial]) -> str:
         notes.append("+ marks a lower bound.")
     listed = "".join(f"- {escaped(words)}\n" for words in (*notes, *run.warnings))
     title, heads = escaped(text.title_words(run)), ("trial", "config", *figure_heads, "status")
+    listed += facts(text.gain_facts(run))
     return f"## {title}\n\n{table(heads, rows)}\n{listed}{_conditions(run)}"
 
 

@@ -6,7 +6,18 @@ from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 
-from autotune.records import MAIN, Conditions, Config, LeftOut, Plan, Probe, Run, Trial
+from autotune.records import (
+    MAIN,
+    Conditions,
+    Config,
+    Decision,
+    Explanation,
+    LeftOut,
+    Plan,
+    Probe,
+    Run,
+    Trial,
+)
 from autotune.records.backends import backend_row
 from autotune.records.changes import Comparison, Night
 from autotune.report import changes, text
@@ -55,6 +66,7 @@ def _named(part: str, words: object) -> str:
 
 def _delta(trial: Trial) -> str:
     flag = "?" if trial.quality.verdict == "inconclusive" else ""
+    flag += "*" if trial.quality.from_run else ""
     return "-" if trial.quality.delta is None else text.change(trial.quality.delta) + flag
 
 
@@ -67,6 +79,8 @@ def _legend(trials: Sequence[Trial]) -> Page:
     causes = {text.LOWER_BOUND.get(t.limited_by or "") for t in trials if t.throughput_rps}
     if named := sorted(filter(None, causes)):
         notes.append(f"+ is a lower bound, set by {' or '.join(named)}.")
+    if any(trial.quality.from_run for trial in trials):
+        notes.append("* was scored in an earlier run.")
     if any(trial.quality.verdict == "inconclusive" for trial in trials):
         notes.append("? is inconclusive: its interval crosses the quality bar.")
     if notes:
@@ -80,7 +94,7 @@ def front_page(run: Run) -> Page:
         shown.append(run.baseline)
     for trial in shown:
         name = "0 base" if trial.is_baseline else trial.trial
-        rates = text.throughput_figure(trial), text.gain_figure(trial, run.baseline)
+        rates = text.throughput_figure(trial), text.gain_figure(trial, run)
         tail, memory = figure(observed_ms(trial, bound)), figure(trial.memory_mb)
         rows.append([name, *_knobs(trial.config), *rates, tail, _delta(trial), memory])
     tail_head = text.bound_head(bound).replace(" ", "\n")
@@ -101,6 +115,9 @@ def _winner_facts(run: Run, winner: Trial) -> dict[str, str]:
     rate, limit = figure(winner.throughput_rps), text.limit_words(winner)
     rows = {"winner": f"trial {winner.trial}, by {run.pick}: {winner.config}"}
     rows["throughput"] = f"{rate} requests/s confirmed; its limit is {limit}"
+    if soaked := text.soak_words(winner):
+        rows["soak"] = soaked
+    rows |= text.gain_facts(run)
     rows |= {"quality": text.quality_words(winner.quality), **_resources(winner)}
     if winner.bottleneck:
         rows["bottleneck"] = f"{winner.bottleneck}, where requests queue longest at the limit"
@@ -158,6 +175,36 @@ def trials_page(run: Run, trials: Sequence[Trial]) -> Page:
     if reasons := {f"trial {trial.trial}": trial.reason for trial in trials if trial.reason}:
         yield from ("", facts(reasons))
     yield from _conditions(run.conditions)
+
+
+def explanation_page(
+    run: Run,
+    found: Explanation,
+    trials: Sequence[Trial],
+    trial: Trial | None,
+    decisions: Sequence[Decision],
+) -> Page:
+    """Yield why a run chose its winner; or, given a trial, what became of that one."""
+    yield plain(text.title_words(run), "bold")
+    rows, subject = {}, trial or next(iter(run.front), None)
+    if subject:
+        rows["trial" if trial else "winner"] = f"trial {subject.trial}: {subject.config}"
+    elif miss := run.nearest_miss:
+        rows["result"] = f"no config meets the study: {miss.relax}"
+    if found.winner:
+        rows |= {"why it won": "\n".join(found.winner)} | text.gain_facts(run)
+    if found.limit:
+        rows["limited by"] = f"{found.limited_by}. {found.limit}"
+    configs = {each.trial: each.config for each in trials}
+    for number, words in found.rivals.items():
+        rows["why it lost" if trial else f"trial {number}"] = (
+            words if trial else f"{configs[number]}: {words}"
+        )
+    lists = {"untried": found.skipped, "decisions": list(map(str, decisions))}
+    rows |= {
+        name: "\n".join(f"- {line}" for line in lines) for name, lines in lists.items() if lines
+    }
+    yield from (facts(rows), *_conditions(run.conditions))
 
 
 def list_page(runs: Sequence[Run]) -> Page:

@@ -7,7 +7,9 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from autotune.records import Burst, Conditions, ExpectedLoad, Quality, Run, Trial
+from autotune.measure.confirm import confirming_probe
+from autotune.ranking.faults import fault_words, fell_short
+from autotune.records import Burst, Conditions, ExpectedLoad, Gain, Quality, Run, Trial
 from autotune.records.probe import GpuUse, Observed, Percentiles, Tokens
 from autotune.study.target import Bound, Target
 
@@ -102,10 +104,82 @@ def throughput_figure(trial: Trial) -> str:
     return figure(trial.throughput_rps) + ("+" if is_lower_bound else "")
 
 
-def gain_figure(trial: Trial, baseline: Trial | None) -> str:
+def gain_of(trial: Trial, run: Run) -> float | None:
+    """Return a trial's gain over the baseline, or None where that is not known. A run of
+    version 0.1.0 made no comparison, so its gain is the ratio of the throughputs."""
+    baseline = run.baseline
     if not (baseline and baseline.throughput_rps and trial.throughput_rps):
-        return "-"
-    return f"{trial.throughput_rps / baseline.throughput_rps:.1f}x"
+        return None
+    if trial.is_baseline:
+        return 1.0
+    if run.gains:
+        found = next((each.gain for each in run.front if each.trial == trial.trial), None)
+        return None if not found else found.interval[0] if found.at_least else found.ratio
+    return (
+        None
+        if baseline.limited_by in LOWER_BOUND
+        else trial.throughput_rps / baseline.throughput_rps
+    )
+
+
+def gain_figure(trial: Trial, run: Run) -> str:
+    ratio = gain_of(trial, run)
+    return (
+        "-"
+        if ratio is None
+        else f"{ratio:.1f}x" + ("+" if trial.gain and trial.gain.at_least else "")
+    )
+
+
+def gain_words(gain: Gain) -> str:
+    low, high = (f"{end:#.3g}".rstrip(".") for end in gain.interval)
+    if gain.at_least:
+        return f"at least {low}x"
+    return f"{gain.ratio:#.3g}".rstrip(".") + f"x (95% interval {low} to {high})"
+
+
+def why_no_gain(run: Run) -> str:
+    """Say why a run that has a winner and a working baseline gives no gain."""
+    for role, trial in trials_by_role(run).items():
+        if role != "deployed" and fell_short(trial):
+            return f"the {role}'s limit did not last through its soak"
+    return "the baseline's limit is only a lower bound"
+
+
+def gain_facts(run: Run) -> dict[str, str]:
+    """Put the winner's gain into words, with its parts and its gain over a deployed model."""
+    found, baseline, rows = run.gains, run.baseline, {}
+    if not (found and baseline):
+        return {}
+    if found.total:
+        rounds = (
+            f"{found.total.rounds} interleaved round(s)"
+            if found.total.rounds
+            else "separate trials"
+        )
+        rows["gain"] = f"{gain_words(found.total)} over the baseline's limit, from {rounds}"
+    elif baseline.feasible and not run.front[0].is_baseline:
+        rows["gain"] = f"not known, since {why_no_gain(run)}"
+    if found.serving and found.precision:
+        rows["by knobs"] = f"{gain_words(found.serving)}, to trial {found.reference}"
+        rows["by precision"] = f"{gain_words(found.precision)}, any change of backend included"
+    elif found.serving and found.reference == run.front[0].trial:
+        rows["gain"] += "; all of it from serving knobs"
+    if found.over_deployed:
+        rows["over deployed"] = gain_words(found.over_deployed)
+    return rows
+
+
+def soak_words(trial: Trial) -> str | None:
+    if not (trial.is_soaked and (probe := confirming_probe(trial))):
+        return None
+    words = f"held for {probe.seconds:.0f} s and {probe.requests:,} requests"
+    faults = [*fault_words(trial).values(), *([f"{probe.errors} failed"] if probe.errors else [])]
+    return (
+        "; ".join([words, *faults])
+        if faults
+        else f"{words}; no stall, decay, leak or error was found"
+    )
 
 
 def limit_words(trial: Trial) -> str:

@@ -1,34 +1,15 @@
-"""Forecasts an unmeasured config by simulation, on the timing of the nearest measured one."""
+"""The search's prior: a config's figures, by simulation on the timing of a measured one."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from operator import attrgetter
 
 from autotune.load.schedule import Pattern
-from autotune.measure.drift import drift
 from autotune.ranking.pareto import Point, point_of
 from autotune.records import SEARCH, Config, Timing, Trial
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.limit import simulated_limit
 from autotune.study.target import Target
-
-
-@dataclass(frozen=True)
-class Forecast:
-    """An unmeasured config's expected figures, but for its limit: see `Forecaster.limit`."""
-
-    point: Point  # with no throughput
-    anchor: Trial
-    batcher: Batcher
-
-    @property
-    def config(self) -> Config:
-        return self.point.config
-
-    @property
-    def is_prediction(self) -> bool:
-        return within_reach(self.config, self.anchor.config)
 
 
 def same_layout(first: Config, second: Config) -> bool:
@@ -42,21 +23,26 @@ def within_reach(config: Config, anchor: Config) -> bool:
     return same_layout(config, anchor) and config.largest_batch <= anchor.largest_batch
 
 
-def forecast(config: Config, anchors: Sequence[Trial]) -> Forecast:
-    """Forecast a config from its anchor: the most similar of these trials of its variant."""
-    anchor = min(anchors, key=lambda trial: _distance(config, trial))
-    known = anchor.config
-    assert anchor.timing is not None
-    loaded = anchor.memory_mb or 0
+def anchor_of(config: Config, measured: Sequence[Trial]) -> Trial:
+    """Return the one of these trials that can best forecast a config."""
+    return min(measured, key=lambda trial: _distance(config, trial))
+
+
+def at_best(config: Config, anchor: Trial) -> Point:
+    """Return the best that a config can be on each objective but throughput, given its anchor."""
+    known, loaded = anchor.config, anchor.memory_mb or 0
     idle = min(anchor.idle_memory_mb or loaded, loaded)
-    memory = idle + (loaded - idle) * min(1, config.largest_batch / known.largest_batch)
-    memory *= min(1, config.instance_count / known.instance_count)
+    memory = idle + (loaded - idle) * min(1, config.most_merged / known.most_merged)
+    memory *= min(1, _instances(config) / _instances(known))
     waited_ms = (config.queue_delay_us - known.queue_delay_us) / 1e3
     latency = max(0.0, (anchor.idle_latency_ms or 0) + waited_ms) * min(1, _threads(known, config))
-    batcher = Batcher(config, _carried_over(anchor.timing, known, config))
     guess = {"config": config, "throughput_rps": None, "limit_rps": None}
     figures = {"gpu_memory_mb": memory, "host_memory_mb": memory, "idle_latency_ms": latency}
-    return Forecast(point_of(anchor.model_copy(update=guess | figures), 0), anchor, batcher)
+    return point_of(anchor.model_copy(update=guess | figures), 0)
+
+
+def _instances(config: Config) -> int:
+    return sum(part.instance_count for part in config.parts.values() if part.executes)
 
 
 def _threads(known: Config, config: Config) -> float:
@@ -77,79 +63,33 @@ def _distance(config: Config, anchor: Trial) -> tuple[float, ...]:
     many threads and batches as large. One whose instances contend speaks for any number of them."""
     known, contends = anchor.config, anchor.timing is not None and anchor.timing.contention > 0
     return (
-        known.execution != config.execution,
         abs(math.log(_threads(known, config))),
-        known.largest_batch < config.largest_batch,
+        known.most_merged < config.most_merged,
+        known.execution != config.execution,
         known.settings != config.settings,
-        abs(known.largest_batch - config.largest_batch) if contends else math.inf,
-        abs(math.log(config.instance_count / known.instance_count)),
-        abs(known.largest_batch - config.largest_batch),
+        not anchor.limit_rps,
+        abs(known.most_merged - config.most_merged) if contends else math.inf,
+        abs(math.log(_instances(config) / _instances(known))),
+        abs(known.most_merged - config.most_merged),
         abs(known.queue_delay_us - config.queue_delay_us),
     )
 
 
 class Forecaster:
-    """Forecasts configs' limits. It simulates no more than it must, and caches the results."""
+    """Simulates configs' limits. It simulates no more than it must, and caches the results."""
 
     def __init__(self, target: Target, pattern: Pattern) -> None:
         self._bounds = target.bounds_ms
         self._schedule = pattern.schedule(1, max(SEARCH.simulated_requests, pattern.cycle), seed=0)
         self._known: dict[tuple[object, ...], tuple[float, float]] = {}
 
-    def limit(self, forecast: Forecast, above: float = 0) -> float:
-        """Return a config's forecast limit in requests/s, or 0 if that is not over `above`."""
-        anchor, correction = forecast.anchor, 1.0
-        # Whatever the simulation gets wrong in the anchor, it likely gets wrong here too.
-        if anchor.limit_rps and (own := self._simulate(anchor.config, anchor, None, 0)):
-            correction = anchor.limit_rps / own
-        found = self._simulate(forecast.config, anchor, forecast.batcher, above / correction)
-        return round(found * correction, 2)
-
-    def _simulate(
-        self, config: Config, anchor: Trial, batcher: Batcher | None, above: float
-    ) -> float:
+    def limit(self, config: Config, anchor: Trial, above: float = 0) -> float:
+        """Return a config's limit on its anchor's timing, or 0 if that is not over `above`."""
         assert anchor.timing is not None
-        key = (anchor.trial, anchor.timing.scale, config)
+        key = (anchor.config, anchor.timing.scale, anchor.timing.overhead_ms, config)
         limit, below = self._known.get(key, (0.0, math.inf))
         if not limit and above < below:
-            batcher = batcher or Batcher(config, anchor.timing)
+            batcher = Batcher(config, _carried_over(anchor.timing, anchor.config, config))
             limit = simulated_limit(batcher, self._schedule, self._bounds, above)
             self._known[key] = limit, above
         return limit if limit > above else 0.0
-
-
-def forecast_errors(trials: Sequence[Trial]) -> list[float]:
-    """List the factor by which each forecast was out, beyond what the machine's drift explains."""
-    drifted = drift(trial.probes for trial in trials) or 0
-    errors, excused = [], math.exp(SEARCH.excused_deviations * drifted)
-    for trial in trials:
-        anchor, predicted, found = trial.predicted_from, trial.predicted_limit_rps, trial.limit_rps
-        if anchor is None or predicted is None or found is None:
-            continue
-        low, high = sorted((predicted, found))
-        # A bound is wrong only when it is passed.
-        known = next(other.config for other in trials if other.trial == anchor)
-        passed = found > SEARCH.miss_factor * predicted
-        alike = known.execution == trial.config.execution
-        if within_reach(trial.config, known) or (passed and alike):
-            errors.append(high / low / excused if low else math.inf if high else 1.0)
-    return errors
-
-
-def forecasts_miss(trials: Sequence[Trial]) -> bool:
-    errors = forecast_errors(trials)
-    misses = sum(error > SEARCH.miss_factor for error in errors)
-    too_many = max(SEARCH.fewest_misses, SEARCH.missed_share * len(errors))
-    return misses >= too_many or _lone_requests_differ(trials)
-
-
-def _lone_requests_differ(trials: Sequence[Trial]) -> bool:
-    """Say whether knobs changed a lone request's time, which the simulation assumes they do not."""
-    times: dict[object, list[float]] = {}
-    for trial in trials:
-        if trial.idle_latency_ms:
-            config = trial.config
-            lone_ms = trial.idle_latency_ms - config.queue_delay_us / 1e3
-            alike = config.label, config.threads_per_instance, config.execution
-            times.setdefault(alike, []).append(lone_ms)
-    return any(max(ms) > SEARCH.unlike_factor * min(ms) + SEARCH.unlike_ms for ms in times.values())

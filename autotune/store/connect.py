@@ -35,11 +35,15 @@ def sqlite_file(url: sa.URL) -> Path | None:
     return Path(url.database) if url.get_backend_name() == "sqlite" and url.database else None
 
 
+def connect_limits(url: sa.URL) -> dict[str, int]:
+    """Return the timeouts to give PostgreSQL's driver, less any that the URL sets itself."""
+    own = url.get_driver_name().startswith("psycopg")
+    return {key: value for key, value in LIBPQ.items() if own and key not in url.query}
+
+
 def connect(url: sa.URL, to_tune: bool = True) -> sa.Engine:
     try:
-        own = url.get_driver_name().startswith("psycopg")
-        limits = {key: value for key, value in LIBPQ.items() if own and key not in url.query}
-        engine = sa.create_engine(url, pool_pre_ping=True, connect_args=limits)
+        engine = sa.create_engine(url, pool_pre_ping=True, connect_args=connect_limits(url))
     except (sa.exc.ArgumentError, ImportError) as error:
         fix = f"install its driver, or {URL_FIX}"
         fix = install_command("postgres") if url.get_backend_name() == "postgresql" else fix

@@ -25,7 +25,7 @@ from autotune.store.rows import read_trials, write_run, write_trial
 from autotune.store.tables import decisions, runs, trials, workers
 
 BEAT_S, LEASE_S = 5, 30
-FINISHING = -1  # held in the place of a trial's number by the worker that finishes a run
+ALONE = -1  # held in the place of a trial's number by a worker that compares, or finishes the run
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class RunSnapshot:
     trials: list[Trial]
     in_hand: list[Trial]  # held by the other workers
     orphans: list[Trial]  # begun by workers that have died
-    finishing: bool  # another worker is finishing the run
+    reserved: bool  # another worker has the run to itself, to compare trials or to finish it
 
     @property
     def failures(self) -> int:
@@ -113,7 +113,7 @@ class WorkerLease:
 
         def claim(connection: sa.Connection) -> Trial | None:
             snapshot = self._snapshot(connection)
-            if snapshot.finished or snapshot.finishing:
+            if snapshot.finished or snapshot.reserved:
                 return None
             if trial in snapshot.orphans:
                 connection.execute(workers.delete().filter_by(run=self._run, trial=trial.trial))
@@ -134,18 +134,20 @@ class WorkerLease:
 
         def claim(connection: sa.Connection) -> bool:
             snapshot = self._snapshot(connection)
-            taken = snapshot.finishing or any(t.trial == trial.trial for t in snapshot.in_hand)
+            taken = snapshot.reserved or any(t.trial == trial.trial for t in snapshot.in_hand)
             if free := trial in snapshot.trials and not taken and not snapshot.finished:
                 self._hold(connection, trial)
             return free
 
         return self._database.transact(claim, alone=True)
 
-    def claim_finish(self, seen: RunSnapshot) -> bool:
+    def claim_alone(self, seen: RunSnapshot) -> bool:
+        """Claim the whole run, and say whether that worked: nothing may have changed since."""
+
         def claim(connection: sa.Connection) -> bool:
             if unchanged := self._snapshot(connection) == seen:
                 self._hold(connection)
-                connection.execute(workers.update().where(self._own).values(trial=FINISHING))
+                connection.execute(workers.update().where(self._own).values(trial=ALONE))
             return unchanged
 
         return self._database.transact(claim, alone=True)
@@ -165,7 +167,7 @@ class WorkerLease:
             held = connection.scalar(sa.select(workers.c.trial).where(self._own))
             if trial:
                 stored = sa.select(trials.c.trial).filter_by(run=self._run, trial=trial.trial)
-                if held in (trial.trial, FINISHING) or connection.scalar(stored) is None:
+                if held in (trial.trial, ALONE) or connection.scalar(stored) is None:
                     write_trial(connection, self._run, trial)
             write_run(connection, run)
             if made:  # a commit may be tried twice
@@ -189,8 +191,8 @@ class WorkerLease:
         known = {trial.trial for trial in (*done, *in_hand)}
         left = [row.record for row in others if row.record and row.trial not in known]
         orphans = [Trial.model_validate(record) for record in left]
-        finishing = any(row.trial == FINISHING for row in living)
-        return RunSnapshot(status == "finished", done, in_hand, orphans, finishing)
+        reserved = any(row.trial == ALONE for row in living)
+        return RunSnapshot(status == "finished", done, in_hand, orphans, reserved)
 
     def _hold(self, connection: sa.Connection, trial: Trial | None = None) -> None:
         """Rewrite this worker's row to say that it holds this trial, or none."""

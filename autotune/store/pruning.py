@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import sqlalchemy as sa
 
 from autotune.records import Trial
-from autotune.store import dashboard
+from autotune.store import optuna_tables
 from autotune.store.connect import sqlite_file
 from autotune.store.lease import attended
 from autotune.store.rows import read_runs
@@ -25,7 +25,7 @@ class Pruned:
 def prune_store(store: Store, keep: int, forget_days: float | None, dry_run: bool) -> Pruned:
     """Delete old runs' trials, sparing exported trials and each study's last `keep`, live and last
     finished runs. An old run with no export goes whole if unfinished or over `forget_days` old."""
-    mirrors: list[str] = []
+    studies: list[str] = []
 
     def work(connection: sa.Connection) -> Pruned:
         exported = set(map(tuple, connection.execute(sa.select(exports.c.run, exports.c.trial))))
@@ -37,7 +37,7 @@ def prune_store(store: Store, keep: int, forget_days: float | None, dry_run: boo
                 own = [number for of, number in exported if of == run.run]
                 left, journal = [run.baseline, *run.front], trials.c.run == run.run
                 if age >= keep and run.run not in (last, *live):
-                    mirrors.append(dashboard.study_name(study, run.run))
+                    studies.append(optuna_tables.study_name(study, run.run))
                     connection.execute(decisions.delete().filter_by(run=run.run))
                     spared = trials.c.trial.in_(own)
                     dropped += connection.execute(trials.delete().where(journal & ~spared)).rowcount
@@ -57,7 +57,7 @@ def prune_store(store: Store, keep: int, forget_days: float | None, dry_run: boo
 
     pruned = store.database.transact(work, alone=True)
     if not dry_run and (pruned.trials or pruned.runs):
-        dashboard.forget(store.database, mirrors)
+        optuna_tables.forget(store.database, studies)
         if sqlite_file(store.url):  # or the file would keep its size
             with closing(store.database.engine.raw_connection()) as raw:
                 raw.cursor().execute("VACUUM")

@@ -116,7 +116,7 @@ class Store:
         for trial in self.trials(run):
             if trial.trial == number:
                 return trial
-        fix = "'autotune trials' lists the ones that it has"
+        fix = "'autotune trials' lists those that it has. A prune leaves the front and baseline"
         raise BadInput(f"--trial {number}", f"run {run.run} has no such trial", fix)
 
     def note_export(self, run: Run, trial: Trial, path: Path, canary: bool) -> None:

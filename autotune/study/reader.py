@@ -117,4 +117,4 @@ def _explain(fault: ErrorDetails, key: str) -> tuple[str, str]:
             keys = ", ".join(_keys_under(fault["loc"]))
             return f"{fault['input']!r} is not a mapping", f"indent its keys under it: {keys}"
     wanted = fault["msg"].replace("Input should be", "make it").replace("Input is not", "make it")
-    return f"{fault['input']!r} is not valid here", wanted
+    return f"{fault['input']!r} is not valid here", wanted.partition(", got ")[0]

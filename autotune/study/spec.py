@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from autotune.records import SEARCH
 from autotune.records.objectives import OBJECTIVES
 from autotune.study import values
 from autotune.study.lengths import Lengths, Tokens
@@ -82,6 +83,14 @@ class Neighbour(Section):
     target: Target
     share: Fraction
     inputs: File | None = None
+
+    @field_validator("target")
+    @classmethod
+    def _bounds_no_errors(cls, target: Target) -> Target:
+        if target.max_error_rate is not None:
+            fix = "move max_error_rate to the study's own target"
+            raise Invalid("errors are counted over all the models' requests together", fix)
+        return target
 
 
 class MaxDrop(Section):
@@ -162,10 +171,21 @@ class Constraints(Section):
     host_memory_mb: Positive | None = None
 
 
+PLAIN_NUMBER = BeforeValidator(values.plain_number)
+
+
 class Budget(Section):
     minutes: Annotated[Positive, Field(le=100_000)] = 10
     trials: Count = 40
     build_minutes: Annotated[Positive, Field(le=10_000)] = 30
+    soak_seconds: Annotated[float | None, Field(ge=0, le=86_400), PLAIN_NUMBER] = None
+    rounds: Annotated[int, Field(ge=0, le=100), PLAIN_NUMBER] = 5
+
+    @property
+    def soak_s(self) -> float:
+        """Return the seconds for which the winner must hold its rate."""
+        usual = min(SEARCH.soak_s, SEARCH.most_soak_share * self.minutes * 60)
+        return usual if self.soak_seconds is None else self.soak_seconds
 
     @property
     def copy_s(self) -> float:
@@ -190,7 +210,7 @@ class Study(Section):
     constraints: Constraints = Constraints()
     server: ServerSpec = ServerSpec()
     budget: Budget = Budget()
-    seed: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(values.plain_number)] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**31), PLAIN_NUMBER] = 0
 
     @field_validator("pick")
     @classmethod
@@ -229,7 +249,8 @@ class Study(Section):
         # Gaps between tokens say nothing of a queue, which only the timeout then bounds.
         if not any(bound.measure in ("latency", "ttft") for bound in bounds):
             bounds.append(Bound("latency", max(b.quantile for b in bounds), self.timeout_ms))
-        return Goal(headroom=self.target.headroom, together=tuple(bounds))
+        headroom, errors = self.target.headroom, self.target.max_error_rate
+        return Goal(headroom=headroom, max_error_rate=errors, together=tuple(bounds))
 
 
 class StudyFile(Section):

@@ -52,6 +52,7 @@ class Target(Section):
     itl_p95_ms: Milliseconds | None = None
     itl_p99_ms: Milliseconds | None = None
     headroom: Share = 0.08
+    max_error_rate: Share | None = None
 
     @model_validator(mode="after")
     def _has_a_bound(self) -> Self:

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from autotune.measure.confirm import confirming_probe, lacks_margin
 from autotune.measure.drift import widened
 from autotune.measure.sizing import fewest_to_prove
-from autotune.records import MEASURE, SEARCH, Caveat, Config, Probe, Run, Trial
-from autotune.search.forecast import forecasts_miss
+from autotune.records import MEASURE, Caveat, Config, Probe, Run, Trial
 from autotune.study.spec import Study
-from autotune.tuning.budget import hold_s
+from autotune.tuning.findings import on_gains, on_soaks
 from autotune.variants.backends import backend_named
 
 Topics = Iterator[tuple[str | None, str]]  # pairs of a topic and a warning
@@ -18,7 +17,12 @@ GPU_ADVICE = "free the GPU, or check its cooling and power supply"
 
 
 def caveats(
-    run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study, cycle: int
+    run: Run,
+    trials: Sequence[Trial],
+    unconfirmed: Sequence[Trial],
+    study: Study,
+    cycle: int,
+    headroom: float,
 ) -> Iterator[Caveat]:
     """Yield the warnings on the front, the baseline and the run. `cycle` is a trace's length."""
     for trial in {trial.trial: trial for trial in (*run.front, trials[0])}.values():
@@ -27,7 +31,12 @@ def caveats(
             found = [("throughput", words) for words in _on_throughput(trial, study, cycle)]
             found += [*_on_resources(trial, study), *(("quality", w) for w in _on_quality(trial))]
         yield from (Caveat(words=words, topic=topic, trial=trial.trial) for topic, words in found)
-    of_the_run = (*_on_trials(trials), *_on_search(run, trials, unconfirmed, study))
+    yield from on_soaks(run, trials, study)
+    of_the_run = (
+        *_on_trials(trials),
+        *_on_search(run, trials, unconfirmed, study, headroom),
+        *on_gains(run, study),
+    )
     yield from (Caveat(words=words, topic=topic) for topic, words in of_the_run)
 
 
@@ -40,7 +49,8 @@ def _on_trials(trials: Sequence[Trial]) -> Topics:
     if metric == "agreement" and score < 1:
         words = f"the baseline agrees with itself on {score:.0%} of the rows"
         yield "quality", f"{words}, and deltas are from that"
-    broken = [t for t in trials[1:] if t.failure in ("load", "crash", "hang", "batching")]
+    faults = "load", "crash", "hang", "batching", "errors"
+    broken = [t for t in trials[1:] if t.failure in faults]
     for trial in {t.failure: t for t in reversed(broken)}.values():  # the first of each failure
         words = f"trial {trial.trial} ({trial.config}) failed: {trial.reason}"
         yield None, f"{words}. Do not deploy its like"
@@ -51,35 +61,33 @@ def _on_trials(trials: Sequence[Trial]) -> Topics:
 
 
 def _on_search(
-    run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study
+    run: Run, trials: Sequence[Trial], unconfirmed: Sequence[Trial], study: Study, headroom: float
 ) -> Topics:
-    held = confirming_probe(run.front[0]) if run.front else None
-    if held and held.seconds < hold_s(study, run.front[0]) * SEARCH.least_held_share:
-        words = f"the winner held its rate for only {held.seconds:.0f} s"
-        yield "throughput", f"{words}, and a GPU slows as it heats up: {MORE_TIME}"
     if numbers := ", ".join(str(trial.trial) for trial in unconfirmed):
         yield "config", f"trial(s) {numbers} might be on the front, unconfirmed: {MORE_TIME}"
     if run.untried:
         words = f"the search ended on budget.{run.stopped_by} with {len(run.untried)} promising"
         yield "config", f"{words} config(s) untried: raise it to try them"
-    headroom = widened(study.target.headroom, run.drift)
-    if headroom > study.target.headroom + MEASURE.notable_widening_share:
+    decays = any(trial.soak and trial.soak.decay_per_minute for trial in trials)
+    if (
+        widened(study.target.headroom, run.drift)
+        > study.target.headroom + MEASURE.notable_widening_share
+        and not decays
+    ):
         words = f"the machine's speed drifted: one config's speed moved by about {run.drift:.0%}"
-        words += f" between probes, so headroom was widened to about {headroom:.0%}"
+        words += f" between loads, so headroom was widened to about {headroom:.0%}"
         yield "throughput", f"{words}. A quieter machine would give higher figures"
     if thin := ", ".join(str(trial.trial) for trial in run.front if lacks_margin(trial, headroom)):
         words = f"trial(s) {thin} passed with less than {headroom:.0%} of headroom"
         yield "throughput", f"{words}, and may not hold when the machine is slower: {MORE_TIME}"
-    if any(trial.calibrated_limit_rps is not None for trial in trials) and forecasts_miss(trials):
-        words = "the simulation kept missing this model's limits, so the search relied on"
-        yield None, f"{words} measurement alone: a quieter machine or a larger budget would help"
 
 
 def _on_throughput(trial: Trial, study: Study, cycle: int) -> Iterator[str]:
     probe, goal, fewest = confirming_probe(trial), study.goal, fewest_to_prove(study.goal)
-    if probe and probe.cut_short:
+    if probe and (probe.cut_short or (not probe.proven and probe.requests >= fewest)):
         words = f"it met {goal} on {probe.requests:,} requests"
-        yield f"{words}, but stalls kept any rate from proving it: try a quieter machine"
+        fix = "look for pauses in the model, or try a quieter machine"
+        yield f"{words}, but stalls kept any rate from proving it: {fix}"
     elif probe and not probe.proven:
         seconds = fewest / probe.offered_rps
         lower = ", or bound p90 or p95" if any(b.quantile > 0.95 for b in goal.bounds) else ""

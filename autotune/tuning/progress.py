@@ -9,7 +9,8 @@ from autotune.records import Trial
 class Status:
     trial: Trial | None  # the one in hand
     best: Trial | None
-    seconds_left: float | None  # None where another process keeps the time
+    seconds_left: float | None  # below 0 past the budget; None where another process keeps it
+    comparing: bool = False  # the trial is only taking its turn in a round
 
 
 class Progress:

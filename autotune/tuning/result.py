@@ -3,31 +3,40 @@
 from collections.abc import Sequence
 
 from autotune.measure.confirm import confirming_probe
+from autotune.ranking.gains import gain, gains
 from autotune.ranking.nearest_miss import nearest_miss
 from autotune.records import MEASURE, SEARCH, Run, Trial
-from autotune.search.searcher import Searcher
+from autotune.search.sampler import GuidedSampler
 from autotune.tuning.caveats import caveats
+from autotune.tuning.findings import on_overrun, on_remembered
 from autotune.tuning.standings import Standings
 from autotune.tuning.task import Task
 
 
-def with_result(run: Run, task: Task, standings: Standings, searcher: Searcher) -> Run:
-    trials, front = standings.trials, standings.confirmed_front
+def with_result(run: Run, task: Task, standings: Standings, sampler: GuidedSampler) -> Run:
+    trials, drift = standings.trials, standings.drift
+    front = [
+        trial if trial.is_baseline else trial.but(gain=gain(trial, trials[0], drift))
+        for trial in standings.confirmed_front
+    ]
     stopped_by = run.stopped_by or "converged"
     policies = {"measure": MEASURE, "search": SEARCH}
     run = run.but(
         front=front,
         baseline=trials[0],
         stopped_by=stopped_by,
-        drift=standings.drift,
+        drift=drift,
+        gains=gains(front[0], trials, run.deployed, drift) if front else None,
+        deployed_from=task.deployed_from,
         policy={name: policy.model_dump(mode="json") for name, policy in policies.items()},
-        untried=() if stopped_by == "converged" else searcher.untried(trials),
+        untried=() if stopped_by == "converged" else sampler.untried(trials),
         nearest_miss=None if front else nearest_miss(trials, task.study),
         conditions=task.conditions(_durations([*front, trials[0]]), standings.headroom),
     )
     doubtful = [trial for trial in standings.unconfirmed if trial.status == "measured"]
-    found = caveats(run, trials, doubtful, task.study, task.pattern.cycle)
-    return run.but(caveats=(*task.notes, *found))
+    found = caveats(run, trials, doubtful, task.study, task.pattern.cycle, standings.headroom)
+    late = on_overrun(trials, standings.seconds_left)
+    return run.but(caveats=(*task.notes, *found, *late, *on_remembered(sampler.warm.failed)))
 
 
 def _durations(trials: Sequence[Trial]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from autotune.load.schedule import Pattern
-from autotune.records import Caveat, Conditions, Config, LeftOut, Run, Trial
+from autotune.records import Caveat, Conditions, Decision, LeftOut, Run, Trial
 from autotune.search.space import Space
 from autotune.study.spec import Study
 
@@ -18,7 +18,9 @@ class Task:
     conditions: Callable[[str, float], Conditions]  # given the probes' duration and the headroom
     left_out: Sequence[LeftOut] = ()
     notes: Sequence[Caveat] = ()
-    last_front: Sequence[Config] = ()
+    earlier: Sequence[tuple[Run, Sequence[Trial]]] = ()  # finished runs to start from, newest first
     # Given the run and its trials, finds the deployed model: one of those, or still to measure.
     deployed: Callable[[Run, Sequence[Trial]], Trial] | None = None
+    deployed_from: tuple[int, int] | None = None  # the run and the trial that it was exported from
+    decisions: Sequence[Decision] = ()  # those made before the run was stored
     gpu: str | None = None  # the UUID of this worker's GPU

@@ -33,7 +33,7 @@ search_space: cpu
 server:
   launch: embedded
 budget:
-  minutes: 1.75
+  minutes: 2.25
 """
 
 

@@ -17,7 +17,9 @@ from autotune.model.files import files_under, hashes
 from autotune.ops.home import Home
 from autotune.ops.isolation import in_own_process
 from autotune.ranking.comparison import deciding, difference, is_too_lossy
+from autotune.ranking.faults import errs_more
 from autotune.records import Night, Run, Trial
+from autotune.report.text import gain_words
 from autotune.study.reader import read_study
 from autotune.study.spec import StudyFile
 from autotune.tuning.progress import Progress
@@ -162,6 +164,12 @@ def challenge(run: Run, is_deployed: bool) -> tuple[Trial | None, str]:
         verdict = run.front[0].quality.verdict.replace("pass", "inconclusive when batched")
         more = "set quality.data" if verdict == "unchecked" else "give more evaluation rows"
         return None, f"the winner's quality is {verdict}, and only a pass is exported: {more}"
+    bears_errors = (run.spec.get("target") or {}).get("max_error_rate") is not None
+    if run.baseline and errs_more(best, run.baseline) and not bears_errors:
+        words = (
+            f"{best.error_rate:.2%} of trial {best.trial}'s requests fail, more than the baseline's"
+        )
+        return None, f"{words}: set target.max_error_rate to what you can bear"
     if not is_deployed:
         return best, "nothing was deployed"
     if deployed is None:
@@ -182,6 +190,8 @@ def challenge(run: Run, is_deployed: bool) -> tuple[Trial | None, str]:
     if found is None:
         return None, f"trial {best.trial} is within noise of the deployed model"
     figures = f"{found.objective}, {found.now:.4g} against {found.before:.4g}"
+    if found.gain:
+        figures = f"{found.objective}, at {gain_words(found.gain)}"
     if found.outcome == "worse":
         return None, f"trial {best.trial} loses to the deployed model on {figures}"
     return best, f"trial {best.trial} beats the deployed model on {figures}"

@@ -8,6 +8,7 @@ from autotune.ops.home import Home, file_name
 from autotune.ops.notify import write_whole
 from autotune.ranking import insights
 from autotune.ranking.comparison import changes_between
+from autotune.ranking.explanation import explain
 from autotune.records import Change, Insights, Run
 from autotune.report.page.render import page
 from autotune.store.store import Store
@@ -16,7 +17,7 @@ MOST_RUNS = 400
 
 
 def insights_of(store: Store, run: Run) -> Insights:
-    trials = store.trials(run)
+    trials, decisions = store.trials(run), store.decisions(run)
     runs = [*store.finished(run.study, MOST_RUNS, before=run.run)[::-1], run]
     changes = [_changes(now, before) for before, now in pairwise(runs)]
     effects = insights.effects(trials)
@@ -26,7 +27,8 @@ def insights_of(store: Store, run: Run) -> Insights:
         reasons=insights.reasons(run, trials),
         effects=effects,
         findings=list(insights.findings(run, trials, effects)),
-        decisions=store.decisions(run),
+        explanation=explain(run, trials, decisions),
+        decisions=decisions,
         history=list(zip(runs, [[], *changes], strict=True)),
     )
 

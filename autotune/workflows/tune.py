@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from autotune.export.folder import read_manifest
 from autotune.kinds import prepare
 from autotune.kinds.baseline import baseline_must_work, deployed_trial, open_bench
 from autotune.kinds.conditions import conditions
@@ -13,11 +14,12 @@ from autotune.kinds.kind import ModelKind
 from autotune.log import log
 from autotune.ops.home import Home
 from autotune.ops.run_log import run_log
-from autotune.records import Clock, Run, digest
+from autotune.records import SEARCH, Caveat, Clock, Run, digest
 from autotune.store.store import Start, Store
 from autotune.study.spec import StudyFile
 from autotune.tuning.budget import Budget
 from autotune.tuning.progress import Progress
+from autotune.tuning.start import overrun_words, score_baseline
 from autotune.tuning.task import Task
 from autotune.tuning.worker import complete_run
 
@@ -46,14 +48,14 @@ def _tune(
     job: ModelKind, cache: Path, store: Store, progress: Progress, options: RunOptions
 ) -> Run:
     start = options.start or store.start(job.study.name, options.fresh)
-    earlier = [] if options.fresh else store.finished(job.study.name, 1)
+    earlier = [] if options.fresh else store.finished(job.study.name, SEARCH.remembered_runs)
     budget = Budget(job.study, Clock())
     with budget.building():
         bench = open_bench(job, cache)
     with bench.deployer.keeping():
         # First of all, since this is where data that does not fit the model shows.
         with baseline_must_work(job, bench):
-            bench.score(job.space.baseline)
+            overruns = score_baseline(bench, job.space, budget)
             job.check_baseline(bench)
         new = _new_run(job, options.origin)
         if (run := store.join(new, start)).status == "finished":
@@ -69,12 +71,22 @@ def _tune(
             job.traits.simulated,
             partial(conditions, job),
             job.left_out,
-            job.notes,
-            last_front=[trial.config for last in earlier for trial in last.front],
+            [*job.notes, *(Caveat(words=overrun_words(each)) for each in overruns)],
+            earlier=[(last, store.trials(last)) for last in earlier],
             deployed=partial(deployed_trial, job, bench, folder) if folder else None,
+            deployed_from=_exported_from(folder, run.study) if folder else None,
+            decisions=overruns,
             gpu=gpu.uuid if gpu else None,
         )
         return complete_run(task, bench, store, run, budget, progress)
+
+
+def _exported_from(folder: Path, study: str) -> tuple[int, int] | None:
+    """Return the run and the trial that a deployed model's manifest names, if of this study."""
+    match read_manifest(folder):
+        case {"study": name, "run": int(run), "measured": {"trial": int(trial)}} if name == study:
+            return run, trial
+    return None
 
 
 def _new_run(job: ModelKind, origin: Path | None) -> Run:
@@ -85,6 +97,8 @@ def _new_run(job: ModelKind, origin: Path | None) -> Run:
     # A larger budget may carry a run on, and so may a like machine with the same files in another
     # place. Any other change would make its trials stale.
     kept = study.model_dump(exclude={"budget": True, "model": True, "server": {"gpus"}})
+    if study.target.max_error_rate is None:  # so that a run from before that key carries on
+        del kept["target"]["max_error_rate"]
     local: dict[str, Any] = {"model": {"source"}, "hardware": {"gpu": {"uuid"}}}
     alike = found.model_dump(exclude=local | {"measurement": {"launch", "generator"}})
     return Run(

@@ -28,7 +28,9 @@ BISECTIONS = 6
 class Tuned:
     result: dict
     trials: list[dict]
-    to_winner_s: float  # from the command's start, builds apart
+    to_search_end_s: float  # from the command's start, builds apart, as are the next three
+    to_winner_s: float  # until nothing but a failed soak could change it
+    to_proof_s: float
     whole_s: float
     peak_mb: float  # of the tuner's own process
 
@@ -41,10 +43,10 @@ def _command(*arguments: object) -> list[str]:
     return [sys.executable, "-m", "autotune", *map(str, arguments), "--json"]
 
 
-def tune(study: Path, home: Path, seed: int = 0) -> Tuned:
+def tune(study: Path, home: Path, seed: int = 0, flags: Sequence[str] = ("--fresh",)) -> Tuned:
     environment = os.environ | {"AUTOTUNE_HOME": str(home)}
     home.mkdir(parents=True, exist_ok=True)
-    command = _command("run", study, "--fresh", "--set", f"seed={seed}")
+    command = _command("run", study, *flags, "--set", f"seed={seed}")
     began, peak_kb = time.time(), 0
     with (home / "result.json").open("w") as out, (home / "log").open("w") as log:
         process = subprocess.Popen(command, env=environment, stdout=out, stderr=log)
@@ -60,8 +62,15 @@ def tune(study: Path, home: Path, seed: int = 0) -> Tuned:
     journal = subprocess.check_output(_command("trials", result["study"]), env=environment)
     confirmed = datetime.fromisoformat(result["front"][0]["confirmed_at"]).timestamp()
     began += result["build_seconds"]
-    trials = json.loads(journal)["trials"]
-    return Tuned(result, trials, confirmed - began, ended - began, peak_kb / 1024)
+    trials, decisions = (json.loads(journal)[part] for part in ("trials", "decisions"))
+    # The run's own clock leaves out the command's start-up, which is added back.
+    finished = datetime.fromisoformat(result["finished_at"]).timestamp()
+    start_up_s = finished - began - result["search_seconds"]
+    leads = [
+        start_up_s + each["figures"]["seconds"] for each in decisions if each["code"] == "leads"
+    ]
+    times = leads[0], leads[-1], confirmed - began, ended - began
+    return Tuned(result, trials, *times, peak_kb / 1024)
 
 
 @contextmanager

@@ -1,8 +1,10 @@
 """The benchmark's measurements as Markdown, each figure beside its goal."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from statistics import mean, median
+
+from scripts.benchmarks import virtual
 
 Row = tuple[str, str, str, bool]
 
@@ -15,13 +17,32 @@ def _wall(name: str, found: dict) -> Row:
     theirs, runs = found["model_analyzer"], found["runs"]
     ours = median(run["to_winner_s"] for run in runs)
     words = f"{ours:.0f} s against {theirs['seconds']:.0f} s: {ours / theirs['seconds']:.2f}"
-    return f"Time to the confirmed winner, {name}", words, "≤ 0.25", ours <= theirs["seconds"] / 4
+    words += f"; to its proof, {median(run['to_proof_s'] for run in runs):.0f} s"
+    return f"Time to the winner, {name}", words, "≤ 0.2", ours <= theirs["seconds"] / 5
+
+
+def _repeats(runs: list[dict]) -> Iterator[Row]:
+    variants = [run["variant"] for run in runs]
+    commonest = max(variants, key=variants.count)
+    same, held = variants.count(commonest), sum(run["held"] for run in runs)
+    words = f"{commonest}: {_share(same, runs)}"
+    yield "BANKING77: the same variant wins", words, "all", same == len(runs)
+    each = ", ".join(f"{run['rps']:.0f} at p99 {run['replay_p99_ms']:.0f} ms" for run in runs)
+    words = f"{_share(held, runs)}: {each}"
+    yield "BANKING77: the throughput holds for 60 s", words, "all", held == len(runs)
 
 
 def _rows(figures: dict) -> Iterator[Row]:
     known, real = figures.get("known", {}), figures.get("real")
+    yield from virtual.goals(figures.get("virtual", {}))
     for name, found in _models(figures):
         yield _wall(name, found)
+    if runs := figures.get("banking77"):
+        yield from _repeats(runs)
+    if found := figures.get("warm"):
+        ratio = found["again_s"] / found["first_s"]
+        words = f"{found['again_s']:.0f} s against {found['first_s']:.0f} s: {ratio:.2f}"
+        yield "The search with only the target changed", words, "≤ 0.33", ratio <= 1 / 3
     for name, found in known.items():
         runs = found["runs"]
         good = sum(run["of_best"] >= 0.95 for run in runs)
@@ -73,11 +94,14 @@ def _models(figures: dict) -> list[tuple[str, dict]]:
     return [*real, *figures.get("known", {}).items()]
 
 
+def goal_lines(rows: Iterable[Row]) -> list[str]:
+    lines = [f"| {' | '.join(row[:3])} | {'yes' if row[3] else '**no**'} |" for row in rows]
+    return ["| figure | measured | goal | met |", "|---|---|---|---|", *lines]
+
+
 def markdown(figures: dict) -> str:
-    lines = [figures["conditions"], "", "| figure | measured | goal | met |", "|---|---|---|---|"]
-    lines += [
-        f"| {' | '.join(row[:3])} | {'yes' if row[3] else '**no**'} |" for row in _rows(figures)
-    ]
+    lines = [figures["conditions"], "", *goal_lines(_rows(figures))]
+    lines += virtual.tables(figures.get("virtual", {}))
     lines += [
         "",
         "| model | our whole command | Model Analyzer's modes | its throughput, replayed |",

@@ -109,10 +109,19 @@ class VirtualBench:
         yield session
         self._session = session
 
+    def unload(self):
+        self._session = None
+
+    def scoring_seconds(self, config):
+        with self.open(config.unbatched) as session:
+            session.closed([8] * 8)  # its first calls are slow
+            return float(session.closed([8] * 8).ended.max()) / 8 * self.model.scored_rows
+
     def score(self, config):
         if config.answers not in self._scores:
             with self.open(config.unbatched) as session:
-                session.closed([SCORED_ROWS] * SCORED_ROWS)
+                seconds = session.closed([SCORED_ROWS] * SCORED_ROWS).ended.max()
+            self.clock.sleep(float(seconds) * (self.model.scored_rows / SCORED_ROWS - 1))
             self._scores[config.answers] = self._quality(config)
         return self._scores[config.answers]
 

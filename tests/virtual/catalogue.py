@@ -1,4 +1,8 @@
-"""The virtual models of the tests and the benchmark: each kind, and then one fault at a time."""
+"""The virtual models of the tests and the benchmark.
+
+MODELS and UNSEEN are sound, or fail in ways that a search can avoid. No threshold is tuned on
+UNSEEN, which only the benchmark's last run may meet. FAULTY ones have faults that a soak must name.
+"""
 
 from dataclasses import replace
 
@@ -51,6 +55,7 @@ PRECISIONS = {
 FUSED, PACKED = {"parameters.fused": "1"}, {"parameters.packed": "1"}
 TOGETHER = (Effect(FUSED, 0.9), Effect(PACKED, 0.9), Effect(FUSED | PACKED, 1.8))
 SWITCHES = {"config": {path: [0, 1] for path in FUSED | PACKED}}
+SIZES = [1, 2, 4, 8, 16, 32]
 
 MODELS = {
     "plain": PLAIN,
@@ -65,11 +70,80 @@ MODELS = {
         search_space=SPACE | SWITCHES
     ),
     "noisy": PLAIN.but(noise=0.3),
-    "drifting": PLAIN.but(drift=0.1),
-    "drifting pipeline": PIPELINE.but(drift=0.1),
-    "drifting llm": LLM.but(drift=0.1),
-    "stalls": PLAIN.but(stall_every_s=40, stall_ms=600),
-    "decays": PLAIN.but(decay_per_minute=0.03, leak_mb_per_minute=20),
-    "rare errors": PLAIN.but(error_share=0.003, errors_from_batch=8),
     "crashes": PLAIN.but(crash_at_batch=17, no_memory_at_instances=2),
+    # Each batch takes as long as a full one, which the simulation does not allow for.
+    "padded": PLAIN.but(
+        stages={
+            MAIN: Stage(
+                base_ms=100,
+                row_ms=0,
+                effects=tuple(Effect({"max_batch_size": n}, 100 / (50 + 15 * n)) for n in SIZES),
+            )
+        }
+    ).with_keys(search_space={"max_batch_size": SIZES, "instance_count": [1, 2, 4]}),
+    "wide": PLAIN.with_keys(
+        search_space={
+            "max_batch_size": SIZES,
+            "instance_count": [1, 2, 3],
+            "queue_delay_us": [0, 20_000, 100_000],
+        },
+        objectives=["throughput", "quality", "memory"],
+    ),
+    "pipeline together": PIPELINE.but(
+        stages=PIPELINE.stages | {"rank": replace(PIPELINE.stages["rank"], effects=TOGETHER)}
+    ).with_keys(
+        search_space={
+            "max_batch_size": [1, 4, 16],
+            "instance_count": [1, 2],
+            "members": {"rank": SWITCHES},
+        },
+        budget={"minutes": 20},
+    ),
+}
+
+TILED = {"parameters.tiled": "1"}
+SOUND = {"fp32": Precision(), "fp16": Precision(1.6, -0.001), "int8": Precision(2.2, -0.004)}
+UNSEEN = {
+    "three stages": PIPELINE.but(
+        stages={
+            "decode": Stage(base_ms=30, row_ms=2),
+            "embed": Stage(base_ms=40, row_ms=12, lanes=2, precisions=SOUND),
+            "score": Stage(base_ms=5, row_ms=4),
+        }
+    ).with_keys(budget={"minutes": 20}),
+    "llm with a token budget": LLM.with_keys(
+        workload={"prompt_tokens": 200, "output_tokens": {"mean": 24, "std": 6}},
+        search_space={"max_batch_size": [2, 8, 32], "max_batched_tokens": [128, 2048]},
+        budget={"minutes": 30},
+    ),
+    "gpu with precisions": PLAIN.but(
+        stages={MAIN: Stage(base_ms=90, row_ms=5, lanes=1, given_batch=4, precisions=SOUND)},
+        device="gpu",
+    ).with_keys(search_space={"max_batch_size": [4, 16, 64], "instance_count": [1, 2, 4]}),
+    "three together": PLAIN.but(
+        stages={
+            MAIN: replace(
+                STAGE,
+                effects=(
+                    *(Effect(each, 0.93) for each in (FUSED, PACKED, TILED)),
+                    Effect(FUSED | TILED | {"parameters.packed": "0"}, 1.6),
+                ),
+            )
+        }
+    ).with_keys(search_space=SPACE | {"config": {p: [0, 1] for p in FUSED | PACKED | TILED}}),
+    "bursty": PLAIN.but(noise=0.1).with_keys(
+        workload={"arrivals": {"burstiness": 0.3}}, target={"p95_ms": 350}
+    ),
+    "slow when large": PLAIN.but(
+        stages={
+            MAIN: replace(STAGE, effects=(Effect({"max_batch_size": 32}, 0.7),), lanes=3),
+        }
+    ).with_keys(search_space=SPACE | {"instance_count": [1, 2, 3]}),
+}
+
+FAULTY = {
+    "stalls": PLAIN.but(stall_every_s=20, stall_ms=450),
+    "decays": PLAIN.but(decay_per_minute=0.1),
+    "leaks": PLAIN.but(leak_mb_per_minute=40),
+    "rare errors": PLAIN.but(error_share=0.003, errors_from_batch=9),
 }

@@ -54,6 +54,7 @@ class VirtualModel:
     is_llm: bool = False
     device: str = "cpu"
     accuracy: float = 0.9
+    scored_rows: int = 200
     load_s: float = 2.0
     first_calls: int = 0  # so many calls of each instance ...
     first_call_ms: float = 0.0  # ... take this much longer

@@ -1,7 +1,11 @@
 """A whole run on the virtual bench, put together as `autotune.workflows.tune` does a real one."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from unittest import mock
+
+import optuna
 
 from autotune.kinds.kind import DEPLOYED_NAME
 from autotune.measure.bench import has_files
@@ -10,6 +14,7 @@ from autotune.records import DEPLOYED, Run, Trial, digest
 from autotune.records.decision import Decision
 from autotune.tuning.budget import Budget
 from autotune.tuning.progress import Progress
+from autotune.tuning.start import score_baseline
 from autotune.tuning.task import Task
 from autotune.tuning.worker import complete_run
 from tests import records
@@ -26,10 +31,17 @@ class VirtualRun:
     run: Run
     trials: list[Trial]
     decisions: list[Decision]
+    proved_s: dict  # by trial, the seconds into the run at which it was last measured
 
     @property
     def winner(self):
         return self.run.front[0]
+
+    def leads_s(self):
+        """List the seconds into the run at which a leader was named: first at the search's end,
+        and last when the winner was settled."""
+        named = [each.figures["seconds"] for each in self.decisions if each.code == "leads"]
+        return named or [self.run.search_seconds]
 
     def share_of_best(self, trial):
         """Return a trial's true limit, as a share of the best in the search space."""
@@ -40,6 +52,22 @@ class VirtualRun:
         the run."""
         bench, rps = self.bench, self.winner.throughput_rps * factor
         return holds(bench.model, self.winner.config, rps, bench.seed, bench.clock.now())
+
+
+class Stopwatch(Progress):
+    def __init__(self, budget):
+        self._budget, self.proved_s = budget, {}
+
+    def ended(self, status):
+        if not status.comparing:
+            self.proved_s[status.trial.trial] = self._budget.spent()
+
+
+def without_optuna_tables():
+    """Keep the Optuna study in memory, since making its tables takes a third of a run's time."""
+    storage = optuna.storages.InMemoryStorage
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    return mock.patch("autotune.search.history.optuna_storage", lambda _: nullcontext(storage()))
 
 
 def tune(model, folder, seed=0, deployed=None, progress=None):
@@ -57,8 +85,8 @@ def tune(model, folder, seed=0, deployed=None, progress=None):
         conditions=conditions("nothing is confirmed yet", study.target.headroom),
     )
     with Home(folder).store(create=True) as store:
-        start, earlier = store.start(study.name, False), store.finished(study.name, 1)
-        bench.score(space.baseline)
+        start, earlier = store.start(study.name, False), store.finished(study.name, 5)
+        overruns = score_baseline(bench, space, budget)
         run = store.join(new, start).but(status="running", spec=spec)
         budget.carry_on(run.search_seconds, run.build_seconds)
         task = Task(
@@ -67,11 +95,14 @@ def tune(model, folder, seed=0, deployed=None, progress=None):
             bench.load.pattern,
             bench.load.traits.simulated,
             conditions,
-            last_front=[trial.config for last in earlier for trial in last.front],
+            earlier=[(last, store.trials(last)) for last in earlier],
+            deployed_from=deployed and (deployed.run.run, deployed.winner.trial),
+            decisions=overruns,
             deployed=deployed and partial(_deployed_trial, bench, deployed.winner),
         )
-        run = complete_run(task, bench, store, run, budget, progress or Progress())
-        return VirtualRun(bench, run, store.trials(run), store.decisions(run))
+        watch = Stopwatch(budget)
+        run = complete_run(task, bench, store, run, budget, progress or watch)
+        return VirtualRun(bench, run, store.trials(run), store.decisions(run), watch.proved_s)
 
 
 def _conditions(model, duration, headroom):

@@ -17,6 +17,7 @@ REPLAY_S = 600
 GLANCE_S = 10  # is enough to see that a queue grows without end
 RATES = (0.1, 10_000.0)
 WITHIN = 1.005
+WANDERINGS = 21  # courses of the machine's speed, on which a limit under drift is judged
 
 
 def holds(model, config, rps, seed=0, loaded_at=0.0):
@@ -38,13 +39,29 @@ def true_limit(model, config):
 
 
 @cache
-def best_limit(model):
-    """Return the highest true limit in the search space. Most configs take one glance."""
-    best = RATES[0]
+def best_config(model):
+    """Return the config with the highest true limit, or None. Most configs take one glance."""
+    best, limit = None, RATES[0]
     for config in reversed(every_config(model)):  # the largest first, since they tend to win
-        if _carries(model, config, best * WITHIN):
-            best = max(best, true_limit(model, config))
-    return best if best > RATES[0] else 0.0
+        if _carries(model, config, limit * WITHIN) and true_limit(model, config) > limit:
+            best, limit = config, true_limit(model, config)
+    return best
+
+
+def best_limit(model):
+    return true_limit(model, best) if (best := best_config(model)) else 0.0
+
+
+@cache
+def wandering_limit(model, config, drift):
+    """Return the rate that holds for ten minutes half the time, on a machine that drifts."""
+    drifting, high = model.but(drift=drift), 1.1 * true_limit(model, config)
+    low = high / 3
+    while high / low > WITHIN**2:
+        rate = math.sqrt(low * high)
+        held = sum(holds(drifting, config, rate, seed) for seed in range(WANDERINGS))
+        low, high = (rate, high) if held > WANDERINGS / 2 else (low, rate)
+    return low
 
 
 def _carries(model, config, rps):

@@ -77,6 +77,7 @@ def answers(run: Run) -> list[Answer]:
     winner = run.front[0]
     bearing = Counter(c.topic for c in run.caveats if c.trial in (None, winner.trial))
     on_gain = 0 if winner.is_baseline else len(_warnings(run, "throughput", BASELINE))
+    on_gain += len(_warnings(run, "gain", None))
     return [
         deploy(*_choice(run, winner), len(_warnings(run, "config", None))),
         Answer("gain", "What do I gain?", *_gain(run, winner), on_gain),
@@ -109,12 +110,16 @@ def _gain(run: Run, winner: Trial) -> tuple[str, str]:
     if not (before := baseline.throughput_rps):
         return f"{figure(rate)} requests/s", "The model as given does not meet the study."
     words = f"{figure(rate)} requests/s, against {figure(before)} for the model as given."
-    if baseline.limited_by in LOWER_BOUND:
-        words += " That one is a lower bound, so the gain may be less."
     if run.pick == "memory":
         words += f" It takes {figure(winner.memory_mb)} MB, against {figure(baseline.memory_mb)}."
-    decimals = 1 if rate > 1.5 * before else 2
-    return f"{rate / before:.{decimals}f}\N{MULTIPLICATION SIGN} the traffic", words
+    if (ratio := text.gain_of(winner, run)) is None:
+        return "Not known", f"{words} That is no gain, since {text.why_no_gain(run)}."
+    found, times = winner.gain, f"{ratio:.{1 if ratio > 1.5 else 2}f}\N{MULTIPLICATION SIGN}"
+    if found and found.at_least:
+        return f"{times} or more", f"{words} The winner's is only a lower bound."
+    if found:
+        words = f"95% interval {found.interval[0]:.3g} to {found.interval[1]:.3g}. {words}"
+    return f"{times} the traffic", words
 
 
 def _loss(winner: Trial) -> tuple[str, str]:
@@ -134,6 +139,8 @@ def _loss(winner: Trial) -> tuple[str, str]:
 def _certainty(winner: Trial) -> tuple[str, str]:
     probe = next((p for p in reversed(winner.probes) if p.latency_ms == winner.latency_ms), None)
     held = f"It held on a fresh schedule of {probe.requests:,} requests. " if probe else ""
+    if probe and winner.is_soaked:
+        held = f"It held for {probe.seconds:.0f} s, on {probe.requests:,} requests. "
     if probe and not probe.proven:
         return "Not proven", f"{held}That is too little to prove the percentile."
     if cause := LOWER_BOUND.get(winner.limited_by or ""):
@@ -164,6 +171,14 @@ def _expected(trial: Trial) -> Cell | None:
     return Cell(text.expected_latency(load), detail)
 
 
+def _gain_cell(run: Run, trial: Trial) -> Cell | None:
+    if not (run.front and (rows := text.gain_facts(run)) and "gain" in rows):
+        return None
+    if trial.trial != run.front[0].trial:
+        return Cell("")
+    return Cell(rows.pop("gain"), "; ".join(f"{name}: {words}" for name, words in rows.items()))
+
+
 def _cells(run: Run, trial: Trial) -> dict[tuple[str, str], Cell | None]:
     """Return a trial's cell for each row, by the row's key and name. None means not measured."""
     rps, shared = trial.throughput_rps, run.conditions.workload["shared_with"]
@@ -181,6 +196,8 @@ def _cells(run: Run, trial: Trial) -> dict[tuple[str, str], Cell | None]:
     return {
         ("config", "Config"): Cell(str(trial.config)),
         ("throughput", "Throughput at the target"): _number(rps, "requests/s", limit),
+        ("gain", "Gain in the limit"): _gain_cell(run, trial),
+        ("soak", "Soak"): Cell(soaked) if (soaked := text.soak_words(trial)) else None,
         ("tokens", "Tokens of output"): _number(trial.output_tokens_per_s, "a second", tokens),
         ("latency", "Latency"): spread(trial.latency_ms),
         ("lone", "A lone request"): _number(trial.idle_latency_ms, "ms"),
@@ -207,7 +224,9 @@ def side_by_side(run: Run) -> list[Row]:
     for key, name in next(iter(columns.values()), {}):
         cells = {number: column[key, name] for number, column in columns.items()}
         if key in ALWAYS_SHOWN or any(cells.values()):
-            blank = Cell("", UNMEASURED.get(key, "not measured"))
+            blank = Cell(
+                "", "the winner's alone" if key == "soak" else UNMEASURED.get(key, "not measured")
+            )
             filled = [replace(cells[n] or blank, warnings=_warnings(run, key, n)) for n in cells]
             rows.append(Row(key, name, filled, _warnings(run, key, None)))
     return rows
@@ -236,5 +255,6 @@ def trial_rows(insights: Insights) -> list[TrialRow]:
         delta, memory = trial.quality.delta, trial.memory_mb
         cells += [(delta, change(delta)), (memory, figure(memory))]
         own = tuple(c.words for c in run.caveats if c.trial == trial.trial and standing == "front")
-        rows.append(TrialRow(trial, standing, insights.reasons.get(trial.trial, ""), cells, own))
+        reason = insights.explanation.rivals.get(trial.trial, "")
+        rows.append(TrialRow(trial, standing, reason, cells, own))
     return rows

@@ -1,0 +1,59 @@
+"""What comparing configs side by side, and soaking the winner, showed."""
+
+from autotune.records.base import Record
+
+
+class Speed(Record):
+    """How to read a config's speed, and each reading. A reading is the mean rate of two short
+    closed loops on a newly loaded deployment, so only the machine and chance should change it."""
+
+    concurrency: int
+    requests: int
+    readings_rps: tuple[float, ...] = ()  # the first is from the search
+    gaps: tuple[float, ...] = ()  # the log ratio of each reading's two loops: what chance does
+
+
+class Visit(Record):
+    """One config's turn in one round of a comparison."""
+
+    round: int
+    speed_rps: float
+    limit_rps: float
+    probed: bool  # a probe gave that limit; if not, it is the search's, scaled by the speed
+
+
+class Gain(Record):
+    """One config's limit divided by another's, with a 95% interval."""
+
+    ratio: float
+    interval: tuple[float, float]
+    rounds: int  # in which both were measured; with none, the ratio is of the search's limits
+    at_least: bool = False  # the first config's limit is only a lower bound
+
+
+class Gains(Record):
+    """The winner's gain over the baseline, its two parts, and its gain over a deployed model."""
+
+    total: Gain | None = None
+    serving: Gain | None = None  # the reference trial's over the baseline
+    precision: Gain | None = None  # the winner's over the reference trial, backend included
+    reference: int | None = None  # the best trial that keeps the baseline's variant
+    over_deployed: Gain | None = None
+
+
+class Stalls(Record):
+    """Stretches in which a server that had requests waiting answered none."""
+
+    count: int
+    longest_ms: float
+    period_s: float | None  # None unless they came at even intervals
+
+
+class Soak(Record):
+    """What holding a config at its rate showed. A fault that was not seen is None."""
+
+    seconds: float  # of all its attempts
+    attempts: int
+    passed: bool
+    stalls: Stalls | None = None
+    decay_per_minute: float | None = None  # the share by which requests lengthen as it ages
