@@ -39,7 +39,7 @@ KNOWN = {
     "padded": Known(10, 3, padded=1),
 }
 BANKING77 = ROOT / "studies" / "banking77"
-PARTS = ("virtual", "generator", "real", "banking77", "warm", "loadgen", "large", *KNOWN)
+PARTS = ("virtual", "generator", "real", "banking77", "loadgen", "large", *KNOWN)
 LONG_REPLAY_S, REPEATS, VIRTUAL_SEEDS = 60, 5, 50
 
 
@@ -179,16 +179,15 @@ class Benchmark:
     def virtual(self) -> dict:
         return virtual.measure(list(virtual.EVERY), VIRTUAL_SEEDS, list(virtual.PARTS))
 
-    def banking77(self) -> list[dict]:
-        study = BANKING77.with_suffix(".yaml")
-        return [self.tune_and_replay(study, seed, LONG_REPLAY_S)[1] for seed in range(REPEATS)]
-
-    def warm(self) -> dict:
-        """Tune BANKING77 afresh, and then with a target half as long again."""
+    def banking77(self) -> dict:
+        """Tune BANKING77 afresh several times. The first run is followed by a warm one, with a
+        target half as long again."""
         study, looser = BANKING77.with_suffix(".yaml"), f"target.p99_ms={1.5 * TARGET_MS:g}"
-        first = ours.tune(study, self.home, 40)
-        again = ours.tune(study, self.home, 41, ["--set", looser])
-        return {"first_s": first.to_search_end_s, "again_s": again.to_search_end_s}
+        first, run = self.tune_and_replay(study, 0, LONG_REPLAY_S)
+        again = ours.tune(study, self.home, REPEATS, ["--set", looser])
+        more = [self.tune_and_replay(study, seed, LONG_REPLAY_S)[1] for seed in range(1, REPEATS)]
+        times = {"first_s": first.to_search_end_s, "again_s": again.to_search_end_s}
+        return {"runs": [run, *more], **times}
 
     def exported(self, study: str, name: str) -> Path:
         """The runner's folder for Model Analyzer, set back to the model as it was given."""
@@ -253,9 +252,7 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, default=ROOT / ".venv-peers", help="installed here")
     parser.add_argument("--json", type=Path, help="also write every measurement here")
     options = parser.parse_args()
-    if {"real", "banking77", "warm"} & set(options.only) and not (
-        BANKING77 / "intents.onnx"
-    ).exists():
+    if {"real", "banking77"} & set(options.only) and not (BANKING77 / "intents.onnx").exists():
         parser.error("the real model is missing: run scripts/prepare_banking77.py first")
     host = read_host()
     figures: dict = {

@@ -37,9 +37,8 @@ def _rows(figures: dict) -> Iterator[Row]:
     yield from virtual.goals(figures.get("virtual", {}))
     for name, found in _models(figures):
         yield _wall(name, found)
-    if runs := figures.get("banking77"):
-        yield from _repeats(runs)
-    if found := figures.get("warm"):
+    if found := figures.get("banking77"):
+        yield from _repeats(found["runs"])
         ratio = found["again_s"] / found["first_s"]
         words = f"{found['again_s']:.0f} s against {found['first_s']:.0f} s: {ratio:.2f}"
         yield "The search with only the target changed", words, "≤ 0.33", ratio <= 1 / 3
