@@ -118,7 +118,7 @@ def _gain(run: Run, winner: Trial) -> tuple[str, str]:
     if found and found.at_least:
         return f"{times} or more", f"{words} The winner's is only a lower bound."
     if found:
-        words = f"95% interval {found.interval[0]:.3g} to {found.interval[1]:.3g}. {words}"
+        words += f" The gain's 95% interval is {found.interval[0]:.3g} to {found.interval[1]:.3g}."
     return f"{times} the traffic", words
 
 
