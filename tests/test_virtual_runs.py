@@ -3,6 +3,7 @@
 import re
 import shutil
 from contextlib import nullcontext
+from itertools import groupby
 
 import pytest
 
@@ -24,15 +25,18 @@ from tests.virtual.truth import true_limit
 
 CONFIRMED = "confirm below_limit"
 PROVED = f"round round settled {CONFIRMED} soak {CONFIRMED} winner"  # the winner, then the baseline
+PHASES = ("build", "search", "compare", "confirm", "finish")
 UNTOLD = ("visit", "leads", "too_slow", "ruled_out")
 
 
 def story(done):
     """Return a run's decision codes in order, less the UNTOLD and those of each limit's search.
-    Check first that each decision prints."""
+    Check first that each decision prints, and that the phases came in their order."""
     assert all(str(decision) in decision.line for decision in done.decisions)
-    codes = (decision.code for decision in done.decisions if decision.phase != "limit")
-    return " ".join(code for code in codes if code not in UNTOLD)
+    told = [decision for decision in done.decisions if decision.code not in UNTOLD]
+    order = [phase for phase, _ in groupby(d.phase.replace("limit", "search") for d in told)]
+    assert order == [phase for phase in PHASES if phase in order]
+    return " ".join(decision.code for decision in told if decision.phase != "limit")
 
 
 def knobs(config):
