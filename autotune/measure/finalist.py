@@ -46,11 +46,8 @@ class FinalistRunner(TrialRunner):
                 if trusted(probes):
                     rate = self._latest_limit(trial, limit) * MEASURE.aim_share
                     activity.debug("probing %.4g requests/s", rate)
-                    goal, most_s = (
-                        self.study.goal,
-                        max(MEASURE.least_allotted_s, self.longest_probe_s),
-                    )
-                    requests = search_requests(rate, goal, most_s, brief=True)
+                    goal = self.study.goal
+                    requests = search_requests(rate, goal, self.allotted_s, brief=True)
                     seed, rule = self.seed(20 + round_number % 70), search_rule(requests, goal)
                     probe = Prober(session, trial.timing).probe(
                         rate, requests, seed, "compare", rule

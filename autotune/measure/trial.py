@@ -78,7 +78,7 @@ class TrialRunner:
         assert reached
         prober, target, probes = Prober(session, profile.timing), self.study.goal, list[Probe]()
         predicted = prober.predicted_limit() if session.simulated else None
-        most_s = max(MEASURE.least_allotted_s, self.longest_probe_s)
+        most_s = self.allotted_s
         allowed_s = math.inf if session.simulated else MEASURE.unsimulated_probe_lengths * most_s
         first = _first_rate(reached, predicted, session.load.senders.most)
         choice = decided("first_rate", rps=first, ramp_rps=reached.rps, rate_to_beat=rate_to_beat)
@@ -101,6 +101,11 @@ class TrialRunner:
     @property
     def longest_probe_s(self) -> float:
         return self.study.budget.minutes * 60 * MEASURE.probe_budget_share
+
+    @property
+    def allotted_s(self) -> float:
+        """Return the seconds that a probe near a config's limit may take."""
+        return max(MEASURE.least_allotted_s, self.longest_probe_s)
 
     def seed(self, offset: int) -> int:
         """Return a schedule's seed. Configs share theirs in the search, and in each round."""

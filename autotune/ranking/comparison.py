@@ -89,11 +89,10 @@ def _over_export(run: Run, export: tuple[int, int]) -> Gain | None:
     return found if found and found.rounds and not found.at_least else None
 
 
-def _between_runs(now: Run, before: Run) -> Difference:
-    """Compare two runs' throughputs. Where both winners were set against the same deployed model,
-    those ratios decide, since the machine's speed on each night cancels in them."""
+def _between_runs(found: Difference, now: Run, before: Run) -> Difference:
+    """Judge a difference in two runs' throughputs again. Where both winners were set against one
+    deployed model, those ratios decide, since the machine's speed on each night cancels in them."""
     drift, export = max(now.drift or 0, before.drift or 0), now.deployed_from
-    found = difference(now.front[0], before.front[0], "throughput", drift)
     if fell_short(now.front[0]) or fell_short(before.front[0]):
         return found
     # Other software would slow the deployed model too, and hide in the ratio.
@@ -154,7 +153,7 @@ def compare_runs(now: Run, before: Run) -> Comparison:
         names = map(_compared_as, (now.pick, *now.objectives, "quality"))
         found = {name: difference(new, old, name, drift) for name in names}
         if "throughput" in found:
-            found["throughput"] = _between_runs(now, before)
+            found["throughput"] = _between_runs(found["throughput"], now, before)
         outcome = found[_compared_as(now.pick)].outcome
         if is_too_lossy(found["quality"], new.quality.max_drop or 0):
             outcome = "worse"

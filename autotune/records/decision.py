@@ -57,7 +57,6 @@ WORDING = {
     "confirm": {
         "confirm": "confirm it; a probe is allotted {share_s} s, and must hold for {hold_s} s",
         "below_limit": "try {rps} requests/s, which is its limit less a share of {headroom}",
-        "revised": "try {rps} requests/s, since the last probe moved the limit",
         "step_down": "step down to {rps} requests/s, since {failed_rps} did not prove the target",
         "soak": "soak it at {rps} requests/s for {seconds} s",
         "soak_again": "soak it again at {rps} requests/s: a share of {missed_share} missed at "
@@ -65,6 +64,8 @@ WORDING = {
         "misses_stay": "stop soaking: as many missed at {rps} requests/s as at {failed_rps}",
         "out_of_soaks": "stop soaking: {attempts} attempts are all that it may have",
         "fresh_load": "load it anew: its speed fell from {first_rps} to {aged_rps} requests/s",
+        # No run makes this, and stores hold it.
+        "revised": "try {rps} requests/s, since the last probe moved the limit",
     },
     "finish": {
         "winner": "it wins by {pick}, at {rps} requests/s, on a front of {front_size}",

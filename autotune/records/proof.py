@@ -30,6 +30,11 @@ class Gain(Record):
     rounds: int  # in which both were measured; with none, the ratio is of the search's limits
     at_least: bool = False  # the first config's limit is only a lower bound
 
+    @property
+    def stated(self) -> float:
+        """Return the one figure to show: the ratio, or for a lower bound its interval's low end."""
+        return self.interval[0] if self.at_least else self.ratio
+
 
 class Gains(Record):
     """The winner's gain over the baseline, its two parts, and its gain over a deployed model."""

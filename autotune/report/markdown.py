@@ -29,7 +29,7 @@ def trials(run: Run, shown: Sequence[Trial]) -> str:
     ranks = {trial.trial: "front" if rank else "winner" for rank, trial in enumerate(run.front)}
     for trial in shown:
         name = "0, the baseline" if trial.is_baseline else trial.trial
-        found = next((each.gain for each in run.front if each.trial == trial.trial), None)
+        found = text.front_gain(trial, run)
         gain = text.gain_words(found) if found else text.gain_figure(trial, run)
         rates = text.throughput_figure(trial), gain
         limit, tail, mb = map(figure, (trial.limit_rps, observed_ms(trial, bound), trial.memory_mb))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from autotune.records import Config, Percentiles, Run, Trial
-from autotune.report.text import conditions_words, printable, run_target_words
+from autotune.report.text import conditions_words, front_gain, printable, run_target_words
 
 VARIANT = ("backend", "runtime", "device", "precision", "quantization")
 BATCHING = ("max_batch_size", "dynamic_batching", "queue_delay_us")
@@ -21,7 +21,7 @@ MORE = ("output_tokens_per_s", *COSTS, "cold_start_s", "status", "failure", "rea
 def _row(run: Run, trial: Trial, conditions: dict[str, str]) -> dict[str, Any]:
     quality, ranks = trial.quality, {entry.trial: rank for rank, entry in enumerate(run.front, 1)}
     low, high = quality.interval or (None, None)
-    gain = next((entry.gain for entry in run.front if entry.trial == trial.trial), None)
+    gain = front_gain(trial, run)
     tokens = {"ttft_": trial.ttft_ms, "tpot_": trial.tpot_ms, "itl_": trial.itl_ms}
     return {
         "study": run.study,
@@ -44,7 +44,7 @@ def _row(run: Run, trial: Trial, conditions: dict[str, str]) -> dict[str, Any]:
         **{name: getattr(trial, name) for name in MORE},
         "target": run_target_words(run),
         **conditions,
-        "gain": gain and (gain.interval[0] if gain.at_least else gain.ratio),
+        "gain": gain and gain.stated,
         "gain_low": gain and gain.interval[0],
         "gain_high": gain.interval[1] if gain and not gain.at_least else None,
     }

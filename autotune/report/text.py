@@ -104,6 +104,11 @@ def throughput_figure(trial: Trial) -> str:
     return figure(trial.throughput_rps) + ("+" if is_lower_bound else "")
 
 
+def front_gain(trial: Trial, run: Run) -> Gain | None:
+    """Return the gain that a run's front holds for a trial, which its journal does not."""
+    return next((each.gain for each in run.front if each.trial == trial.trial), None)
+
+
 def gain_of(trial: Trial, run: Run) -> float | None:
     """Return a trial's gain over the baseline, or None where that is not known. A run of
     version 0.1.0 made no comparison, so its gain is the ratio of the throughputs."""
@@ -113,8 +118,7 @@ def gain_of(trial: Trial, run: Run) -> float | None:
     if trial.is_baseline:
         return 1.0
     if run.gains:
-        found = next((each.gain for each in run.front if each.trial == trial.trial), None)
-        return None if not found else found.interval[0] if found.at_least else found.ratio
+        return found.stated if (found := front_gain(trial, run)) else None
     return (
         None
         if baseline.limited_by in LOWER_BOUND

@@ -34,6 +34,7 @@ class JointSpace:
                 for knob, values in ({VARIANT: [variant.label]} | _values_of(choices)).items():
                     known = self._values.setdefault(_key(name, knob), {})
                     known |= dict.fromkeys(map(_plain, values))
+        self._firsts = {key: next(iter(known)) for key, known in self._values.items()}
         self._configs: dict[tuple[Any, ...], Config] = {}
 
     @property
@@ -47,6 +48,11 @@ class JointSpace:
             if len(values) > 1
         }
 
+    @property
+    def is_empty(self) -> bool:
+        """Say whether some model has no variant that was built, so that there is no config."""
+        return not all(self._choices.values())
+
     def holds(self, config: Config) -> bool:
         """Say whether a config has this space's models, each in a variant that was built."""
         known = (part.label in self._choices[name] for name, part in config.parts.items())
@@ -55,7 +61,7 @@ class JointSpace:
     def config(self, params: Params) -> Config:
         """Return the config that parameters give. It is always legal: a value that its variant
         lacks gives way to the nearest. Choices that serve alike give equal configs."""
-        values = tuple(params.get(key, next(iter(known))) for key, known in self._values.items())
+        values = tuple(params.get(key, first) for key, first in self._firsts.items())
         if values not in self._configs:
             whole = dict(zip(self._values, values, strict=True))
             self._configs[values] = self._join({n: self._part(n, whole) for n in self.parts})
@@ -63,7 +69,7 @@ class JointSpace:
 
     def params(self, config: Config) -> Params:
         """Return the parameters of the nearest config to one that the space `holds`."""
-        found = {key: next(iter(known)) for key, known in self._values.items()}
+        found = dict(self._firsts)
         for name, part in config.parts.items():
             choices = self._choices[name][part.label]
             own = {
@@ -81,8 +87,7 @@ class JointSpace:
             n: given[n].label if given[n].label in own else next(iter(own))
             for n, own in self._choices.items()
         }
-        first = {key: next(iter(known)) for key, known in self._values.items()}
-        return first | {_key(name, VARIANT): label for name, label in labels.items()}
+        return self._firsts | {_key(name, VARIANT): label for name, label in labels.items()}
 
     def grid(self, around: Params, name: str, label: str, most: Sequence[int]) -> Iterator[Params]:
         """Yield parameters with one model in that variant, at each combination of its knobs.

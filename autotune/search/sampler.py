@@ -63,7 +63,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
     def propose(self, trials: Sequence[Trial], pending: Sequence[Config] = ()) -> Proposal | None:
         """Return the next trial, or None if nothing is worth trying now. Results of other workers'
         `pending` configs may reopen the search."""
-        if not all(part.by_variant for part in self.space.parts.values()):
+        if self.space.is_empty:
             return None
         if opening := next(self._openings(trials, pending), None):
             found = Proposal(Trial(trial=len(trials), config=opening), "opening")
@@ -80,7 +80,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
 
     def untried(self, trials: Sequence[Trial]) -> list[Config]:
         """List the configs that might still change the answer: the best of each kind of layout."""
-        if not all(part.by_variant for part in self.space.parts.values()):
+        if self.space.is_empty:
             return []
         found, left = list(self._openings(trials, ())), self.estimates(trials)
         while best := self.most_promising(left, measured_points(trials)):

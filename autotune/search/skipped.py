@@ -13,7 +13,7 @@ def skipped(
     sampler: GuidedSampler, trials: Sequence[Trial], objectives: Sequence[str]
 ) -> Iterator[Decision]:
     """Yield a decision for each group of untried configs, which names the best of the group."""
-    if not all(part.by_variant for part in sampler.space.parts.values()):
+    if sampler.space.is_empty:
         return
     tried, points = {trial.config for trial in trials}, measured_points(trials)
     doomed: dict[tuple[str, str], list[Config]] = defaultdict(list)

@@ -124,10 +124,10 @@ class Worker:
                     self._note_lead(leader)
                 return replace(search, failures_at_stop=snapshot.failures)
             case Step("compare") if self.lease.claim_alone(snapshot):
-                leader = self._standings.finalists[0]
-                self._compare(self._standings.finalists, search.has_deployed)
+                finalists = self._standings.finalists
+                self._compare(finalists, search.has_deployed)
                 self.save(release=True)
-                return replace(search, compared=search.compared | {leader.trial})
+                return replace(search, compared=search.compared | {finalists[0].trial})
             case Step("confirm", Trial() as trial) if self.lease.claim_again(trial):
                 self._confirm(trial, step.share_s)
             case Step("finish") if self.lease.claim_alone(snapshot):
@@ -147,11 +147,12 @@ class Worker:
 
     def _compare(self, finalists: list[Trial], has_deployed: bool = False) -> None:
         """Compare trials in rounds, and rank those of the run by the limits that this gives."""
-        waiting = self._standings.unconfirmed
+        standings = self._standings
+        waiting = standings.unconfirmed
+        to_prove = [*waiting, *waiting[:1] * has_deployed]
         leader, most = finalists[0], self.task.study.budget.rounds
         # The first rounds may take what the rest of the front, and a deployed model, could spare.
-        least_s = self.budget.least_proofs_s([*waiting, *waiting[:1] * has_deployed])
-        kept_s = self.budget.proofs_s([*waiting, *waiting[:1] * has_deployed])
+        least_s, kept_s = self.budget.least_proofs_s(to_prove), self.budget.proofs_s(to_prove)
         kept_s += leader.seconds + 2 * most * visit_s(leader) if has_deployed else 0
 
         def visit(trial: Trial, number: int) -> Trial:
@@ -172,7 +173,7 @@ class Worker:
             for t in finalists
             if t.trial <= 0 or t.config.variants == given != leader.config.variants
         }
-        rivals = [] if leader.trial == DEPLOYED else self._standings.rivals
+        rivals = [] if leader.trial == DEPLOYED else standings.rivals
         rounds.compare(finalists, anchors, {trial.trial for trial in rivals}, first)
         visited = [trial for trial in self._trials if trial.visits and trial.status == "measured"]
         limits = paired_limits(self._trials) if visited else {}
@@ -197,7 +198,8 @@ class Worker:
 
     def _confirm(self, trial: Trial, share_s: float | None = None) -> Trial:
         """Confirm a trial. At the finish there is no `share_s`: it has all the time."""
-        standings, soak_s = self._standings, self._standings.soak_s(trial)
+        standings = self._standings
+        soak_s = standings.soak_s(trial)
         if trial.status == "confirmed":
             self._reconfirmed |= {trial.trial}
         if soak_s and any(other.soak for other in self._trials if other.trial != trial.trial):

@@ -10,7 +10,7 @@ import optuna
 from autotune.kinds.kind import DEPLOYED_NAME
 from autotune.measure.bench import has_files
 from autotune.ops.home import Home
-from autotune.records import DEPLOYED, Run, Trial, digest
+from autotune.records import DEPLOYED, SEARCH, Run, Trial, digest
 from autotune.records.decision import Decision
 from autotune.tuning.budget import Budget
 from autotune.tuning.progress import Progress
@@ -85,7 +85,8 @@ def tune(model, folder, seed=0, deployed=None, progress=None):
         conditions=conditions("nothing is confirmed yet", study.target.headroom),
     )
     with Home(folder).store(create=True) as store:
-        start, earlier = store.start(study.name, False), store.finished(study.name, 5)
+        start = store.start(study.name, False)
+        earlier = store.finished(study.name, SEARCH.remembered_runs)
         overruns = score_baseline(bench, space, budget)
         run = store.join(new, start).but(status="running", spec=spec)
         budget.carry_on(run.search_seconds, run.build_seconds)
