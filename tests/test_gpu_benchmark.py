@@ -158,6 +158,7 @@ def test_autotune_reads_each_study(tmp_path, model, device):
     path = gpu_studies.write_study(tmp_path, gpu_studies.study(model, device, 2.5))
     study = read_study(path).study
     assert (study.name, study.server.launch, study.budget.minutes) == (model, "embedded", 2.5)
+    assert (study.budget.rounds, study.budget.soak_s) == (0, {"gpu": 22, "cpu": 0}[device])
     assert set(study.search_space.precision) == {"fp32", "tf32", "fp16", "bf16"}
 
 

@@ -9,6 +9,8 @@ OUTPUT = "logits"
 # The likeliest winners come first. autotune leaves out those that the device does not compute in.
 PRECISIONS = ("fp16", "bf16", "tf32", "fp32")
 BASELINE_BATCH_SIZE = 32
+# Of a study's budget. A GPU's clocks fall as it heats up; on a CPU the replay is check enough.
+SOAK_SHARES = {"gpu": 0.15, "cpu": 0.0}
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def rows_file(work: Path, model: str) -> Path:
 
 def study(model: str, device: str, minutes: float) -> dict:
     """Return the study of a model, for a file in the folder that holds the model and its rows."""
-    sizes = SIZES[model, device]
+    sizes, soak_s = SIZES[model, device], min(60, round(60 * minutes * SOAK_SHARES[device]))
     return {
         "name": model,
         "model": model,
@@ -77,7 +79,8 @@ def study(model: str, device: str, minutes: float) -> dict:
         },
         # Each config on the front is deployed again to be confirmed, so the front is kept to one.
         "objectives": ["throughput"],
-        "budget": {"minutes": minutes},
+        # Rounds and a full soak would leave a budget this short no time to sweep.
+        "budget": {"minutes": minutes, "rounds": 0, "soak_seconds": soak_s},
     }
 
 
