@@ -184,7 +184,7 @@ class Benchmark:
         target half as long again."""
         study, looser = BANKING77.with_suffix(".yaml"), f"target.p99_ms={1.5 * TARGET_MS:g}"
         first, run = self.tune_and_replay(study, 0, LONG_REPLAY_S)
-        again = ours.tune(study, self.home, REPEATS, ["--set", looser])
+        again = ours.tune(study, self.home, 0, ["--set", looser])
         more = [self.tune_and_replay(study, seed, LONG_REPLAY_S)[1] for seed in range(1, REPEATS)]
         times = {"first_s": first.to_search_end_s, "again_s": again.to_search_end_s}
         return {"runs": [run, *more], **times}

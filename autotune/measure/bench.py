@@ -41,8 +41,9 @@ class Bench(Protocol):
     def score(self, config: Config) -> Quality:
         """Return the quality of a config's variant, scored only once. Score the baseline first."""
 
-    def score_batched(self, session: Session) -> BatchedCheck:
-        """Score a deployed config's answers under concurrent load, where real batches form."""
+    def score_batched(self, session: Session, brief: bool = False) -> BatchedCheck:
+        """Score a deployed config's answers under concurrent load, where real batches form. A
+        `brief` check may end on a few of the rows, if those do not fail."""
 
 
 def has_files(bench: Bench, trial: Trial) -> bool:
@@ -106,9 +107,9 @@ class ServerBench:
                 self._scores[config.answers] = found
         return self._scores[config.answers]
 
-    def score_batched(self, session: Session) -> BatchedCheck:
+    def score_batched(self, session: Session, brief: bool = False) -> BatchedCheck:
         self._ask_neighbours(Scorer.batched, session)
-        return self.scorer.batched(session)
+        return self.scorer.batched(session, brief)
 
     def _keep_examples(self, session: Session) -> str:
         first = slice(session.load.traits.examples)

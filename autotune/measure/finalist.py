@@ -63,6 +63,17 @@ class FinalistRunner(TrialRunner):
         visit = Visit(round=round_number, speed_rps=now, limit_rps=round(limit, 3), probed=probed)
         return trial.but(probes=probes, visits=(*trial.visits, visit))
 
+    def watch(self, trial: Trial) -> Trial:
+        """Load a config anew, and take a long reading of its speed, to learn the drift."""
+        assert trial.speed
+        pairs = max(2, round(MEASURE.watch_reading_s / trial.speed.pair_s))
+        self.bench.unload()
+        try:
+            with self._read(trial, pairs=pairs) as (_, trial):
+                return trial
+        except ConfigFailed as error:
+            return failed(trial, error)
+
     def confirm(self, trial: Trial, proof: Proof) -> Trial:
         """Confirm a trial's throughput below its limit: by a soak, or by a shorter probe."""
         try:
@@ -71,7 +82,8 @@ class FinalistRunner(TrialRunner):
             with self._read(trial, cold=trial.cold_start_s is None) as (session, trial):
                 read_at = session.clock.now()
                 trial = trial.but(artifact=self.bench.artifact(trial.config))
-                if trial.quality.batched is None:
+                batched, rows = trial.quality.batched, trial.quality.rows or 0
+                if batched is None or batched.rows < min(rows, MEASURE.batched_rows):
                     trial = self.checked_in_batches(session, trial)
                 if trial.feasible:
                     trial = self._proved(session, trial, proof)
@@ -98,7 +110,9 @@ class FinalistRunner(TrialRunner):
         return trial
 
     @contextmanager
-    def _read(self, trial: Trial, cold: bool = False) -> Iterator[tuple[Session, Trial]]:
+    def _read(
+        self, trial: Trial, cold: bool = False, pairs: int = 1
+    ) -> Iterator[tuple[Session, Trial]]:
         """Deploy and warm a config, and give its trial with a new reading of its speed."""
         with self.bench.open(trial.config, cold) as session:
             activity.debug("warming up")
@@ -108,7 +122,7 @@ class FinalistRunner(TrialRunner):
             elif not session.warm:
                 warm_up(session)
                 session.closed([speed.concurrency] * speed.concurrency)
-            yield session, trial.but(speed=read_speed(session, speed))
+            yield session, trial.but(speed=read_speed(session, speed, pairs))
 
     def _latest_limit(self, trial: Trial, scaled_rps: float) -> float:
         """Return the best guess at a config's limit now, from its last visit if it has had one."""
@@ -145,10 +159,11 @@ class FinalistRunner(TrialRunner):
         anew: that cures a model's decay, and not the machine's drift."""
         assert trial.soak
         (first_rps, aged_rps), soaked = aged.readings_rps[-2:], trial.soak
-        chance = math.hypot(*aged.gaps) / math.sqrt(2 * len(aged.gaps))  # between two readings
+        gaps = [gap * math.sqrt(n) for gap, n in zip(aged.gaps, aged.pairs, strict=True)]
+        chance = math.hypot(*gaps) / math.sqrt(2 * len(gaps))  # between two readings
         noise = 1 + max(MEASURE.decay_share, MEASURE.decay_deviations * math.hypot(drift, chance))
         if first_rps <= aged_rps * noise:
-            return trial
+            return trial.but(speed=aged)
         self.record(decided("fresh_load", first_rps=first_rps, aged_rps=aged_rps))
         self.bench.unload()
         with self._read(trial) as (_, trial):

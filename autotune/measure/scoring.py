@@ -100,9 +100,22 @@ class Scorer:
         except MetricFailed as error:
             raise ConfigFailed("quality", str(error)) from None
 
-    def batched(self, session: Session) -> BatchedCheck:
-        """Score a config under load: some rows in growing batches, and the rest in full ones."""
-        top, count = session.saturating_concurrency, min(len(self.rows), MEASURE.batched_rows)
+    def batched(self, session: Session, brief: bool = False) -> BatchedCheck:
+        """Score a config under load. A `brief` check ends on a few rows, unless those fail."""
+        count = min(len(self.rows), MEASURE.batched_rows)
+        if brief and 2 * MEASURE.brief_batched_rows < count:
+            with contextlib.suppress(MetricFailed):  # these rows may lack a class
+                found = self._under_load(session, MEASURE.brief_batched_rows)
+                if found.verdict != "fail":
+                    return found
+        try:
+            return self._under_load(session, count)
+        except MetricFailed as error:
+            raise ConfigFailed("batching", f"when batched, {error}") from None
+
+    def _under_load(self, session: Session, count: int) -> BatchedCheck:
+        """Score the first rows: some in growing batches, and the rest in full ones."""
+        top = session.saturating_concurrency
         top *= round(len(self.rows) / len(self.rows.starts()))  # a sequence's steps take turns
         session.batches()
         share = MEASURE.rising_rows_share if count >= MEASURE.rising_rows_factor * top else 0
@@ -117,11 +130,7 @@ class Scorer:
                 words = f"{moved:.0%} of its answers change when batches of up to {largest} form"
                 raise ConfigFailed("batching", words)
             return BatchedCheck(largest_batch=largest, rows=count)
-        try:
-            found = self._judge.assess(outputs, self._reference)
-        except MetricFailed as error:
-            raise ConfigFailed("batching", f"when batched, {error}") from None
-        return _as_batched(found, largest, count)
+        return _as_batched(self._judge.assess(outputs, self._reference), largest, count)
 
     def _failed_early(self, outputs: Outputs) -> Quality | None:
         assert self._judge and self._reference

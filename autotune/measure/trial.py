@@ -45,7 +45,7 @@ class TrialRunner:
                 profile = _profile(session, trial.speed)
                 trial = self.add(trial.but(artifact=self.bench.artifact(trial.config)), profile)
                 if trial.feasible and check_batching:
-                    trial = self.checked_in_batches(session, trial)
+                    trial = self.checked_in_batches(session, trial, brief=True)
                 if trial.feasible:
                     to_beat = rate_to_beat(self.add(trial, session.deployment))
                     memory, began = session.memory_mb(), session.clock.now()
@@ -67,11 +67,11 @@ class TrialRunner:
             quality = quality.but(batched=trial.quality.batched)
         return self.add(trial.but(artifact=self.bench.artifact(trial.config)), quality)
 
-    def checked_in_batches(self, session: Session, trial: Trial) -> Trial:
+    def checked_in_batches(self, session: Session, trial: Trial, brief: bool = False) -> Trial:
         if trial.config.most_merged == 1 or session.load.traits.scored_under_load:
             return trial
         activity.debug("scoring under concurrent load")
-        return self.add(trial, self.bench.score_batched(session))
+        return self.add(trial, self.bench.score_batched(session, brief))
 
     def _find_limit(self, session: Session, profile: Profile, rate_to_beat: float) -> LimitSearch:
         reached = profile.ramp
@@ -123,7 +123,7 @@ def _profile(session: Session, speed: Speed | None) -> Profile:
         return Profile(lone, *memory, lone.timing)
     timing, reached = loaded(session, lone.timing)
     speed = speed or speed_for(reached, load.traits.ramp_rounds)
-    speed = read_speed(session, speed.but(readings_rps=(), gaps=()))
+    speed = read_speed(session, speed.but(readings_rps=(), gaps=(), pairs=()))
     setup_s = round(session.load_s + session.warmup_s, 2)
     return Profile(lone, *memory, timing, reached, setup_s, speed)
 

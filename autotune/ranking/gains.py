@@ -6,7 +6,7 @@ in a ratio within the round, and the spread of those ratios gives the interval.
 
 import math
 from collections.abc import Sequence
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
@@ -17,21 +17,33 @@ from autotune.records import DEPLOYED, MEASURE, SEARCH, Gain, Gains, Trial
 
 
 def paired_limits(trials: Sequence[Trial]) -> dict[int, float]:
-    """Return each visited trial's limit at one speed of the machine: midway between its speed in
-    the search and in the rounds, which is the best guess at its usual one. A log limit is fitted,
-    by least squares, as the sum of the trial's term and the round's."""
+    """Return each visited trial's limit at the machine's usual speed. A log limit is fitted, by
+    least squares, as the sum of the trial's term and the round's."""
     seen = [(trial.trial, visit) for trial in trials for visit in trial.visits]
     numbers, rounds = sorted({n for n, _ in seen}), sorted({visit.round for _, visit in seen})
     rows = [[*(n == own for n in numbers), *(r == v.round for r in rounds)] for own, v in seen]
     rows.append([False] * len(numbers) + [True] * len(rounds))  # the rounds' terms sum to 0
     logs = [*(math.log(visit.limit_rps) for _, visit in seen), 0.0]
-    since = [t.speed.readings_rps[0] / v.speed_rps for t in trials if t.speed for v in t.visits]
-    level = math.sqrt(geometric_mean(since or [1]))
+    level = _usual_speed(trials)
     terms = np.linalg.lstsq(np.array(rows, float), logs, rcond=None)[0]
     return {
         number: round(level * math.exp(term), 2)
         for number, term in zip(numbers, terms, strict=False)
     }
+
+
+def _usual_speed(trials: Sequence[Trial]) -> float:
+    """Return the machine's mean speed over the search, the rounds and any watch, as a multiple of
+    its speed in the rounds."""
+    before, after = list[float](), list[float]()
+    for trial in trials:
+        if (speed := trial.speed) and trial.visits:
+            visited = geometric_mean(visit.speed_rps for visit in trial.visits)
+            logs = [math.log(rps / visited) for rps in speed.readings_rps]
+            before += logs[:1] * len(trial.visits)
+            after += [each for each, n in zip(logs, speed.pairs_of_each, strict=True) if n > 1]
+    watched = sum(after) / SEARCH.watches_per_phase
+    return math.exp((fmean(before or [0]) + watched) / (2 + len(after) / SEARCH.watches_per_phase))
 
 
 def is_lower_bound(trial: Trial) -> bool:

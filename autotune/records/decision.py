@@ -53,6 +53,7 @@ WORDING = {
         "clear_loser": "compare it no more: it carries at most {share} of trial {leader}'s rate",
         "settled": "stop comparing after {rounds} round(s): trial {leader} leads",
         "no_time_to_compare": "stop comparing after {rounds} round(s): no more fit in the time",
+        "watch": "read its speed again: doubt of the drift costs a share of {doubt} of the rate",
     },
     "confirm": {
         "confirm": "confirm it; a probe is allotted {share_s} s, and must hold for {hold_s} s",

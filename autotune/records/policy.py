@@ -72,6 +72,7 @@ class MeasurePolicy(Record):
     extrapolation_error_share: float = 0.25  # it also allows this much of an estimate's distance
     # Speed, and a visit in a comparison.
     speed_reading_s: float = 0.25  # each of the two loops that read a speed lasts at least this
+    watch_reading_s: float = 8.0  # a reading that is taken to learn the drift lasts about this
     # The soak.
     soak_hopeless_factor: int = 3  # it ends early at this many times the misses that are allowed
     soak_step_shares: tuple[float, ...] = (0.07, 0.2, 0.35, 0.5)  # the least cut after each miss
@@ -95,8 +96,9 @@ class MeasurePolicy(Record):
     repeat_time_factor: int = 2  # a pass is repeated only with this many times its length left
     least_patience_s: int = 10  # a proof this short may always overrun the budget
     longest_overrun_s: int = 60  # all longer proofs together may overrun the budget by this
-    drift_deviations: float = 7.0  # headroom widens by this many times the drift: see method.md
-    drift_within_headroom: float = 0.1  # this share is taken off, as headroom already covers it
+    drift_confidence: float = 0.9  # headroom allows for the drift's upper bound at this level
+    drift_deviations: float = 8.0  # it widens by this many times that bound: see method.md
+    drift_within_headroom: float = 0.16  # this share is taken off, as headroom already covers it
     most_drift_margin: float = 0.35  # headroom widens by no more than this, as the log of a ratio
     burst_targets: int = 5  # a burst lasts at least this many times the latency bound
     shortest_burst_s: float = 1.0  # no burst is shorter
@@ -106,6 +108,7 @@ class MeasurePolicy(Record):
     # Scoring.
     early_fail_rows: tuple[int, ...] = (128, 512, 2048, 8192, 32768)  # stop if it surely fails
     batched_rows: int = 5000  # at most this many are scored again in real batches
+    brief_batched_rows: int = 256  # the search tries so many, and leaves the rest to confirmation
     rising_rows_share: float = 0.25  # of those rows, sent at rising concurrency, the rest at full
     rising_rows_factor: int = 8  # none are, with fewer rows than this times the full concurrency
     rescoring_load_divisor: int = 3  # divides the concurrency of a baseline's self-comparison
@@ -146,6 +149,9 @@ class SearchPolicy(Record):
     round_drift_share: float = 0.5  # of the drift, assumed to be left between visits in one round
     assumed_freedom: int = 4  # those two assumptions weigh as much as this many rounds
     lasting_error_factor: float = 1.5  # or within this times the error that no round lessens
+    doubt_share: float = 0.03  # the leader is watched while doubt of the drift costs this much
+    most_watches: int = 12  # but for no more readings than this
+    watches_per_phase: int = 4  # so many say as much of the usual speed as the search, or rounds
     own_fault_share: float = 0.25  # a soak that steps down further is put down to its config
     lasting_share: float = 0.5  # a soak that ends under this much of its first rate voids a limit
     least_rate_noise_share: float = 0.05  # two runs' rates that are this close are the same

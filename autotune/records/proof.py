@@ -4,13 +4,23 @@ from autotune.records.base import Record
 
 
 class Speed(Record):
-    """How to read a config's speed, and each reading. A reading is the mean rate of two short
-    closed loops on a newly loaded deployment, so only the machine and chance should change it."""
+    """How to read a config's speed, and each reading. A reading is the mean rate of short closed
+    loops on a newly loaded deployment, so only the machine and chance should change it."""
 
     concurrency: int
     requests: int
     readings_rps: tuple[float, ...] = ()  # the first is from the search
-    gaps: tuple[float, ...] = ()  # the log ratio of each reading's two loops: what chance does
+    gaps: tuple[float, ...] = ()  # the log ratio of each reading's two halves: what chance does
+    pairs: tuple[int, ...] = ()  # of loops in each reading; more than one in a watch
+
+    @property
+    def pairs_of_each(self) -> tuple[int, ...]:
+        return self.pairs or (1,) * len(self.readings_rps)
+
+    @property
+    def pair_s(self) -> float:
+        """Return how long the latest reading's pair of loops took."""
+        return 2 * self.requests / self.readings_rps[-1] if self.readings_rps else 0.0
 
 
 class Visit(Record):

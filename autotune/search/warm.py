@@ -14,7 +14,7 @@ from autotune.search.forecast import Forecaster
 NO_BEARING: dict[str, Any] = {
     "model": {"source"},
     "hardware": {"gpu": {"uuid"}, "price_per_hour": True},
-    "workload": {"inputs", "target", "timeout_ms", "arrivals", "trace_hash"},
+    "workload": {"inputs", "hash", "rows", "target", "timeout_ms", "arrivals", "trace_hash"},
     "measurement": {"launch", "generator", "duration", "headroom", "seed"},
     "evaluation": True,
 }
@@ -54,6 +54,8 @@ def warm_start(
                 continue
             if trial.failure in ("load", "hang") and _server_keys(run) != _server_keys(now):
                 continue
+            if trial.failure in ("crash", "hang") and _requests(run) != _requests(now):
+                continue
             known = latest.get(trial.config)
             if trial.failure in UNSURE and known and known.feasible:
                 continue  # it has also worked, so it is worth another try
@@ -86,6 +88,10 @@ def _facts(run: Run) -> object:
 
 def _quality_facts(run: Run) -> object:
     return run.conditions.evaluation, run.spec.get("quality"), run.spec.get("preprocess")
+
+
+def _requests(run: Run) -> object:
+    return run.conditions.workload.get("hash")
 
 
 def _server_keys(run: Run) -> object:

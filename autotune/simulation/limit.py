@@ -1,9 +1,10 @@
 """Finds the rate at which a simulated config just meets the target, and fits it to a real probe."""
 
 import math
-from collections.abc import Callable
+from functools import cache
 
 import numpy as np
+from scipy.optimize import brentq
 
 from autotune.simulation.batcher import Batcher
 from autotune.study.arrays import Array
@@ -27,31 +28,29 @@ def _tail_ratio(latency_ms: Array, bounds: Bounds) -> float:
     return max(around(quantile) / ms for quantile, ms in bounds.items())
 
 
-def _bisect(too_high: Callable[[float], bool], low: float, high: float, within: float) -> float:
-    while high / low > 1 + within:
-        middle = math.sqrt(low * high)
-        low, high = (low, middle) if too_high(middle) else (middle, high)
-    return math.sqrt(low * high)
-
-
 def simulated_limit(batcher: Batcher, pattern: Array, bounds: Bounds, above: float = 0) -> float:
     """Return the highest simulated rate that meets the target, or 0 if none from `above` up does
     (which takes one simulation at most). `pattern` is a schedule at one request a second."""
 
-    def misses(rate: float) -> bool:
-        latency = batcher.latency_ms(pattern / rate)
-        return any(np.quantile(latency, quantile) > ms for quantile, ms in bounds.items())
-
     capacity = batcher.capacity_rps
+
+    @cache
+    def slack(rate: float) -> float:
+        """Return the target over the tail latency, less 1. That is nearly linear in the rate."""
+        if rate >= capacity:
+            return -1.0
+        tails = np.quantile(batcher.latency_ms(pattern / rate), list(bounds))
+        return float(min(list(bounds.values()) / tails)) - 1
+
     # A long queue delay can meet the target in heavy traffic alone, which is no use to anyone.
     if above >= capacity or batcher.latency_ms(pattern[:1])[0] > min(bounds.values()):
         return 0.0
     low, high = above or capacity / 2, capacity
-    while misses(low):
+    while slack(low) < 0:
         low, high = low / 2, low
         if above or low < capacity * LOWEST_UTILISATION:
             return 0.0
-    return _bisect(misses, low, high, 0.006)
+    return float(brentq(slack, low, high, rtol=0.006))
 
 
 def fit_scale(
@@ -68,7 +67,14 @@ def fit_scale(
     def replay(scale: float) -> Array:
         return batcher.latency_ms(schedule, scale)[warmup:]
 
-    scale = _bisect(lambda s: _tail_ratio(replay(s), bounds) > wanted, *SCALES, 0.002)
+    @cache
+    def excess(log_scale: float) -> float:
+        return math.log(_tail_ratio(replay(math.exp(log_scale)), bounds) / wanted)
+
+    least, most = map(math.log, SCALES)
+    if excess(least) > 0 or excess(most) < 0:
+        return batcher.scale, False
+    scale = math.exp(brentq(excess, least, most, xtol=0.002))
     # The median must call for much the same scale, or the tail is not that of a queue.
     fastest = np.median(replay(scale * (1 / MEDIAN_TOLERANCE)))
     slowest = np.median(replay(scale * MEDIAN_TOLERANCE))

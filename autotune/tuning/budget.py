@@ -127,8 +127,7 @@ class Budget:
 
 def setup_s(trial: Trial) -> float:
     """Return how long it should take to load and warm a trial's config, and to read its speed."""
-    speed = trial.speed
-    reading_s = 2 * speed.requests / speed.readings_rps[-1] if speed and speed.readings_rps else 0
+    reading_s = trial.speed.pair_s if trial.speed else 0
     return max(SEARCH.least_setup_s, (trial.setup_s or 0) + reading_s)
 
 

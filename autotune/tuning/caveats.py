@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from autotune.measure.confirm import confirming_probe, lacks_margin
-from autotune.measure.drift import widened
+from autotune.measure.drift import drift_margin, margin_of_doubt
 from autotune.measure.sizing import fewest_to_prove
 from autotune.records import MEASURE, Caveat, Config, Probe, Run, Trial
 from autotune.study.spec import Study
@@ -69,14 +69,13 @@ def _on_search(
         words = f"the search ended on budget.{run.stopped_by} with {len(run.untried)} promising"
         yield "config", f"{words} config(s) untried: raise it to try them"
     decays = any(trial.soak and trial.soak.decay_per_minute for trial in trials)
-    if (
-        widened(study.target.headroom, run.drift)
-        > study.target.headroom + MEASURE.notable_widening_share
-        and not decays
-    ):
+    if drift_margin(run.drift) > MEASURE.notable_widening_share and not decays:
         words = f"the machine's speed drifted: one config's speed moved by about {run.drift:.0%}"
         words += f" between loads, so headroom was widened to about {headroom:.0%}"
         yield "throughput", f"{words}. A quieter machine would give higher figures"
+    elif margin_of_doubt(trials) > MEASURE.notable_widening_share and not decays:
+        words = "there were too few readings of speed to show that the machine is steady"
+        yield "throughput", f"{words}, so headroom was widened to about {headroom:.0%}: {MORE_TIME}"
     if thin := ", ".join(str(trial.trial) for trial in run.front if lacks_margin(trial, headroom)):
         words = f"trial(s) {thin} passed with less than {headroom:.0%} of headroom"
         yield "throughput", f"{words}, and may not hold when the machine is slower: {MORE_TIME}"

@@ -38,7 +38,7 @@ class Standings:
             if t.is_soaked and t.soak and t.soak.attempts > 1 and not is_faulty(t)
         )
         needed = (1 - (t.throughput_rps or 0) / (t.limit_rps or 1) for t in sound)
-        usual = widened(self.study.target.headroom, self.drift)
+        usual = widened(self.study.target.headroom, self.trials)
         return max([usual, *(share for share in needed if share < usual + SEARCH.own_fault_share)])
 
     @cached_property

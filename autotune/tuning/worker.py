@@ -6,6 +6,7 @@ takes it and stores the outcome. The one that finds nothing left finishes the ru
 
 import contextlib
 import logging
+import math
 import os
 import platform
 from collections.abc import Callable, Sequence
@@ -16,10 +17,11 @@ from functools import partial
 from autotune.errors import AutotuneError
 from autotune.log import log
 from autotune.measure.bench import Bench, has_files
+from autotune.measure.drift import margin_of_doubt
 from autotune.measure.finalist import FinalistRunner, Proof
 from autotune.measure.findings import with_limit
 from autotune.ranking.gains import paired_limits
-from autotune.records import DEPLOYED, SEARCH, Caveat, Decision, Run, Trial, decided
+from autotune.records import DEPLOYED, MEASURE, SEARCH, Caveat, Decision, Run, Trial, decided
 from autotune.search.forecast import Forecaster
 from autotune.search.history import History, history
 from autotune.search.joint import JointSpace
@@ -175,10 +177,24 @@ class Worker:
         }
         rivals = [] if leader.trial == DEPLOYED else standings.rivals
         rounds.compare(finalists, anchors, {trial.trial for trial in rivals}, first)
+        if leader.trial != DEPLOYED:
+            self._watch(leader.trial, kept_s)
         visited = [trial for trial in self._trials if trial.visits and trial.status == "measured"]
         limits = paired_limits(self._trials) if visited else {}
         for trial in visited:
             self._keep(with_limit(trial, limits[trial.trial]), release=False)
+
+    def _watch(self, number: int, kept_s: float) -> None:
+        """Go on reading a trial's speed while the drift is in doubt, and more than `kept_s` is
+        left. What stays in doubt is paid for in headroom."""
+        for _ in range(SEARCH.most_watches):
+            trial = next(each for each in self._trials if each.trial == number)
+            doubt = margin_of_doubt(self._trials)
+            spare_s = self.budget.left() - kept_s - setup_s(trial) - MEASURE.watch_reading_s
+            if doubt < SEARCH.doubt_share or spare_s < 0 or not trial.feasible:
+                return
+            self._record(decided("watch", doubt=round(1 - math.exp(-doubt), 3)), trial)
+            self._work_on(trial, partial(self._runner(trial).watch, trial), False, comparing=True)
 
     @property
     def _standings(self) -> Standings:

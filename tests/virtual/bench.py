@@ -125,7 +125,7 @@ class VirtualBench:
             self._scores[config.answers] = self._quality(config)
         return self._scores[config.answers]
 
-    def score_batched(self, session):
+    def score_batched(self, session, brief=False):
         session.batches()
         session.closed([SCORED_ROWS] * SCORED_ROWS)
         largest = max(session.batches(), default=1)
