@@ -98,7 +98,7 @@ class Benchmark:
         inputs: Path | None = None,
     ) -> dict:
         work = self.work / f"analyzer-{model.name}"
-        decisive_s = 4 * statistics.median(run["to_winner_s"] for run in runs)
+        decisive_s = 5 * statistics.median(run["to_winner_s"] for run in runs)
         found = peers.fastest_mode(
             self.tools, model, work, instances, TARGET_MS, inputs, decisive_s
         )

@@ -19,7 +19,7 @@ from autotune.measure.sizing import is_too_light, search_requests, search_rule
 from autotune.measure.soak import soak
 from autotune.measure.trial import TrialRunner, failed
 from autotune.measure.warmup import warm_up
-from autotune.records import MEASURE, ExpectedLoad, Soak, Speed, Trial, Visit, decided
+from autotune.records import MEASURE, ExpectedLoad, Probe, Soak, Speed, Trial, Visit, decided
 from autotune.serving.server import ConfigFailed
 
 
@@ -82,8 +82,7 @@ class FinalistRunner(TrialRunner):
             with self._read(trial, cold=trial.cold_start_s is None) as (session, trial):
                 read_at = session.clock.now()
                 trial = trial.but(artifact=self.bench.artifact(trial.config))
-                batched, rows = trial.quality.batched, trial.quality.rows or 0
-                if batched is None or batched.rows < min(rows, MEASURE.batched_rows):
+                if not trial.quality.is_checked_in_batches:
                     trial = self.checked_in_batches(session, trial)
                 if trial.feasible:
                     trial = self._proved(session, trial, proof)
@@ -151,8 +150,21 @@ class FinalistRunner(TrialRunner):
             passed=passed is not None,
             stalls=stalls_finding([each for probe in made for each in probe.stalls], goal.watched),
         )
-        trial = self.add(trial, Growth(memory, session.memory_mb(), session.clock.now() - began))
+        grown = Growth(memory, session.memory_mb(), session.clock.now() - began)
+        trial = self.add(trial, self._if_lasting(session, grown, made[-1]))
         return self.add(trial, Confirmation(made, passed, found))
+
+    def _if_lasting(self, session: Session, grown: Growth, last: Probe) -> Growth:
+        """Return a soak's growth in memory, or none if more of the same load shows that it has
+        stopped. An allocator's caches fill up once, where a leak goes on."""
+        if not grown.mb_per_minute():
+            return grown
+        activity.debug("checking whether its memory goes on growing")
+        began, requests = session.clock.now(), math.ceil(MEASURE.regrowth_share * last.requests)
+        session.probe(last.offered_rps, requests, self.seed(97), "confirm")
+        later = Growth(grown.after, session.memory_mb(), session.clock.now() - began)
+        goes_on = later.mb_per_minute(0, 0) >= MEASURE.regrowth_share * grown.mb_per_minute()
+        return grown if goes_on else Growth(later.after, later.after, later.seconds)
 
     def _with_decay(self, trial: Trial, aged: Speed, age_s: float, drift: float) -> Trial:
         """Tell whether a config slowed with its age during its soak. If it did slow, it is loaded

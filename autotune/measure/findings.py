@@ -58,6 +58,17 @@ class Growth:
     after: tuple[float | None, float | None]
     seconds: float
 
+    def mb_per_minute(
+        self, least_mb: float = MEASURE.growth_mb, least_share: float = MEASURE.growth_share
+    ) -> float:
+        """Return how fast memory grew, or 0 if it was by no more than either of those."""
+        grown = (
+            after - before
+            for before, after in zip(self.before, self.after, strict=True)
+            if before and after and after - before > max(least_mb, least_share * before)
+        )
+        return round(max(grown, default=0) / self.seconds * 60, 1)
+
 
 @dataclass(frozen=True)
 class AtExpectedLoad:
@@ -98,8 +109,8 @@ def assemble(trial: Trial, finding: Finding, study: Study) -> Trial:
         case Confirmation(probes, passed, soak):
             trial = _with_probes(trial.but(soak=soak), probes)
             return _confirmed(trial, passed, study) if passed else _never_met(trial, study.goal)
-        case Growth():
-            return _with_growth(trial, finding)
+        case Growth():  # the latest probes overrule earlier ones
+            return trial.but(memory_growth_mb_per_minute=finding.mb_per_minute() or None)
         case AtExpectedLoad(load, probes):
             return trial.but(expected_load=load, probes=(*trial.probes, *probes))
         case Deployment():
@@ -156,20 +167,6 @@ def _confirmed(trial: Trial, passed: Probe, study: Study) -> Trial:
         limit_interval_rps=(max(low, rounded), max(high, rounded)),
         limited_by=limited_by if passed.proven else "budget",
     )
-
-
-def _with_growth(trial: Trial, growth: Growth) -> Trial:
-    """Note how fast the trial's memory grew, if it did. The latest probes overrule earlier ones."""
-    pairs = zip(growth.before, growth.after, strict=True)
-    grown = (
-        after - before
-        for before, after in pairs
-        if before
-        and after
-        and after - before > max(MEASURE.growth_mb, MEASURE.growth_share * before)
-    )
-    rate = round(max(grown, default=0) / growth.seconds * 60, 1)
-    return trial.but(memory_growth_mb_per_minute=rate or None)
 
 
 def _with_footprint(trial: Trial, deployment: Deployment, study: Study) -> Trial:

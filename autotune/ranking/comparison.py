@@ -89,6 +89,13 @@ def _over_export(run: Run, export: tuple[int, int]) -> Gain | None:
     return found if found and found.rounds and not found.at_least else None
 
 
+def _divided(first: Gain, second: Gain) -> Gain:
+    ratio = first.ratio / second.ratio
+    margin = math.hypot(*(math.log(each.interval[1] / each.ratio) for each in (first, second)))
+    interval = round(ratio / math.exp(margin), 3), round(ratio * math.exp(margin), 3)
+    return Gain(ratio=round(ratio, 3), interval=interval, rounds=first.rounds)
+
+
 def _between_runs(found: Difference, now: Run, before: Run) -> Difference:
     """Judge a difference in two runs' throughputs again. Where both winners were set against one
     deployed model, those ratios decide, since the machine's speed on each night cancels in them."""
@@ -100,10 +107,13 @@ def _between_runs(found: Difference, now: Run, before: Run) -> Difference:
         return found
     if not ((ours := _over_export(now, export)) and (theirs := _over_export(before, export))):
         return found
-    ratio = ours.ratio / theirs.ratio
-    margin = math.hypot(*(math.log(each.interval[1] / each.ratio) for each in (ours, theirs)))
-    interval = round(ratio / math.exp(margin), 3), round(ratio * math.exp(margin), 3)
-    judged = _by_ratio(found, Gain(ratio=round(ratio, 3), interval=interval, rounds=ours.rounds))
+    ratio = (quotient := _divided(ours, theirs)).ratio
+    judged, twin = _by_ratio(found, quotient), now.gains and now.gains.twin_over_deployed
+    # A ratio between like configs is known more closely, and so may settle a fall that is in doubt.
+    has_fallen = ratio < 1 / (1 + SEARCH.least_rate_noise_share)
+    if judged.outcome == "same" and has_fallen and twin and twin.rounds and not twin.at_least:
+        by_twin = _by_ratio(found, _divided(twin, theirs))
+        judged = by_twin if by_twin.outcome == "worse" else judged
     # So would a change in what the model depends on, so a fall that no drift explains still counts.
     moved = math.log((now.front[0].limit_rps or 1) / (before.front[0].limit_rps or 1) / ratio)
     most = 3 * SEARCH.least_rate_noise_share + SEARCH.machine_deviations * drift

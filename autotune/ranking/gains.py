@@ -114,6 +114,12 @@ def reference(trials: Sequence[Trial]) -> Trial | None:
     return max(tuned, key=lambda t: (bool(t.visits), t.limit_rps or 0), default=None)
 
 
+def twin_of(deployed: Trial, trials: Sequence[Trial]) -> Trial | None:
+    """Return the fastest trial that has a deployed model's batch sizes, delays and instances."""
+    twins = (t for t in trials if t.feasible and t.config.sizes == deployed.config.sizes)
+    return max(twins, key=lambda t: (bool(t.visits), t.limit_rps or 0), default=None)
+
+
 def gains(
     winner: Trial, trials: Sequence[Trial], deployed: Trial | None, drift: float | None
 ) -> Gains:
@@ -121,6 +127,8 @@ def gains(
     baseline, found = trials[0], Gains()
     if deployed and deployed.trial != winner.trial:
         found = found.but(over_deployed=gain(winner, deployed, drift))
+    if deployed and deployed.trial == DEPLOYED and (twin := twin_of(deployed, trials)):
+        found = found.but(twin_over_deployed=gain(twin, deployed, drift))
     if winner.is_baseline:
         return found
     found = found.but(total=gain(winner, baseline, drift))

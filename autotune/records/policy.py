@@ -86,6 +86,7 @@ class MeasurePolicy(Record):
     decay_deviations: int = 3  # and by so many times what drift and chance do to its speed
     growth_mb: float = 16.0  # memory has grown if by more than this, and than growth_share
     growth_share: float = 0.05  # of what it was; buffers for connections take less
+    regrowth_share: float = 0.25  # then this much more load must show this much of that rate
     # Confirmation, drift and the burst. A pass needs MLPerf's count: see load/evidence.py.
     look_multiples: tuple[int, ...] = (1, 2, 4)  # a probe may pass at these times its least size
     extended_probe_s: int = 20  # a probe is extended to those sizes only up to this long
@@ -150,7 +151,7 @@ class SearchPolicy(Record):
     assumed_freedom: int = 4  # those two assumptions weigh as much as this many rounds
     lasting_error_factor: float = 1.5  # or within this times the error that no round lessens
     doubt_share: float = 0.03  # the leader is watched while doubt of the drift costs this much
-    most_watches: int = 12  # but for no more readings than this
+    most_watches: int = 6  # but for no more readings than this
     watches_per_phase: int = 4  # so many say as much of the usual speed as the search, or rounds
     own_fault_share: float = 0.25  # a soak that steps down further is put down to its config
     lasting_share: float = 0.5  # a soak that ends under this much of its first rate voids a limit

@@ -54,6 +54,7 @@ class Gains(Record):
     precision: Gain | None = None  # the winner's over the reference trial, backend included
     reference: int | None = None  # the best trial that keeps the baseline's variant
     over_deployed: Gain | None = None
+    twin_over_deployed: Gain | None = None  # that of the best trial with the deployed one's knobs
 
 
 class Stalls(Record):

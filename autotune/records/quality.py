@@ -3,6 +3,7 @@
 from typing import Literal
 
 from autotune.records.base import Record
+from autotune.records.policy import MEASURE
 
 Verdict = Literal["pass", "inconclusive", "fail", "unchecked"]
 
@@ -49,6 +50,12 @@ class Quality(Record):
     slices: dict[str, Slice] = {}
     from_run: int | None = None  # an earlier run that scored it; never so for a confirmed trial
     deciding_slice: str | None = None  # the one whose verdict is worse than the whole set's
+
+    @property
+    def is_checked_in_batches(self) -> bool:
+        """Say whether it has had the whole check under batching, and not only a brief one."""
+        due = min(self.rows or 0, MEASURE.batched_rows)
+        return self.batched is not None and self.batched.rows >= due
 
     @property
     def gain(self) -> float:

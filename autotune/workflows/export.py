@@ -191,7 +191,7 @@ def _warnings(package: Package) -> Iterator[str]:
     if trial.status != "confirmed":
         yield f"trial {trial.trial} was not confirmed on a fresh schedule"
     if trial.config.most_merged > 1 and not trial.quality.is_checked_in_batches:
-        yield "its own answers were not checked under concurrent load"
+        yield "its own answers were not all checked under concurrent load"
     if trial.quality.verdict != "pass":
         yield f"its quality is {trial.quality.verdict}"
     for setting in run.spec.get("server", {}).get("backend_config", ()):
