@@ -10,7 +10,7 @@ from autotune.errors import BadInput
 from autotune.export.native import make_native
 from autotune.kinds.baseline import open_bench
 from autotune.variants import runner
-from tests.models import classifier, classifier_data, known_model, save_graph
+from tests.models import classifier, classifier_data, known_data, known_model, save_graph
 from tests.servers import QUALITY, job_for, trials_of, tuned
 
 pytestmark = pytest.mark.slow
@@ -156,3 +156,16 @@ def test_an_output_that_is_as_wide_as_the_padding_by_chance_is_not_cut():
     model.engine = lambda feed: [np.ones((len(feed["ids"]), 3)), feed["ids"]]
     answers = model._merged([{"ids": np.ones((1, length))} for length in (3, 2)])
     assert [[a.shape for a in answer] for answer in answers] == [[(1, 3), (1, 3)], [(1, 3), (1, 2)]]
+
+
+@pytest.mark.parametrize(("wrong_at", "rows", "verdict"), [(99, 256, "pass"), (2, 600, "fail")])
+def test_a_brief_check_under_batching_fails_only_on_all_the_rows(tmp_path, wrong_at, rows, verdict):
+    known_model(tmp_path / "m", extra="dynamic_batching {}", base_ms=1, wrong_at=wrong_at)
+    known_data(tmp_path / "eval.npz", rows=600)
+    job = job_for(tmp_path, "m", quality={"data": "eval.npz", "labels": "label"})
+    bench = open_bench(job, tmp_path / "cache")
+    alone = bench.score(job.space.baseline)
+    with bench.open(job.space.baseline) as session:
+        checked = bench.score_batched(session, brief=True)
+    assert (checked.rows, checked.verdict) == (rows, verdict)
+    assert alone.but(batched=checked).is_checked_in_batches == (rows == 600)

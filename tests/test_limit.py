@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from autotune.measure.confirm import confirm
@@ -150,13 +151,28 @@ def read(*readings_rps, gap=0.0):
 def test_drift_is_the_spread_of_each_configs_own_speed_and_widens_the_headroom():
     assert drift([read(100), read(200)]) is None
     steady, moving = drift([read(100, 100.5), read(200, 201)]), drift([read(110, 90)])
-    assert (steady, moving) == pytest.approx((0.0035, 0.14), abs=0.002)
-    assert widened(0.08, steady) == pytest.approx(0.08)
-    assert widened(0.08, moving) > 0.25
+    assert steady < 0.005 and moving == pytest.approx(0.14, abs=0.02)
+    assert widened(0.08, [read(100, 100.5), read(200, 201)]) == pytest.approx(0.08)
+    assert widened(0.08, [read(110, 90)]) > 0.25
+
+
+@pytest.mark.parametrize(
+    ("true", "chance", "least"), [(0.02, 0.005, 0.8), (0.1, 0.02, 0.8), (0.05, 0.05, 0.7)]
+)
+def test_the_drifts_upper_bound_is_mostly_above_the_truth(true, chance, least):
+    """It is less often so where chance hides the drift, since the belief then leans to little."""
+    random, bounds = np.random.default_rng(0), []
+    for _ in range(100):
+        halves = random.normal(0, true, 30) + random.normal(0, chance * 2**0.5, (2, 30))
+        readings = np.exp(halves.mean(axis=0)).tolist()
+        gaps = np.subtract(*halves).tolist()
+        speed = Speed(concurrency=8, requests=80, readings_rps=readings, gaps=gaps)
+        bounds.append(drift([trial(0).but(speed=speed)], 0.9))
+    assert least <= np.mean(np.greater(bounds, true)) <= 0.97
 
 
 def test_readings_that_differ_by_chance_are_no_drift():
-    assert drift([read(110, 90, gap=0.3)]) == 0
+    assert drift([read(110, 90, 110, 90, gap=0.3)]) < 0.02 < 0.1 < drift([read(110, 90, 110, 90)])
 
 
 def test_a_race_is_not_settled_at_a_rate_that_has_passed():

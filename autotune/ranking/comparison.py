@@ -109,11 +109,12 @@ def _between_runs(found: Difference, now: Run, before: Run) -> Difference:
         return found
     ratio = (quotient := _divided(ours, theirs)).ratio
     judged, twin = _by_ratio(found, quotient), now.gains and now.gains.twin_over_deployed
-    # A ratio between like configs is known more closely, and so may settle a fall that is in doubt.
-    has_fallen = ratio < 1 / (1 + SEARCH.least_rate_noise_share)
-    if judged.outcome == "same" and has_fallen and twin and twin.rounds and not twin.at_least:
+    # A ratio between like configs is known more closely. A fall in it stands, unless the winner is
+    # shown to make up for it.
+    if judged.outcome == "same" and twin and twin.rounds and not twin.at_least:
         by_twin = _by_ratio(found, _divided(twin, theirs))
-        judged = by_twin if by_twin.outcome == "worse" else judged
+        if by_twin.outcome == "worse" and ours.interval[0] < twin.ratio:
+            judged = by_twin
     # So would a change in what the model depends on, so a fall that no drift explains still counts.
     moved = math.log((now.front[0].limit_rps or 1) / (before.front[0].limit_rps or 1) / ratio)
     most = 3 * SEARCH.least_rate_noise_share + SEARCH.machine_deviations * drift

@@ -2,6 +2,7 @@
 
 Its kernel is fixed. One that was fitted to a few trials would decide that a setting is of no use,
 and so never find two that gain only together. Only its height grows, when the trials surprise it.
+With nothing to fit it is two linear solves, where importing scikit-learn's doubles the start-up.
 """
 
 import math
@@ -9,8 +10,7 @@ from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
-from sklearn.gaussian_process import GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Kernel
+from scipy.spatial.distance import cdist
 
 from autotune.records import SEARCH, Config
 from autotune.study.arrays import Array
@@ -18,8 +18,6 @@ from autotune.study.arrays import Array
 Feature = tuple[str, str, str]  # its group, its model, and its name there
 # The distance over which each group's effect changes: in doublings, or for a setting in values.
 LENGTHS = {"batch": 2.0, "delay": 3.0, "instances": 1.0, "setting": 0.6, "variant": 0.7}
-IGNORED = 1e9  # a length at which a feature makes no difference
-EARLIER: Feature = ("earlier", "", "")
 LEVEL_DEVIATION = 3.0  # leaves the mean to the trials
 
 
@@ -38,17 +36,15 @@ def _features(config: Config) -> dict[Feature, float]:
     return found
 
 
-def _kernel(columns: Sequence[Feature], deviations: dict[str, float]) -> Kernel:
-    """Return a sum of effects: one for each group of features, and a small one of all together."""
-
-    def effect(deviation: float, lengths: dict[str, float]) -> Kernel:
-        scales = [lengths.get(group, IGNORED) for group, _, _ in columns]
-        return ConstantKernel(deviation**2) * RBF(scales)
-
-    kernel = effect(deviations["together"], LENGTHS)
-    for group in deviations.keys() & LENGTHS.keys():
-        kernel += effect(deviations[group], {group: LENGTHS[group]})
-    return kernel
+def _covariance(first: Array, second: Array, groups: Array, deviations: dict[str, float]) -> Array:
+    """Return the covariance of two tables of features, whose columns are in those groups. It is a
+    sum of effects: one for each group, and a small one of all together."""
+    distances = {
+        group: cdist(first[:, groups == group], second[:, groups == group], "sqeuclidean") / size**2
+        for group, size in LENGTHS.items()
+    }
+    distances["together"] = sum(distances.values())
+    return np.asarray(sum(sd**2 * np.exp(-distances[name] / 2) for name, sd in deviations.items()))
 
 
 def corrections(
@@ -65,25 +61,16 @@ def corrections(
     earlier runs may all be off by one factor.
     """
     rows = [_features(config) for config in (*measured, *wanted)]
-    columns = [*sorted({feature for row in rows for feature in row}), EARLIER]
+    columns, count = sorted({feature for row in rows for feature in row}), len(measured)
     table = np.array([[row.get(feature, 0.0) for feature in columns] for row in rows])
-    known, asked = table[: len(measured)], table[len(measured) :]
-    knobs, noise = _kernel(columns, deviations), np.square(noises)
-    level = ConstantKernel(LEVEL_DEVIATION**2)
-    if any(is_earlier) and not all(is_earlier):
-        known[:, -1] = is_earlier
-        level += ConstantKernel(SEARCH.earlier_run_deviation**2) * RBF(
-            [IGNORED] * (len(columns) - 1) + [0.1]
-        )
-    centred = np.subtract(errors, centre := np.mean(errors))
-
-    def fitted(height: float) -> GaussianProcessRegressor:
-        kernel = level + ConstantKernel(height) * knobs
-        return GaussianProcessRegressor(kernel, alpha=noise, optimizer=None).fit(known, centred)
-
-    process = fitted(1.0)
-    surprise = float(centred @ process.alpha_) / max(1, len(measured) - 1)
-    mean, deviation = (fitted(surprise) if surprise > 1 else process).predict(
-        asked, return_std=True
-    )
-    return mean + centre, deviation
+    knobs = _covariance(table, table[:count], np.array([each[0] for each in columns]), deviations)
+    earlier = np.append(is_earlier, [False] * len(wanted))
+    shift = SEARCH.earlier_run_deviation**2 if any(is_earlier) and not all(is_earlier) else 0
+    level = LEVEL_DEVIATION**2 + shift * np.equal.outer(earlier, is_earlier)
+    centred, noise = np.subtract(errors, centre := np.mean(errors)), np.diag(np.square(noises))
+    surprise = centred @ np.linalg.solve((level + knobs)[:count] + noise, centred)
+    height = max(1.0, surprise / max(1, count - 1))
+    known, asked = np.split(level + height * knobs, [count])
+    weights = np.linalg.solve(known + noise, asked.T).T
+    own = LEVEL_DEVIATION**2 + shift + height * sum(sd**2 for sd in deviations.values())
+    return centre + weights @ centred, np.sqrt(np.maximum(0, own - (weights * asked).sum(axis=1)))

@@ -64,6 +64,8 @@ def _distance(config: Config, anchor: Trial) -> tuple[float, ...]:
     known, contends = anchor.config, anchor.timing is not None and anchor.timing.contention > 0
     return (
         abs(math.log(_threads(known, config))),
+        # One that met no rate may have failed for its size, and says little of far smaller ones.
+        not anchor.limit_rps and 2 * config.most_merged <= known.most_merged,
         known.most_merged < config.most_merged,
         known.execution != config.execution,
         known.settings != config.settings,

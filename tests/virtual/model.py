@@ -64,6 +64,7 @@ class VirtualModel:
     stall_ms: float = 0.0  # ... for this long
     decay_per_minute: float = 0.0  # the share by which batches lengthen with its age
     leak_mb_per_minute: float = 0.0
+    leak_minutes: float = math.inf  # its memory stops growing at this age
     error_share: float = 0.0  # of the requests ...
     errors_from_batch: int = 1  # ... in batches of this size or more
     crash_at_batch: float = math.inf

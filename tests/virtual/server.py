@@ -75,7 +75,7 @@ class VirtualServer:
     def memory_mb(self, now):
         parts, minutes = self.parts, (now - self.loaded_at) / 60
         held = (s.instance_mb * parts[n].instance_count for n, s in self.model.stages.items())
-        return sum(held) + self.model.leak_mb_per_minute * minutes
+        return sum(held) + self.model.leak_mb_per_minute * min(minutes, self.model.leak_minutes)
 
     def _batch(self, arrivals):
         outcome = Outcome(arrivals, np.ones(len(arrivals), int))
