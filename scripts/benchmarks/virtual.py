@@ -15,7 +15,7 @@ from autotune.ranking.comparison import compare_runs
 from autotune.search.joint import JointSpace
 from tests.virtual.catalogue import MODELS, UNSEEN
 from tests.virtual.model import VirtualModel
-from tests.virtual.runs import tune, without_optuna_tables
+from tests.virtual.runs import VirtualRun, tune, without_optuna_tables
 from tests.virtual.space import baseline_of, space_of
 from tests.virtual.truth import best_config, best_limit, true_limit, wandering_limit
 
@@ -23,6 +23,7 @@ EVERY = MODELS | UNSEEN
 NEAR_BEST = 0.95
 WANDERING = 0.1  # the standard deviation of the machine's speed
 SLOWER = 1.15
+UNCHANGED, CAUGHT = "unchanged is a regression", "15% slower is caught"
 MOST_ASKS = 200
 SEED_STRIDE, NIGHT_STRIDE = 1000, 100_000
 Figures = dict[str, float]
@@ -67,12 +68,29 @@ def trials(values: list[float]) -> str:
     return f"{mean(reached):.1f}{never}" if reached else "never"
 
 
-def search(drift: float, model: VirtualModel, seed: int, folder: Path) -> Figures:
-    done, best = tune(model.but(drift=drift), folder, seed), best_limit(model)
+def steady(model: VirtualModel, seed: int, folder: Path) -> Figures:
+    return judged(model, tune(model, folder, seed))
+
+
+def wandering(model: VirtualModel, seed: int, folder: Path) -> Figures:
+    """Tune a model and deploy its winner. Then run a night unchanged, and one with it slower."""
+    drifting = model.but(drift=WANDERING)
+    first = tune(drifting, folder, seed)
+    found = judged(model, first)
+    nights = {UNCHANGED: drifting, CAUGHT: drifting.slowed(SLOWER)} if first.run.front else {}
+    for number, (name, tonight) in enumerate(nights.items(), 1):
+        run = tune(tonight, folder, seed + NIGHT_STRIDE * number, first).run
+        found[name] = compare_runs(run, first.run).outcome == "worse"
+    return found
+
+
+def judged(model: VirtualModel, done: VirtualRun) -> Figures:
+    """Compare a run with the truth about its model, which is given as it is without drift."""
+    best, drift = best_limit(model), done.bench.model.drift
     near = (t.trial + 1 for t in done.trials if true_limit(model, t.config) >= NEAR_BEST * best)
     found = {
         "trials to 95%": next(near, math.inf),
-        "plain TPE's": tpe_trials(model, seed),
+        "plain TPE's": tpe_trials(model, done.bench.seed),
         "trials": len(done.trials),
         "s to the winner": done.leads_s()[-1],
     }
@@ -104,18 +122,6 @@ def tpe_trials(model: VirtualModel, seed: int) -> float:
     return math.inf
 
 
-def nights(model: VirtualModel, seed: int, folder: Path) -> Figures:
-    """Deploy a first night's winner. Then run a night unchanged, and one with a slower model."""
-    model, found = model.but(drift=WANDERING), {}
-    first = tune(model, folder, seed)
-    changes = {"unchanged is a regression": model, "15% slower is caught": model.slowed(SLOWER)}
-    for number, (name, tonight) in enumerate(changes.items(), 1):
-        if first.run.front:
-            run = tune(tonight, folder, seed + NIGHT_STRIDE * number, first).run
-            found[name] = compare_runs(run, first.run).outcome == "worse"
-    return found
-
-
 def warm(model: VirtualModel, seed: int, folder: Path) -> Figures:
     """Run a study, and then again with every bound of its target half as large again."""
     first = tune(model, folder, seed)
@@ -141,16 +147,11 @@ SEARCH_COLUMNS = {
     "gain covered": count,
 }
 PARTS = {
-    "steady": Part("On a steady machine:", partial(search, 0), SEARCH_COLUMNS),
+    "steady": Part("On a steady machine:", steady, SEARCH_COLUMNS),
     "wandering": Part(
         "With speed wandering by 10%:",
-        partial(search, WANDERING),
-        SEARCH_COLUMNS | {"/ steady best": share},
-    ),
-    "nights": Part(
-        "Nightly verdicts, with speed wandering by 10%:",
-        nights,
-        {"unchanged is a regression": count, "15% slower is caught": count},
+        wandering,
+        SEARCH_COLUMNS | {"/ steady best": share, UNCHANGED: count, CAUGHT: count},
     ),
     "warm": Part(
         "With only the target changed, on a steady machine:",
@@ -192,8 +193,8 @@ GOALS = {
     "Throughput / the best limit, wandering": ("wandering", "throughput / best", median, 0.85, 1),
     "Throughput / the best limit, steady": ("steady", "throughput / best", median, 0.9, 1),
     "Winner within 95% of the best, wandering": ("wandering", "within 95%", mean, 0.95, 1),
-    "Unchanged, and called a regression": ("nights", "unchanged is a regression", mean, 0, 0.01),
-    "15% slower, and caught": ("nights", "15% slower is caught", mean, 0.9, 1),
+    "Unchanged, and called a regression": ("wandering", UNCHANGED, mean, 0, 0.01),
+    "15% slower, and caught": ("wandering", CAUGHT, mean, 0.9, 1),
     "The gain's interval covers the truth": ("wandering", "gain covered", mean, 0.9, 1),
 }
 
