@@ -142,7 +142,7 @@ def test_the_next_step(state, expected):
 
 
 @pytest.mark.parametrize(
-    ("left_s", "has_deployed", "share_s"), [(409, False, 100), (415, True, 40), (-9, False, 2)]
+    ("left_s", "has_deployed", "share_s"), [(409, False, 100), (579, True, 40), (-9, False, 2)]
 )
 def test_confirmations_share_the_time_that_is_left(left_s, has_deployed, share_s):
     # Each has 2 s to load, and two probes.

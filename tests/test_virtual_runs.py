@@ -7,15 +7,17 @@ from itertools import groupby
 
 import pytest
 
+from autotune.measure import finalist
 from autotune.measure.confirm import confirming_probe
 from autotune.ops.home import Home
 from autotune.ranking.comparison import compare_runs
 from autotune.ranking.explanation import explain
-from autotune.records import DEPLOYED, Gain
+from autotune.records import DEPLOYED, Gain, Quality
 from autotune.report.text import gain_facts
 from autotune.search.warm import warm_start
 from autotune.tuning.budget import Budget
 from autotune.tuning.progress import Progress
+from autotune.tuning.standings import Standings
 from autotune.workflows import nightly
 from autotune.workflows.export import ExportOptions
 from tests.models import write_study
@@ -191,6 +193,12 @@ def test_drift_that_is_in_doubt_costs_time_or_else_headroom(tmp_path, minutes, i
     assert ("too few readings of speed" in warnings) != is_watched and "drifted" not in warnings
 
 
+def test_a_config_that_suffers_from_its_batch_size_does_not_discredit_its_instances(tmp_path):
+    done = tune(MODELS["padded"].but(drift=0.1), tmp_path, seed=10002)
+    assert done.trials[2].limit_rps < 50 and knobs(done.trials[2].config) == (16, 4)
+    assert knobs(done.winner.config) == (8, 4)
+
+
 def test_settings_that_gain_only_together_are_found(tmp_path):
     done = tune(MODELS["together"], tmp_path)
     assert list(done.winner.config.settings.values()) == ["1", "1"]
@@ -201,7 +209,7 @@ def test_settings_that_gain_only_together_are_found(tmp_path):
     ("name", "finding"),
     [
         ("stalls", "every 20 s, answering nothing for up to"),
-        ("decays", "the model slows with age, by 11% a minute"),
+        ("decays", "the model slows with age, by 10% a minute"),
         ("leaks", "its memory grows by 40 MB a minute"),
         ("rare errors", "%), against 0.00% of the baseline's"),
     ],
@@ -216,6 +224,39 @@ def test_memory_that_stops_growing_is_no_leak(tmp_path):
     model = FAULTY["leaks"].but(leak_minutes=1).with_keys(budget={"trials": 2})
     done = tune(model, tmp_path)
     assert done.winner.host_memory_mb == 240 and done.run.warnings == ()
+
+
+def test_a_large_growth_in_memory_is_named_even_if_it_stops(tmp_path):
+    model = PLAIN.but(leak_mb_per_minute=400, leak_minutes=1).with_keys(budget={"trials": 2})
+    done = tune(model, tmp_path)
+    [warning] = done.run.warnings
+    assert f"grew by {done.winner.soak.grown_once_mb:.0f} MB in its soak, though not" in warning
+    assert 300 < done.winner.soak.grown_once_mb <= 400
+
+
+def test_one_slow_reading_after_a_soak_is_no_decay(tmp_path, monkeypatch):
+    read_speed, halved = finalist.read_speed, []
+
+    def with_a_hiccup(session, speed, pairs=1):
+        read = read_speed(session, speed, pairs)
+        if halved or session.clock.now() - session.deployment._server.loaded_at < 60:
+            return read
+        halved.append(read.readings_rps[-1] / 2)
+        return read.but(readings_rps=(*speed.readings_rps, *halved))
+
+    monkeypatch.setattr(finalist, "read_speed", with_a_hiccup)
+    done = tune(PLAIN.with_keys(budget={"trials": 2}), tmp_path)
+    assert halved and done.winner.soak.decay_per_minute is None
+
+
+@pytest.mark.parametrize(("share", "soak_s"), [(1.02, 0), (1.5, 60)])
+def test_past_the_budget_the_baseline_is_soaked_only_if_it_clearly_leads(plain, share, soak_s):
+    unproven = {"status": "measured", "soak": None, "throughput_rps": None}
+    limit = share * plain.winner.limit_rps
+    baseline = plain.winner.but(trial=0, limit_rps=limit, compared_limit_rps=limit, **unproven)
+    baseline = baseline.but(config=plain.trials[0].config, host_memory_mb=1)
+    standings = Standings(PLAIN.study(), [baseline, plain.winner], seconds_left=-5)
+    assert standings.front[0].is_baseline and standings.soak_s(baseline) == soak_s
 
 
 def test_configs_that_err_more_than_the_target_allows_give_way_to_one_that_does_not(tmp_path):
@@ -291,6 +332,11 @@ def test_a_budget_that_is_too_short_says_first_what_the_run_will_take(tmp_path, 
     assert done.run.search_seconds == pytest.approx(first.figures["least_s"], rel=0.25)
 
 
+def test_time_is_kept_for_the_checks_under_batching(tmp_path):
+    done = tune(MODELS["wide"].but(scored_rows=3000).with_keys(budget={"minutes": 10}), tmp_path)
+    assert done.run.search_seconds <= 600 and done.winner.quality.batched.rows == 3000
+
+
 def test_time_that_was_added_to_a_budget_is_taken_back_if_it_is_not_needed(plain):
     budget = Budget(PLAIN.with_keys(budget={"minutes": 0.1}).study(0), plain.bench.clock)
     assert budget.make_room(scoring_s=1, load_s=100, row_s=0, has_variants=False)
@@ -308,10 +354,11 @@ def test_a_changed_target_starts_from_what_the_store_knows(tmp_path):
     assert_best_and_true(again)
 
 
-def test_other_requests_of_the_same_shapes_keep_the_timings_and_not_the_crashes(plain):
+@pytest.mark.parametrize("failure", ["crash", "quality", "batching"])
+def test_other_requests_of_the_same_shapes_keep_the_timings_and_not_the_failures(plain, failure):
     workload = plain.run.conditions.workload | {"hash": "another", "rows": 7}
     now = plain.run.but(conditions=plain.run.conditions.but(workload=workload))
-    trials = [*plain.trials[:2], plain.trials[2].failed("crash", "it died")]
+    trials = [*plain.trials[:2], plain.trials[2].but(quality=Quality()).failed(failure, "no")]
     for run, crashes in ((plain.run, 1), (now, 0)):
         warm = warm_start(run, [(plain.run, trials)], lambda _: True, None)
         assert (len(warm.measured), len(warm.failed)) == (2, crashes)
@@ -434,3 +481,15 @@ def test_a_fall_at_the_deployed_knobs_settles_a_doubtful_night(plain, winners, t
         gains=plain.run.gains.but(over_deployed=ours, twin_over_deployed=twin),
     )
     assert compare_runs(tonight, plain.run).outcome == outcome
+
+
+def test_a_twin_is_set_against_last_nights_twin_and_not_its_winner(plain):
+    def night(number, *winner):
+        ours, twin = (
+            Gain(ratio=r, interval=(a, b), rounds=2) for a, r, b in (winner, (0.97, 1, 1.03))
+        )
+        gains = plain.run.gains.but(over_deployed=ours, twin_over_deployed=twin)
+        deployed = plain.winner.but(trial=DEPLOYED)
+        return plain.run.but(run=number, deployed=deployed, deployed_from=(1, 1), gains=gains)
+
+    assert compare_runs(night(3, 0.99, 1.1, 1.22), night(2, 1.04, 1.12, 1.2)).outcome == "same"

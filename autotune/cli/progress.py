@@ -78,6 +78,9 @@ class ConsoleProgress(Progress, logging.Handler):
         if status.comparing and status.trial.feasible:
             visit = status.trial.visits[-1]
             found = f"limit about {figure(visit.limit_rps)} requests/s in round {visit.round}"
+            speed = status.trial.speed
+            if speed and (now := speed.readings_rps[-1]) != visit.speed_rps:
+                found = f"its top speed, watched for drift, is {figure(now)} requests/s"
             words = f"{_name(status.trial)}: {found}"
         if status.seconds_left is None:
             words += f"; by {status.trial.worker}"

@@ -41,6 +41,11 @@ def read_speed(session: Session, speed: Speed, pairs: int = 1) -> Speed:
     )
 
 
+def long_pairs(speed: Speed) -> int:
+    """Return the pairs of closed loops in a reading that is long enough to outlast a hiccup."""
+    return max(2, round(MEASURE.watch_reading_s / speed.pair_s))
+
+
 def drift(trials: Iterable[Trial], confidence: float = 0.5) -> float | None:
     """Return how much the machine's speed varied, as a relative standard deviation: the value that
     it is under with that confidence. Until a config has two readings, it is that of execution
@@ -65,6 +70,13 @@ def _log_likelihood(speed: Speed) -> Array:
     misfit = weights * (logs - ((weights * logs).sum(axis=-1) / total)[..., None]) ** 2
     of_readings = (misfit - np.log(weights)).sum(axis=-1) + np.log(total)
     return np.asarray(logsumexp(-(of_gaps + of_readings) / 2, axis=-1))
+
+
+def decay_noise(speed: Speed, drift: float) -> float:
+    """Return the factor by which drift and chance may set two readings of one config apart."""
+    gaps = [gap * math.sqrt(n) for gap, n in zip(speed.gaps, speed.pairs_of_each, strict=True)]
+    chance = math.hypot(*gaps) / math.sqrt(2 * len(gaps))
+    return 1 + max(MEASURE.decay_share, MEASURE.decay_deviations * math.hypot(drift, chance))
 
 
 def beyond_drift(drift: float | None) -> float:

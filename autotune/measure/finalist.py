@@ -10,7 +10,7 @@ from autotune.log import activity
 from autotune.measure.burst import burst_seconds, recovery
 from autotune.measure.calibration import ramp
 from autotune.measure.confirm import confirm
-from autotune.measure.drift import read_speed, speed_for
+from autotune.measure.drift import decay_noise, long_pairs, read_speed, speed_for
 from autotune.measure.findings import AtExpectedLoad, Confirmation, Growth
 from autotune.measure.limit import distance, estimate_limit, searched, trusted
 from autotune.measure.prober import Prober
@@ -19,7 +19,7 @@ from autotune.measure.sizing import is_too_light, search_requests, search_rule
 from autotune.measure.soak import soak
 from autotune.measure.trial import TrialRunner, failed
 from autotune.measure.warmup import warm_up
-from autotune.records import MEASURE, ExpectedLoad, Probe, Soak, Speed, Trial, Visit, decided
+from autotune.records import MEASURE, ExpectedLoad, Probe, Soak, Trial, Visit, decided
 from autotune.serving.server import ConfigFailed
 
 
@@ -66,10 +66,9 @@ class FinalistRunner(TrialRunner):
     def watch(self, trial: Trial) -> Trial:
         """Load a config anew, and take a long reading of its speed, to learn the drift."""
         assert trial.speed
-        pairs = max(2, round(MEASURE.watch_reading_s / trial.speed.pair_s))
         self.bench.unload()
         try:
-            with self._read(trial, pairs=pairs) as (_, trial):
+            with self._read(trial, pairs=long_pairs(trial.speed)) as (_, trial):
                 return trial
         except ConfigFailed as error:
             return failed(trial, error)
@@ -91,8 +90,14 @@ class FinalistRunner(TrialRunner):
                 trial = self.add(trial, session.deployment)
                 if not (trial.soak and trial.speed):
                     return trial
-                aged, age_s = read_speed(session, trial.speed), session.clock.now() - read_at
-            return self._with_decay(trial, aged, age_s, proof.drift)
+                first_rps, aged = trial.speed.readings_rps[-1], read_speed(session, trial.speed)
+                noise = decay_noise(aged, proof.drift)
+                if first_rps > aged.readings_rps[-1] * noise:
+                    aged = read_speed(session, aged, long_pairs(aged))
+                if first_rps <= aged.readings_rps[-1] * noise:
+                    return trial.but(speed=aged)
+                age_s = session.clock.now() - read_at
+            return self._with_decay(trial, aged.readings_rps[-1], age_s, noise)
         except ConfigFailed as error:
             return failed(trial, error)
 
@@ -151,31 +156,25 @@ class FinalistRunner(TrialRunner):
             stalls=stalls_finding([each for probe in made for each in probe.stalls], goal.watched),
         )
         grown = Growth(memory, session.memory_mb(), session.clock.now() - began)
-        trial = self.add(trial, self._if_lasting(session, grown, made[-1]))
-        return self.add(trial, Confirmation(made, passed, found))
+        if grown.mb_per_minute() and not self._goes_on(session, grown, made[-1]):
+            found = found.but(grown_once_mb=grown.mb(least_share=MEASURE.one_growth_share) or None)
+            grown = Growth(grown.after, grown.after, grown.seconds)
+        return self.add(self.add(trial, grown), Confirmation(made, passed, found))
 
-    def _if_lasting(self, session: Session, grown: Growth, last: Probe) -> Growth:
-        """Return a soak's growth in memory, or none if more of the same load shows that it has
-        stopped. An allocator's caches fill up once, where a leak goes on."""
-        if not grown.mb_per_minute():
-            return grown
+    def _goes_on(self, session: Session, grown: Growth, last: Probe) -> bool:
+        """Say whether more of a soak's load adds to its growth in memory. An allocator's caches
+        fill up once, where a leak goes on."""
         activity.debug("checking whether its memory goes on growing")
         began, requests = session.clock.now(), math.ceil(MEASURE.regrowth_share * last.requests)
         session.probe(last.offered_rps, requests, self.seed(97), "confirm")
         later = Growth(grown.after, session.memory_mb(), session.clock.now() - began)
-        goes_on = later.mb_per_minute(0, 0) >= MEASURE.regrowth_share * grown.mb_per_minute()
-        return grown if goes_on else Growth(later.after, later.after, later.seconds)
+        return later.mb_per_minute(0, 0) >= MEASURE.regrowth_share * grown.mb_per_minute()
 
-    def _with_decay(self, trial: Trial, aged: Speed, age_s: float, drift: float) -> Trial:
-        """Tell whether a config slowed with its age during its soak. If it did slow, it is loaded
-        anew: that cures a model's decay, and not the machine's drift."""
-        assert trial.soak
-        (first_rps, aged_rps), soaked = aged.readings_rps[-2:], trial.soak
-        gaps = [gap * math.sqrt(n) for gap, n in zip(aged.gaps, aged.pairs, strict=True)]
-        chance = math.hypot(*gaps) / math.sqrt(2 * len(gaps))  # between two readings
-        noise = 1 + max(MEASURE.decay_share, MEASURE.decay_deviations * math.hypot(drift, chance))
-        if first_rps <= aged_rps * noise:
-            return trial.but(speed=aged)
+    def _with_decay(self, trial: Trial, aged_rps: float, age_s: float, noise: float) -> Trial:
+        """Tell whether a config that slowed during its soak did so with its age. It is loaded anew:
+        that cures a model's decay, and not the machine's drift."""
+        assert trial.soak and trial.speed
+        first_rps, soaked = trial.speed.readings_rps[-1], trial.soak
         self.record(decided("fresh_load", first_rps=first_rps, aged_rps=aged_rps))
         self.bench.unload()
         with self._read(trial) as (_, trial):

@@ -58,16 +58,19 @@ class Growth:
     after: tuple[float | None, float | None]
     seconds: float
 
-    def mb_per_minute(
+    def mb(
         self, least_mb: float = MEASURE.growth_mb, least_share: float = MEASURE.growth_share
     ) -> float:
-        """Return how fast memory grew, or 0 if it was by no more than either of those."""
+        """Return how much memory grew, or 0 if it was by no more than either of those."""
         grown = (
             after - before
             for before, after in zip(self.before, self.after, strict=True)
             if before and after and after - before > max(least_mb, least_share * before)
         )
-        return round(max(grown, default=0) / self.seconds * 60, 1)
+        return round(max(grown, default=0), 1)
+
+    def mb_per_minute(self, *least: float) -> float:
+        return round(self.mb(*least) / self.seconds * 60, 1)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from typing import Any
 from autotune.ranking.faults import fell_short
 from autotune.ranking.gains import gain
 from autotune.ranking.pareto import TIE_BREAKS
-from autotune.records import SEARCH, Change, Comparison, Difference, Gain, Run, Trial
+from autotune.records import DEPLOYED, SEARCH, Change, Comparison, Difference, Gain, Run, Trial
 from autotune.records.changes import Outcome
 from autotune.records.objectives import OBJECTIVES
 
+ITSELF = Gain(ratio=1, interval=(1, 1), rounds=0)
 # Two runs can be compared only if these match. Other changes are what a comparison judges.
 MUST_MATCH = ("workload", "hardware", "evaluation")
 # Changes in these are not reported.
@@ -84,8 +85,17 @@ def _over_export(run: Run, export: tuple[int, int]) -> Gain | None:
     if export == (run.run, winner.trial) or (
         is_served and deployed and deployed.trial == winner.trial
     ):
-        return Gain(ratio=1, interval=(1, 1), rounds=0)
+        return ITSELF
     found = run.gains.over_deployed if is_served and run.gains else None
+    return found if found and found.rounds and not found.at_least else None
+
+
+def _twin_over_export(run: Run, export: tuple[int, int]) -> Gain | None:
+    """Return the gain, over an exported trial, of a run's own config with the export's knobs."""
+    is_served = run.deployed_from == export and run.deployed is not None
+    if export[0] == run.run or (is_served and run.deployed and run.deployed.trial != DEPLOYED):
+        return ITSELF
+    found = run.gains.twin_over_deployed if is_served and run.gains else None
     return found if found and found.rounds and not found.at_least else None
 
 
@@ -108,12 +118,13 @@ def _between_runs(found: Difference, now: Run, before: Run) -> Difference:
     if not ((ours := _over_export(now, export)) and (theirs := _over_export(before, export))):
         return found
     ratio = (quotient := _divided(ours, theirs)).ratio
-    judged, twin = _by_ratio(found, quotient), now.gains and now.gains.twin_over_deployed
+    judged = _by_ratio(found, quotient)
+    twin, twin_before = (_twin_over_export(run, export) for run in (now, before))
     # A ratio between like configs is known more closely. A fall in it stands, unless the winner is
     # shown to make up for it.
-    if judged.outcome == "same" and twin and twin.rounds and not twin.at_least:
-        by_twin = _by_ratio(found, _divided(twin, theirs))
-        if by_twin.outcome == "worse" and ours.interval[0] < twin.ratio:
+    if judged.outcome == "same" and twin and twin_before:
+        by_twin = _by_ratio(found, fall := _divided(twin, twin_before))
+        if by_twin.outcome == "worse" and quotient.interval[0] < fall.ratio:
             judged = by_twin
     # So would a change in what the model depends on, so a fall that no drift explains still counts.
     moved = math.log((now.front[0].limit_rps or 1) / (before.front[0].limit_rps or 1) / ratio)

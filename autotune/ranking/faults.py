@@ -35,4 +35,7 @@ def fault_words(trial: Trial) -> dict[str, str]:
         found["decay"] = f"{words}, and is as quick as before when loaded anew"
     if growth := trial.memory_growth_mb_per_minute:
         found["memory"] = f"its memory grows by {growth:,.0f} MB a minute under load"
+    elif soak and (grown := soak.grown_once_mb):
+        words = f"its memory grew by {grown:,.0f} MB in its soak"
+        found["memory"] = f"{words}, though not under a little more load"
     return found

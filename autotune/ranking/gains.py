@@ -115,9 +115,15 @@ def reference(trials: Sequence[Trial]) -> Trial | None:
 
 
 def twin_of(deployed: Trial, trials: Sequence[Trial]) -> Trial | None:
-    """Return the fastest trial that has a deployed model's batch sizes, delays and instances."""
+    """Return the fastest trial that has a deployed model's batch sizes, delays and instances.
+    One that has taken turns with it comes first."""
     twins = (t for t in trials if t.feasible and t.config.sizes == deployed.config.sizes)
-    return max(twins, key=lambda t: (bool(t.visits), t.limit_rps or 0), default=None)
+    rounds = {visit.round for visit in deployed.visits}
+
+    def rank(trial: Trial) -> tuple[bool, float]:
+        return any(visit.round in rounds for visit in trial.visits), trial.limit_rps or 0
+
+    return max(twins, key=rank, default=None)
 
 
 def gains(

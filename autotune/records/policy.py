@@ -87,6 +87,7 @@ class MeasurePolicy(Record):
     growth_mb: float = 16.0  # memory has grown if by more than this, and than growth_share
     growth_share: float = 0.05  # of what it was; buffers for connections take less
     regrowth_share: float = 0.25  # then this much more load must show this much of that rate
+    one_growth_share: float = 0.25  # growth beyond this is named even if it stops
     # Confirmation, drift and the burst. A pass needs MLPerf's count: see load/evidence.py.
     look_multiples: tuple[int, ...] = (1, 2, 4)  # a probe may pass at these times its least size
     extended_probe_s: int = 20  # a probe is extended to those sizes only up to this long
@@ -131,7 +132,7 @@ class SearchPolicy(Record):
     most_reserved_share: float = 0.6  # at most this much is kept to compare, soak and confirm
     new_variant_reserve_share: float = 0.5  # a variant's first trial need leave only this of that
     probes_to_confirm: int = 2  # time is kept for this many, for each trial to confirm
-    deployed_confirmations: int = 3  # a deployed model is given the time of this many
+    deployed_confirmations: int = 5  # a deployed model is given the time of this many
     least_setup_s: float = 2.0  # at least this is kept to load and warm each config
     shortest_probe_s: float = 2.0  # a confirming probe is allotted at least this
     soak_s: float = 60.0  # a soak lasts this long, unless the study says otherwise

@@ -73,3 +73,4 @@ class Soak(Record):
     passed: bool
     stalls: Stalls | None = None
     decay_per_minute: float | None = None  # the share by which requests lengthen as it ages
+    grown_once_mb: float | None = None  # a large growth in memory, which more load did not add to

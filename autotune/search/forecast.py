@@ -1,7 +1,7 @@
 """The search's prior: a config's figures, by simulation on the timing of a measured one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from operator import attrgetter
 
 from autotune.load.schedule import Pattern
@@ -23,9 +23,23 @@ def within_reach(config: Config, anchor: Config) -> bool:
     return same_layout(config, anchor) and config.largest_batch <= anchor.largest_batch
 
 
-def anchor_of(config: Config, measured: Sequence[Trial]) -> Trial:
-    """Return the one of these trials that can best forecast a config."""
-    return min(measured, key=lambda trial: _distance(config, trial))
+def anchor_of(config: Config, measured: Sequence[Trial], too_large: Container[int]) -> Trial:
+    """Return the one of these trials that can best forecast a config. `too_large` has the `id` of
+    each that suffers from its batch size."""
+    return min(measured, key=lambda trial: _distance(config, trial, id(trial) in too_large))
+
+
+def is_too_large(trial: Trial, measured: Sequence[Trial]) -> bool:
+    """Say whether a trial seems to suffer from its batch size: it met no rate, or far less than one
+    with smaller batches in no more instances."""
+    own, beaten_at = trial.config, SEARCH.miss_factor**2 * (trial.limit_rps or 0)
+    return not trial.limit_rps or any(
+        (other.limit_rps or 0) > beaten_at
+        and other.config.most_merged < own.most_merged
+        and _instances(other.config) <= _instances(own)
+        and other.config.settings == own.settings
+        for other in measured
+    )
 
 
 def at_best(config: Config, anchor: Trial) -> Point:
@@ -58,14 +72,14 @@ def _carried_over(timing: Timing, known: Config, config: Config) -> Timing:
     return timing.but(scale=timing.scale * speedup, contention=0)
 
 
-def _distance(config: Config, anchor: Trial) -> tuple[float, ...]:
+def _distance(config: Config, anchor: Trial, suffers: bool) -> tuple[float, ...]:
     """Return a sort key that is least for the trial that can best forecast a config: one with as
     many threads and batches as large. One whose instances contend speaks for any number of them."""
     known, contends = anchor.config, anchor.timing is not None and anchor.timing.contention > 0
     return (
         abs(math.log(_threads(known, config))),
-        # One that met no rate may have failed for its size, and says little of far smaller ones.
-        not anchor.limit_rps and 2 * config.most_merged <= known.most_merged,
+        # One that suffers from its size says little of far smaller ones.
+        suffers and 2 * config.most_merged <= known.most_merged,
         known.most_merged < config.most_merged,
         known.execution != config.execution,
         known.settings != config.settings,

@@ -13,7 +13,7 @@ from autotune.measure.drift import drift
 from autotune.ranking.pareto import Point
 from autotune.records import SEARCH, Config, Trial
 from autotune.search.correction import corrections
-from autotune.search.forecast import Forecaster, anchor_of, at_best
+from autotune.search.forecast import Forecaster, anchor_of, at_best, is_too_large
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,11 @@ def estimates(
     by_variants: dict[object, list[Trial]] = defaultdict(list)
     for trial in known:
         by_variants[trial.config.variants].append(trial)
+    too_large = {id(t) for alike in by_variants.values() for t in alike if is_too_large(t, alike)}
     groups: dict[int, list[tuple[Config, Trial]]] = defaultdict(list)
     for config in configs:
         if alike := by_variants.get(config.variants) or (None if forecaster else known):
-            anchor = anchor_of(config, alike)
+            anchor = anchor_of(config, alike, too_large)
             groups[id(anchor) if forecaster else 0].append((config, anchor))
     drifted, remembered = drift(trials) or 0, set(map(id, earlier))
     return [

@@ -54,7 +54,7 @@ def warm_start(
                 continue
             if trial.failure in ("load", "hang") and _server_keys(run) != _server_keys(now):
                 continue
-            if trial.failure in ("crash", "hang") and _requests(run) != _requests(now):
+            if _failed_on_requests(trial) and _requests(run) != _requests(now):
                 continue
             known = latest.get(trial.config)
             if trial.failure in UNSURE and known and known.feasible:
@@ -80,6 +80,13 @@ def warm_start(
         front = []
     failed = [trial for trial in failed if not trial.is_baseline]
     return WarmStart(front, measured, failed, has_same_target)
+
+
+def _failed_on_requests(trial: Trial) -> bool:
+    """Say whether a trial's failure may be owed to the workload's requests. Without evaluation
+    data, those are what its answers are checked on."""
+    is_unscored = trial.failure in ("quality", "batching") and trial.quality.verdict == "unchecked"
+    return is_unscored or trial.failure in ("crash", "hang")
 
 
 def _facts(run: Run) -> object:

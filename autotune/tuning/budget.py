@@ -35,7 +35,7 @@ class Budget:
     ) -> Decision | None:
         """Lengthen the budget, and say so, if it cannot cover the least that a run does: score and
         measure the baseline and one rival, compare them once, and prove both. `row_s` is the time
-        that one row took to score."""
+        that one row took to score. Their checks under batching take about half a scoring."""
         self.scoring_s, limits = scoring_s, self._limits
         asked_s, bound_s = limits.minutes * 60, self._study.goal.longest_ms / 1e3
         warm_s = min(SEARCH.warm_up_rows * row_s, SEARCH.most_warm_up_bounds * bound_s)
@@ -43,7 +43,9 @@ class Budget:
         load_s = max(SEARCH.least_setup_s, load_s + warm_s)
         probe_s = max(MEASURE.least_allotted_s, asked_s * MEASURE.probe_budget_share)
         trial_s = load_s + warm_s + 2 * probe_s  # its ramp takes about as long as its warm-up
-        least_s = scoring_s * (1 + has_variants) + 2 * trial_s + self._after_search_s([load_s] * 2)
+        least_s = (
+            scoring_s * (1.5 + has_variants) + 2 * trial_s + self._after_search_s([load_s] * 2)
+        )
         self._whole_s = max(asked_s, least_s)
         figures = {"least_s": least_s, "budget_s": asked_s, "scoring_s": scoring_s}
         rounded = {name: round(value) for name, value in figures.items()}
@@ -53,6 +55,7 @@ class Budget:
         """Shorten a lengthened budget, once the first two trials show that less will do."""
         if len(trials) > 1:
             least_s = self.spent() + self._after_search_s([setup_s(t) for t in trials[:2]])
+            least_s += sum(map(checks_s, trials[:2]))
             self._whole_s = max(self._limits.minutes * 60, min(self._whole_s, least_s))
 
     def _after_search_s(self, setups_s: Sequence[float]) -> float:
@@ -103,18 +106,19 @@ class Budget:
         burst."""
         probes_s = [SEARCH.probes_to_confirm * self._probe_s(trial) for trial in waiting]
         probes_s[:1] = [max(self._limits.soak_s, first) for first in probes_s[:1]]
-        return sum(probes_s) + sum(map(setup_s, waiting)) + self._burst_s
+        return sum(probes_s) + sum(map(before_proof_s, waiting)) + self._burst_s
 
     def least_proofs_s(self, waiting: Sequence[Trial]) -> float:
         """Return the same, if only the first and the baseline get probes of their full length."""
         full = [t for t in waiting[1:] if t.is_baseline]
-        brief_s = (setup_s(t) + SEARCH.shortest_probe_s for t in waiting[1:] if not t.is_baseline)
+        rest = (t for t in waiting[1:] if not t.is_baseline)
+        brief_s = (before_proof_s(t) + SEARCH.shortest_probe_s for t in rest)
         return self.proofs_s([*waiting[:1], *full]) + sum(brief_s)
 
     def confirm_share(self, waiting: Sequence[Trial]) -> float:
         """Return the seconds allotted to each confirming probe of the first waiting trial."""
         wanted = [self._probe_s(trial) for trial in waiting]
-        available = self.left() - self._burst_s - sum(map(setup_s, waiting))
+        available = self.left() - self._burst_s - sum(map(before_proof_s, waiting))
         available /= SEARCH.probes_to_confirm
         weighted = available * wanted[0] / sum(wanted)
         return max(SEARCH.shortest_probe_s, available / len(waiting), weighted)
@@ -129,6 +133,20 @@ def setup_s(trial: Trial) -> float:
     """Return how long it should take to load and warm a trial's config, and to read its speed."""
     reading_s = trial.speed.pair_s if trial.speed else 0
     return max(SEARCH.least_setup_s, (trial.setup_s or 0) + reading_s)
+
+
+def checks_s(trial: Trial) -> float:
+    """Return how long the rows should take that are still to be scored before a trial's proof."""
+    quality, rows = trial.quality, trial.quality.rows or 0
+    if not trial.speed:
+        return 0.0
+    is_due = trial.config.most_merged > 1 and not quality.is_checked_in_batches
+    due = is_due * min(rows, MEASURE.batched_rows) + bool(quality.from_run) * rows
+    return due / trial.speed.readings_rps[-1]
+
+
+def before_proof_s(trial: Trial) -> float:
+    return setup_s(trial) + checks_s(trial)
 
 
 def visit_s(trial: Trial) -> float:

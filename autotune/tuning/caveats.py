@@ -75,7 +75,8 @@ def _on_search(
         yield "throughput", f"{words}. A quieter machine would give higher figures"
     elif margin_of_doubt(trials) > MEASURE.notable_widening_share and not decays:
         words = "there were too few readings of speed to show that the machine is steady"
-        yield "throughput", f"{words}, so headroom was widened to about {headroom:.0%}: {MORE_TIME}"
+        words += f", so headroom was widened to about {headroom:.0%}"
+        yield "throughput", f"{words}: {MORE_TIME}, or use a quieter machine"
     if thin := ", ".join(str(trial.trial) for trial in run.front if lacks_margin(trial, headroom)):
         words = f"trial(s) {thin} passed with less than {headroom:.0%} of headroom"
         yield "throughput", f"{words}, and may not hold when the machine is slower: {MORE_TIME}"

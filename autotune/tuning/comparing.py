@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from autotune.measure.drift import margin_of_doubt
+from autotune.measure.drift import long_pairs, margin_of_doubt
 from autotune.measure.findings import with_limit
 from autotune.ranking.gains import paired_limits, twin_of
-from autotune.records import DEPLOYED, MEASURE, SEARCH, Run, Trial, decided
+from autotune.records import DEPLOYED, SEARCH, Run, Trial, decided
 from autotune.tuning.budget import setup_s, visit_s
-from autotune.tuning.rounds import Rounds
+from autotune.tuning.rounds import Rounds, affordable
 from autotune.tuning.state import RunState
 
 
@@ -19,9 +19,12 @@ def compare(state: RunState, finalists: list[Trial], has_deployed: bool = False)
     waiting = standings.unconfirmed
     to_prove = [*waiting, *waiting[:1] * has_deployed]
     leader, most = finalists[0], state.task.study.budget.rounds
-    # The first rounds may take what the rest of the front, and a deployed model, could spare.
-    least_s, kept_s = state.budget.least_proofs_s(to_prove), state.budget.proofs_s(to_prove)
-    kept_s += leader.seconds + 2 * most * visit_s(leader) if has_deployed else 0
+    deployed_s = leader.seconds + 2 * most * visit_s(leader) if has_deployed else 0
+    # The first rounds may take what the rest of the front could spare.
+    least_s = state.budget.least_proofs_s(to_prove)
+    kept_s = state.budget.proofs_s(to_prove) + deployed_s
+    if has_deployed:  # a night's verdict matters more than a lesser config's place on the front
+        finalists = affordable(finalists, state.budget.left() - least_s - deployed_s)
 
     def visit(trial: Trial, number: int) -> Trial:
         work = partial(state.runner(trial).visit, trial, number)
@@ -58,7 +61,8 @@ def _watch(state: RunState, number: int, kept_s: float) -> None:
     for _ in range(SEARCH.most_watches):
         trial = next(each for each in state.trials if each.trial == number)
         doubt = margin_of_doubt(state.trials)
-        spare_s = state.budget.left() - kept_s - setup_s(trial) - MEASURE.watch_reading_s
+        reading_s = long_pairs(trial.speed) * trial.speed.pair_s if trial.speed else 0
+        spare_s = state.budget.left() - kept_s - setup_s(trial) - reading_s
         if doubt < SEARCH.doubt_share or spare_s < 0 or not trial.feasible:
             return
         state.record(decided("watch", doubt=round(1 - math.exp(-doubt), 3)), trial)

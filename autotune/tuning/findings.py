@@ -49,10 +49,11 @@ def on_soaks(run: Run, trials: Sequence[Trial], study: Study) -> Iterator[Caveat
 
 
 def on_overrun(trials: Sequence[Trial], seconds_left: float) -> Iterator[Caveat]:
-    """Yield a warning if soaks that missed the target took the run past its budget."""
+    """Yield a warning if the proofs took the run past its budget."""
     misses = sum(trial.soak.attempts - trial.soak.passed for trial in trials if trial.soak)
-    if misses and -seconds_left > MEASURE.least_patience_s:
-        words = f"it ran {-seconds_left:.0f} s past its budget, since {misses} soak(s) missed"
+    if -seconds_left > MEASURE.least_patience_s:
+        cause = f"since {misses} soak(s) missed" if misses else "to finish its proofs"
+        words = f"it ran {-seconds_left:.0f} s past its budget, {cause}"
         yield Caveat(words=f"{words}: raise budget.minutes, or lower budget.soak_seconds")
 
 

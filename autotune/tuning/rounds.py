@@ -26,9 +26,8 @@ class Rounds:
         The first finalist leads. The `anchors` are what it is set against, so they stay to the end,
         and the `rivals` may overtake it. Where time is short, the last finalists are left out.
         """
-        left, rounds, contenders = list(finalists), 0, {finalists[0].trial, *rivals}
-        while len(left) > 2 and SEARCH.fewest_rounds * sum(map(visit_s, left)) > self.spare_s(0):
-            left.pop()
+        left, rounds = affordable(finalists, self.spare_s(0)), 0
+        contenders = {finalists[0].trial, *rivals}
         while rounds < self.most:
             if rounds and sum(map(visit_s, left)) > self.spare_s(rounds):
                 return self.record(decided("no_time_to_compare", rounds=rounds), None)
@@ -71,6 +70,14 @@ class Rounds:
             return found is not None
         self.record(decided("clear_loser", share=found.interval[1], leader=leader.trial), trial)
         return False
+
+
+def affordable(finalists: Sequence[Trial], seconds: float) -> list[Trial]:
+    """Return the first finalists that the fewest rounds have time for, and at least two."""
+    left = list(finalists)
+    while len(left) > 2 and SEARCH.fewest_rounds * sum(map(visit_s, left)) > seconds:
+        left.pop()
+    return left
 
 
 def _mean_limit(trial: Trial, first_round: int) -> float:

@@ -14,7 +14,7 @@ from autotune.ranking.pareto import covers, front_trials, point_of
 from autotune.records import MEASURE, SEARCH, Trial
 from autotune.records.objectives import OBJECTIVES
 from autotune.study.spec import Study
-from autotune.tuning.budget import setup_s
+from autotune.tuning.budget import before_proof_s
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Standings:
         has_soak = any(trial.is_soaked for trial in self.trials)
 
         def fits(trial: Trial) -> bool:
-            needed_s = self.soak_s(trial) + setup_s(trial)
+            needed_s = self.soak_s(trial) + before_proof_s(trial)
             return not is_over and not (
                 has_soak and self.soak_s(trial) and needed_s > self.seconds_left
             )
@@ -121,7 +121,16 @@ class Standings:
         leads = bool(self.front) and self.front[0].trial == trial.trial
         soaks = [each.soak.passed for each in self.trials if each.soak]
         is_last_hope = trial.is_baseline and bool(soaks) and not any(soaks)
-        return self.study.budget.soak_s if leads or is_last_hope else 0.0
+        is_wanted = (leads and not self._is_a_late_tie(trial)) or is_last_hope
+        return self.study.budget.soak_s if is_wanted else 0.0
+
+    def _is_a_late_tie(self, trial: Trial) -> bool:
+        """Say whether the baseline is only level with a soaked trial, with no time to soak it."""
+        if not trial.is_baseline or self.seconds_left >= self.study.budget.soak_s:
+            return False
+        held = (t.throughput_rps or 0 for t in self.trials if t.is_soaked and t is not trial)
+        hoped = (trial.limit_rps or 0) * (1 - self.headroom)
+        return hoped < max(held, default=0) * (1 + SEARCH.settled_share)
 
     def _is_due_again(self, trial: Trial) -> bool:
         """Say whether a confirmed trial now needs more margin, or leads without a soak."""

@@ -13,7 +13,7 @@ from autotune.measure.finalist import FinalistRunner, Proof
 from autotune.records import DEPLOYED, Decision, Run, Trial, decided
 from autotune.store.lease import WorkerLease
 from autotune.store.store import Store
-from autotune.tuning.budget import Budget, setup_s
+from autotune.tuning.budget import Budget, before_proof_s
 from autotune.tuning.builds import stop_if_disk_is_full
 from autotune.tuning.progress import Progress, Status
 from autotune.tuning.standings import Standings
@@ -57,7 +57,7 @@ class RunState:
             self._reconfirmed |= {trial.trial}
         if soak_s and any(other.soak for other in self.trials if other.trial != trial.trial):
             self.note_lead(trial)
-        if soak_s and (over_s := soak_s + setup_s(trial) - self.budget.left()) > 1:
+        if soak_s and (over_s := soak_s + before_proof_s(trial) - self.budget.left()) > 1:
             log.info("trial %d: its soak ends about %.0f s past the budget", trial.trial, over_s)
         probe_s = share_s or self.budget.confirm_share([trial])
         self.record(decided("confirm", share_s=round(probe_s, 1), hold_s=round(soak_s, 1)), trial)

@@ -11,7 +11,7 @@ from autotune.load.mix import Mix
 from autotune.load.prompts import Prompts
 from autotune.load.schedule import Pattern
 from autotune.measure.session import Load, Session, Traits
-from autotune.records import MAIN, Artifact, BatchedCheck, Clock, Quality, digest
+from autotune.records import MAIN, MEASURE, Artifact, BatchedCheck, Clock, Quality, digest
 from autotune.serving.server import ConfigFailed, Deployment, Totals
 from autotune.variants.backend import Unbuildable
 from tests.virtual.client import VirtualClient, encode_prompt
@@ -127,12 +127,14 @@ class VirtualBench:
 
     def score_batched(self, session, brief=False):
         session.batches()
-        session.closed([SCORED_ROWS] * SCORED_ROWS)
+        seconds = float(session.closed([SCORED_ROWS] * SCORED_ROWS).ended.max())
+        rows = min(self.model.scored_rows, SCORED_ROWS if brief else MEASURE.batched_rows)
+        self.clock.sleep(seconds * max(0, rows / SCORED_ROWS - 1))
         largest = max(session.batches(), default=1)
         is_wrong = largest >= self._model_of(session.config).wrong_at_batch
         found = self._quality(session.config, -0.5 if is_wrong else 0)
         shown = found.model_dump(include={"score", "delta", "verdict"})
-        return BatchedCheck(largest_batch=largest, rows=SCORED_ROWS, **shown)
+        return BatchedCheck(largest_batch=largest, rows=rows, **shown)
 
     def _model_of(self, config):
         return self._deployed_model if config.name == DEPLOYED_NAME else self.model
@@ -158,7 +160,7 @@ class VirtualBench:
             delta=delta,
             interval=(low, high),
             max_drop=MAX_DROP,
-            rows=SCORED_ROWS,
+            rows=model.scored_rows,
             verdict="pass" if low >= -MAX_DROP else "fail" if delta < -MAX_DROP else "inconclusive",
         )
 
