@@ -78,25 +78,19 @@ def deciding(new: Trial, old: Trial, run: Run) -> Difference | None:
     return None
 
 
-def _over_export(run: Run, export: tuple[int, int]) -> Gain | None:
-    """Return a run's winner's gain over an exported trial, if the run had both at one time."""
-    winner, deployed = run.front[0], run.deployed
-    is_served = run.deployed_from == export and deployed is not None
-    if export == (run.run, winner.trial) or (
-        is_served and deployed and deployed.trial == winner.trial
-    ):
-        return ITSELF
-    found = run.gains.over_deployed if is_served and run.gains else None
-    return found if found and found.rounds and not found.at_least else None
-
-
-def _twin_over_export(run: Run, export: tuple[int, int]) -> Gain | None:
-    """Return the gain, over an exported trial, of a run's own config with the export's knobs."""
-    is_served = run.deployed_from == export and run.deployed is not None
-    if export[0] == run.run or (is_served and run.deployed and run.deployed.trial != DEPLOYED):
-        return ITSELF
-    found = run.gains.twin_over_deployed if is_served and run.gains else None
-    return found if found and found.rounds and not found.at_least else None
+def _over_export(run: Run, export: tuple[int, int]) -> tuple[Gain | None, Gain | None]:
+    """Return two gains over an exported trial, where a run had both sides at one time: that of its
+    winner, and that of its own config with the export's knobs."""
+    served = run.deployed if run.deployed_from == export else None
+    gains = run.gains if served else None
+    winner, twin = (
+        found if found and found.rounds and not found.at_least else None
+        for found in (gains and gains.over_deployed, gains and gains.twin_over_deployed)
+    )
+    # The run's own trials that have the export's very files.
+    own = {export[1]} if export[0] == run.run else set()
+    own |= {served.trial} if served and served.trial != DEPLOYED else set()
+    return ITSELF if run.front[0].trial in own else winner, ITSELF if own else twin
 
 
 def _divided(first: Gain, second: Gain) -> Gain:
@@ -115,11 +109,11 @@ def _between_runs(found: Difference, now: Run, before: Run) -> Difference:
     # Other software would slow the deployed model too, and hide in the ratio.
     if not export or now.conditions.software != before.conditions.software:
         return found
-    if not ((ours := _over_export(now, export)) and (theirs := _over_export(before, export))):
+    (ours, twin), (theirs, twin_before) = _over_export(now, export), _over_export(before, export)
+    if not (ours and theirs):
         return found
     ratio = (quotient := _divided(ours, theirs)).ratio
     judged = _by_ratio(found, quotient)
-    twin, twin_before = (_twin_over_export(run, export) for run in (now, before))
     # A ratio between like configs is known more closely. A fall in it stands, unless the winner is
     # shown to make up for it.
     if judged.outcome == "same" and twin and twin_before:
