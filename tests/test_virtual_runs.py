@@ -138,6 +138,31 @@ def test_on_a_gpu_instances_take_turns(tmp_path):
     assert_best_and_true(done)
 
 
+def test_on_a_gpu_each_variant_opens_in_one_instance(tmp_path):
+    done = tune(MODELS["gpu with precisions"], tmp_path)
+    assert [knobs(trial.config) for trial in done.trials[1:3]] == [(64, 1), (64, 1)]
+    assert done.share_of_best(done.winner) == 1
+
+
+def test_a_soak_gives_way_to_the_runner_up_rather_than_step_far_below_it(tmp_path):
+    done = tune(MODELS["padded"].but(drift=0.1), tmp_path, 10006)
+    [gave_way] = [done.trials[d.trial] for d in done.decisions if d.code == "give_way"]
+    assert knobs(gave_way.config) == (16, 4) and "missed the target in each soak" in gave_way.reason
+    assert knobs(done.winner.config) == (8, 4) and done.winner.is_soaked and done.holds()
+
+
+def test_another_variant_is_a_rival_ahead_of_faster_configs_of_the_leaders(plain):
+    def like_winner(number, share, **changes):
+        limit, config = share * plain.winner.limit_rps, plain.winner.config.but(**changes)
+        figures = {"limit_rps": limit, "compared_limit_rps": limit, "throughput_rps": 0.9 * limit}
+        return plain.winner.but(trial=number, config=config, **figures)
+
+    trials = [plain.trials[0], like_winner(1, 1)]
+    trials += [like_winner(n, 0.99, instance_count=n + 1) for n in (2, 3)]
+    trials += [like_winner(4, 0.97, precision="int8", instance_count=5)]
+    assert [trial.trial for trial in Standings(PLAIN.study(), trials, 600).rivals] == [4, 2]
+
+
 def test_variants_are_left_out_dropped_or_tuned_and_builds_are_timed_apart(tmp_path):
     done = tune(MODELS["variants"], tmp_path)
     search = "baseline opening opening dropped reference forecast_test converged"

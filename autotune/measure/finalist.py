@@ -31,6 +31,7 @@ class Proof:
     share_s: float  # for each probe
     soak_s: float = 0.0  # 0 for all but the leader
     drift: float = 0.0
+    floor_rps: float = 0.0  # the soak steps no lower
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,7 @@ class FinalistRunner(TrialRunner):
             return self.add(trial, Confirmation(*confirm(prober, rate, goal, seed, *allowed)))
         activity.debug("soaking for %.0f s", proof.soak_s)
         memory, began = session.memory_mb(), session.clock.now()
-        made, passed = soak(prober, rate, goal, seed, proof.soak_s, *allowed)
+        made, passed = soak(prober, rate, goal, seed, proof.soak_s, *allowed, proof.floor_rps)
         found = Soak(
             seconds=round(sum(probe.seconds for probe in made), 1),
             attempts=len(made),

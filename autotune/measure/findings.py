@@ -197,7 +197,7 @@ def _never_met(trial: Trial, target: Target) -> Trial:
         seen = f"{str(worst).partition(' <=')[0]} was {found[worst]:.3g} ms"
         least = min(filter(None, (observed_ms(probe, worst) for probe in soaks or trial.probes)))
         missed = {".".join(filter(None, (worst.model, worst.key))): least}
-    words = "it held the target at no rate in its soak" if soaks else "it met the target at no rate"
+    words = "it missed the target in each soak" if soaks else "it met the target at no rate"
     words += f": at {slowest.offered_rps:.3g} requests/s, {seen}"
     trial = trial.but(limit_rps=0.0, limit_interval_rps=None, missed_ms=missed)
     return trial.failed("target", words)

@@ -19,11 +19,13 @@ def soak(
     share_s: float,
     seconds_left: Callable[[], float],
     record: Callable[[Decision], None] = lambda _: None,
+    floor_rps: float = 0.0,
 ) -> tuple[list[Probe], Probe | None]:
     """Soak one deployment, from `rate` down. Return the probes, and the one to report, if any.
 
     Every attempt is of the full length, since a short pass would say nothing of a long miss. It is
-    longer, within `share_s`, where a proof or a whole trace takes more requests.
+    longer, within `share_s`, where a proof or a whole trace takes more requests. It gives up rather
+    than step below `floor_rps`, where another config is the better bet.
     """
     made, late, bound = list[Probe](), 0, target.watched
     record(decided("soak", rps=rate, seconds=round(soak_s, 1)))
@@ -50,6 +52,9 @@ def soak(
         # One disturbed probe can drag the estimate far down, so its say is limited.
         informed = max(informed_rate(prober, probe, target, soak_s), rate * (1 - step) ** 2)
         rate = min(rate * (1 - step), informed)
+        if rate < floor_rps:
+            record(decided("give_way", rps=rate, failed_rps=probe.offered_rps))
+            break
         missed = {"missed_share": probe.missed_share, "failed_rps": probe.offered_rps}
         record(decided("soak_again", rps=rate, **missed))
     return made, made[-1] if made[-1].met_target and not made[-1].cut_short else None

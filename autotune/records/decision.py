@@ -63,6 +63,8 @@ WORDING = {
         "soak_again": "soak it again at {rps} requests/s: a share of {missed_share} missed at "
         "{failed_rps}",
         "misses_stay": "stop soaking: as many missed at {rps} requests/s as at {failed_rps}",
+        "give_way": "stop soaking: it missed at {failed_rps} requests/s, and at {rps} it would "
+        "trail the runner-up",
         "out_of_soaks": "stop soaking: {attempts} attempts are all that it may have",
         "fresh_load": "load it anew: its speed fell from {first_rps} to {aged_rps} requests/s",
         # No run makes this, and stores hold it.

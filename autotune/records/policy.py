@@ -155,6 +155,7 @@ class SearchPolicy(Record):
     most_watches: int = 6  # but for no more readings than this
     watches_per_phase: int = 4  # so many say as much of the usual speed as the search, or rounds
     own_fault_share: float = 0.25  # a soak that steps down further is put down to its config
+    give_way_share: float = 0.8  # a soak steps down to no less of what the runner-up should carry
     lasting_share: float = 0.5  # a soak that ends under this much of its first rate voids a limit
     least_rate_noise_share: float = 0.05  # two runs' rates that are this close are the same
     machine_deviations: int = 6  # times the drift: a larger fall is not put down to the machine

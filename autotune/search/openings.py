@@ -56,7 +56,8 @@ def _merges(config: Config, other: Config) -> bool:
 
 def opening_order(part: Config, failed: Sequence[Trial], name: str, cores: int) -> tuple[int, ...]:
     """Return a sort key that is least for the config with which to open one model's variant: the
-    least like any that failed, and then the largest, whose timing covers all the smaller ones."""
+    least like any that failed, and then the largest, whose timing covers all the smaller ones.
+    A GPU's instances share one device, and each costs a warm-up, so there the fewest go first."""
     broken = [own for t in failed if (own := t.config.parts[name]).label == part.label]
     unloadable = [t.config.parts[name].instance_count for t in failed if t.failure == "load"]
     batch, instances, threads = (
@@ -67,7 +68,14 @@ def opening_order(part: Config, failed: Sequence[Trial], name: str, cores: int) 
     risk = sum(batch >= other.largest_batch for other in broken)
     risk += sum(instances >= count for count in unloadable)
     crowded = not part.on_gpu and instances * threads > cores
-    return risk, crowded, -batch, -instances, part.queue_delay_us, -threads
+    return (
+        risk,
+        crowded,
+        -batch,
+        instances if part.on_gpu else -instances,
+        part.queue_delay_us,
+        -threads,
+    )
 
 
 def needs_batching_check(config: Config, trials: Sequence[Trial]) -> bool:

@@ -58,7 +58,8 @@ class Standings:
 
     @property
     def rivals(self) -> list[Trial]:
-        """List the trials that are near enough to the leader to beat it, the nearest first."""
+        """List the trials that are near enough to the leader to beat it, the nearest first.
+        The best of each other variant goes ahead, since one reading may be all that it has had."""
         if not self.front:
             return []
         leader = self.front[0]
@@ -75,7 +76,10 @@ class Standings:
                 or covers(point_of(trial, 0), point_of(leader, 0), others)
             )
         ]
-        return sorted(near, key=lambda trial: -(trial.limit_rps or 0))[: SEARCH.most_rivals]
+        near.sort(key=lambda trial: -(trial.limit_rps or 0))
+        best = {trial.config.variants: trial for trial in (*reversed(near), leader)}
+        near.sort(key=lambda trial: best[trial.config.variants] is not trial)
+        return near[: SEARCH.most_rivals]
 
     @property
     def finalists(self) -> list[Trial]:
@@ -123,6 +127,15 @@ class Standings:
         is_last_hope = trial.is_baseline and bool(soaks) and not any(soaks)
         is_wanted = (leads and not self._is_a_late_tie(trial)) or is_last_hope
         return self.study.budget.soak_s if is_wanted else 0.0
+
+    def floor_rps(self, trial: Trial) -> float:
+        """Return the rate under which a trial's soak should give way to the runner-up's."""
+        others = self._front_of([other for other in self.trials if other.trial != trial.trial])
+        has_given_way = any(other.soak and not other.soak.passed for other in self.trials)
+        if not others or has_given_way or not OBJECTIVES[self.study.pick].by_rate:
+            return 0.0
+        hoped_rps = (others[0].limit_rps or 0) * (1 - self.headroom)
+        return SEARCH.give_way_share * hoped_rps
 
     def _is_a_late_tie(self, trial: Trial) -> bool:
         """Say whether the baseline is only level with a soaked trial, with no time to soak it."""

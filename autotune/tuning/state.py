@@ -66,7 +66,7 @@ class RunState:
             trials = [latest, *(other for other in self.trials if other.trial != latest.trial)]
             return replace(standings, trials=trials).headroom
 
-        proof = Proof(headroom, probe_s, soak_s, standings.drift or 0)
+        proof = Proof(headroom, probe_s, soak_s, standings.drift or 0, standings.floor_rps(trial))
         confirm = partial(self.runner(trial).confirm, trial, proof)
         return self.work_on(trial, confirm, release=share_s is not None)
 

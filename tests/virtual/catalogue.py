@@ -51,6 +51,8 @@ PRECISIONS = {
     "int8": Precision(3, -0.05, build_s=60),
     "fp8": Precision(4, build_s=10, builds=False),
 }
+SOUND = {"fp32": Precision(), "fp16": Precision(1.6, -0.001), "int8": Precision(2.2, -0.004)}
+CLOSE = {"fp32": Precision(), "fp16": Precision(1.6, -0.002), "int8": Precision(1.8, -0.002)}
 # Either setting alone costs 10%, and the two together gain 46%.
 FUSED, PACKED = {"parameters.fused": "1"}, {"parameters.packed": "1"}
 TOGETHER = (Effect(FUSED, 0.9), Effect(PACKED, 0.9), Effect(FUSED | PACKED, 1.8))
@@ -99,10 +101,14 @@ MODELS = {
         },
         budget={"minutes": 20},
     ),
+    "gpu with precisions": PLAIN.but(
+        stages={MAIN: Stage(base_ms=90, row_ms=5, lanes=1, given_batch=4, precisions=SOUND)},
+        device="gpu",
+    ).with_keys(search_space={"max_batch_size": [4, 16, 64], "instance_count": [1, 2, 4]}),
+    "close variants": PLAIN.but(stages={MAIN: replace(STAGE, precisions=CLOSE)}),
 }
 
 TILED = {"parameters.tiled": "1"}
-SOUND = {"fp32": Precision(), "fp16": Precision(1.6, -0.001), "int8": Precision(2.2, -0.004)}
 UNSEEN = {
     "three stages": PIPELINE.but(
         stages={
@@ -116,10 +122,6 @@ UNSEEN = {
         search_space={"max_batch_size": [2, 8, 32], "max_batched_tokens": [128, 2048]},
         budget={"minutes": 30},
     ),
-    "gpu with precisions": PLAIN.but(
-        stages={MAIN: Stage(base_ms=90, row_ms=5, lanes=1, given_batch=4, precisions=SOUND)},
-        device="gpu",
-    ).with_keys(search_space={"max_batch_size": [4, 16, 64], "instance_count": [1, 2, 4]}),
     "three together": PLAIN.but(
         stages={
             MAIN: replace(
@@ -139,6 +141,14 @@ UNSEEN = {
             MAIN: replace(STAGE, effects=(Effect({"max_batch_size": 32}, 0.7),), lanes=3),
         }
     ).with_keys(search_space=SPACE | {"instance_count": [1, 2, 3]}),
+    "gpu with two streams": PLAIN.but(
+        stages={MAIN: Stage(base_ms=45, row_ms=7, lanes=2, given_batch=4, precisions=SOUND)},
+        device="gpu",
+    ).with_keys(search_space={"max_batch_size": [4, 8, 32], "instance_count": [1, 2, 4]}),
+    "tight target": PLAIN.but(stages={MAIN: Stage(base_ms=40, row_ms=9, given_batch=2)}).with_keys(
+        target={"p99_ms": 280},
+        search_space={"max_batch_size": [2, 4, 8, 16], "instance_count": [1, 2, 3]},
+    ),
 }
 
 FAULTY = {
