@@ -5,7 +5,7 @@
 set -euo pipefail
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 venv="${VENV:-$root/.venv}"
-extras="openvino,hub,data${1:+,$1}"
+extras="openvino,hub,data,metrics${1:+,$1}"
 [[ "$extras" == *embedded-gpu* ]] || extras="embedded,$extras"
 
 stamp="$venv/.installed-$({ cat "$root"/{pyproject.toml,constraints.txt}; echo "$root $extras"; } |

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from autotune.data.generated import generate_rows
+from autotune.data.kept import Kept
 from autotune.data.reading import read_rows
 from autotune.data.sets import read_sets
 from autotune.errors import BadInput
@@ -16,7 +17,7 @@ ROWS = np.arange(3000).reshape(1000, 3)
 def read(tmp_path, tensor=IDS, labels=None, **arrays):
     np.savez(tmp_path / "d.npz", **arrays)
     return read_rows(
-        tmp_path / "d.npz", [tensor], "quality.data", labels and (labels, "quality.labels")
+        tmp_path / "d.npz", [tensor], "quality.data", Kept(labels and (labels, "quality.labels"))
     )
 
 

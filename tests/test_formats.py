@@ -15,11 +15,14 @@ from PIL import Image
 from pyarrow import parquet
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from autotune.data.kept import Kept
 from autotune.data.preprocess import Preprocess
 from autotune.data.reading import read_rows
 from autotune.data.text import open_text
 from autotune.errors import BadInput
 from autotune.model.signature import Tensor
+from autotune.quality.outputs import Answers
+from autotune.quality.setup import settle
 from autotune.study.spec import PreprocessSpec
 from tests.models import known_model
 from tests.servers import bench_for, job_for
@@ -34,7 +37,7 @@ def read(path, content=None, inputs=(X,), labels="label", **preprocess):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     steps = Preprocess(PreprocessSpec(**preprocess), path.parent, str)
-    return read_rows(path, inputs, "quality.data", labels and (labels, "labels"), None, steps)
+    return read_rows(path, inputs, "quality.data", Kept(labels and (labels, "labels")), steps)
 
 
 def values(rows, name="x"):
@@ -248,7 +251,9 @@ def test_rows_are_not_held_in_memory(tmp_path):
 def named_table(folder):
     """The model echoes its input, so a row's class is where its 1 is."""
     names = ["north", "east", "south", "west"]
-    lines = [f"{np.eye(4)[n % 4]};{names[n % 4]};{'fr' if n < 8 else 'en'}" for n in range(200)]
+    lines = [
+        f"{np.eye(4)[n % 4] * (n + 1)};{names[n % 4]};{'fr' if n < 8 else 'en'}" for n in range(200)
+    ]
     (folder / "d.csv").write_text("INPUT;label;language\n" + "\n".join(lines))
     return names, {"data": "d.csv", "labels": "label"}
 
@@ -284,8 +289,9 @@ def test_the_worst_slice_can_be_held_to_the_bar(tmp_path, held, verdict):
     job = job_for(tmp_path, quality=quality)
     rows = job.data.evaluation
     right = np.eye(4)[rows.labels]
-    ours = np.where((rows.groups == "fr")[:, None], np.roll(right, 1, axis=1), right)
-    found = job.judge.assess({"OUTPUT": ours}, {"OUTPUT": right})
+    ours = np.where((rows.slices == "fr")[:, None], np.roll(right, 1, axis=1), right)
+    ours, right = Answers({"OUTPUT": ours}), Answers({"OUTPUT": right})
+    found = settle(job.judge, right).assess(ours, right)
     assert {name: (part.rows, part.score) for name, part in found.slices.items()} == {
         "en": (192, 1),
         "fr": (8, 0),

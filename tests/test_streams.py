@@ -1,7 +1,6 @@
 """Each pitfall of an LLM's stream, on a server of known timing; and its prompts and metrics."""
 
 import ssl
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,13 +15,11 @@ from autotune.load.prompts import Prompts
 from autotune.load.schedule import Pattern
 from autotune.load.summary import summarize
 from autotune.load.transport import Ledger, Stream
-from autotune.quality.judge import Judge
-from autotune.quality.metrics import find_metric
 from autotune.quality.texts import chosen, exactly
 from autotune.study.lengths import Lengths
-from autotune.study.spec import MaxDrop
 from autotune.study.target import Target
 from tests.conftest import SHARED_DATA
+from tests.judging import answers, judge_of
 from tests.stand_ins.openai_server import FIRST_S, serving
 
 FIRST_MS = FIRST_S * 1e3
@@ -214,15 +211,13 @@ def test_answers_as_models_write_them(metric, text, label):
 
 
 def test_a_judge_of_texts_refuses_to_be_blind():
-    def texts(*rows):
-        return {"text": np.array(rows, object)}
+    def judge(*rows):
+        texts, labels = np.array(rows, object), np.array(["a", "b", "c"])
+        return judge_of("exact_match", texts, labels, of_texts=True)
 
-    metric = find_metric("exact_match", Path(), "", True)
-    labels, bar = np.array(["a", "b", "c"]), MaxDrop.model_validate(0.01)
-    judge = Judge(metric, (), "text", labels, bar, "", of_texts=True)
     with pytest.raises(BadInput, match="answers are empty"):
-        judge.assess_baseline(texts("", "<think>and so on", "c"))
-    with pytest.raises(BadInput, match="is 0, with answers such as 'It is a'"):
-        judge.assess_baseline(texts("It is a", "It is b", "It is c"))
-    assert judge.assess_baseline(texts(*"abc")).verdict == "pass"
-    assert judge.assess(texts(*"abc"), texts(*"abc")).verdict == "inconclusive"
+        judge("", "<think>and so on", "c")
+    with pytest.raises(BadInput, match=r"is 0, no better than.*answers such as 'It is a'"):
+        judge("It is a", "It is b", "It is c")
+    same = answers(np.array([*"abc"], object))
+    assert judge(*"abc").assess(same, same).verdict == "inconclusive"

@@ -63,7 +63,7 @@ class ConsoleProgress(Progress, logging.Handler):
             if left_s is not None:
                 rows["time"] = _time_words(left_s + self._at - time.monotonic())
             self._live.update(facts(rows), refresh=True)
-        elif trial is None:
+        elif trial is None and not hasattr(record, "live_only"):
             self._lines.emit(record)
 
     def began(self, status: Status) -> None:

@@ -1,8 +1,11 @@
 """Fits a file's values to a tensor's shape and type, and changes none of them in doing so."""
 
+import ast
+import contextlib
 import json
 import math
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -13,6 +16,7 @@ from autotune.study.arrays import Array
 
 BOOLEANS = {"true": 1, "false": 0}
 NUMBER = re.compile(r"(?i)[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)")
+QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 
 
 class Misfit(Exception):
@@ -44,6 +48,30 @@ def parse_numbers(text: str, decimal_comma: bool) -> Any:
     if " " in text.strip():
         return [parse_number(word, decimal_comma) for word in text.split(" ") if word]
     return parse_number(text, decimal_comma)
+
+
+def listed(cell: Any) -> list[Any]:
+    """Return the items of a cell that holds a list: as such, as JSON, Python or NumPy print one,
+    or with spaces between them."""
+    if isinstance(cell, bytes):
+        cell = cell.decode(errors="replace")
+    if not isinstance(cell, str):
+        return [] if cell is None else list(np.atleast_1d(np.asarray(cell, object)))
+    inner = cell.strip()[1:-1]
+    if cell.strip() != f"[{inner}]":
+        return cell.split()
+    with contextlib.suppress(ValueError, RecursionError):
+        return list(json.loads(cell))
+    if not QUOTED.sub("", inner).replace(",", " ").strip():
+        with contextlib.suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(item) for item in QUOTED.findall(inner)]
+    numbers = inner.split()
+    return numbers if all(map(NUMBER.fullmatch, numbers)) else cell.split()
+
+
+def as_objects(cells: Iterable[Any]) -> Array:
+    """Return an array with one entry for each cell, whatever the cells hold."""
+    return np.fromiter(cells, object)
 
 
 def as_array(cell: Any, tensor: Tensor, decimal_comma: bool = False) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from autotune.data.cells import Misfit
+from autotune.data.cells import Misfit, listed
 from autotune.data.text import open_text
 from autotune.errors import BadInput, require
 from autotune.model.signature import Tensor
@@ -19,13 +19,22 @@ from autotune.study.spec import PreprocessSpec
 
 Row = dict[str, Any]
 DEFAULT_TOKENS = 512
+WORD_STARTS = "first token of each word"  # made beside the inputs; -1 for a word that is cut off
 
 
 class Preprocess:
     """Turns one row's raw cells into a model's inputs, or raises Misfit."""
 
-    def __init__(self, spec: PreprocessSpec, folder: Path, place: Callable[[str], str]) -> None:
+    def __init__(
+        self,
+        spec: PreprocessSpec,
+        folder: Path,
+        place: Callable[[str], str],
+        by_words: bool = False,  # each text is a list of words, however it is written
+        stretches: bool = False,  # an image is stretched to the input's size, and none of it cut
+    ) -> None:
         self.spec, self._folder, self._place = spec, folder, place
+        self.by_words, self._stretches = by_words, stretches
 
     def by_function(self, row: Row, inputs: Sequence[Tensor]) -> Row:
         function, name = self._function, self.spec.function
@@ -37,11 +46,15 @@ class Preprocess:
 
     def by_tokenizer(self, cells: Iterable[Any], inputs: Sequence[Tensor]) -> Row:
         """Tokenize a row's texts. Pad only if the model fixes the length, so that lengths vary."""
-        texts = [_text(cell) for cell in cells]
+        cells = list(cells)
+        by_words = self.by_words or any(isinstance(cell, list | np.ndarray) for cell in cells)
+        texts = [_words(cell) if by_words else _text(cell) for cell in cells]
         length, tokenizer = inputs[0].shape[-1], self._tokenizer
         most_tokens = length if length > 0 else self.spec.max_tokens or DEFAULT_TOKENS
         tokenizer.enable_truncation(most_tokens)
-        encoded = tokenizer.encode(*texts)
+        if by_words and hasattr(tokenizer.pre_tokenizer, "add_prefix_space"):
+            tokenizer.pre_tokenizer.add_prefix_space = True  # as such a model saw words in training
+        encoded = tokenizer.encode(*texts, is_pretokenized=by_words)
         if length > 0:
             encoded.pad(length, pad_id=self._pad_id)
         made = {}
@@ -55,6 +68,9 @@ class Preprocess:
                 made[name] = list(range(len(encoded.ids)))
             elif encoded.ids not in made.values():
                 made[name] = encoded.ids
+        if self.by_words:
+            spans = (encoded.word_to_tokens(word) for word in range(len(texts[0])))
+            made[WORD_STARTS] = [span[0] if span else -1 for span in spans]
         return made
 
     def from_file(self, file: Path | bytes, tensor: Tensor) -> Any:
@@ -89,7 +105,11 @@ class Preprocess:
         except (OSError, ValueError, Image.DecompressionBombError):
             raise Misfit("it is not a readable image", "remove it, or see 'preprocess'") from None
         if height > 0 and width > 0:
-            image = ImageOps.fit(image, (width, height))
+            size = width, height
+            if self._stretches:
+                image = image.resize(size, Image.Resampling.BILINEAR)
+            else:
+                image = ImageOps.fit(image, size)
         pixels: Array = np.asarray(image).reshape(image.height, image.width, channels)
         if tensor.dtype.kind == "f":
             mean, deviation = self.spec.image_mean, self.spec.image_std
@@ -128,6 +148,14 @@ class Preprocess:
         self._pad_id = padding["pad_id"]
         tokenizer.no_padding()
         return tokenizer
+
+
+def _words(cell: Any) -> list[str]:
+    if not (
+        words := [_text(str(word) if isinstance(word, int) else word) for word in listed(cell)]
+    ):
+        raise Misfit("it has no words to tokenize", "give it some, or remove the row")
+    return words
 
 
 def _text(cell: Any) -> str:

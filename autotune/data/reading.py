@@ -5,17 +5,28 @@ import re
 from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from autotune.data.cells import Misfit, as_array, fitted, parse_number, parse_numbers
+from autotune.data.cells import Misfit, as_array, as_objects, fitted, parse_number
 from autotune.data.column import Column
 from autotune.data.formats import READERS, reader_of
 from autotune.data.formats.chunk import SEQUENCE, Chunk, Wanted, as_columns, plain_name
-from autotune.data.preprocess import Preprocess
+from autotune.data.kept import (
+    FILE_NAME,
+    NOTHING,
+    Kept,
+    Named,
+    as_text,
+    labels_of,
+    numbers_of,
+    values_of,
+)
+from autotune.data.preprocess import WORD_STARTS, Preprocess
 from autotune.data.rows import Rows
 from autotune.errors import BadInput, suggest
 from autotune.model.signature import Tensor
@@ -24,19 +35,17 @@ from autotune.study.spec import PreprocessSpec
 
 MOST_BYTES = 2**40
 INDEX = re.compile(r"__index_level_\d+__|unnamed:_0|index|id|row_?id")
-Named = tuple[str, str]  # a column's name, and the place in the study that names it
 
 
 def read_rows(
     path: Path,
     inputs: Sequence[Tensor],
     place: str,
-    labels: Named | None = None,
-    groups: Named | None = None,
+    kept: Kept = NOTHING,
     preprocess: Preprocess | None = None,
-    sequences: Named | None = None,
-    may_lack: Named | None = None,
+    text: str | None = None,
 ) -> Rows:
+    """Read a file's rows as requests. If `text` names a column, each request is made of that."""
     if not (path.is_file() or path.is_dir()):
         raise BadInput(place, f"there is no file {path}", "give its path from the study's folder")
     if (reader := reader_of(path)) is None:
@@ -45,14 +54,11 @@ def read_rows(
     if path.stat().st_size > MOST_BYTES:
         raise BadInput(place, f"{path.name} is over 1 TB", "keep a sample of its rows")
     preprocess = preprocess or Preprocess(PreprocessSpec(), path.parent, str)
-    named = [pair for pair in (labels, groups, sequences) if pair]
-    wanted = Wanted(inputs, [*(name for name, _ in named), *preprocess.spec.text])
-    reading = _Reading(path, wanted, place, named, preprocess)
+    texts = [text] if text else preprocess.spec.text
+    wanted = Wanted(inputs, [*(name for name, _ in kept.named), *texts])
+    reading = _Reading(path, wanted, place, kept, preprocess, text)
     try:
         for chunk in reader(path, wanted):
-            if may_lack and not reading.rows and may_lack[0] not in map(plain_name, chunk.columns):
-                del reading.kept[may_lack]
-                sequences = None
             reading.add(chunk)
     except OSError as error:
         fix = "make it readable, and leave room for a copy of its tensors in TMPDIR"
@@ -62,43 +68,33 @@ def read_rows(
     for name, column in reading.columns.items():
         if not column.shapes:
             wanted.notes.append(f"{path.name} has nothing for the optional input '{name}'")
-    return Rows(
-        path.name,
-        {name: column for name, column in reading.columns.items() if column.shapes},
-        np.arange(reading.rows),
-        reading.labels(labels) if labels else None,
-        _as_text(np.concatenate(reading.kept[groups])) if groups else None,
-        np.array(reading.lines) if reading.lines else None,
-        tuple(dict.fromkeys(wanted.notes)),
-        _sequence_numbers(reading.kept[sequences], sequences) if sequences else None,
-    )
-
-
-def _sequence_numbers(parts: list[Array], named: Named) -> Array:
-    names = np.concatenate(parts)
-    if names.size != len(names):
-        raise BadInput(named[1], f"'{named[0]}' has several values in a row", "give each row one")
-    return np.asarray(np.unique(names.ravel(), return_inverse=True)[1])
-
-
-def _as_text(values: Array) -> Array:
-    is_bytes = values.dtype.kind == "S"
-    return np.char.decode(values, errors="replace") if is_bytes else values.astype(str)
+    return reading.result()
 
 
 class _Reading:
     def __init__(
-        self, path: Path, wanted: Wanted, place: str, named: list[Named], preprocess: Preprocess
+        self,
+        path: Path,
+        wanted: Wanted,
+        place: str,
+        kept: Kept,
+        preprocess: Preprocess,
+        text: str | None,
     ) -> None:
         self._name, self._place, self._preprocess = path.name, place, preprocess
-        self._inputs, self._notes = wanted.inputs, wanted.notes
+        self._inputs, self._notes, self._kept, self._text = wanted.inputs, wanted.notes, kept, text
         self.columns = {tensor.name: Column(tensor.dtype) for tensor in wanted.inputs}
-        self.kept: dict[Named, list[Array]] = {pair: [] for pair in named}
-        self.rows, self.lines = 0, array("q")
+        self._parts: dict[Named, list[Array]] = {pair: [] for pair in kept.named}
+        self._cells: dict[str, list[Any]] = {}
+        self.rows, self._lines = 0, array("q")
         self._chunk, self._features = Chunk({}, 0), list[str]()
 
     def add(self, chunk: Chunk) -> None:
-        self._chunk = chunk
+        self._chunk, sequences = chunk, self._kept.sequences
+        may_lack = self._kept.may_lack_sequences and not self.rows
+        if sequences and may_lack and self._find_column(sequences[0]) is None:
+            del self._parts[sequences]
+            self._kept = replace(self._kept, sequences=None)
         given = self._made_inputs()
         for tensor in self._inputs:
             cells = given.get(tensor.name)
@@ -111,32 +107,53 @@ class _Reading:
                 fix = f"name a column after each input, or see 'preprocess'; the file has: {has}"
                 raise BadInput(self._place, cause, fix)
             self._store(tensor, [None] * chunk.rows if cells is None else cells)
-        for (name, place), kept in self.kept.items():
-            if (key := self._find_column(name)) is None:
-                cause = f"{self._name} has no column '{name}'"
-                fix = suggest(name, chunk.columns)
-                if name == SEQUENCE:
-                    fix = "name the column that tells sequences apart, or set sequence_length"
-                raise BadInput(place, cause, fix)
-            kept.append(self._values_of(key))
+        for named, parts in self._parts.items():
+            parts.append(self._values_of(named))
+        for name, cells in self._others(given).items():
+            earlier = self._cells.setdefault(name, [])
+            earlier += [None] * (self.rows - len(earlier)) + list(cells)
         self.rows += chunk.rows
-        self.lines.extend(chunk.lines)
+        self._lines.extend(chunk.lines)
 
-    def labels(self, named: Named) -> Array:
-        """Return the labels that were read: as numbers if all of them are, or else as names."""
-        try:
-            found = np.concatenate(self.kept[named])
-        except ValueError:
-            cause = f"the labels in {self._name} differ in shape"
-            raise BadInput(named[1], cause, "give each row as many as the others") from None
-        if found.dtype.kind != "U" or found.ndim > 1:
-            return found
-        words, which = np.unique(found, return_inverse=True)
-        try:
-            values = np.array([parse_numbers(str(w), self._chunk.decimal_comma) for w in words])
-        except (Misfit, ValueError):
-            return found
-        return values[which] if values.dtype.kind in "biuf" else found
+    def result(self) -> Rows:
+        kept, parts, comma = self._kept, self._parts, self._chunk.decimal_comma
+        cells = {n: as_objects(c + [None] * (self.rows - len(c))) for n, c in self._cells.items()}
+        return Rows(
+            self._name,
+            {name: column for name, column in self.columns.items() if column.shapes},
+            np.arange(self.rows),
+            labels_of(parts[kept.labels], kept, self._name, comma) if kept.labels else None,
+            as_text(np.concatenate(parts[kept.slices])) if kept.slices else None,
+            np.array(self._lines) if self._lines else None,
+            tuple(dict.fromkeys(self._notes)),
+            numbers_of(parts[kept.sequences], kept.sequences) if kept.sequences else None,
+            numbers_of(parts[kept.groups], kept.groups) if kept.groups else None,
+            cells,
+        )
+
+    def _values_of(self, named: Named) -> Array:
+        name, place = named
+        if (key := self._find_column(name)) is None:
+            fix = suggest(name, self._chunk.columns)
+            if name == SEQUENCE:
+                fix = "name the column that tells sequences apart, or set sequence_length"
+            raise BadInput(place, f"{self._name} has no column '{name}'", fix)
+        cells, form = self._chunk.columns[key], self._kept.labels_as
+        if named == self._kept.labels and form == "cells":
+            return as_objects(cells)
+        with self._blaming_row(0, key):
+            return values_of(cells, named == self._kept.labels and form == "ragged")
+
+    def _others(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Return the chunk's cells that are kept as they are, by the names that they get."""
+        columns, wanted = self._chunk.columns, self._kept.others
+        found = {name: columns[key] for name in wanted if (key := self._find_column(name))}
+        if FILE_NAME in wanted and self._chunk.names:
+            found[FILE_NAME] = self._chunk.names
+        if self._kept.every:
+            inputs = set(map(self._find_column, self.columns))
+            found |= {key: cells for key, cells in columns.items() if key not in inputs}
+        return found | ({WORD_STARTS: given[WORD_STARTS]} if WORD_STARTS in given else {})
 
     def _find_column(self, name: str) -> str | None:
         plain, others = plain_name(name), self.columns.keys() - {name}
@@ -148,13 +165,18 @@ class _Reading:
 
     def _made_inputs(self) -> dict[str, Any]:
         columns, steps = self._chunk.columns, self._preprocess
+        chosen = columns[self._text_columns([])[0]] if self._text else None
         if steps.spec.function:
+            more = {} if chosen is None else {"text": chosen}
+            self._chunk = replace(self._chunk, columns=(columns := columns | more))
             return as_columns(self._map_rows(columns, lambda r: steps.by_function(r, self._inputs)))
         given = {t.name: columns[key] for t in self._inputs if (key := self._find_column(t.name))}
+        if chosen is not None and not steps.spec.tokenizer:
+            given[self._inputs[0].name] = chosen
         if steps.spec.tokenizer and "text" in given and self.columns["text"].dtype.kind != "O":
             del given["text"]  # this input takes token ids, and the column of its name holds text
         missing = [t for t in self._inputs if t.name not in given and not t.optional]
-        taken = {self._find_column(name) for name in (*given, *(name for name, _ in self.kept))}
+        taken = {self._find_column(name) for name in (*given, *(name for name, _ in self._parts))}
         spare = [key for key in columns if key not in taken]
         for tensor in (t for t in self._inputs if t.optional and t.name not in given):
             given[tensor.name] = self._from_spare(tensor, spare, alone=False)
@@ -172,10 +194,11 @@ class _Reading:
     def _text_columns(self, spare: list[str]) -> list[str]:
         usual = next(filter(None, map(self._find_column, ("text", "file"))), None)
         default = usual or (spare[0] if len(spare) == 1 else "text")
-        asked = self._preprocess.spec.text or [default]
+        asked = [self._text] if self._text else self._preprocess.spec.text or [default]
         for name in asked:
             if self._find_column(name) is None:
-                fix = f"name it in preprocess.text: {suggest(name, self._chunk.columns)}"
+                key = "quality.pairs or corpus_text" if self._text else "preprocess.text"
+                fix = f"name it in {key}: {suggest(name, self._chunk.columns)}"
                 raise BadInput(self._place, f"{self._name} has no column '{name}'", fix)
         return [str(self._find_column(name)) for name in asked]
 
@@ -243,21 +266,6 @@ class _Reading:
             if isinstance(cell, Path | bytes):
                 cell = self._preprocess.from_file(cell, tensor)
             return as_array(cell, tensor, self._chunk.decimal_comma)
-
-    def _values_of(self, key: str) -> Array:
-        cells = self._chunk.columns[key]
-        if isinstance(cells, np.ndarray):
-            return cells.copy()
-        cells = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
-        with self._blaming_row(0, key):
-            for row, cell in enumerate(cells):
-                if cell is None or cell == "" or isinstance(cell, dict):
-                    raise Misfit("it has no value", "give it one, or remove the row", row)
-            try:
-                kept = np.array(cells)
-            except ValueError:
-                raise Misfit("from here on they differ in shape", "make them alike") from None
-        return kept.astype(str) if kept.dtype.kind == "O" else kept
 
     @contextmanager
     def _blaming_row(self, row: int, name: str = "") -> Iterator[None]:

@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from autotune.data.rows import Rows
+from autotune.data.sets import DataSets
 from autotune.errors import AutotuneError, BadInput
 from autotune.export.folder import Package
 from autotune.kinds.kind import DEPLOYED_NAME, ModelKind
 from autotune.measure.bench import ServerBench
 from autotune.measure.deployer import Deployer
 from autotune.measure.scoring import Scorer
+from autotune.measure.sheet import Sheets
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
-from autotune.records import DEPLOYED, MAIN, Artifact, Run, Trial
+from autotune.model.source import Model
+from autotune.records import DEPLOYED, MAIN, MEASURE, Artifact, Caveat, Run, Trial
 from autotune.serving.server import ConfigFailed, FellBack, RequestRefused
 from autotune.variants.backend import Unbuildable
 from autotune.variants.cache import Built, variant_folder
@@ -28,14 +31,30 @@ def open_bench(job: ModelKind, cache: Path) -> ServerBench:
     except Unbuildable as error:
         cause = f"cannot copy the model into the cache: {error}"
         raise AutotuneError(cache, cause, "free some space, or move AUTOTUNE_HOME") from None
-    rows = job.data.workload if job.data.evaluation is None else job.data.evaluation
-    scorer, others = Scorer(job.model, rows, job.judge, job.traits), job.study.shared_with
-    sharing = ((name, member) for name, member in job.members.items() if name in others)
-    neighbours = {n: Scorer(m.model, m.data.workload, None, job.traits) for n, m in sharing}
+
+    def unjudged(model: Model, data: DataSets) -> Scorer:
+        return Scorer(
+            Sheets(model, data.workload.take(slice(job.traits.unjudged_rows)), None), None
+        )
+
+    if judge := job.judge:
+        more_s = MEASURE.more_rows_budget_share * job.study.budget.minutes * 60
+        scorer = Scorer(Sheets(job.model, judge.evaluation.rows, judge.evaluation), judge, more_s)
+    else:
+        scorer = unjudged(job.model, job.data)
+    sharing = ((n, member) for n, member in job.members.items() if n in job.study.shared_with)
+    neighbours = {name: unjudged(member.model, member.data) for name, member in sharing}
     # A server that we start has auto-complete turned off.
     forced = job.model.is_given_a_batcher and job.server.software["server"] == "attach"
     deployer = Deployer(job.server, job.load(), built)
     return ServerBench(deployer, build, scorer, neighbours, cache, forced)
+
+
+def as_settled(job: ModelKind, bench: ServerBench) -> ModelKind:
+    """Return the job with the judge that scoring the baseline has settled, and its notes."""
+    judge = bench.scorer.judge
+    notes = (Caveat(words=words, topic="quality") for words in (judge.notes if judge else ()))
+    return replace(job, judge=judge, notes=(*job.notes, *notes))
 
 
 def stored_deployer(job: ModelKind, trial: Trial, cache: Path) -> Deployer:
@@ -71,15 +90,15 @@ def deployed_trial(
 
 
 @contextmanager
-def baseline_must_work(job: ModelKind, bench: ServerBench) -> Iterator[None]:
+def baseline_must_work(job: ModelKind) -> Iterator[None]:
     """Turn a ConfigFailed within the block into an error that blames the model as given."""
     try:
         yield
     except ConfigFailed as error:
-        raise job.explain(error) or _explained(job, bench.scorer.rows, error) from None
+        raise job.explain(error) or _explained(job, error) from None
 
 
-def _explained(job: ModelKind, scored: Rows, error: ConfigFailed) -> AutotuneError:
+def _explained(job: ModelKind, error: ConfigFailed) -> AutotuneError:
     """Turn a failure of the baseline into an error with a place, a cause and a fix."""
     place, made_up = job.file.place, job.data.workload.source == "generated"
     if isinstance(error, RequestRefused) and "missing_model" in error.causes:
@@ -87,7 +106,7 @@ def _explained(job: ModelKind, scored: Rows, error: ConfigFailed) -> AutotuneErr
         fix = "list its folder's name here; one version of it is served, by default its highest"
         return BadInput(place("members"), cause, fix)
     if isinstance(error, RequestRefused):
-        row = job.data.workload.place(0) if error.row is None else scored.place(error.row)
+        row = error.place or job.data.workload.place(0)
         own = job.data.evaluation is None or (job.study.workload.inputs and error.row is None)
         cause = f"the model fails on {'a generated request' if made_up else row}: {error}"
         fix = "give real requests here" if made_up else "correct that row, or the model"

@@ -9,6 +9,7 @@ from autotune.kinds.kind import ModelKind
 from autotune.model import pbtxt
 from autotune.model.files import sha256
 from autotune.model.source import Model
+from autotune.quality.judge import Judge
 from autotune.records import MEASURE, Conditions, digest
 from autotune.variants.backends import backend_named
 
@@ -87,12 +88,27 @@ def conditions(job: ModelKind, duration: str, headroom: float | None = None) -> 
             "rows": None if evaluation is None else len(evaluation),
             "metric": judge and judge.metric.name,
             "metric_hash": judge and judge.metric.file and sha256(judge.metric.file),
-            "output": judge and judge.output,
+            "output": judge and judge.evaluation.output,
             "max_tokens": study.quality and study.quality.max_tokens,
             "labels": study.quality and study.quality.labels,
             "calibration_hash": None if calibration is None else calibration.hash,
-        },
+        }
+        | (_scoring(judge) if judge else {}),
     )
+
+
+def _scoring(judge: Judge) -> dict[str, object]:
+    """Return what else a score depends on, of what the study uses."""
+    spec, corpus = judge.evaluation.spec, judge.evaluation.corpus
+    found = {
+        "scored_rows": judge.first_rows < len(judge.evaluation.rows) and judge.first_rows,
+        "corpus": corpus and {"set": corpus.source, "rows": len(corpus), "hash": corpus.hash},
+        "annotations_hash": spec.annotations and sha256(spec.annotations),
+        "pooling": spec.pooling,
+        "unnormalized": not spec.normalize,
+        "detection": spec.detection and spec.detection.model_dump(),
+    }
+    return {key: value for key, value in found.items() if value}
 
 
 def _hash(model: Model) -> str:

@@ -13,7 +13,7 @@ from autotune.model.source import Model
 
 def most_carried(model: Model, data: DataSets) -> int:
     """Return the most rows that any one request carries as its own batch."""
-    sets = (rows for rows in (data.workload, data.evaluation) if rows is not None)
+    sets = (data.workload, *data.scored)
     carried = (shape[0] for rows in sets for name in rows.columns for shape in rows.shapes(name))
     return max(carried) if model.config.max_batch_size else 1
 

@@ -26,7 +26,8 @@ from autotune.measure.calibration import Idle
 from autotune.measure.session import Load, Traits
 from autotune.model.source import Model
 from autotune.quality.classes import numbered
-from autotune.quality.judge import make_judge
+from autotune.quality.metrics import named_metrics, needs_of
+from autotune.quality.setup import make_judge
 from autotune.records import MAIN, Caveat, Config, Run, Trial, Variant
 from autotune.records.knobs import knob_names
 from autotune.search.space import Space
@@ -74,7 +75,8 @@ class TensorModel(ModelKind):
         model, around, built, choice = with_server(file, model, cls.other_models(file, model))
         _check_keys(file, model)
         server, site, place = choice.server, choice.server.site, file.place("model")
-        data = read_sets(file, model.inputs, model.stateful)
+        metrics = named_metrics(file)
+        data = read_sets(file, model.inputs, model.stateful, needs_of(file, *metrics))
         if data.evaluation is not None:
             data = replace(data, evaluation=numbered(file, model, data.evaluation))
         carried = most_carried(model, data)
@@ -95,10 +97,10 @@ class TensorModel(ModelKind):
         if any(v.quantization == "static" and is_converted(v, model) for v in variants):
             data = calibrated
         space, knob_notes = fit_space(file, asked, main, variants, own, site, data)
-        sets = [rows for rows in (data.workload, data.evaluation, data.calibration) if rows]
+        sets = [rows for rows in (data.workload, *data.scored, data.calibration) if rows]
         notes = [*choice.notes, *(note for each in (main, *own) for note in each.notes)]
         data_notes = [*data.notes, *(note for rows in sets for note in rows.notes)]
-        judge = make_judge(file, model.outputs, data.evaluation)
+        judge = make_judge(file, model, data, metrics)
         users = {each.given.variant: each.model for each in own}
         caveats = as_caveats(*notes, *data_notes, *knob_notes)
         found = judge, server, str(choice), space, left_out, caveats
@@ -144,7 +146,7 @@ class TensorModel(ModelKind):
             return builder.build(self.own_variants.get(variant, model), variant, timeout_s, True)
         if not backend_named(variant.backend).needs_shapes(variant):
             return builder.build(model, variant, timeout_s, False, data.calibration)
-        sets = [rows for rows in (data.workload, data.evaluation) if rows is not None]
+        sets = [data.workload, *data.scored]
         sizes = space.by_variant[variant].batch_sizes
         return builder.build_largest(model, variant, timeout_s, data.calibration, sets, sizes)
 
@@ -220,9 +222,6 @@ def _unchecked(file: StudyFile, model: Model, space: Space) -> Iterator[Caveat]:
         risk = ", though the study changes precision or weights" if any(changed) else ""
         words = f"quality is unchecked{risk}: set quality.data to check it"
         yield Caveat(words=words, topic="quality")
-    elif len(model.outputs) > 1 and not study.quality.output:
-        words = f"quality is judged on the first output, '{model.outputs[0].name}'"
-        yield Caveat(words=f"{words}: see quality.output", topic="quality")
     has_gpu = space.baseline.uses_gpu or any(variant.on_gpu for variant in space.variants)
     if study.constraints.gpu_memory_mb and not has_gpu:
         yield Caveat(words="constraints.gpu_memory_mb has no effect, since configs run on the CPU")

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from autotune.log import activity
+from autotune.log import activity, log
 from autotune.measure.deployer import Deployer
 from autotune.measure.examples import keep_examples
 from autotune.measure.scoring import Scorer
 from autotune.measure.session import Session
-from autotune.records import Artifact, BatchedCheck, Config, Quality, Trial, Variant
-from autotune.serving.server import ConfigFailed
+from autotune.quality.verdict import more_rows_may_decide
+from autotune.records import Artifact, BatchedCheck, Config, Quality, Trial, Variant, digest
+from autotune.serving.server import ConfigFailed, RequestRefused
 from autotune.variants.cache import Built, mark_used
 
 
@@ -62,6 +63,7 @@ class ServerBench:
     neighbours: dict[str, Scorer]  # for the models that share the device
     cache: Path
     batcher_is_forced: bool  # the server adds a dynamic batcher to a config that has none
+    kept: Path | None = None  # where answers are kept, for a run that is killed to carry on from
     _examples: dict[object, str] = field(default_factory=dict)
     _scores: dict[object, Quality] = field(default_factory=dict)
 
@@ -98,14 +100,32 @@ class ServerBench:
 
     def score(self, config: Config) -> Quality:
         if config.answers not in self._scores:
-            with self.open(self._for_scoring(config)) as session:
-                activity.debug("scoring %d rows", len(self.scorer.rows))
+            served = self._for_scoring(config)
+            with self.open(served) as session:
                 self._ask_neighbours(Scorer.alone, session)
-                found = self.scorer.alone(session)
-                if found.verdict != "fail" and not session.load.traits.knobs_change_answers:
+                files = digest(self.deployer.artifact(served))[:20]
+                found = self.scorer.alone(session, self.kept and self.kept / files)
+                may_pass = found.verdict != "fail" or more_rows_may_decide(found)
+                if may_pass and not session.load.traits.knobs_change_answers:
                     self._examples[config.answers] = self._keep_examples(session)
-                self._scores[config.answers] = found
+            self._scores[config.answers] = self._decided(served, found)
         return self._scores[config.answers]
+
+    def _decided(self, config: Config, found: Quality) -> Quality:
+        """Score a variant and the baseline on ever more rows, while that may decide its verdict."""
+        first = self.scorer.sheets.baseline
+        while first and (count := self.scorer.rows_wanted(config, found)):
+            try:
+                if first.rows.count < count:
+                    with self.open(first.config) as session:
+                        self.scorer.extend_baseline(session, count)
+            except ConfigFailed as error:  # that is no fault of this variant's
+                where = f" on {error.place}" if isinstance(error, RequestRefused) else ""
+                log.warning("no more rows are scored, since the baseline fails%s: %s", where, error)
+                break
+            with self.open(config) as session:
+                found = self.scorer.further(session, count).but(batched=found.batched)
+        return found
 
     def score_batched(self, session: Session, brief: bool = False) -> BatchedCheck:
         self._ask_neighbours(Scorer.batched, session)

@@ -204,6 +204,8 @@ def _never_met(trial: Trial, target: Target) -> Trial:
 
 
 def _quality_failure(quality: Quality, found: Quality | BatchedCheck) -> str:
+    if found.cause:
+        return found.cause
     if found.deciding_slice is None:
         change = f"{quality.metric} changes by {found.delta:+.3g}"
         return f"{change}, and the bar is {quality.max_drop:.3g}"

@@ -1,59 +1,62 @@
 """Scores a variant through the server: row by row, and then with real batches forming."""
 
 import contextlib
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
-from autotune.data.rows import Rows
-from autotune.load.payloads import OnDemand
-from autotune.load.sequences import steps
-from autotune.load.transport import Payloads
-from autotune.measure.session import Session, Traits
-from autotune.model.source import Model
+from autotune.measure.answering import Asker, ask
+from autotune.measure.session import Session
+from autotune.measure.sheet import Sheet, Sheets
 from autotune.quality.judge import Judge
-from autotune.quality.outputs import BadOutputs, Outputs, gather
-from autotune.quality.spool import Spool
-from autotune.quality.verdict import MetricFailed, surely_fails
-from autotune.records import MEASURE, SEARCH, BatchedCheck, Failure, Quality
-from autotune.serving.server import ConfigFailed, RequestRefused
-from autotune.study.arrays import Array
+from autotune.quality.movement import answer_alike, moved_outputs, movement, verdict_of
+from autotune.quality.outputs import Answers
+from autotune.quality.setup import settle
+from autotune.quality.verdict import MetricFailed, more_rows_may_decide, surely_fails
+from autotune.records import MEASURE, SEARCH, BatchedCheck, Config, Quality
+from autotune.serving.server import ConfigFailed
 
-ROWS_AT_ONCE = 2048
+FEWEST_MORE_SHARE = 0.25  # fewer more rows than this are not worth two loads
 
 
 class Scorer:
-    """Scores variants against the first, the baseline. With no judge, `rows` are the workload's."""
+    """Scores variants against the first, the baseline. With no judge, it has a workload's rows."""
 
-    def __init__(self, model: Model, rows: Rows, judge: Judge | None, traits: Traits) -> None:
-        self.rows = rows if judge else rows.take(slice(traits.unjudged_rows))
-        self.name, self._outputs, self._judge = model.name, model.outputs, judge
-        self._reference: Outputs | None = None
-        self._alone: dict[object, Outputs] = {}
+    def __init__(self, sheets: Sheets, judge: Judge | None, more_s: float = 0) -> None:
+        self.sheets, self.judge, self._more_s = sheets, judge, more_s
+        self.sheets.varying = judge.varying_outputs if judge else ()
+        self.name, self.rows = sheets.model, sheets.rows
+        self.first_rows = judge.first_rows if judge else len(self.rows)
+        self._scores: dict[object, Quality] = {}
 
-    def rehearse(self, session: Session, rows: int) -> None:
-        """Check that the metric works on all the labels, with the answers to a few rows standing
-        in. Rows with NaN are tried, not refused: some models take it as a missing value."""
-        tried = [*self.rows.not_finite()[:rows], *range(min(rows, len(self.rows)))]
-        outputs = self._outputs_for(session, tried, 1)
-        if self._judge:
-            repeated = np.arange(len(self.rows)) % len(tried)
-            standing_in = {name: rows[repeated] for name, rows in outputs.items()}
-            self._judge.assess_baseline(standing_in, whole=False)
+    def rehearse(self, session: Session, tried_rows: int) -> None:
+        """Score the baseline for a few seconds, to find what does not fit. Rows with NaN are tried,
+        not refused: some models take it as a missing value."""
+        if odd := self.rows.not_finite()[:tried_rows]:
+            self._answers_to(session, odd, 1)
+        sheet, tried = self.sheets.anew(session.config), self.rows.cut(tried_rows)
+        count = self.first_rows if self.judge else tried
+        for _ in self._filling(session, sheet, count, [tried], MEASURE.rehearsal_s):
+            pass
+        if self.judge:
+            done = min(sheet.rows.count, sheet.corpus.count if self.rows.paired else count)
+            self._settle(session, self.sheets.answers(sheet).take(slice(done)))
 
     def seconds(self, session: Session) -> float:
         """Estimate how long `alone` takes, by timing ever more rows. The first are not timed, since
         first calls are slow. With few rows, the answer is not worth its cost, and is 0."""
         level, starts = self._level(session), np.append(self.rows.starts(), len(self.rows))
-        count, taken_s = level, 0.0
-        while taken_s < SEARCH.scoring_sample_s and (count := 2 * count) <= len(self.rows) / 8:
+        count, taken_s, requests = level, 0.0, self.sheets.requests(self.first_rows)
+        most = min(requests / 8, len(self.rows))
+        while taken_s < SEARCH.scoring_sample_s and (count := 2 * count) <= most:
             rows, began = range(starts[np.searchsorted(starts, count)]), session.clock.now()
-            self._outputs_for(session, rows, level)
+            self._answers_to(session, rows, level)
             each_s = (session.clock.now() - began) / len(rows)
             taken_s = 0 if count == 2 * level else each_s * len(rows)
-        return each_s * len(self.rows) if taken_s else 0.0
+        return each_s * requests if taken_s else 0.0
 
     def _level(self, session: Session) -> int:
         """Return how many rows are in flight while a variant is scored."""
@@ -63,53 +66,141 @@ class Scorer:
         slots = config.batch_rows * config.instance_count
         return max(1, min(slots, MEASURE.most_scored_at_once, len(self.rows) // 2))
 
-    def alone(self, session: Session) -> Quality:
+    def alone(self, session: Session, kept: Path | None = None) -> Quality:
         """Score a variant with no requests merging, so that anyone can repeat the score. A model
         with the trait `scored_under_load` is scored under concurrent load instead."""
-        judge, level = self._judge, self._level(session)
-        if not session.load.traits.scored_under_load:
-            return self._score(session, level)
-        metrics = (judge.metric, *judge.report) if judge else ()
-        if judge and not self._reference and any(metric.against_baseline for metric in metrics):
+        sheet = self.sheets.anew(session.config, kept)
+        is_first, judge, level = sheet is self.sheets.baseline, self.judge, self._level(session)
+        is_loaded = session.load.traits.scored_under_load
+        metrics = (judge.metric, *judge.report) if judge and is_first and is_loaded else ()
+        if judge and any(metric.against_baseline for metric in metrics):
             lighter = max(1, level // MEASURE.rescoring_load_divisor)
-            earlier = self._outputs_for(session, range(len(self.rows)), lighter)
-            self._judge = replace(judge, earlier=earlier)
-        found = self._score(session, level)
-        return found.but(batched=_as_batched(found, level, len(self.rows)))
+            earlier = self._answers_to(session, range(self.first_rows), lighter)
+            self.judge = replace(judge, earlier=earlier)
+        found = self.further(session, self.first_rows)
+        if is_loaded:
+            return found.but(batched=_as_batched(found, level, found.rows or len(self.rows)))
+        return found
 
-    def _score(self, session: Session, level: int) -> Quality:
-        count = len(self.rows)
-        spool, starts = Spool(), np.append(self.rows.starts(), count)
-        early = MEASURE.early_fail_rows if self._judge and self._reference else ()
-        looks = {int(starts[np.searchsorted(starts, n)]) for n in early if n <= count / 2} - {count}
-        cuts = starts[np.searchsorted(starts, range(0, count, ROWS_AT_ONCE))].tolist()
-        # Some rows at a time, since a raw answer takes many times the memory of the numbers in it.
-        for start, end in pairwise(sorted({*cuts, *looks, count})):
-            spool.add(self._outputs_for(session, range(start, end), level))
-            if end in looks and (failed := self._failed_early(spool.outputs)):
-                return failed
-        outputs = spool.outputs
-        first, self._reference = self._reference is None, self._reference or outputs
-        if self._judge is None:
-            self._alone[session.config.answers] = outputs
+    def further(self, session: Session, count: int) -> Quality:
+        """Go on scoring a variant up to so many rows, unless it surely fails before."""
+        sheet = self.sheets.find(session.config)
+        assert sheet
+        is_first = sheet is self.sheets.baseline
+        early = MEASURE.early_fail_rows if self.judge and not is_first else ()
+        looks = {self.rows.cut(n) for n in early if n <= count / 2} - {count}
+        for done in self._filling(session, sheet, count, sorted(looks)):
+            with contextlib.suppress(MetricFailed):  # these rows may lack a class
+                if done in looks and surely_fails(found := self._assessed(sheet)):
+                    return found
+        if self.judge is None:
             return Quality()
-        if first:
-            return self._judge.assess_baseline(outputs)
+        if is_first and not self.judge.scorings:
+            self._settle(session, self.sheets.answers(sheet))
         try:
-            return self._judge.assess(outputs, self._reference)
+            found = self._scores[sheet.config.answers] = self._assessed(sheet)
         except MetricFailed as error:
             raise ConfigFailed("quality", str(error)) from None
+        return found
+
+    def extend_baseline(self, session: Session, count: int) -> None:
+        assert self.sheets.baseline
+        for _ in self._filling(session, self.sheets.baseline, count):
+            pass
+
+    def rows_wanted(self, config: Config, found: Quality) -> int | None:
+        """Return how many rows in all might decide a variant that is undecided, as far as the set
+        and the time have them."""
+        sheet, first = self.sheets.find(config), self.sheets.baseline
+        if not (sheet and first and self.judge and more_rows_may_decide(found)):
+            return None
+        count, total = sheet.rows.count, len(self.rows)
+        wanted = max(2 * count, math.ceil(1.5 * (found.rows_to_decide or 0)))
+        each_s = sheet.seconds / count + first.seconds / first.rows.count
+        wanted = min(wanted, total, self.first_rows + int(self._more_s / each_s))
+        is_worth_it = count < wanted >= min(total, (1 + FEWEST_MORE_SHARE) * count)
+        return self.rows.cut(wanted) if is_worth_it and not self.judge.earlier else None
+
+    def _filling(
+        self,
+        session: Session,
+        sheet: Sheet,
+        count: int,
+        stops: Sequence[int] = (),
+        most_s: float = math.inf,
+    ) -> Iterator[int]:
+        """Add answers to a sheet up to so many rows, and yield its count after each block. Each set
+        of requests is given up after `most_s`."""
+        for name, rows, spool, wanted in self.sheets.due(sheet, count):
+            kept, began = sheet.kept and sheet.kept / name, session.clock.now()
+            asker, before_s = (
+                Asker(session, self.name, rows, self._level(session), kept),
+                sheet.seconds,
+            )
+            for block, answers in asker.blocks(range(spool.count, wanted), stops):
+                spool.add(self.sheets.gathered(session, rows, block, answers, sheet))
+                sheet.seconds = before_s + session.clock.now() - began
+                if spool is sheet.rows:
+                    yield spool.count
+                if sheet.seconds - before_s > most_s:
+                    break
+
+    def _settle(self, session: Session, baseline: Answers) -> None:
+        assert self.judge
+        moved = list[str]()
+        if self.judge.other_outputs:
+            rows = range(min(len(baseline), self.rows.cut(MEASURE.repeated_rows)))
+            moved += moved_outputs(self._answers_to(session, rows, 1), baseline)
+        self.judge = settle(self.judge, baseline, moved)
+        self.sheets.varying = self.judge.varying_outputs
+
+    def _assessed(self, sheet: Sheet, answers: Answers | None = None) -> Quality:
+        """Judge a variant's answers, by default all that its sheet has."""
+        judge, first = self.judge, self.sheets.baseline
+        assert judge and first
+        is_baseline = answers is None and sheet is first
+        answers, baseline = answers or self.sheets.answers(sheet), self.sheets.answers(first)
+        is_exact = is_baseline or (
+            self._computes_alike(sheet.config, first.config, baseline)
+            and answer_alike(answers, baseline, judge.read_outputs)
+        )
+        found = judge.assess(answers, baseline, is_exact)
+        if len(answers) > self.first_rows:  # so that all variants' scores are of the same rows
+            found = found.but(
+                score=(self._scores[first.config.answers].score or 0) + (found.delta or 0)
+            )
+        return found
+
+    def _computes_alike(self, config: Config, baseline: Config, answers: Answers) -> bool:
+        """Say whether answers that equal the baseline's on some rows would do so on any: those of
+        its own variant, or scores from the same weights at the same precision."""
+        assert self.judge
+        if self.judge.evaluation.of_texts:
+            return False
+        if config.answers == baseline.answers:
+            return True
+        pairs = ((part, baseline.parts[name]) for name, part in config.parts.items())
+        is_same = all(
+            not a.name and (a.precision, a.quantization) == (b.precision, b.quantization)
+            for a, b in pairs
+        )
+        first = np.asarray(answers.outputs[self.judge.evaluation.output][:1][0])
+        return is_same and first.dtype.kind == "f" and bool((np.nan_to_num(first) % 1).any())
 
     def batched(self, session: Session, brief: bool = False) -> BatchedCheck:
         """Score a config under load. A `brief` check ends on a few rows, unless those fail."""
-        count = min(len(self.rows), MEASURE.batched_rows)
-        if brief and 2 * MEASURE.brief_batched_rows < count:
+        count = self.rows.cut(min(self.first_rows, MEASURE.batched_rows))
+        if brief and 2 * (few := self.rows.cut(MEASURE.brief_batched_rows)) < count:
             with contextlib.suppress(MetricFailed):  # these rows may lack a class
-                found = self._under_load(session, MEASURE.brief_batched_rows)
+                found = self._under_load(session, few)
                 if found.verdict != "fail":
                     return found
         try:
-            return self._under_load(session, count)
+            found = self._under_load(session, count)
+            alone = self._scores.get(session.config.answers, Quality())
+            if alone.verdict == "pass" != found.verdict and (alone.rows or 0) > count:
+                return self._under_load(session, alone.rows or 0)  # it took so many alone too
+            return found
         except MetricFailed as error:
             raise ConfigFailed("batching", f"when batched, {error}") from None
 
@@ -121,78 +212,50 @@ class Scorer:
         share = MEASURE.rising_rows_share if count >= MEASURE.rising_rows_factor * top else 0
         rising = np.linspace(2, top, int(count * share)).round().astype(int)
         rows = [row % count for row in range(count + top)]  # so that the last have batch-mates
-        answers = self._ask(session, rows, [*rising.tolist(), top])
-        outputs = self._gather(session, answers[:count], "batching")
-        largest = max(session.batches(), default=1)
-        if self._judge is None or self._reference is None:
-            alone = self._alone.get(session.config.answers)
-            if alone and (moved := _moved(outputs, alone)) and self._repeatable(session):
-                words = f"{moved:.0%} of its answers change when batches of up to {largest} form"
-                raise ConfigFailed("batching", words)
-            return BatchedCheck(largest_batch=largest, rows=count)
-        return _as_batched(self._judge.assess(outputs, self._reference), largest, count)
+        raw = ask(session, self.name, self.rows, rows, [*rising.tolist(), top])[:count]
+        answers, largest = (
+            self.sheets.read(session, range(count), raw, "batching"),
+            max(session.batches(), default=1),
+        )
+        found, sheet = (
+            BatchedCheck(largest_batch=largest, rows=count),
+            self.sheets.find(session.config),
+        )
+        alone = self.sheets.answers(sheet) if sheet and sheet.rows.count >= count else None
+        if self.judge and (first := self.sheets.baseline):
+            answers = replace(answers, corpus=(alone or self.sheets.answers(first)).corpus)
+            found = _as_batched(
+                self._assessed(sheet or Sheet(session.config), answers), largest, count
+            )
+            names = [*self.judge.read_outputs, *self.judge.other_outputs]
+            known = self._scores.get(session.config.answers)
+            if alone and known and answer_alike(answers, alone, names):  # batching changes nothing
+                return found.but(
+                    verdict=known.verdict, deciding_slice=known.deciding_slice, cause=known.cause
+                )
+        if alone and found.verdict != "fail":
+            self._check_unmoved(session, answers, alone, largest)
+        return found
 
-    def _failed_early(self, outputs: Outputs) -> Quality | None:
-        assert self._judge and self._reference
-        with contextlib.suppress(MetricFailed):  # these rows may lack a class
-            if surely_fails(found := self._judge.assess(outputs, self._reference)):
-                return found
-        return None
+    def _check_unmoved(
+        self, session: Session, batched: Answers, alone: Answers, largest: int
+    ) -> None:
+        """Raise if batching grossly changes an output that the model repeats when it is alone."""
+        aside = self.judge.varying_outputs if self.judge else ()
+        for name, rows in batched.outputs.items():
+            found = movement(rows, alone.outputs[name][: len(rows)])
+            if name in aside or verdict_of(found) != "fail":
+                continue
+            few = range(self.rows.cut(min(len(rows), 2 * MEASURE.repeated_rows)))
+            once, again = (self._answers_to(session, few, 1).outputs[name] for _ in range(2))
+            if verdict_of(movement(once, again)) != "fail":
+                words = f"{found.moved_share:.0%} of its answers change in the output '{name}'"
+                raise ConfigFailed("batching", f"{words} when batches of up to {largest} form")
 
-    def _repeatable(self, session: Session) -> bool:
-        rows = range(len(self.rows))
-        return not _moved(self._outputs_for(session, rows, 1), self._outputs_for(session, rows, 1))
-
-    def _outputs_for(self, session: Session, rows: Sequence[int], level: int) -> Outputs:
-        return self._gather(session, self._ask(session, rows, [level]), "quality", rows)
-
-    def _ask(self, session: Session, rows: Sequence[int], concurrency: list[int]) -> list[bytes]:
-        """Send the rows and return raw answers. Rows beyond `concurrency` use its last value."""
-        encode, request = session.load.wire.encode, self.rows.request
-        payloads: Payloads = OnDemand(len(rows), lambda at: encode(self.name, request(rows[at])))
-        if self.rows.sequences is not None:
-            numbers = self.rows.sequences[list(rows)]
-            anew = (np.diff(numbers, prepend=-1) != 0) | (np.diff(rows, prepend=0) != 1)
-            payloads = steps(payloads, np.cumsum(anew))
-        levels = concurrency + concurrency[-1:] * (len(rows) - len(concurrency))
-        try:
-            return session.answers(payloads, levels)
-        except RequestRefused as refusal:
-            refusal.row = rows[refusal.row or 0]
-            raise
-
-    def _gather(
-        self, session: Session, answers: list[bytes], failure: Failure, rows: Sequence[int] = ()
-    ) -> Outputs:
-        try:
-            decoded = [session.load.wire.decode(answer) for answer in answers]
-            reference = self._reference
-            if reference and isinstance(rows, range):
-                reference = {name: known[rows.start :] for name, known in reference.items()}
-            return gather(decoded, self._outputs, reference)
-        except (BadOutputs, ValueError) as error:
-            if isinstance(error, BadOutputs) and error.row is not None and not self._reference:
-                refusal = RequestRefused(failure, str(error))
-                refusal.row = rows[error.row] if rows else error.row
-                raise refusal from None
-            when = "when batched, " if failure == "batching" else ""
-            raise ConfigFailed(failure, f"{when}{error}") from None
-
-
-def _moved(outputs: Outputs, before: Outputs) -> float:
-    """Return the share of rows whose answers changed grossly, or 0 when few did."""
-
-    def differs(ours: Array, theirs: Array) -> bool:
-        if np.shape(ours) != np.shape(theirs) or np.asarray(ours).dtype.kind != "f":
-            return not np.array_equal(ours, theirs)
-        ours, theirs = (np.nan_to_num(a.astype(float), posinf=0, neginf=0) for a in (ours, theirs))
-        allowed = MEASURE.moved_length_share * np.linalg.norm(theirs)
-        return bool(np.linalg.norm(ours - theirs) > allowed)
-
-    share = max(float(np.mean(list(map(differs, outputs[k], before[k])))) for k in outputs)
-    return share if share > MEASURE.moved_rows_share else 0.0
+    def _answers_to(self, session: Session, rows: Sequence[int], level: int) -> Answers:
+        return self.sheets.read(session, rows, ask(session, self.name, self.rows, rows, [level]))
 
 
 def _as_batched(found: Quality, largest_batch: int, rows: int) -> BatchedCheck:
-    shown = found.model_dump(include={"score", "delta", "verdict", "deciding_slice"})
+    shown = found.model_dump(include={"score", "delta", "verdict", "deciding_slice", "cause"})
     return BatchedCheck(largest_batch=largest_batch, rows=rows, **shown)

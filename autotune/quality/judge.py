@@ -1,149 +1,158 @@
-"""Judges a variant's outputs by a study's quality metric and its allowed drop."""
+"""Judges a variant's answers: by the study's metric, its slices and classes, and each output."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.data.rows import Rows
-from autotune.errors import BadInput, suggest
-from autotune.model.signature import Tensor
-from autotune.quality.metrics import Metric, find_metric, is_one_hot
-from autotune.quality.outputs import Outputs
-from autotune.quality.texts import answers, counts_from_one
-from autotune.quality.verdict import MetricFailed, compare, score
-from autotune.records import Quality, Score, Slice
+from autotune.quality.boxes import box_outputs
+from autotune.quality.classification import decoder_for
+from autotune.quality.collapse import collapsed
+from autotune.quality.evaluation import Evaluation, Metric, Scoring
+from autotune.quality.movement import flipped_share, movement, verdict_of
+from autotune.quality.outputs import Answers
+from autotune.quality.tally import Tally
+from autotune.quality.units import Units
+from autotune.quality.verdict import VERDICTS, MetricFailed, compare, computing, score
+from autotune.records import MEASURE, Movement, Quality, Score, Slice, Verdict
 from autotune.study.arrays import Array
-from autotune.study.spec import MaxDrop, StudyFile
 
-VERDICTS = ("fail", "inconclusive", "pass", "unchecked")  # the worst first
-MOST_SLICES = 500
+MOST_COLLAPSED = 20  # classes that a result lists
 
 
 @dataclass(frozen=True)
 class Judge:
+    evaluation: Evaluation
     metric: Metric
     report: tuple[Metric, ...]
-    output: str
-    labels: Array | None
-    bar: MaxDrop
-    place: str
-    groups: Array | None = None
-    holds_slices: bool = False
-    # The baseline's outputs on an earlier pass. An LLM's greedy text depends on its batch-mates, so
+    units: Units
+    notes: tuple[str, ...] = ()
+    scorings: tuple[Scoring, ...] = ()  # once it is settled: the metric's, and then the report's
+    unrepeatable: frozenset[str] = frozenset()  # outputs that the baseline does not give twice
+    # The baseline's answers on an earlier pass. An LLM's greedy text depends on its batch-mates, so
     # the baseline agrees with itself only in part, and a variant is held to that.
-    earlier: Outputs | None = None
-    of_texts: bool = False  # the outputs are an LLM's texts, so a few equal ones prove little
+    earlier: Answers | None = None
 
-    def assess(self, outputs: Outputs, reference: Outputs) -> Quality:
-        """Judge outputs, or their first rows, against the baseline's. May raise MetricFailed."""
-        ours = outputs[self.output]
-        theirs = reference[self.output][: len(ours)]
+    @property
+    def first_rows(self) -> int:
+        """Return how many rows score every variant. A function may need all the rows at once."""
+        rows, spec = self.evaluation.rows, self.evaluation.spec
+        needs_all = self.metric.file and not (spec.group_by or spec.corpus)
+        return rows.cut(
+            min(len(rows), spec.min_rows or (len(rows) if needs_all else MEASURE.min_rows))
+        )
 
-        def truth(metric: Metric) -> Array:
-            if self.labels is None or metric.against_baseline:
-                return (self.earlier or reference)[self.output][: len(ours)]
-            return self.labels[: len(ours)]
+    @property
+    def read_outputs(self) -> list[str]:
+        """List the outputs that the metric judges."""
+        evaluation = self.evaluation
+        return box_outputs(evaluation) if self.metric.task == "boxes" else [evaluation.output]
+
+    @property
+    def other_outputs(self) -> list[str]:
+        """List the outputs that no metric judges, and that must not move from the baseline's."""
+        aside = {*self.read_outputs, *self.evaluation.spec.ignore_outputs, *self.unrepeatable}
+        return [name for name in self.evaluation.outputs if name not in aside]
+
+    @property
+    def varying_outputs(self) -> list[str]:
+        """List the outputs that need not have the baseline's shapes."""
+        lists_boxes = self.metric.task == "boxes"
+        return [*self.evaluation.spec.ignore_outputs, *(self.read_outputs if lists_boxes else ())]
+
+    def assess(self, answers: Answers, baseline: Answers, is_exact: bool = False) -> Quality:
+        """Judge answers to the first rows against the baseline's. May raise MetricFailed."""
+        count, spec = len(answers), self.evaluation.spec
+        baseline, truth = (side.take(slice(count)) for side in (baseline, self.earlier or baseline))
+
+        def tallies(metric: Metric, scoring: Scoring) -> tuple[Tally, Tally]:
+            with computing(metric):
+                labels = scoring.labels[:count]
+                return scoring.tally(answers, truth, labels), scoring.tally(baseline, truth, labels)
 
         shown = {}
-        for metric in self.report:
-            value, baseline = (score(metric, side, truth(metric)) for side in (ours, theirs))
-            shown[metric.name] = Score(score=value, delta=value - baseline)
-        sampled = self.of_texts and outputs is not reference
-        whole = compare(self.metric, ours, theirs, truth(self.metric), self.bar, sampled)
-        whole = whole.but(report=shown)
-        if self.groups is None:
-            return whole
-        groups, sides = self.groups[: len(ours)], (ours, theirs, truth(self.metric))
-        slices = {
-            str(name): self._slice(*(side[groups == name] for side in sides), sampled=sampled)
-            for name in np.unique(groups)
-        }
+        for metric, scoring in zip(self.report, self.scorings[1:], strict=True):
+            value, before = (score(metric, side) for side in tallies(metric, scoring))
+            shown[metric.name] = Score(score=value, delta=value - before)
+        ours, theirs = pair = tallies(self.metric, self.scorings[0])
+        units = np.arange(count) if is_exact else self.units.of_first(count)
+        found = compare(self.metric, pair, ours.items, units[ours.rows], spec.max_drop, is_exact)
+        found = found.but(rows=count, report=shown, outputs=self._movements(answers, baseline))
+        found = found.but(flipped_share=self._flipped(pair, answers, baseline))
+        if found.rows_to_decide:  # a query may have many rows
+            found = found.but(rows_to_decide=found.rows_to_decide * count // len(ours.rows))
+        if self.evaluation.rows.slices is not None:
+            found = self._with_slices(found, pair, units, is_exact)
+        if ours.counts and theirs.counts and not is_exact:
+            lost = collapsed(ours.counts, theirs.counts, units, self.evaluation.classes)
+            found = found.but(collapsed=lost[:MOST_COLLAPSED])
+        for verdict, cause in self._objections(found):
+            if VERDICTS.index(verdict) < VERDICTS.index(found.verdict):
+                found = found.but(verdict=verdict, cause=cause, deciding_slice=None)
+        return found
+
+    def _movements(self, answers: Answers, baseline: Answers) -> dict[str, Movement]:
+        found = {}
+        for name, rows in answers.outputs.items():
+            if not (
+                self.evaluation.of_texts or name in (*self.varying_outputs, *self.unrepeatable)
+            ):
+                own = movement(rows, baseline.outputs[name])
+                found[name] = (
+                    own.but(verdict=verdict_of(own)) if name in self.other_outputs else own
+                )
+        return found
+
+    def _flipped(self, pair: tuple[Tally, Tally], *sides: Answers) -> float | None:
+        """Return the share of the answers whose class is not the baseline's, if they have one."""
+        ours, theirs = (tally.answers for tally in pair)
+        if ours is not None and theirs is not None:
+            return flipped_share(ours, theirs)
+        ours, theirs = (side.outputs[self.evaluation.output] for side in sides)
+        if np.asarray(theirs[0]).dtype.kind != "f":
+            return flipped_share(ours, theirs)
+        spec, decoder = self.evaluation.spec, decoder_for(theirs)
+        may_be_classes = self.metric.name == "cosine" and not (
+            spec.pooling or spec.pairs or spec.corpus
+        )
+        if may_be_classes and decoder.count:
+            return flipped_share(decoder(ours), decoder(theirs))
+        return None
+
+    def _objections(self, found: Quality) -> Iterator[tuple[Verdict, str]]:
+        """Yield the verdicts, and their causes, that the metric's own may be lowered to."""
+        spec, sign = self.evaluation.spec, 1 if self.metric.higher_is_better else -1
+        if spec.min_score is not None and sign * (found.score or 0) < sign * spec.min_score:
+            yield "fail", f"{found.metric} is {found.score:.4g}, worse than quality.min_score"
+        allows_collapse = (found.max_drop or 0) >= abs((found.score or 0) - (found.delta or 0)) / 2
+        for lost in () if allows_collapse else found.collapsed:
+            yield lost.verdict, f"it finds {lost}"
+        for name, moved in found.outputs.items():
+            words = f"the output '{name}' is far from the baseline's in {moved.moved_share:.1%} of"
+            yield (
+                moved.verdict,
+                f"{words} the rows: if that is no harm, list it in quality.ignore_outputs",
+            )
+
+    def _with_slices(
+        self, whole: Quality, pair: tuple[Tally, Tally], units: Array, is_exact: bool
+    ) -> Quality:
+        spec, rows = self.evaluation.spec, pair[0].rows
+        assert self.evaluation.rows.slices is not None
+        names, slices = self.evaluation.rows.slices[rows], {}
+        for name in np.unique(names):
+            items = np.flatnonzero(names == name)
+            slices[str(name)] = Slice(rows=len(items))
+            with contextlib.suppress(MetricFailed):
+                if len(items) > 1:
+                    own = units[rows[items]]
+                    part = compare(self.metric, pair, items, own, spec.max_drop, is_exact)
+                    slices[str(name)] = Slice(**dict(part))
         whole, sign = whole.but(slices=slices), 1 if self.metric.higher_is_better else -1
         ranks = {n: (VERDICTS.index(s.verdict), sign * (s.delta or 0)) for n, s in slices.items()}
         worst = min(ranks, key=lambda name: ranks[name])
         verdict = slices[worst].verdict
-        if self.holds_slices and VERDICTS.index(verdict) < VERDICTS.index(whole.verdict):
+        if spec.hold_slices and VERDICTS.index(verdict) < VERDICTS.index(whole.verdict):
             return whole.but(verdict=verdict, deciding_slice=worst, rows_to_decide=None)
         return whole
-
-    def _slice(self, ours: Array, theirs: Array, truth: Array, *, sampled: bool) -> Slice:
-        with contextlib.suppress(MetricFailed):
-            if len(ours) > 1:
-                return Slice(**dict(compare(self.metric, ours, theirs, truth, self.bar, sampled)))
-        return Slice(rows=len(ours))
-
-    def assess_baseline(self, reference: Outputs, whole: bool = True) -> Quality:
-        """Score the baseline. Raise BadInput if the metric fails or no config could do worse, which
-        is the study's fault. Unless `whole`, the outputs are stand-ins, and may score 0."""
-        texts = answers(reference[self.output]) if self.of_texts else []
-        if texts.count("") > len(texts) / 2:
-            fix = "raise quality.max_tokens, which reasoning may use up; or check server.endpoint"
-            raise BadInput(self.place, "most of the baseline's answers are empty", fix)
-        fix = "check quality.metric, quality.labels and quality.output against the model"
-        try:
-            found = self.assess(reference, reference)
-        except MetricFailed as error:
-            raise BadInput(self.place, f"on the output '{self.output}', {error}", fix) from None
-        if whole and self.of_texts and not (self.metric.file or found.score):
-            first = texts[0][:80]
-            cause = f"the baseline's {self.metric.name} is 0, with answers such as {first!r}"
-            raise BadInput(self.place, cause, "ask for the answer alone, or choose another metric")
-        return found
-
-
-def make_judge(
-    file: StudyFile, outputs: tuple[Tensor, ...], rows: Rows | None, of_texts: bool = False
-) -> Judge | None:
-    spec = file.study.quality
-    if spec is None or rows is None:
-        return None
-    by_name = {tensor.name: tensor for tensor in outputs}
-    output = by_name.get(spec.output or outputs[0].name)
-    if output is None:
-        cause = f"the model has no output '{spec.output}'"
-        raise BadInput(file.place("quality.output"), cause, suggest(str(spec.output), by_name))
-    labels, groups, place = rows.labels, rows.groups, file.place("quality.metric")
-    if labels is not None and labels.dtype.kind == "f" and not np.isfinite(labels).all():
-        fix = "remove the rows that have no label"
-        raise BadInput(file.place("quality.labels"), "some labels are NaN or infinite", fix)
-
-    def find(name: str, key: str) -> Metric:
-        found = find_metric(name, file.path.parent, file.place(key), labels is not None)
-        if of_texts and found.file:
-            return replace(found, function=lambda *sides: found.function(*map(_flat_text, sides)))
-        return found
-
-    if labels is None and not spec.metric and output.dtype.kind == "f" and output.shape[-1] == 1:
-        cause = f"'{output.name}' is one number a row, which could be a class's score or a quantity"
-        fix = "set it to agreement for a score; for a quantity, give quality.labels or a function"
-        raise BadInput(place, cause, fix)
-    usual = "exact_match" if of_texts and labels is not None else _default_metric(output, labels)
-    metric = find(spec.metric or usual, "quality.metric")
-    if spec.higher_is_better not in (None, metric.higher_is_better):
-        if metric.file is None:
-            cause = f"the direction of {metric.name} is fixed"
-            raise BadInput(file.place("quality.higher_is_better"), cause, "remove this key")
-        metric = replace(metric, higher_is_better=False)
-    if metric.name == "multiple_choice" and labels is not None and counts_from_one(labels):
-        cause = "choices are numbered from 0, and no label is 0"
-        raise BadInput(file.place("quality.labels"), cause, "give them as letters")
-    report = tuple(find(name, "quality.report") for name in spec.report)
-    if groups is not None and (groups.ndim > 1 or len(np.unique(groups)) > MOST_SLICES):
-        cause = f"it must give each row one of at most {MOST_SLICES} groups"
-        raise BadInput(file.place("quality.slice_by"), cause, "name a column such as a language")
-    bar, hold = spec.max_drop, spec.hold_slices
-    return Judge(metric, report, output.name, labels, bar, place, groups, hold, of_texts=of_texts)
-
-
-def _flat_text(rows: Array) -> Array:
-    return rows.ravel() if rows.size == len(rows) else rows
-
-
-def _default_metric(output: Tensor, labels: Array | None) -> str:
-    width = output.shape[-1] if output.dtype.kind == "f" else 1
-    if labels is None:
-        return "cosine" if width != 1 else "agreement"
-    one_class_a_row = labels.size == len(labels) and (width != 1 or output.dtype.kind != "f")
-    has_classes = labels.dtype.kind != "f" or one_class_a_row or is_one_hot(labels)
-    return "accuracy" if has_classes else "rmse"

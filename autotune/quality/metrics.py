@@ -1,198 +1,138 @@
-"""Defines the built-in metrics, and loads the user's own. Each compares outputs with the truth.
-
-The truth is the labels, or the baseline's outputs. A metric raises ValueError when they do not fit.
-"""
+"""Lists the built-in metrics, and finds those that a study names or implies."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from autotune.errors import BadInput, suggest
-from autotune.quality.texts import chosen, exactly
-from autotune.study.arrays import Array
-from autotune.study.functions import load_function
-
-
-@dataclass(frozen=True)
-class Metric:
-    name: str
-    function: Callable[[Array, Array], Any]
-    # `function` gives a few numbers for each row, and `total` makes the score of them, so outputs
-    # of any size can be read a block at a time. Without `total`, `function` gives the score itself.
-    total: Callable[[Array], float] | None = np.mean
-    higher_is_better: bool = True
-    against_baseline: bool = False
-    file: Path | None = None
-
-
-def _flat(rows: Array) -> Array:
-    return rows.reshape(len(rows), -1)
-
-
-def _predicted(outputs: Array) -> Array:
-    """Return each row's class: the output itself, its highest score, or one score thresholded."""
-    if outputs.dtype.kind != "f":
-        return _flat(outputs)
-    if outputs.ndim > 1 and outputs.shape[-1] > 1:
-        return _flat(outputs.argmax(axis=-1))
-    if (outputs % 1 == 0).all():
-        return _flat(outputs)
-    is_probability = outputs.min() >= 0 and outputs.max() <= 1
-    return _flat(outputs > (0.5 if is_probability else 0)).astype(int)
-
-
-def is_one_hot(labels: Array) -> bool:
-    numbers = labels.ndim > 1 and labels.shape[-1] > 1 and labels.dtype.kind in "biuf"
-    return bool(numbers and np.isin(labels, (0, 1)).all() and (labels.sum(axis=-1) == 1).all())
-
-
-def _class_labels(outputs: Array, labels: Array) -> Array:
-    scored = outputs.dtype.kind == "f" and labels.shape == outputs.shape
-    return _flat(labels.argmax(axis=-1) if scored and is_one_hot(labels) else labels)
-
-
-def _paired_classes(outputs: Array, labels: Array) -> tuple[Array, Array]:
-    predicted, truth = _predicted(outputs), _class_labels(outputs, labels)
-    if predicted.shape != truth.shape:
-        given, needed = predicted.shape[1], truth.shape[1]
-        raise ValueError(f"each row gives {given} prediction(s) and has {needed} label(s)")
-    if (predicted.dtype.kind in "OSU") != (truth.dtype.kind in "OSU"):
-        raise ValueError("one of the output and the labels is text, and the other is numbers")
-    if truth.dtype.kind in "OSU":
-        return _text(predicted), _text(truth)
-    if outputs.dtype.kind == "f":
-        width = outputs.shape[-1] if outputs.ndim > 1 else 1
-        is_class_number = predicted.dtype.kind == "f"  # and so not a thresholded score
-        _check_class_ids(truth, np.inf if is_class_number else max(2, width))
-    return predicted.ravel(), truth.ravel()
-
-
-def _text(values: Array) -> Array:
-    texts = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.flat]
-    return np.array(texts)
-
-
-def _check_class_ids(labels: Array, count: float) -> None:
-    if labels.dtype.kind not in "biuf":
-        raise ValueError("the labels are text, and the model gives scores by class number")
-    wrong = (labels < 0) | (labels >= count) | (labels % 1 != 0)
-    if wrong.any():
-        known = f"from 0 to {count - 1:g}" if np.isfinite(count) else "a whole number"
-        raise ValueError(f"the label {labels[wrong][0]} is not a class of the model, {known}")
-
-
-def _row_means(values: Array, rows: int) -> Array:
-    return np.asarray(values.reshape(rows, -1).mean(axis=1))
-
-
-def _row_accuracy(outputs: Array, labels: Array) -> Array:
-    predicted, truth = _paired_classes(outputs, labels)
-    return _row_means(predicted == truth, len(outputs))
-
-
-def _pairs(outputs: Array, labels: Array) -> Array:
-    return np.stack(_paired_classes(outputs, labels), axis=-1).reshape(len(outputs), -1, 2)
-
-
-def _f1(pairs: Array) -> float:
-    """Return the F1 score of class 1 if the classes are 0 and 1, or else the mean over classes."""
-    from sklearn import metrics  # slow to import
-
-    predicted, truth = pairs.reshape(-1, 2).T
-    average = "binary" if set(predicted) | set(truth) <= {0, 1} else "macro"
-    return float(metrics.f1_score(truth, predicted, average=average, zero_division=0))
-
-
-def _scores(outputs: Array, labels: Array) -> tuple[Array, Array]:
-    scores, truth = _flat(outputs), _class_labels(outputs, labels)
-    if outputs.dtype.kind != "f" or truth.shape[1] != 1:
-        raise ValueError("it needs one score per class, and one label per row")
-    _check_class_ids(truth, max(2, scores.shape[1]))
-    return scores, truth.astype(int)
-
-
-def _in_top_k(outputs: Array, labels: Array, k: int) -> Array:
-    scores, truth = _scores(outputs, labels)
-    if scores.shape[1] <= k:
-        raise ValueError(f"with {scores.shape[1]} score(s) a row, every label is in the top {k}")
-    return np.asarray((np.argsort(-scores, axis=1, kind="stable")[:, :k] == truth).any(axis=1))
-
-
-def _roc_auc(outputs: Array, labels: Array) -> float:
-    """Return the area under the ROC curve, averaged over each class against the rest."""
-    from sklearn import metrics
-
-    scores, truth = _scores(outputs, labels)
-    present = np.unique(truth)
-    if len(present) < 2:
-        raise ValueError("the labels hold only one class")
-    if scores.shape[1] == 1:
-        return float(metrics.roc_auc_score(truth, scores))
-    if scores.min() < 0 or scores.max() > 1:  # logits rank rows only once normalised
-        scores = scores - np.logaddexp.reduce(scores.astype(float), axis=1, keepdims=True)
-    return float(metrics.roc_auc_score(truth == present, scores[:, present]))
-
-
-def _errors(outputs: Array, labels: Array) -> Array:
-    values, truth = _flat(outputs), _flat(labels)
-    if values.shape != truth.shape:
-        given, needed = values.shape[1], truth.shape[1]
-        raise ValueError(f"each row gives {given} value(s) and has {needed} label(s)")
-    return np.asarray(values.astype(float) - truth.astype(float))
-
-
-def _absolute_errors(outputs: Array, labels: Array) -> Array:
-    return _row_means(np.abs(_errors(outputs, labels)), len(outputs))
-
-
-def _squared_errors(outputs: Array, labels: Array) -> Array:
-    return _row_means(np.square(_errors(outputs, labels)), len(outputs))
-
-
-def _agreeing(outputs: Array, reference: Array) -> Array:
-    return _row_means(_predicted(outputs) == _predicted(reference), len(outputs))
-
-
-def _cosines(outputs: Array, reference: Array) -> Array:
-    ours, theirs = _flat(outputs).astype(float), _flat(reference).astype(float)
-    lengths = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
-    with np.errstate(invalid="ignore"):
-        similarity = (ours * theirs).sum(axis=1) / np.maximum(lengths, 1e-300)
-    return np.where((ours == theirs).all(axis=1), 1, similarity)
-
+from autotune.data.coco import IMAGE_COLUMNS
+from autotune.data.kept import Kept
+from autotune.data.relevance import QUERY_IDS
+from autotune.data.sets import Needs
+from autotune.errors import BadInput, require, suggest
+from autotune.quality import classification, detection, embeddings, regression, spans, texts
+from autotune.quality.custom import custom_metric
+from autotune.quality.evaluation import Evaluation, Metric
+from autotune.quality.ranking import DEEPEST, ranking
+from autotune.study.spec import StudyFile
 
 METRICS = (
-    Metric("accuracy", _row_accuracy),
-    Metric("f1", _pairs, _f1),
-    Metric("exact_match", exactly),
-    Metric("multiple_choice", chosen),
-    Metric("roc_auc", _roc_auc, total=None),
-    Metric("mae", _absolute_errors, higher_is_better=False),
-    Metric("rmse", _squared_errors, lambda rows: np.sqrt(rows.mean()), higher_is_better=False),
-    Metric("agreement", _agreeing, against_baseline=True),
-    Metric("cosine", _cosines, against_baseline=True),
+    Metric("accuracy", classification.accuracy),
+    Metric("f1", classification.f1),
+    Metric("exact_match", texts.exact_match),
+    Metric("multiple_choice", texts.multiple_choice),
+    Metric("roc_auc", classification.roc_auc),
+    Metric("mae", partial(regression.error, power=1), higher_is_better=False, is_bounded=False),
+    Metric("rmse", partial(regression.error, power=2), higher_is_better=False, is_bounded=False),
+    Metric("agreement", classification.agreement, against_baseline=True),
+    Metric("cosine", embeddings.cosine, against_baseline=True),
+    Metric("spearman", embeddings.spearman),
+    Metric("span_f1", spans.span_f1, task="spans", library="seqeval"),
+    Metric("map", detection.mean_average_precision, task="boxes", library="pycocotools"),
+    Metric("matched_boxes", detection.matched_boxes, against_baseline=True, task="boxes"),
 )
 BUILT_IN = {metric.name: metric for metric in METRICS}
+PATTERNS = ("top_5", "ndcg@10", "recall@10", "mrr", "mrr@10", "FILE.py:FUNCTION")
 
 
 def find_metric(name: str, folder: Path, place: str, has_labels: bool) -> Metric:
     if ".py" in name:
-        function, path = load_function(name, folder, place, "(outputs, labels), returning a number")
-        return Metric(name, function, total=None, against_baseline=not has_labels, file=path)
+        return custom_metric(name, folder, place, has_labels)
     word = re.sub(r"[- ]", "_", name.strip().lower())
     if match := re.fullmatch(r"top_?([1-9]\d*)(_accuracy)?", word):
-        metric = Metric(f"top_{match[1]}", partial(_in_top_k, k=int(match[1])))
+        metric = Metric(f"top_{match[1]}", partial(classification.top_k, k=int(match[1])))
+    elif match := re.fullmatch(r"(ndcg|recall|mrr)_?(?:@|at)?_?([1-9]\d{0,5})|(mrr)", word):
+        measure, k = match[1] or match[3], int(match[2] or DEEPEST)
+        settle, spelt = partial(ranking, measure=measure, k=k), match[3] or f"{measure}@{k}"
+        metric = Metric(spelt, settle, task="ranking", library="pytrec_eval")
     elif word in BUILT_IN:
         metric = BUILT_IN[word]
     else:
-        fix = suggest(word, [*BUILT_IN, "top_5", "FILE.py:FUNCTION"])
-        raise BadInput(place, f"'{name}' is not a metric", fix)
+        raise BadInput(place, f"'{name}' is not a metric", suggest(word, [*BUILT_IN, *PATTERNS]))
     if not metric.against_baseline and not has_labels:
-        fix = "set quality.labels, or use agreement or cosine, which compare with the baseline"
-        raise BadInput(place, f"{metric.name} needs the right answers", fix)
+        key = "annotations" if metric.task == "boxes" else "labels"
+        others = "matched_boxes, which compares" if metric.task == "boxes" else None
+        fix = f"set quality.{key}, or use {others or 'agreement or cosine, which compare'}"
+        raise BadInput(place, f"{metric.name} needs the right answers", f"{fix} with the baseline")
+    if metric.library:
+        require(metric.library, "metrics", place)
     return metric
+
+
+def named_metrics(file: StudyFile) -> tuple[Metric | None, tuple[Metric, ...]]:
+    """Return the metric that a study names or that its keys imply, if any, and those to report."""
+    if (spec := file.study.quality) is None:
+        return None, ()
+
+    def find(name: str, key: str) -> Metric:
+        place = file.place(f"quality.{key}")
+        metric = find_metric(name, file.path.parent, place, spec.has_labels)
+        if metric.task == "ranking" and not (spec.corpus or spec.group_by):
+            fix = "set quality.corpus to search one, or quality.group_by to rank each query's rows"
+            raise BadInput(place, f"{metric.name} needs queries", fix)
+        if not (metric.against_baseline or metric.file) and (
+            bool(spec.annotations) != (metric.task == "boxes")
+        ):
+            cause = "map is the metric of a COCO file, and needs one"
+            raise BadInput(place, cause, "give both quality.annotations and 'metric: map'")
+        return metric
+
+    implied = {
+        "ndcg@10": spec.corpus and spec.has_labels,
+        "spearman": spec.pairs and spec.has_labels,
+        "map": spec.annotations,
+        "matched_boxes": spec.detection,
+    }
+    name = spec.metric or next((name for name, applies in implied.items() if applies), None)
+    metric = find(name, "metric") if name else None
+    if metric and metric.file and spec.higher_is_better is False:
+        metric = replace(metric, higher_is_better=False)
+    return metric, tuple(find(name, "report") for name in spec.report)
+
+
+def needs_of(file: StudyFile, metric: Metric | None, report: tuple[Metric, ...]) -> Needs:
+    """Say what these metrics need of a study's data."""
+    metrics, spec = [each for each in (metric, *report) if each], file.study.quality
+    tasks, kept = {each.task for each in metrics}, Kept()
+    if tasks & {"ranking", "spans"}:
+        kept = replace(kept, labels_as="cells")
+    elif metric and metric.file:
+        kept = replace(kept, labels_as="ragged")
+    others = [*(QUERY_IDS if spec and spec.qrels else ())]
+    others += IMAGE_COLUMNS if spec and spec.annotations else ()
+    asks = any(each.asks_for & {"columns", "corpus_columns"} for each in metrics)
+    return Needs(replace(kept, others=others, every=asks), "spans" in tasks, "boxes" in tasks)
+
+
+def guess_note(name: str, other: str = "") -> str:
+    return f"quality.metric is guessed to be {name}: set it to that, or to {other}"
+
+
+def inferred_metric(evaluation: Evaluation) -> tuple[Metric, str | None]:
+    """Choose a metric by the output and the labels. If that is a guess, say what else to try."""
+    output, labels = evaluation.outputs[evaluation.output], evaluation.rows.labels
+    width = output.shape[-1] if output.dtype.kind == "f" else 1
+    if labels is None:
+        if output.dtype.kind != "f":
+            return BUILT_IN["agreement"], None
+        if width == 1:
+            cause = (
+                f"'{output.name}' is one number a row, which could be a class's score or a quantity"
+            )
+            fix = (
+                "set it to agreement for a score; for a quantity, give quality.labels or a function"
+            )
+            raise BadInput(evaluation.place("metric"), cause, fix)
+        if evaluation.spec.pooling or evaluation.spec.pairs or evaluation.corpus:
+            return BUILT_IN["cosine"], None
+        return BUILT_IN["cosine"], "agreement, if it holds the scores of classes"
+    if evaluation.of_texts:
+        return BUILT_IN["exact_match"], None
+    one_class_a_row = labels.size == len(labels) and (width != 1 or output.dtype.kind != "f")
+    if labels.dtype.kind != "f" or one_class_a_row or classification.is_one_hot(labels):
+        return BUILT_IN["accuracy"], None
+    if (labels % 1 != 0).any():
+        return BUILT_IN["rmse"], None
+    if width == 1 and len(set(labels.flat)) == 2:
+        return BUILT_IN["accuracy"], "rmse, if the labels are quantities"
+    return BUILT_IN["rmse"], "accuracy, if the labels are classes"

@@ -1,45 +1,76 @@
-"""Collects a variant's outputs on an evaluation set, on disk while their rows have one shape."""
+"""Collects a variant's outputs on an evaluation set. All but texts are kept on disk."""
 
+import math
 import tempfile
 from collections.abc import Iterator
-from typing import IO
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
-from autotune.quality.outputs import Outputs, joined
+from autotune.data.cells import as_objects
+from autotune.quality.outputs import Outputs, is_ragged
 from autotune.study.arrays import Array
 
 BLOCK_BYTES = 2**24
 
 
-class Spool:
-    def __init__(self) -> None:
-        self._files: dict[str, IO[bytes]] = {}
-        self._parts: dict[str, list[Array]] = {}
+class _Output:
+    """Holds one output's rows, which may differ in shape."""
 
-    def add(self, outputs: Outputs) -> None:
-        for name, rows in outputs.items():
-            parts = self._parts.setdefault(name, [])
-            if not parts and rows.dtype.kind != "O" and rows.size:
-                self._files[name] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            first = parts[0] if parts else rows
-            alike = rows.shape[1:] == first.shape[1:] and rows.dtype == first.dtype
-            if name in self._files and alike:
-                rows.tofile(self._files[name])
-                shape = (len(rows) + sum(map(len, parts)), *rows.shape[1:])
-                parts[:] = [np.memmap(self._files[name], rows.dtype, "r", shape=shape)]
+    def __init__(self, dtype: np.dtype[np.generic]) -> None:
+        self._dtype, self._shapes = dtype, list[tuple[int, ...]]()
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._texts: list[bytes] = []
+
+    def add(self, rows: Array) -> None:
+        for block in (row[None] for row in rows) if is_ragged(rows) else [rows]:
+            self._shapes += [block.shape[1:]] * len(block)
+            if self._dtype.kind == "O":
+                self._texts += block.flat
             else:
-                self._files.pop(name, None)
-                parts.append(rows)
+                block.astype(self._dtype, copy=False).tofile(self._file)
 
     @property
+    def rows(self) -> Array:
+        ends = np.cumsum([0, *map(math.prod, self._shapes)])
+        if self._dtype.kind == "O" or not ends[-1]:
+            flat = np.fromiter(self._texts, self._dtype)
+        else:
+            flat = np.asarray(np.memmap(self._file, self._dtype, "r", shape=(ends[-1],)))
+        if len(set(self._shapes)) == 1:
+            return flat.reshape(len(self._shapes), *self._shapes[0])
+        spans = zip(pairwise(ends), self._shapes, strict=True)
+        return as_objects(flat[start:end].reshape(shape) for (start, end), shape in spans)
+
+
+class Spool:
+    def __init__(self) -> None:
+        self._outputs: dict[str, _Output] = {}
+        self.count = 0
+
+    def add(self, outputs: Outputs) -> None:
+        self.__dict__.pop("outputs", None)
+        for name, rows in outputs.items():
+            if name not in self._outputs:
+                self._outputs[name] = _Output((rows[0] if is_ragged(rows) else rows).dtype)
+            self._outputs[name].add(rows)
+        self.count += len(rows)
+
+    @cached_property
     def outputs(self) -> Outputs:
-        return {
-            name: parts[0] if len(parts) == 1 else joined([{name: p} for p in parts])[name]
-            for name, parts in self._parts.items()
-        }
+        return {name: output.rows for name, output in self._outputs.items()}
 
 
 def blocks(rows: Array) -> Iterator[slice]:
     step = max(1, BLOCK_BYTES // max(1, rows[:1].nbytes))
     return (slice(start, start + step) for start in range(0, len(rows), step))
+
+
+def paired_blocks(ours: Array, theirs: Array) -> Iterator[tuple[Array, Array]]:
+    """Yield two outputs' rows, a few at a time. Where rows differ in shape, that is one."""
+    if is_ragged(ours) or is_ragged(theirs):
+        for new, old in zip(ours, theirs, strict=True):
+            yield np.asarray(new)[None], np.asarray(old)[None]
+    else:
+        yield from ((ours[at], theirs[at]) for at in blocks(theirs))

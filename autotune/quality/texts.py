@@ -2,10 +2,15 @@
 
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Callable
 from decimal import Decimal
 
 import numpy as np
 
+from autotune.quality.evaluation import Evaluation, Scoring
+from autotune.quality.outputs import Answers
+from autotune.quality.tally import Tally, shares
 from autotune.study.arrays import Array
 
 # The choice in a text is a letter that is MARKED as the answer, or else a capital that stands
@@ -54,6 +59,27 @@ def chosen(outputs: Array, labels: Array) -> Array:
     matches = (MARKED.search(text) or ALONE.search(text) for text in answers(outputs))
     found = (match[1].upper() if match else "" for match in matches)
     return np.array([ours == theirs for ours, theirs in zip(found, right, strict=True)])
+
+
+def _scoring(
+    evaluation: Evaluation, baseline: Answers, is_right: Callable[[Array, Array], Array]
+) -> Scoring:
+    def tally(found: Answers, _: Answers, truth: Array) -> Tally:
+        return shares(is_right(found.outputs[evaluation.output], truth))
+
+    labels = evaluation.labels
+    counts = Counter(map(_plain, _texts(labels[: len(baseline)])))
+    first = answers(baseline.outputs[evaluation.output])[0][:80]
+    words = f"it gives answers such as {first!r}, for the label {_texts(labels[:1])[0][:80]!r}"
+    return Scoring(tally, labels, max(counts.values()) / len(baseline), both_sets=words)
+
+
+def exact_match(evaluation: Evaluation, baseline: Answers) -> Scoring:
+    return _scoring(evaluation, baseline, exactly)
+
+
+def multiple_choice(evaluation: Evaluation, baseline: Answers) -> Scoring:
+    return _scoring(evaluation, baseline, chosen)
 
 
 def counts_from_one(labels: Array) -> bool:

@@ -17,7 +17,7 @@ MUST_MATCH = ("workload", "hardware", "evaluation")
 # Changes in these are not reported.
 INCIDENTAL = {
     *("hardware.gpu.uuid", "hardware.price_per_hour", "workload.inputs"),
-    *("evaluation.set", "evaluation.calibration_hash"),
+    *("evaluation.set", "evaluation.calibration_hash", "evaluation.corpus.set"),
     *(f"measurement.{key}" for key in ("duration", "headroom", "launch", "generator")),
 }
 

@@ -12,6 +12,7 @@ def nearest_miss(trials: Sequence[Trial], study: Study) -> NearestMiss:
     trial = min(trials, key=lambda trial: gaps[trial.trial][0])
     relax = gaps[trial.trial][1]
     lossy = [t for t in trials if t.failure == "quality" and t.quality.delta is not None]
+    lossy = [trial for trial in lossy if not trial.quality.cause]  # the bar is not what stops those
     if lossy and trial.failure != "quality":
         best = max(lossy, key=lambda trial: trial.quality.gain)
         part = best.quality.slices.get(best.quality.deciding_slice or "")

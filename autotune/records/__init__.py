@@ -16,6 +16,14 @@ from autotune.records.decision import Decision, decided
 from autotune.records.policy import MEASURE, SEARCH
 from autotune.records.probe import GpuUse, LatencySplit, Observed, Percentiles, Probe, Stage, Tokens
 from autotune.records.proof import Gain, Gains, Soak, Speed, Stalls, Visit
-from autotune.records.quality import BatchedCheck, Quality, Score, Slice, Verdict
-from autotune.records.run import Caveat, Conditions, LeftOut, NearestMiss, Plan, Run
+from autotune.records.quality import (
+    BatchedCheck,
+    CollapsedClass,
+    Movement,
+    Quality,
+    Score,
+    Slice,
+    Verdict,
+)
+from autotune.records.run import Caveat, Conditions, LeftOut, NearestMiss, Plan, Rejected, Run
 from autotune.records.trial import Artifact, Burst, ExpectedLoad, Failure, LimitedBy, Timing, Trial

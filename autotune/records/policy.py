@@ -108,6 +108,8 @@ class MeasurePolicy(Record):
     recovery_bursts: int = 30  # it is watched for this many, if there is time
     recovery_requests: int = 1_000_000  # watching it ends after this many
     # Scoring.
+    min_rows: int = 5000  # of a larger set; a sound variant passes a bar of 1% on fewer
+    more_rows_budget_share: float = 0.2  # a variant that is undecided may take this for more rows
     early_fail_rows: tuple[int, ...] = (128, 512, 2048, 8192, 32768)  # stop if it surely fails
     batched_rows: int = 5000  # at most this many are scored again in real batches
     brief_batched_rows: int = 256  # the search tries so many, and leaves the rest to confirmation
@@ -116,10 +118,21 @@ class MeasurePolicy(Record):
     rescoring_load_divisor: int = 3  # divides the concurrency of a baseline's self-comparison
     most_scored_at_once: int = 32  # requests in flight, for a model that is scored under load
     moved_length_share: float = 0.25  # an answer that changes by this much of its norm has moved
-    moved_rows_share: float = 0.1  # with no metric, batching is wrong when more rows move
+    least_moved_share: float = 0.02  # or by this much, if that is more than rows differ by
+    moved_rows_share: float = 0.1  # an output is wrong when more rows move
+    ruined_drift_share: float = 0.5  # or when all its rows together change by more of their norm
+    telling_share: float = 0.02  # it is in doubt when more rows move: twice the usual bar
+    repeated_rows: int = 16  # are sent twice, to find outputs that the baseline does not repeat
+    collapse_share: float = 0.5  # a class has collapsed if no more of it is still found
+    miss_chance: float = 0.04  # a fault that is missed less often counts as seen; 5% is promised
+    rarest_fault_share: float = 0.002  # an unbounded error needs no more rows than would show this
+    chance_deviations: float = 3.0  # a baseline must beat shuffled labels by so many
+    chance_test_rows: int = 100  # if it has so many rows; fewer can pass no variant at a usual bar
+    chance_overlap_share: float = 0.05  # spans and boxes score this by chance, at most
+    rehearsal_s: float = 5.0  # `check` scores the baseline for about this long
     example_tolerance: float = 0.05  # an export's answer may differ by this share of its norm
     # Warnings. Each is given when a figure is beyond its threshold.
-    suspect_accuracy_share: float = 0.1  # a baseline less accurate may have wrong labels
+    suspect_accuracy_share: float = 0.1  # a baseline that scores less may have wrong labels
     buffered_chunk_tokens: float = 1.5  # larger chunks hide the gaps between tokens
     idle_gpu_share: float = 0.5  # a GPU that is less busy was not the bottleneck
     notable_lag_share: float = 0.1  # of the latency bound, taken by the generator's own lag

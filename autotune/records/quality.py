@@ -13,6 +13,27 @@ class Score(Record):
     delta: float | None
 
 
+class Movement(Record):
+    """How far an output lies from the baseline's. It is unchecked where the metric judges it."""
+
+    moved_share: float  # of the rows, in which it changed grossly
+    drift: float | None = None  # the length of the change over the length of the output, all told
+    verdict: Verdict = "unchecked"
+
+
+class CollapsedClass(Record):
+    """A class of which a variant finds at most half of what the baseline finds."""
+
+    label: str
+    baseline_found: int  # in so many independent rows
+    found: int
+    verdict: Verdict
+
+    def __str__(self) -> str:
+        before = f"where the baseline finds {self.baseline_found:,}"
+        return f"{self.found:,} of the class '{self.label}', {before}"
+
+
 class BatchedCheck(Record):
     """A variant's quality under concurrent load, when real batches form."""
 
@@ -22,6 +43,7 @@ class BatchedCheck(Record):
     delta: float | None = None
     verdict: Verdict = "unchecked"
     deciding_slice: str | None = None
+    cause: str | None = None
 
 
 class Slice(Record):
@@ -50,6 +72,24 @@ class Quality(Record):
     slices: dict[str, Slice] = {}
     from_run: int | None = None  # an earlier run that scored it; never so for a confirmed trial
     deciding_slice: str | None = None  # the one whose verdict is worse than the whole set's
+    independent_rows: int | None = None  # equal rows count once, and so does a group
+    missable_share: float | None = None  # a fault in fewer of those could have gone unseen
+    flipped_share: float | None = None  # of the answers, whose class is not the baseline's
+    outputs: dict[str, Movement] = {}
+    collapsed: tuple[CollapsedClass, ...] = ()
+    cause: str | None = None  # what makes the verdict worse than the metric's own
+
+    @property
+    def rows_words(self) -> str:
+        """Say how many rows were scored, and how many independent ones they are worth, if fewer."""
+        rows, independent = self.rows or 0, self.independent_rows or self.rows or 0
+        worth = f" (worth {independent:,} independent ones)" if independent < 0.9 * rows else ""
+        return f"{rows:,} rows{worth}"
+
+    @property
+    def worst_verdict(self) -> Verdict:
+        """Return the verdict, which is no pass unless it is one under batching too."""
+        return self.batched.verdict if self.batched and self.verdict == "pass" else self.verdict
 
     @property
     def is_checked_in_batches(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from autotune.records.base import BASELINE, Record
 from autotune.records.config import Config, Variant
 from autotune.records.proof import Gains
+from autotune.records.quality import Quality
 from autotune.records.trial import Trial
 
 RunStatus = Literal["running", "interrupted", "failed", "finished"]
@@ -45,6 +46,15 @@ class NearestMiss(Record):
     relax: str
 
 
+class Rejected(Record):
+    """A variant that failed on quality, with the first trial that showed it."""
+
+    trial: int
+    config: Config
+    quality: Quality
+    reason: str
+
+
 class Caveat(Record):
     """A warning about a run's result, with the topic and the trial that it bears on."""
 
@@ -81,6 +91,7 @@ class Run(Record):
     left_out: tuple[LeftOut, ...] = ()
     untried: tuple[Config, ...] = ()
     nearest_miss: NearestMiss | None = None
+    rejected: tuple[Rejected, ...] = ()
     baseline: Trial | None = None
     deployed: Trial | None = None  # a nightly run's; numbered DEPLOYED unless it is a usual trial
     deployed_from: tuple[int, int] | None = None  # the run and the trial that its manifest names

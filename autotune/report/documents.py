@@ -32,7 +32,7 @@ MEASUREMENT = f"""{OBSERVED} seed offered_rps achieved_rps requests warmup_reque
     client_processes client_cpu_us repeated disturbed"""
 PROBE = f"{MEASUREMENT} purpose limit_estimate_rps pace missed_share"
 RESULT = """study run status started_at finished_at stopped_by search_seconds build_seconds drift
-    objectives pick warnings conditions left_out untried nearest_miss gains"""
+    objectives pick warnings conditions left_out untried nearest_miss gains rejected"""
 
 
 def document(**fields: Any) -> Document:

@@ -114,7 +114,9 @@ def _resources(seen: Probe | Trial) -> dict[str, str]:
 def _winner_facts(run: Run, winner: Trial) -> dict[str, str]:
     rate, limit = figure(winner.throughput_rps), text.limit_words(winner)
     rows = {"winner": f"trial {winner.trial}, by {run.pick}: {winner.config}"}
-    rows["throughput"] = f"{rate} requests/s confirmed; its limit is {limit}"
+    verdict = winner.quality.worst_verdict
+    held = "confirmed" if verdict == "pass" else f"held, with its quality {verdict}"
+    rows["throughput"] = f"{rate} requests/s {held}; its limit is {limit}"
     if soaked := text.soak_words(winner):
         rows["soak"] = soaked
     rows |= text.gain_facts(run)
@@ -145,6 +147,8 @@ def _verdict(run: Run) -> dict[str, str]:
         rows["baseline"] = "it is on the front itself"
     if run.baseline and not run.baseline.feasible:
         rows["baseline"] = str(run.baseline.reason)
+    if run.rejected:
+        rows["failed quality"] = "\n".join(text.rejected_words(run))
     if run.left_out:
         rows["left out"] = _reasons(run.left_out)
     if run.untried:

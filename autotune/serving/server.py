@@ -33,6 +33,7 @@ class RequestRefused(ConfigFailed):
     """A model that is running answered one request, sent alone, with an error."""
 
     row: int | None = None  # among the rows being scored; None for the first request after a load
+    place: str | None = None  # of that row, in its file
 
 
 class FellBack(ConfigFailed):

@@ -1,6 +1,5 @@
 """Defines a study's keys, types and defaults. docs/study.md explains each."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -10,11 +9,21 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from autotune.records import SEARCH
 from autotune.records.objectives import OBJECTIVES
 from autotune.study import values
-from autotune.study.lengths import Lengths, Tokens
+from autotune.study.lengths import Lengths
+from autotune.study.quality import QualitySpec
 from autotune.study.server import ServerSpec
 from autotune.study.space import PRECISIONS, SearchSpace
 from autotune.study.target import Bound, Goal, Target
-from autotune.study.values import Count, File, Fraction, Invalid, Milliseconds, Positive, Section
+from autotune.study.values import (
+    Count,
+    File,
+    Finite,
+    Fraction,
+    Invalid,
+    Milliseconds,
+    Positive,
+    Section,
+)
 
 MOST_RPS = 10_000_000
 STREAM_TIMEOUT_MS = 60_000
@@ -28,7 +37,6 @@ def _printable(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_printable)]
-Finite = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(values.plain_number)]
 
 
 class Arrivals(Section):
@@ -91,46 +99,6 @@ class Neighbour(Section):
             fix = "move max_error_rate to the study's own target"
             raise Invalid("errors are counted over all the models' requests together", fix)
         return target
-
-
-class MaxDrop(Section):
-    amount: float
-    relative: bool
-
-    @model_validator(mode="before")
-    @classmethod
-    def _parse(cls, value: Any) -> Any:
-        if isinstance(value, MaxDrop):
-            return value
-        relative = isinstance(value, str) and value.strip().endswith("%")
-        amount = values.plain_number(value.strip().removesuffix("%") if relative else value)
-        if not isinstance(amount, int | float) or not 0 <= amount < math.inf:
-            fix = "write 0.01 for a drop in the metric's units, or 1% for a relative one"
-            raise Invalid(f"{value} is not a drop", fix)
-        return {"amount": amount / 100 if relative else amount, "relative": relative}
-
-    def allowed(self, baseline_score: float) -> float:
-        return self.amount * abs(baseline_score) if self.relative else self.amount
-
-
-class QualitySpec(Section):
-    data: File
-    labels: str | None = None
-    output: str | None = None
-    metric: str | None = None
-    higher_is_better: bool | None = None
-    report: Annotated[tuple[str, ...], BeforeValidator(values.listed)] = ()
-    max_drop: MaxDrop = MaxDrop.model_validate("1%")
-    classes: Annotated[tuple[str, ...], BeforeValidator(values.listed)] = ()
-    slice_by: str | None = None
-    hold_slices: bool = False
-    max_tokens: Tokens | None = None
-
-    @model_validator(mode="after")
-    def _has_slices(self) -> Self:
-        if self.hold_slices and not self.slice_by:
-            raise Invalid("there are no slices to hold to the bar", "name a column in slice_by")
-        return self
 
 
 class PreprocessSpec(Section):

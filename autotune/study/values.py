@@ -138,6 +138,7 @@ def knob_type(knob: Knob) -> Any:
 
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(plain_number)]
+Finite = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(plain_number)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(plain_number)]
 _in_ms = BeforeValidator(_number({"us": 1e-3, "ms": 1, "s": 1e3}))
 Milliseconds = Annotated[float, Field(gt=0, le=3_600_000, allow_inf_nan=False), _in_ms]

@@ -42,7 +42,7 @@ def caveats(
 
 def _on_trials(trials: Sequence[Trial]) -> Topics:
     metric, score = trials[0].quality.metric, trials[0].quality.score or 0
-    is_accuracy = metric in ("accuracy", "exact_match", "multiple_choice")
+    is_accuracy = metric in ("accuracy", "exact_match", "multiple_choice", "span_f1", "map")
     if is_accuracy and score < MEASURE.suspect_accuracy_share:
         words = f"the baseline's {metric} is only {score:.1%}"
         yield "quality", f"{words}: check the labels and their order"
@@ -134,14 +134,25 @@ def _on_resources(trial: Trial, study: Study) -> Topics:
 
 def _on_quality(trial: Trial) -> Iterator[str]:
     quality, batched = trial.quality, trial.quality.batched
-    if name := quality.deciding_slice:
+    if quality.cause:
+        yield f"its quality is inconclusive, since {quality.cause}"
+    elif name := quality.deciding_slice:
         rows = quality.slices[name].rows
         yield f"its quality is inconclusive on the {rows:,} rows of '{name}': more would decide"
     elif quality.verdict == "inconclusive":
         more = f"about {quality.rows_to_decide:,}" if quality.rows_to_decide else "far more"
-        yield f"its quality is inconclusive on {quality.rows:,} rows: {more} would decide"
+        yield f"its quality is inconclusive on {quality.rows_words}: {more} would decide"
     elif batched and batched.verdict == "inconclusive":
-        yield "its quality passes alone, and is inconclusive when batched: more rows would decide"
+        why = batched.cause or "more rows would decide"
+        yield f"its quality passes alone, and is inconclusive when batched: {why}"
+    for name, found in quality.outputs.items():
+        if found.verdict == "unchecked" and found.moved_share > MEASURE.moved_rows_share:
+            words = (
+                f"its '{name}' is far from the baseline's in {found.moved_share:.0%} of the rows"
+            )
+            yield f"{words}: check what your clients read of it, beyond what {quality.metric} does"
+    if quality.collapsed and not quality.cause:
+        yield f"it finds {quality.collapsed[0]}: check that you can bear that"
     formed = max(trial.timing.batch_ms, default=1) if trial.timing else 1
     if batched and (checked := batched.largest_batch) < formed:
         yield f"its answers were checked in batches of up to {checked}, and load formed {formed}"

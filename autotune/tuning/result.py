@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from autotune.measure.confirm import confirming_probe
 from autotune.ranking.gains import gain, gains
 from autotune.ranking.nearest_miss import nearest_miss
-from autotune.records import MEASURE, SEARCH, Run, Trial
+from autotune.records import MEASURE, SEARCH, Rejected, Run, Trial
 from autotune.search.sampler import GuidedSampler
 from autotune.tuning.caveats import caveats
 from autotune.tuning.findings import on_overrun, on_remembered
@@ -31,12 +31,21 @@ def with_result(run: Run, task: Task, standings: Standings, sampler: GuidedSampl
         policy={name: policy.model_dump(mode="json") for name, policy in policies.items()},
         untried=() if stopped_by == "converged" else sampler.untried(trials),
         nearest_miss=None if front else nearest_miss(trials, task.study),
+        rejected=_rejected(trials),
         conditions=task.conditions(_durations([*front, trials[0]]), standings.headroom),
     )
     doubtful = [trial for trial in standings.unconfirmed if trial.status == "measured"]
     found = caveats(run, trials, doubtful, task.study, task.pattern.cycle, standings.headroom)
     late = on_overrun(trials, standings.seconds_left)
     return run.but(caveats=(*task.notes, *found, *late, *on_remembered(sampler.warm.failed)))
+
+
+def _rejected(trials: Sequence[Trial]) -> list[Rejected]:
+    first = {t.config.answers: t for t in reversed(trials) if t.failure == "quality"}
+    return [
+        Rejected(trial=t.trial, config=t.config, quality=t.quality, reason=str(t.reason))
+        for t in sorted(first.values(), key=lambda trial: trial.trial)
+    ]
 
 
 def _durations(trials: Sequence[Trial]) -> str:

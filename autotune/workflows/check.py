@@ -3,7 +3,7 @@
 from typing import Any
 
 from autotune.kinds import prepare
-from autotune.kinds.baseline import baseline_must_work, open_bench
+from autotune.kinds.baseline import as_settled, baseline_must_work, open_bench
 from autotune.kinds.conditions import conditions
 from autotune.ops.home import Home
 from autotune.records import MAIN, Plan
@@ -18,10 +18,11 @@ def check(file: StudyFile, home: Home, wait_s: float = 0) -> Plan:
     space = job.space
     with home.store(), home.measuring(job, wait_s):  # opening the store is its check
         bench = open_bench(job, home.variants)
-        with baseline_must_work(job, bench), bench.deployer.keeping():
+        with baseline_must_work(job), bench.deployer.keeping():
             with bench.open(space.baseline) as session:
                 bench.scorer.rehearse(session, TRIED_ROWS)
             job.check_baseline(bench)
+    job = as_settled(job, bench)
     return Plan(
         study=job.study.name,
         baseline=space.baseline,

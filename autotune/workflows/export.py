@@ -192,8 +192,8 @@ def _warnings(package: Package) -> Iterator[str]:
         yield f"trial {trial.trial} was not confirmed on a fresh schedule"
     if trial.config.most_merged > 1 and not trial.quality.is_checked_in_batches:
         yield "its own answers were not all checked under concurrent load"
-    if trial.quality.verdict != "pass":
-        yield f"its quality is {trial.quality.verdict}"
+    if (verdict := trial.quality.worst_verdict) != "pass":
+        yield f"its quality is {verdict}, so it is not confirmed to answer as well as the baseline"
     for setting in run.spec.get("server", {}).get("backend_config", ()):
         yield f"it was measured with --backend-config={setting}"
     for part, artifact in package.artifacts.items():

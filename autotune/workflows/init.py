@@ -53,7 +53,7 @@ def init(
     job = prepare(make_study(patient | copy.deepcopy(values), places, path))
     with home.measuring(job, wait_s):
         bench = open_bench(job, home.variants)
-        with baseline_must_work(job, bench), bench.open(job.space.baseline) as session:
+        with baseline_must_work(job), bench.open(job.space.baseline) as session:
             lone = idle(session)
     usage = f"Check it with 'autotune check {path.name}', and tune with 'autotune run {path.name}'."
     heading, first = [usage], job.first_study(lone)

@@ -58,7 +58,7 @@ def measure(
                 raise BadInput("--run", "it only says which run --trial is in", "add --trial N")
             bench = open_bench(job, home.variants)
             trial = Trial(trial=BASELINE, config=job.space.baseline)
-            with baseline_must_work(job, bench), bench.open(trial.config) as session:
+            with baseline_must_work(job), bench.open(trial.config) as session:
                 found = probe(session)
         else:
             trial = _stored_trial(job, home, run_number, trial_number)

@@ -163,6 +163,7 @@ def challenge(run: Run, is_deployed: bool) -> tuple[Trial | None, str]:
     if best is None:
         verdict = run.front[0].quality.verdict.replace("pass", "inconclusive when batched")
         more = "set quality.data" if verdict == "unchecked" else "give more evaluation rows"
+        more = run.front[0].quality.cause or more
         return None, f"the winner's quality is {verdict}, and only a pass is exported: {more}"
     bears_errors = (run.spec.get("target") or {}).get("max_error_rate") is not None
     if run.baseline and errs_more(best, run.baseline) and not bears_errors:
@@ -198,5 +199,4 @@ def challenge(run: Run, is_deployed: bool) -> tuple[Trial | None, str]:
 
 
 def _passes(trial: Trial) -> bool:
-    batched = trial.quality.batched
-    return trial.quality.verdict == "pass" and (batched is None or batched.verdict == "pass")
+    return trial.quality.worst_verdict == "pass"

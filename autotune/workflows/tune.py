@@ -8,10 +8,11 @@ from typing import Any
 
 from autotune.export.folder import read_manifest
 from autotune.kinds import prepare
-from autotune.kinds.baseline import baseline_must_work, deployed_trial, open_bench
+from autotune.kinds.baseline import as_settled, baseline_must_work, deployed_trial, open_bench
 from autotune.kinds.conditions import conditions
 from autotune.kinds.kind import ModelKind
 from autotune.log import log
+from autotune.measure.answering import kept_if_killed
 from autotune.ops.home import Home
 from autotune.ops.run_log import run_log
 from autotune.records import SEARCH, Caveat, Clock, Run, digest
@@ -52,12 +53,16 @@ def _tune(
     budget = Budget(job.study, Clock())
     with budget.building():
         bench = open_bench(job, cache)
-    with bench.deployer.keeping():
+    scored = [job.study.name, job.server.software, [rows.hash for rows in job.data.scored]]
+    bench.kept = (
+        cache / f"answers-{digest([scored, job.server.wire.name])[:20]}" if job.judge else None
+    )
+    with bench.deployer.keeping(), kept_if_killed(bench.kept, options.fresh):
         # First of all, since this is where data that does not fit the model shows.
-        with baseline_must_work(job, bench):
+        with baseline_must_work(job):
             overruns = score_baseline(bench, job.space, budget)
             job.check_baseline(bench)
-        new = _new_run(job, options.origin)
+        new = _new_run(job := as_settled(job, bench), options.origin)
         if (run := store.join(new, start)).status == "finished":
             return run
         budget.carry_on(run.search_seconds, run.build_seconds)
@@ -99,6 +104,8 @@ def _new_run(job: ModelKind, origin: Path | None) -> Run:
     kept = study.model_dump(exclude={"budget": True, "model": True, "server": {"gpus"}})
     if study.target.max_error_rate is None:  # so that a run from before that key carries on
         del kept["target"]["max_error_rate"]
+    for key in study.quality.unused_keys if study.quality else ():  # likewise
+        del kept["quality"][key]
     local: dict[str, Any] = {"model": {"source"}, "hardware": {"gpu": {"uuid"}}}
     alike = found.model_dump(exclude=local | {"measurement": {"launch", "generator"}})
     return Run(

@@ -26,7 +26,8 @@ from autotune.measure.calibration import Idle
 from autotune.measure.session import Load, Traits
 from autotune.model.files import files_under, hashes
 from autotune.model.source import EXPORT_FILES, Model
-from autotune.quality.judge import make_judge
+from autotune.quality.metrics import named_metrics, needs_of
+from autotune.quality.setup import make_judge
 from autotune.records import MAIN, Caveat, Config, Run, Trial, Variant
 from autotune.serving.openai import StartedOpenAi
 from autotune.serving.process import run_command
@@ -94,7 +95,8 @@ class Llm(ModelKind):
         if "energy" in study.objectives and not space.baseline.on_gpu:
             cause = "energy is measured on a GPU alone"
             raise BadInput(file.place("objectives"), cause, "remove it")
-        data = read_prompts(file, model)
+        metrics = named_metrics(file)
+        data = read_prompts(file, model, needs_of(file, *metrics))
         notes: list[str | Caveat] = [*found.notes, *more, *data.notes]
         notes += (note for rows in (data.workload, data.evaluation) if rows for note in rows.notes)
         usual = traced_lengths(file) or USUAL_LENGTHS
@@ -107,7 +109,7 @@ class Llm(ModelKind):
         if study.quality is None:
             words = "quality is unchecked: set quality.data to check it"
             notes.append(Caveat(words=words, topic="quality"))
-        judge = make_judge(file, model.outputs, data.evaluation, of_texts=True)
+        judge = make_judge(file, model, data, metrics, of_texts=True)
         own = {variant: each for variant, each in models.items() if variant.name}
         shared = file, model, own, data, pattern, judge, found.server, found.launch, space
         left_out = (*found.left_out, *lacking)

@@ -7,7 +7,7 @@ import numpy as np
 from autotune.data.column import column_of
 from autotune.data.reading import read_rows
 from autotune.data.rows import Rows
-from autotune.data.sets import DataSets, scored_columns
+from autotune.data.sets import DataSets, Needs, for_scoring, scored_columns
 from autotune.data.trace import read_lengths
 from autotune.errors import BadInput
 from autotune.model.source import Model
@@ -15,13 +15,17 @@ from autotune.study.arrays import Array
 from autotune.study.spec import StudyFile
 
 SCORED_TOKENS = 64  # of each answer, unless quality.max_tokens is set
+TENSOR_KEYS = {"pooling", "normalize", "pairs", "corpus", "annotations", "detection"}
 
 
 def check_llm_keys(file: StudyFile) -> None:
     study = file.study
     keys = study.model_fields_set & {"calibration", "members", "preprocess", "shared_with"}
     others = {"repeats", "sequence_by", "sequence_length", "step_gap_ms"}
-    if unfit := [*keys, *(f"workload.{key}" for key in study.workload.model_fields_set & others)]:
+    unfit = [*keys, *(f"workload.{key}" for key in study.workload.model_fields_set & others)]
+    if study.quality:
+        unfit += (f"quality.{key}" for key in study.quality.model_fields_set & TENSOR_KEYS)
+    if unfit:
         raise BadInput(file.place(unfit[0]), "this is not for an LLM", "leave it out")
     output = study.workload.output_tokens
     bounds_gaps = any(bound.measure in ("tpot", "itl") for bound in study.goal.bounds)
@@ -33,27 +37,29 @@ def check_llm_keys(file: StudyFile) -> None:
         raise BadInput(file.place("workload.prompt_tokens"), cause, "keep one")
 
 
-def read_prompts(file: StudyFile, model: Model) -> DataSets:
+def read_prompts(file: StudyFile, model: Model, needs: Needs) -> DataSets:
     study, spec, evaluation = file.study, file.study.quality, None
 
     def limited(rows: Rows, tokens: int) -> Rows:
         most = column_of(np.full((len(rows), 1), tokens))
-        return replace(rows, columns=rows.columns | {"most_tokens": most}).shuffled(study.seed)
+        return replace(rows, columns=rows.columns | {"most_tokens": most})
 
     if spec:
         place = file.place("quality.data")
-        rows = read_rows(spec.data, model.inputs, place, *scored_columns(file))
-        if len(rows) < 2:
-            raise BadInput(place, "one row cannot show a change in quality", "give a few hundred")
+        kept = scored_columns(file, needs.kept)
+        rows = for_scoring(file, read_rows(spec.data, model.inputs, place, kept))
         evaluation = limited(rows, spec.max_tokens or SCORED_TOKENS)
     traced = traced_lengths(file)
     if study.workload.inputs:
         place = file.place("workload.inputs")
-        workload = limited(read_rows(study.workload.inputs, model.inputs, place), 4)
+        workload = limited(
+            read_rows(study.workload.inputs, model.inputs, place).shuffled(study.seed), 4
+        )
     elif evaluation is not None and not (study.workload.prompt_tokens or traced):
-        workload = replace(evaluation, labels=None, groups=None)
+        workload = evaluation.unlabelled
     else:
         workload = limited(Rows.of("generated", {"prompt": np.array([[b"One"], [b"Two"]])}), 4)
+        workload = workload.shuffled(study.seed)
     return DataSets(workload, evaluation, None, ())
 
 

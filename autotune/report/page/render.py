@@ -36,6 +36,7 @@ def page(insights: Insights, flags: Sequence[str] = ()) -> str:
     return templates.get_template("page.html").render(
         insights=insights,
         run=run,
+        rejected=text.rejected_words(run),
         target=text.run_target_words(run),
         tail=text.bound_head(text.headline_bound(run)),
         conditions=text.conditions_words(run.conditions),

@@ -126,10 +126,11 @@ def _loss(winner: Trial) -> tuple[str, str]:
     found = winner.quality
     if found.delta is None or found.interval is None:
         return "Not checked", "The study has no evaluation set."
-    if found.interval == (0, 0):
+    if found.interval == (0, 0) and found.verdict == "pass" and not found.missable_share:
         return "Nothing", f"It gives the baseline's answers on all {found.rows:,} rows."
     (low, high), delta = found.interval, f"{change(found.delta)} {found.metric}"
     words = f"95% interval {change(low)} to {change(high)}, on {found.rows:,} rows"
+    words = "; ".join([words, *text.sample_words(found)])
     verdict = f"A drop of {found.max_drop:.2g} is allowed: {found.verdict}."
     if found.verdict == "pass" and (found.gain >= 0 or low <= 0 <= high):
         return "No measurable loss", f"{delta}; {words}. {verdict}"
@@ -146,7 +147,9 @@ def _certainty(winner: Trial) -> tuple[str, str]:
     if cause := LOWER_BOUND.get(winner.limited_by or ""):
         return "A lower bound", f"{held}It may carry more: {cause} ran out first."
     limit = text.limit_words(winner)
-    return "Confirmed", f"{held}Its limit, where it just meets the target, is {limit} requests/s."
+    verdict = winner.quality.worst_verdict
+    head = "Confirmed" if verdict == "pass" else f"Quality {verdict}"
+    return head, f"{held}Its limit, where it just meets the target, is {limit} requests/s."
 
 
 def _number(value: float | None, unit: str, detail: str = "") -> Cell | None:
