@@ -135,7 +135,8 @@ def test_scoring_shows_progress_and_carries_on_after_a_kill(tmp_path, monkeypatc
 
 
 def test_boxes_of_any_number_are_matched_without_being_asked_for(tmp_path):
-    boxes = "np.float32([[n, 0, n + 9, 9, 0.9, 1] for n in range(0, 20 * int({}), 20)]).reshape(1, -1, 6)"
+    each = "[n, 0, n + 9, 9, 0.9, 1] for n in range(0, 20 * int({}), 20)"
+    boxes = f"np.float32([{each}]).reshape(1, -1, 6)"
     model(tmp_path / "m", boxes.format("(x > 0).sum()"), dims="[-1, 6]")
     model(tmp_path / "v", boxes.format("(x > 0).sum() + (x[0, 0] > 2)"), dims="[-1, 6]")
     data(tmp_path, 200)

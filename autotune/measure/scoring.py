@@ -36,7 +36,7 @@ class Scorer:
         """Score the baseline for a few seconds, to find what does not fit. Rows with NaN are tried,
         not refused: some models take it as a missing value."""
         if odd := self.rows.not_finite()[:tried_rows]:
-            self._answers_to(session, odd, 1)
+            self._answers_to(session, [*odd, *range(min(tried_rows, len(self.rows)))], 1)
         sheet, tried = self.sheets.anew(session.config), self.rows.cut(tried_rows)
         count = self.first_rows if self.judge else tried
         for _ in self._filling(session, sheet, count, [tried], MEASURE.rehearsal_s):
