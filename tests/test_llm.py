@@ -260,6 +260,7 @@ def test_smollm2_on_the_real_llama_server_in_short(cli, tmp_path, monkeypatch):
         "server.endpoint": "completions",
         "quality.max_tokens": 3,
         "quality.max_drop": 1,
+        "quality.min_score": 0,
         "search_space.precision": "q8_0",
         "search_space.max_batch_size": 2,
         "budget.minutes": 0.1,
