@@ -10,14 +10,14 @@ from tests.python_models import python_model
 
 pytestmark = pytest.mark.slow
 
-# It keeps 100 KB for each of its first requests, and fails every 100th that it has merged.
+# It keeps 100 KB for each request, up to 1.5 GB, and fails every 100th that it has merged.
 FAULTY = """
     kept = self.totals.setdefault("kept", [])
     merged = self.totals.setdefault("merged", [])
     time.sleep(0.03)
     answers = []
     for request in requests:
-        kept += [bytes([len(kept) % 256]) * 100_000] if len(kept) < 3000 else []
+        kept += [bytes([len(kept) % 256]) * 100_000] if len(kept) < 15_000 else []
         merged += [0] * (len(requests) > 1)
         fails = len(requests) > 1 and len(merged) > 400 and len(merged) % 100 == 0
         failure = pb.InferenceResponse([], pb.TritonError("a rare fault"))

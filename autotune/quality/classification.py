@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from scipy.stats import rankdata
 
 from autotune.data.cells import as_objects
 from autotune.data.relevance import id_text
@@ -213,11 +214,12 @@ def roc_auc(evaluation: Evaluation, baseline: Answers) -> Scoring:
 
 
 def _area(scores: Array, truth: Array, items: Array) -> float:
-    from sklearn import metrics  # slow to import
-
+    """Return the area from the Mann-Whitney statistic, which an interval takes many times over."""
     scores, truth = scores[items], truth[items]
     if len(present := np.unique(truth)) < 2:
         raise TooFewRows("the labels hold only one class")
-    if scores.shape[1] == 1:
-        return float(metrics.roc_auc_score(truth, scores))
-    return float(metrics.roc_auc_score(truth[:, None] == present, scores[:, present]))
+    is_single = scores.shape[1] == 1
+    is_of = truth[:, None] == (present[-1:] if is_single else present)
+    ranks, count = rankdata(scores if is_single else scores[:, present], axis=0), is_of.sum(axis=0)
+    wins = (ranks * is_of).sum(axis=0) - count * (count + 1) / 2
+    return float(np.mean(wins / count / (len(truth) - count)))
