@@ -132,7 +132,7 @@ def test_retrieval(tmp_path, label, grades):
     [
         ("query-id\tcorpus-id\tscore\r\n", "{}\t{}\t{}\r\n"),
         ("", "{} 0 {} {}\n"),
-        ("\ufeffq;d;r\n", "{};{};{}\n"),
+        ("\ufeffJudged in May\nScore;doc_id;qid;by\n", "{2};{1};{0};a model\n"),
     ],
 )
 def test_qrels_as_beir_and_trec_write_them(tmp_path, head, line):

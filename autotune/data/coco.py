@@ -38,7 +38,9 @@ def read_annotations(path: Path, rows: Rows, place: str) -> Annotations:
         boxes: dict[str, list[list[float]]] = {key: [] for key in images}
         for each in document["annotations"]:
             x, y, width, height = map(float, each["bbox"])
-            category, crowd = int(each["category_id"]), bool(each.get("iscrowd"))
+            category, crowd = int(each["category_id"]), int(each.get("iscrowd") or 0)
+            if not np.isfinite([x, y, width, height]).all():
+                raise ValueError(f"annotation {each.get('id')} has a box that is not finite")
             if category not in categories or str(each["image_id"]) not in images:
                 raise ValueError(f"annotation {each.get('id')} names an unlisted image or category")
             boxes[str(each["image_id"])].append([x, y, width, height, category, crowd])

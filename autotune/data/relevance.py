@@ -1,6 +1,7 @@
 """Reads which documents of a corpus answer each query: from its labels, or from a qrels file."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from autotune.data.cells import Misfit, as_objects, listed, parse_number
+from autotune.data.formats import delimited
+from autotune.data.formats.chunk import Wanted, plain_name
 from autotune.data.rows import Rows
 from autotune.data.text import open_text
 from autotune.errors import BadInput
@@ -15,6 +18,12 @@ from autotune.study.quality import QualitySpec
 
 QUERY_IDS = ("_id", "query_id", "query-id", "qid", "id")
 DOCUMENT_IDS = ("_id", "doc_id", "corpus-id", "docid", "id")
+QREL_COLUMNS = (
+    ("query-id", "query_id", "qid", "query"),
+    ("corpus-id", "corpus_id", "doc_id", "docid", "document"),
+    ("score", "grade", "relevance", "label"),
+)
+QREL_FIX = "give a table with the header query-id, corpus-id, score; or lines of QUERY 0 DOC GRADE"
 
 
 def corpus_ids(spec: QualitySpec) -> tuple[str, ...]:
@@ -64,32 +73,46 @@ def with_qrels(queries: Rows, path: Path, place: str) -> Rows:
     if not (is_judged := np.array([name in judged for name in ids])).any():
         cause = f"it has queries such as '{next(iter(judged))}', and {queries.source} '{ids[0]}'"
         raise BadInput(place, cause, "give the qrels of these queries")
-    if left := int((~is_judged).sum()):
-        note = f"{queries.source}: {left:,} queries that {path.name} lacks are not scored"
-        labelled = replace(labelled, notes=(*labelled.notes, note))
-    return labelled.take(is_judged)
+    unmatched = {
+        (queries.source, path.name): int((~is_judged).sum()),
+        (path.name, queries.source): len(judged.keys() - ids),
+    }
+    notes = (
+        f"{a}: {n:,} queries that {b} lacks are not scored" for (a, b), n in unmatched.items() if n
+    )
+    return replace(labelled, notes=(*labelled.notes, *notes)).take(is_judged)
 
 
 def _read_qrels(path: Path, place: str) -> dict[str, dict[str, int]]:
     judged: dict[str, dict[str, int]] = {}
-    fix = "write each line as QUERY DOCUMENT GRADE, or as QUERY 0 DOCUMENT GRADE"
     try:
-        with open_text(path) as file:
-            lines = [(n, line.strip()) for n, line in enumerate(file, 1) if line.strip(",;\t \r\n")]
+        for line, cells in _qrel_lines(path):
+            try:
+                if len(cells) != len(QREL_COLUMNS) or not all(cells):
+                    raise Misfit("this line lacks a query, a document or a grade", QREL_FIX)
+                judged.setdefault(cells[0], {})[cells[1]] = grade(cells[2])
+            except Misfit as error:
+                raise BadInput(f"{place}: {path.name}:{line}", error.cause, QREL_FIX) from None
     except OSError as error:
         cause = f"cannot read {path}: {error.strerror}"
         raise BadInput(place, cause, "give its path from the study's folder") from None
-    for at, (number, line) in enumerate(lines):
-        mark = next((mark for mark in "\t;," if line.count(mark) >= 2), None)
-        cells = [cell.strip(' "') for cell in line.split(mark)]
-        if at == 0 and not re.search(r"\d", cells[-1]):  # a header
-            continue
-        try:
-            if len(cells) not in (3, 4):
-                raise Misfit(f"this line has {len(cells)} cell(s)", fix)
-            judged.setdefault(cells[0], {})[cells[-2]] = grade(cells[-1])
-        except Misfit as error:
-            raise BadInput(f"{place}: {path.name}:{number}", error.cause, fix) from None
     if not judged:
-        raise BadInput(place, f"{path.name} has no rows", fix)
+        raise BadInput(place, f"{path.name} has no rows", QREL_FIX)
     return judged
+
+
+def _qrel_lines(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yield each line's number, query, document and grade: by a header's names, or by position."""
+    with open_text(path) as file:
+        words = {*re.split(r'[\s,;"]+', file.read(2000).casefold())}
+        if not all(words & set(names) for names in QREL_COLUMNS):
+            file.seek(0)
+            for number, line in enumerate(file, 1):
+                if cells := line.split():  # TREC's second column is not used
+                    yield number, [cells[0], *cells[2:]] if len(cells) == 4 else cells
+            return
+    for chunk in delimited.read(path, Wanted((), [name for own in QREL_COLUMNS for name in own])):
+        known = {plain_name(key): cells for key, cells in chunk.columns.items()}
+        found = (next((known[n] for n in own if n in known), None) for own in QREL_COLUMNS)
+        for line, *cells in zip(chunk.lines, *filter(None, found), strict=True):
+            yield line, [cell.strip() for cell in cells]

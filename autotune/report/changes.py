@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from autotune.records import Change, Comparison, Night, Trial
 from autotune.records.objectives import OBJECTIVES
-from autotune.report.text import figure, gain_facts, gain_words, quality_words, trials_by_role
+from autotune.report.quality import quality_words
+from autotune.report.text import figure, gain_facts, gain_words, trials_by_role
 
 OUTCOMES = {
     "better": "An improvement, beyond noise.",

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from autotune.records import Comparison, Night, Run, Trial
 from autotune.report import changes, text
+from autotune.report.quality import rejected_words
 from autotune.report.text import figure, printable
 from autotune.study.target import observed_ms
 
@@ -38,7 +39,7 @@ def trials(run: Run, shown: Sequence[Trial]) -> str:
         status = ranks.get(trial.trial) or trial.reason or trial.status
         rows.append((name, trial.config, *rates, limit, tail, quality, mb, status))
     notes = [f"No config meets the study: {run.nearest_miss.relax}."] if run.nearest_miss else []
-    notes += (f"Failed on quality: {words}." for words in text.rejected_words(run))
+    notes += (f"Failed on quality: {words}." for words in rejected_words(run))
     if any("+" in text.throughput_figure(trial) for trial in shown):
         notes.append("+ marks a lower bound.")
     listed = "".join(f"- {escaped(words)}\n" for words in (*notes, *run.warnings))

@@ -21,6 +21,7 @@ from autotune.records import (
 from autotune.records.backends import backend_row
 from autotune.records.changes import Comparison, Night
 from autotune.report import changes, text
+from autotune.report.quality import quality_words, rejected_words
 from autotune.report.text import facts, figure, plain
 from autotune.study.target import observed_ms
 
@@ -120,7 +121,7 @@ def _winner_facts(run: Run, winner: Trial) -> dict[str, str]:
     if soaked := text.soak_words(winner):
         rows["soak"] = soaked
     rows |= text.gain_facts(run)
-    rows |= {"quality": text.quality_words(winner.quality), **_resources(winner)}
+    rows |= {"quality": quality_words(winner.quality), **_resources(winner)}
     if winner.bottleneck:
         rows["bottleneck"] = f"{winner.bottleneck}, where requests queue longest at the limit"
     if cost := winner.cost_per_million_requests:
@@ -148,7 +149,7 @@ def _verdict(run: Run) -> dict[str, str]:
     if run.baseline and not run.baseline.feasible:
         rows["baseline"] = str(run.baseline.reason)
     if run.rejected:
-        rows["failed quality"] = "\n".join(text.rejected_words(run))
+        rows["failed quality"] = "\n".join(rejected_words(run))
     if run.left_out:
         rows["left out"] = _reasons(run.left_out)
     if run.untried:

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from autotune.measure.confirm import confirming_probe
 from autotune.ranking.faults import fault_words, fell_short
-from autotune.records import Burst, Conditions, ExpectedLoad, Gain, Quality, Run, Trial
+from autotune.records import Burst, Conditions, ExpectedLoad, Gain, Run, Trial
 from autotune.records.probe import GpuUse, Observed, Percentiles, Tokens
 from autotune.study.target import Bound, Target
 
@@ -39,59 +39,6 @@ def change(delta: float | None) -> str:
     if delta is None:
         return "-"
     return f"{delta:+.4f}" if abs(delta) >= 5e-5 or not delta else f"{delta:+.1e}"
-
-
-def quality_words(quality: Quality) -> str:
-    if quality.score is None or quality.delta is None or quality.interval is None:
-        return "unchecked"
-    low, high = map(change, quality.interval)
-    words = f"{quality.metric} {quality.score:.4f}, {change(quality.delta)} from the baseline "
-    words += f"(95% interval {low} to {high}): {quality.verdict}"
-    words += "".join(f"; {each}" for each in sample_words(quality))
-    for name, other in quality.report.items():
-        words += f"; {name} {other.score:.4f} ({change(other.delta or 0)})"
-    if worst := worst_slice_words(quality):
-        words += f"; of {len(quality.slices)} slices the worst is {worst}"
-    return words
-
-
-def sample_words(quality: Quality) -> list[str]:
-    """Say how far a variant's answers moved, and what its rows could have missed."""
-    words = [f"{quality.flipped_share:.2%} of the answers flip"] if quality.flipped_share else []
-    drifts = [f"'{name}' by {own.drift:.2%}" for name, own in quality.outputs.items() if own.drift]
-    if drifts and quality.missable_share:
-        words.append(f"outputs drift, {', '.join(drifts)}")
-    if share := quality.missable_share:
-        words.append(f"{quality.rows_words} could miss a fault in 1 of {1 / share:,.0f}, or rarer")
-    return words
-
-
-def rejected_words(run: Run) -> list[str]:
-    """Name each variant that failed on quality, with its delta."""
-    lines = []
-    for each in run.rejected:
-        quality, parts = each.quality, each.config.parts.values()
-        name = " + ".join(dict.fromkeys(part.label for part in parts if part.executes))
-        words = (
-            [each.reason]
-            if quality.delta is None or quality.cause or quality.deciding_slice
-            else []
-        )
-        if quality.delta is not None:
-            delta = f"{quality.metric} {change(quality.delta)} on {quality.rows:,} rows"
-            words.insert(0, f"{delta}, where a drop of {quality.max_drop:.3g} is allowed")
-        lines.append(f"{name} (trial {each.trial}): {'; '.join(words)}")
-    return lines
-
-
-def worst_slice_words(quality: Quality) -> str:
-    judged = {name: part for name, part in quality.slices.items() if part.delta is not None}
-    if not judged:
-        return ""
-    sign = 1 if quality.higher_is_better else -1
-    name = min(judged, key=lambda n: (sign * (judged[n].delta or 0), sign * (judged[n].score or 0)))
-    part = judged[name]
-    return f"'{name}', at {part.score:.4f} ({change(part.delta or 0)}) on {part.rows:,} rows"
 
 
 def export_command(program: str, study: str, flags: Sequence[str]) -> str:

@@ -14,6 +14,7 @@ from autotune.records import Insights, Run
 from autotune.report import text
 from autotune.report.changes import change_words
 from autotune.report.page import charts, summary
+from autotune.report.quality import rejected_words
 
 HERE = Path(__file__).parent
 DECISIONS_AT_EACH_END = 250  # a long run's page shows its first and its last decisions
@@ -36,7 +37,7 @@ def page(insights: Insights, flags: Sequence[str] = ()) -> str:
     return templates.get_template("page.html").render(
         insights=insights,
         run=run,
-        rejected=text.rejected_words(run),
+        rejected=rejected_words(run),
         target=text.run_target_words(run),
         tail=text.bound_head(text.headline_bound(run)),
         conditions=text.conditions_words(run.conditions),

@@ -6,6 +6,7 @@ from functools import partial
 
 from autotune.records import BASELINE, DEPLOYED, MAIN, Insights, Percentiles, Run, Trial
 from autotune.report import text
+from autotune.report.quality import sample_words, worst_slice_words
 from autotune.report.text import LOWER_BOUND, change, figure
 from autotune.study.target import observed_ms
 
@@ -130,7 +131,7 @@ def _loss(winner: Trial) -> tuple[str, str]:
         return "Nothing", f"It gives the baseline's answers on all {found.rows:,} rows."
     (low, high), delta = found.interval, f"{change(found.delta)} {found.metric}"
     words = f"95% interval {change(low)} to {change(high)}, on {found.rows:,} rows"
-    words = "; ".join([words, *text.sample_words(found)])
+    words = "; ".join([words, *sample_words(found)])
     verdict = f"A drop of {found.max_drop:.2g} is allowed: {found.verdict}."
     if found.verdict == "pass" and (found.gain >= 0 or low <= 0 <= high):
         return "No measurable loss", f"{delta}; {words}. {verdict}"
@@ -193,7 +194,7 @@ def _cells(run: Run, trial: Trial) -> dict[tuple[str, str], Cell | None]:
     others = {name: spread(trial.others_latency_ms.get(name)) for name in shared}
     limit = f"set below its limit, {text.limit_words(trial)}" if rps else ""
     tokens = text.token_words(trial.tokens) if trial.tokens else ""
-    worst, token_cost = text.worst_slice_words(trial.quality), trial.cost_per_million_tokens
+    worst, token_cost = worst_slice_words(trial.quality), trial.cost_per_million_tokens
     device = "on the GPU" if trial.config.uses_gpu else ""
     priced = f"for a million requests, at {run.conditions.hardware['price_per_hour']} an hour"
     return {
