@@ -205,3 +205,13 @@ def test_outputs_that_come_to_differ_in_shape_are_all_kept(value):
         spool.add({"y": np.full(shape, value, object if value == b"text" else float)})
         assert len(spool.outputs["y"]) == spool.count
     assert [row.tolist() for row in spool.outputs["y"]] == [[value] * n for n in (3, 3, 3, 0, 5)]
+
+
+@pytest.mark.parametrize(("kept", "verdict"), [(0, "fail"), (4, "inconclusive")])
+def test_a_class_whose_rows_are_repeats_still_collapses(kept, verdict):
+    truth = (np.arange(2000) < 16).astype(int)
+    inputs = np.where(truth, np.arange(2000) < 4, np.arange(2000))  # two rows, of 4 and 12 copies
+    baseline = np.where(truth, 0.9, 0.1)[:, None]
+    ours = np.where(np.arange(2000)[:, None] < kept, baseline, 0.01)
+    [lost] = assessed("accuracy", ours, baseline, truth, rows=rows_of(2000, inputs)).collapsed
+    assert (lost.label, lost.found, lost.baseline_found, lost.verdict) == ("1", kept, 16, verdict)

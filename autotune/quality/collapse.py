@@ -18,7 +18,23 @@ def collapsed(
     ours: Counts, theirs: Counts, units: Array, names: Sequence[str]
 ) -> list[CollapsedClass]:
     """List the classes of which a variant finds at most half of what the baseline finds, and whose
-    loss its losses in the other classes do not explain. The surest come first."""
+    loss its losses in the other classes do not explain. The surest come first.
+
+    Rows of one unit are evidence only once. Yet they are traffic, so a loss that only they show is
+    still a doubt, and a failure if nothing of the class is left.
+    """
+    found = {each.label: each for each in _tested(ours, theirs, units, names)}
+    if len(np.unique(units)) < len(units):
+        for each in _tested(ours, theirs, np.arange(len(units)), names):
+            if not each.found:
+                found[each.label] = each
+            found.setdefault(each.label, each.but(verdict="inconclusive"))
+    return sorted(found.values(), key=lambda each: each.verdict != "fail")
+
+
+def _tested(
+    ours: Counts, theirs: Counts, units: Array, names: Sequence[str]
+) -> list[CollapsedClass]:
     units = np.unique(units, return_inverse=True)[1]
     by_unit = sparse.csr_array((np.ones(len(units)), (units, np.arange(len(units)))))
     (new, _), (old, classes) = _found(ours, by_unit), _found(theirs, by_unit)
