@@ -7,7 +7,38 @@ import difflib
 import importlib.metadata
 import importlib.util
 import os
+import re
 from collections.abc import Iterable
+
+# What libraries put around their words: colours, stacks, places in their C++, and codes.
+CLUTTER = re.compile(
+    r"""\x1b\[[0-9;?]*[A-Za-z]
+    | (?:\n\s*At:|Stacktrace:|Exception\ raised\ from)(?:.*(?:\n(?:\ +|frame\ \#).*)*)
+    | Traceback\ (?:\(most|of\ TorchScript).*(?:\n(?:\ .*)?(?=\n))*
+    | (?:Exception\ from|Check\ '[^\n]*?'\ failed\ at)\ \S+:\d+:
+    | \S*/\S+\.(?:cc|cpp|h):\d+\ [^()\n]{0,200}\((?:[^()\n]|\([^()\n]*\))*\)(?:\ const\b)?
+    | \[ONNXRuntimeError\]\ :\ \d+\ :\ \w+\ :
+    | (?:\d{4}-\d\d-\d\d\ [\d:.]+\ )?\[[EW]:onnxruntime:[^\]]*\]""",
+    re.VERBOSE,
+)
+MODELS_FRAME = re.compile(r"\n +\S*/models/[^/\s]+/\d+/(\S+)\((\d+)\): ")
+
+
+def plain_words(text: str) -> str:
+    """Return a library's message without colours or a stack, but with any line of a model's own."""
+    if not CLUTTER.search(text):
+        return text
+    frame = MODELS_FRAME.search(text)
+    place = f" (at line {frame[2]} of {frame[1]})" if frame else ""
+    return " ".join(CLUTTER.sub("", text).split()) + place
+
+
+def described(error: BaseException) -> str:
+    """Say what went wrong in someone else's code, also where its exception has no message."""
+    name, words = type(error).__name__, " ".join(plain_words(str(error)).split())
+    if isinstance(error, KeyError) and words:
+        return f"it looks up {words}, which is not there"
+    return f"{name}: {words}" if words else f"it raised {name}, and gave no reason"
 
 
 class AutotuneError(Exception):
@@ -15,6 +46,7 @@ class AutotuneError(Exception):
     log: str | None = None  # the path of the log of the run that this error ended
 
     def __init__(self, place: object, cause: str, fix: str) -> None:
+        cause = plain_words(cause)
         super().__init__(f"{place}: {cause}\nfix: {fix}")
         self.place, self.cause, self.fix = str(place), cause, fix
 

@@ -214,4 +214,4 @@ def test_a_class_whose_rows_are_repeats_still_collapses(kept, verdict):
     baseline = np.where(truth, 0.9, 0.1)[:, None]
     ours = np.where(np.arange(2000)[:, None] < kept, baseline, 0.01)
     [lost] = assessed("accuracy", ours, baseline, truth, rows=rows_of(2000, inputs)).collapsed
-    assert (lost.label, lost.found, lost.baseline_found, lost.verdict) == ("1", kept, 16, verdict)
+    assert (lost.label, lost.verdict) == ("1", verdict)

@@ -26,6 +26,24 @@ class Misfit(Exception):
         self.cause, self.fix, self.row = cause, fix, row
 
 
+class WrongShape(Misfit):
+    """A row has not the shape of the model's input. The fix depends on the kind of file."""
+
+    def __init__(self, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+        self._sizes = ", ".join("any" if size < 0 else str(size) for size in wanted)
+        cause = f"it has the shape {list(found)}, and the model takes {list(wanted)}"
+        super().__init__(cause, f"give each row nested lists of the shape [{self._sizes}]")
+
+    def fix_in(self, suffix: str) -> str:
+        if suffix in (".npz", ".npy"):
+            return f"save the data with the shape (rows, {self._sizes})"
+        if suffix == ".json":
+            return (
+                f'{self.fix}, or its sizes, as in {{"content": VALUES, "shape": [{self._sizes}]}}'
+            )
+        return self.fix
+
+
 def parse_number(text: str, decimal_comma: bool) -> int | float:
     word = text.strip().replace("\N{MINUS SIGN}", "-")
     if decimal_comma and "." not in word:
@@ -101,9 +119,7 @@ def _shaped(rows: Array, tensor: Tensor) -> Array:
         if tensor.fits(shape) and 0 not in shape and math.prod(shape) == math.prod(row):
             return rows.reshape(len(rows), *shape)
     wanted = tensor.shape[1:] if tensor.shape[0] in (1, -1) else tensor.shape
-    sizes = ", ".join(["rows", *("any" if size < 0 else str(size) for size in wanted)])
-    cause = f"it has the shape {list(row)}, and the model takes {list(wanted)}"
-    raise Misfit(cause, f"save the data with the shape ({sizes})")
+    raise WrongShape(row, wanted)
 
 
 def _cast(rows: Array, tensor: Tensor) -> Array:

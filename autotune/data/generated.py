@@ -18,8 +18,8 @@ def generate_rows(inputs: Sequence[Tensor], seed: int) -> Rows:
     random = np.random.default_rng(seed)
     arrays, shapes = {}, {}
     for tensor in [tensor for tensor in inputs if not tensor.optional] or inputs:
-        sizes = (GENERATED_LENGTH if size < 0 else size for size in tensor.shape[1:])
-        shapes[tensor] = (abs(tensor.shape[0]), *sizes)
+        first, *sizes = (GENERATED_LENGTH if size < 0 else size for size in tensor.shape)
+        shapes[tensor] = (first if tensor.lengthwise else abs(tensor.shape[0]), *sizes)
     fitting = MOST_GENERATED_VALUES // max(1, *map(math.prod, shapes.values()))
     for tensor, row in shapes.items():
         shape = (min(GENERATED_ROWS, max(2, fitting)), *row)

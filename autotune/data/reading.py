@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from autotune.data.cells import Misfit, as_array, as_objects, fitted, parse_number
+from autotune.data.cells import Misfit, WrongShape, as_array, as_objects, fitted, parse_number
 from autotune.data.column import Column
 from autotune.data.formats import READERS, reader_of
 from autotune.data.formats.chunk import SEQUENCE, Chunk, Wanted, as_columns, plain_name
@@ -278,4 +278,6 @@ class _Reading:
             else:
                 where = f":{chunk.lines[at]}" if chunk.lines else f", row {self.rows + at}"
             place = f"{self._place}: {self._name}{where}" + (f", '{name}'" if name else "")
-            raise BadInput(place, error.cause, error.fix) from None
+            suffix = Path(where if chunk.names else self._name).suffix.lower()
+            fix = error.fix_in(suffix) if isinstance(error, WrongShape) else error.fix
+            raise BadInput(place, error.cause, fix) from None

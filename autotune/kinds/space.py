@@ -97,12 +97,10 @@ def _without_effect(asked: ModelSpace, by_variant: dict[Variant, KnobChoices]) -
 
 def _limits(model: Model, variant: Variant, site: Site, data: DataSets) -> VariantLimits:
     backend = backend_named(variant.backend)
-    how = "export it with a dynamic first axis on every input and output"
-    how = how if model.graph else "its max_batch_size is 0"
     fixed = model.torch == "compiled" or not (model.convertible or backend.runs_user_code)
     once = backend.sets_threads_once and variant.runtime == "native" and not site.cores
     return VariantLimits(
-        cannot_batch=None if _can_batch(model, data.workload) else how,
+        cannot_batch=_why_unbatched(model, data.workload),
         most_batch=model.config.max_batch_size if fixed else None,
         threaded=model.convertible and not variant.on_gpu and not once,
         cores=site.cores,
@@ -112,18 +110,26 @@ def _limits(model: Model, variant: Variant, site: Site, data: DataSets) -> Varia
     )
 
 
-def _can_batch(model: Model, workload: Rows) -> bool:
-    """Say whether the model's requests can be merged into batches. Even with a max_batch_size of 0
-    they can, if the graph and every request have a batch axis."""
-    if model.config.max_batch_size > 0:
-        return model.graph is None or model.graph.batchable
-    declared = (*model.config.input, *model.config.output)
-    return (
-        model.graph is not None
-        and model.graph.batchable
-        and all(entry.dims[0] == -1 and not entry.HasField("reshape") for entry in declared)
-        and all(shape[0] == 1 for name in workload.columns for shape in workload.shapes(name))
-    )
+def _why_unbatched(model: Model, workload: Rows) -> str | None:
+    """Say why a model's requests cannot be merged into batches, and what would let them. Even with
+    a max_batch_size of 0 they can, if the graph and every request have a batch axis."""
+    config, graph = model.config, model.graph
+    if graph and graph.no_batch:
+        if all(tensor.shape[:1] == (-1,) for tensor in (*graph.inputs, *graph.outputs)):
+            return f"its first axis is no batch, as {graph.no_batch}"
+        fix = "export it with a dynamic first axis on every input and output"
+        return f"{graph.no_batch}; {fix}"
+    if config.max_batch_size > 0:
+        return None
+    if graph is None:
+        return "its max_batch_size is 0"
+    fix = "in config.pbtxt, set max_batch_size above 0 and take the first axis out of each dims"
+    for entry in (*config.input, *config.output):
+        if entry.dims[0] != -1 or entry.HasField("reshape"):
+            return f"its config fixes the first axis of '{entry.name}'; {fix}"
+    if any(shape[0] > 1 for name in workload.columns for shape in workload.shapes(name)):
+        return f"a request carries several rows; {fix}"
+    return None
 
 
 def _check_fields(file: StudyFile, asked: ModelSpace, models: Sequence[PlacedModel]) -> None:

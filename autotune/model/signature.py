@@ -15,6 +15,7 @@ class Tensor:
     shape: tuple[int, ...]  # in one request, with any batch axis; -1 is any size
     optional: bool = False
     batched: bool = False  # its first axis is the batch, and a request may carry several rows
+    lengthwise: bool = False  # its first axis is a length, such as of a sound
 
     @property
     def dtype(self) -> np.dtype[Any]:

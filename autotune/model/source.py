@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.model import pbtxt
+from autotune.model.batch_axis import lengthwise_inputs
 from autotune.model.files import hashes
 from autotune.model.graph import Graph
 from autotune.model.signature import Tensor, tensors
@@ -63,7 +64,9 @@ class Model:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return tensors(self.config.input, self.config.max_batch_size > 0)
+        declared = tensors(self.config.input, self.config.max_batch_size > 0)
+        long = lengthwise_inputs(self.graph) if self.graph else ()
+        return tuple(replace(tensor, lengthwise=tensor.name in long) for tensor in declared)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, described
 from autotune.serving.process import ending
 
 T = TypeVar("T")
@@ -57,6 +57,6 @@ def _call(function: Callable[[], Any], pipe: Connection, parent: int) -> None:
         outcome = True, AutotuneError.of(error)
     except Exception as error:
         traceback.print_exc()
-        outcome = True, AutotuneError("autotune", repr(error), "report this, with the log")
+        outcome = True, AutotuneError("autotune", described(error), "report this, with the log")
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     pipe.send(outcome)

@@ -16,6 +16,16 @@ from autotune.records import Night
 from autotune.report import documents, markdown
 from autotune.report.metrics import metrics_text
 
+UNREACHED = {
+    urllib3.exceptions.NameResolutionError: "its host's name is not known",
+    urllib3.exceptions.NewConnectionError: "no connection could be made",
+    urllib3.exceptions.TimeoutError: "it did not answer in time",
+    urllib3.exceptions.SSLError: "TLS failed, as it does for a certificate that is not trusted",
+    urllib3.exceptions.ProxyError: "the proxy failed",
+    urllib3.exceptions.ResponseError: "it stayed busy",
+    urllib3.exceptions.ProtocolError: "it broke off the connection",
+}
+
 
 @dataclass
 class Notices:
@@ -86,5 +96,7 @@ def _post(url: str, body: dict[str, Any]) -> str | None:
             auth = urllib3.make_headers(basic_auth=parts.auth)
             reply = pool.request("POST", url, json=body, headers=auth, retries=retries, timeout=10)
     except urllib3.exceptions.HTTPError as error:
-        return f"the webhook was not reached: {type(getattr(error, 'reason', error)).__name__}"
+        cause = getattr(error, "reason", error)  # its message may quote the URL, which is a secret
+        words = next((w for kind, w in UNREACHED.items() if isinstance(cause, kind)), "it failed")
+        return f"the webhook was not reached: {words}"
     return None if reply.status < 300 else f"the webhook answered HTTP {reply.status}"

@@ -12,7 +12,7 @@ import numpy as np
 from autotune.data.cells import as_objects
 from autotune.data.kept import numbers_if_all
 from autotune.data.rows import Rows
-from autotune.errors import BadInput
+from autotune.errors import BadInput, described
 from autotune.quality.evaluation import Evaluation, Metric, Scoring, no_labels
 from autotune.quality.outputs import Answers, is_ragged
 from autotune.quality.tally import Tally, TooFewRows
@@ -123,7 +123,7 @@ def _settle(
             except Exception as error:
                 if len(items) == len(answers):
                     raise
-                raise TooFewRows(f"{type(error).__name__}: {error}") from None
+                raise TooFewRows(described(error)) from None
             if not np.isfinite(value) and len(items) < len(answers):
                 raise TooFewRows(f"it came out as {value}")
             return value

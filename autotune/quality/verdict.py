@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from autotune.errors import BadInput
+from autotune.errors import BadInput, described
 from autotune.quality.evaluation import Metric
 from autotune.quality.interval import spread
 from autotune.quality.tally import Tally, TooFewRows
@@ -28,7 +28,7 @@ def computing(metric: Metric) -> Iterator[None]:
         raise
     except Exception as error:
         is_ours = type(error) in (ValueError, TooFewRows)
-        words = str(error) if is_ours else f"{type(error).__name__}: {error}"
+        words = str(error) if is_ours else described(error)
         failed = MetricFailed(f"{metric.name} cannot be computed: {words}")
         failed.needs_rows = isinstance(error, TooFewRows)
         raise failed from None

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from pydantic import computed_field
 
+from autotune.errors import plain_words
 from autotune.records.base import BASELINE, Record
 from autotune.records.config import Config
 from autotune.records.probe import GpuUse, LatencySplit, Observed, Percentiles, Probe
@@ -144,5 +145,5 @@ class Trial(Observed):
 
     def failed(self, failure: Failure, reason: str) -> Self:
         """Return a copy of the trial that is marked as infeasible, for that reason."""
-        rps = 0.0 if failure == "target" else None
+        rps, reason = 0.0 if failure == "target" else None, plain_words(reason)
         return self.but(status="infeasible", failure=failure, reason=reason, throughput_rps=rps)

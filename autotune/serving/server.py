@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from autotune.errors import plain_words
 from autotune.hardware.meter import Meter
 from autotune.load.client import Client, SocketClient
 from autotune.load.transport import Address, Wire
@@ -24,7 +25,7 @@ class ConfigFailed(Exception):
     """A config cannot be served. The message has the server's own words, where it had any."""
 
     def __init__(self, failure: Failure, reason: str) -> None:
-        super().__init__(reason)
+        super().__init__(plain_words(reason))
         self.failure: Failure = failure
         self.causes = causes_in(reason)
 

@@ -12,7 +12,9 @@ MOST_VALUES = 100_000
 MOST_DEPTH = 20
 
 
-def read_document(path: Path, place: object, prefix: str = "") -> tuple[Any, dict[str, str]]:
+def read_document(
+    path: Path, place: object, prefix: str = "", may_repeat: bool = False
+) -> tuple[Any, dict[str, str]]:
     try:
         with path.open("rb") as file:
             text = file.read(MOST_BYTES + 1)
@@ -21,11 +23,14 @@ def read_document(path: Path, place: object, prefix: str = "") -> tuple[Any, dic
         raise BadInput(place, cause, "give the path of a YAML file") from None
     if len(text) > MOST_BYTES:
         raise BadInput(path, "this file is over 1 MB", "give the path of a YAML study")
-    return parse_document(text, str(path), prefix)
+    return parse_document(text, str(path), prefix, may_repeat)
 
 
-def parse_document(text: str | bytes, source: str, prefix: str = "") -> tuple[Any, dict[str, str]]:
-    """Parse YAML into values and the line of each dotted key. `prefix` is their parent key."""
+def parse_document(
+    text: str | bytes, source: str, prefix: str = "", may_repeat: bool = False
+) -> tuple[Any, dict[str, str]]:
+    """Parse YAML into values and the line of each dotted key. `prefix` is their parent key. With
+    `may_repeat`, a key may come twice with the same value."""
     places: dict[str, str] = {}
     values = 0
 
@@ -48,10 +53,11 @@ def parse_document(text: str | bytes, source: str, prefix: str = "") -> tuple[An
                 merged |= build(value_node, key, depth + 1)
                 continue
             full = f"{key}.{name}" if key else name
-            if name in own:
-                raise BadInput(line, f"'{full}' is already set at {places[full]}", "keep one")
-            places[full] = line
-            own[name] = build(value_node, full, depth + 1)
+            first, places[full] = places.get(full), line
+            value = build(value_node, full, depth + 1)
+            if name in own and not (may_repeat and own[name] == value):
+                raise BadInput(line, f"'{full}' is already set at {first}", "keep one")
+            own[name] = value
         return merged | own
 
     try:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import BadInput
+from autotune.errors import BadInput, described
 
 
 def load_function(
@@ -24,7 +24,7 @@ def load_function(
         # The import system's loader would write bytecode among the user's files.
         exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
     except (Exception, SystemExit) as error:
-        raise BadInput(place, f"{file} fails on import: {error!r}", "correct it") from None
+        raise BadInput(place, f"{file} fails on import: {described(error)}", "correct it") from None
     function = getattr(module, attribute, None)
     if not callable(function):
         cause = f"{file} has no function '{attribute}'"

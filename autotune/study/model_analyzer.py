@@ -45,19 +45,34 @@ BY_LAUNCH = {
 def convert(path: Path, folder: Path) -> dict[str, tuple[Values, list[str]]]:
     """Return, for each model of a Model Analyzer config, a study's values and the keys it loses.
     The config's paths are relative to the working folder, and the study's to `folder`."""
-    document, _ = read_document(path, "--from-model-analyzer")
+    document, _ = read_document(path, "--from-model-analyzer", may_repeat=True)
     required = ("model_repository", "profile_models")
     if not isinstance(document, dict) or not all(document.get(key) for key in required):
         cause = "it lacks model_repository or profile_models"
         raise BadInput(path, cause, "add those that you give Model Analyzer on its command line")
     models, repository = document.pop("profile_models"), Path(str(document.pop("model_repository")))
-    studies = {}
+    studies, members = {}, dict(_models(document.pop("bls_composing_models", None) or []))
     for name, own in _models(models):
         keys = dict(_flat(document | own))  # a model's own section takes the general one's place
         replaced = [key for key, _ in _flat(document) if key not in keys]
         values, lost = _study(keys, _relative_to(folder, repository / name), folder)
+        lost += _add_members(values, members)
         studies[name] = values, [*lost, *replaced]
     return studies
+
+
+def _add_members(study: Values, members: dict[str, Values]) -> list[str]:
+    """Add the models that a BLS model calls to its study, and return the keys that they lose."""
+    lost = []
+    for name, own in members.items():
+        study.setdefault("members", []).append(name)
+        keys = dict(_flat(own))
+        tuned = {key: keys.pop(key) for key in list(keys) if key.startswith((TUNED, "cpu_only"))}
+        found, left = _study(tuned | {"run_config_search_disable": "true"}, name, Path())
+        if space := found.get("search_space"):
+            study.setdefault("search_space", {}).setdefault("members", {})[name] = space
+        lost += (f"bls_composing_models.{name}.{key}" for key in (*left, *keys))
+    return lost
 
 
 def _relative_to(folder: Path, path: Path) -> str:

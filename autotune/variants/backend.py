@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from autotune.errors import BadInput
+from autotune.errors import BadInput, plain_words
 from autotune.model.files import files_under
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import Model
@@ -29,6 +29,9 @@ CAPABILITIES = {"tf32": (8, 0), "fp16": (5, 3), "bf16": (8, 0), "int8": (6, 1), 
 
 class Unbuildable(Exception):
     """A variant cannot be built, and is left out. The message is the reason."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(plain_words(reason))
 
 
 class OutOfMemory(Unbuildable):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from autotune.errors import distribution, install_command
+from autotune.model.graph import Graph
 from autotune.model.source import Model
 from autotune.records import LeftOut, Variant
 from autotune.records.backends import RUNNER_HOST
@@ -85,6 +86,8 @@ def _obstacle(variant: Variant, model: Model, site: Site, no_rows: str | None) -
     converted = is_converted(variant, model)
     if converted and model.precision != "fp32":
         return f"the model is already {model.precision}; give the fp32 original to compare"
+    if converted and model.graph and (reason := _lacks_layers(variant, model.graph)):
+        return reason
     if variant.on_gpu:
         if site.gpu is None:
             return "the server has no GPU to use"
@@ -103,4 +106,17 @@ def _obstacle(variant: Variant, model: Model, site: Site, no_rows: str | None) -
         return reason
     if converted and variant.quantization == "static" and no_rows:
         return no_rows.format(precision=variant.precision)
+    return None
+
+
+def _lacks_layers(variant: Variant, graph: Graph) -> str | None:
+    """Say why a graph has nothing that could compute in a variant's lower precision."""
+    if graph.classical and not graph.layers:
+        return f"its {graph.classical[0]} operator has no lower precision"
+    if variant.quantization and not graph.layers:
+        return "it has no MatMul, Gemm or Conv with a weight to quantize"
+    if variant.quantization == "dynamic" and graph.layers == {"Conv"}:
+        return "it has no MatMul or Gemm with a weight to quantize"
+    if variant.quantization == "static" and not graph.outer_layers:
+        return "its layers are inside branches or loops, where they cannot be calibrated"
     return None

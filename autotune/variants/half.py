@@ -12,7 +12,8 @@ from onnx import TensorProto, numpy_helper
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
-from autotune.variants.graphs import at_least_opset, constants, graphs, is_large, save
+from autotune.model.subgraphs import constants, graphs
+from autotune.variants.graphs import at_least_opset, is_large, save
 
 BF16_OPSET = 22
 LARGEST_BF16 = 2.0**128 - 2.0**120  # fp32's largest would round to infinity

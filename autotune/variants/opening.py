@@ -3,8 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from autotune.errors import BadInput, suggest
+from autotune.errors import BadInput
 from autotune.model import hub, pbtxt
+from autotune.model.declared import check_declared
 from autotune.model.files import files_under
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import EXPORT_FILES, Model, safe_name
@@ -96,13 +97,8 @@ def _check_tensors(model: Model, place: Path) -> None:
         if not entry.name or not entry.data_type or not entry.dims:
             cause = f"the tensor '{entry.name}' lacks its name, data_type or dims"
             raise BadInput(place, cause, "give all three")
-    pairs = ((config.input, graph.inputs), (config.output, graph.outputs)) if graph else ()
-    for entries, found in pairs:
-        names = [tensor.name for tensor in found]
-        for entry in entries:
-            if entry.name not in names:
-                cause = f"the ONNX graph has no tensor '{entry.name}' there"
-                raise BadInput(place, cause, suggest(entry.name, names))
+    if graph:
+        check_declared(config, graph, place)
 
 
 def _served_version(

@@ -54,7 +54,9 @@ def as_given(model: Model, site: Site, place: str = "model", prefer_cpu: bool = 
         if site.gpu:
             cause = f"{why} a GPU, and the {backend} installed here has no CUDA support"
             raise BadInput(place, cause, backend_named(backend).cuda_fix)
-        fix = "check nvidia-smi and server.gpus; to tune for the CPU, use a copy with KIND_CPU"
+        fix = "check nvidia-smi and server.gpus; to tune for the CPU, "
+        on_cpu = "use a copy whose instance_group has 'kind: KIND_CPU' and no 'gpus'"
+        fix += "give the ONNX file that it was built from" if is_plan else on_cpu
         raise BadInput(place, f"{why} a GPU, and the server has none to use", fix)
     free = leaves_device_open(model) and site.gpu is not None and not without_cuda
     on_gpu = needs_gpu(model) or (free and not prefer_cpu)

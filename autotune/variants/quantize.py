@@ -17,6 +17,7 @@ import onnxruntime
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
+from autotune.model.subgraphs import graphs, nodes
 from autotune.study.arrays import Array
 from autotune.variants.backend import Unbuildable
 from autotune.variants.graphs import at_least_opset, is_large, save
@@ -39,6 +40,7 @@ def for_cpu(source: Path, target: Path, scratch: Path, calibration: Feeds | None
     model = onnx.load(source)
     if calibration is None:  # a dynamic Conv is slower than fp32, and Gemm is first made a MatMul
         named, _, options = _prepared(model, scratch, PRODUCTS)
+        options["extra_options"] = {"EnableSubgraph": True}
         quantization.quantize_dynamic(named, target, ["MatMul"], reduce_range=True, **options)
         return
     named, layers, options = _prepared(at_least_opset(model, PER_CHANNEL_OPSET, 17), scratch, KINDS)
@@ -65,8 +67,8 @@ def for_tensorrt(source: Path, target: Path, scratch: Path, rows: Feeds, precisi
     save(model, target)
 
 
-def _static(source: Path, target: Path, rows: Feeds, nodes: list[str], options: Options) -> None:
-    options = options | {"op_types_to_quantize": KINDS, "nodes_to_quantize": nodes}
+def _static(source: Path, target: Path, rows: Feeds, chosen: list[str], options: Options) -> None:
+    options = options | {"op_types_to_quantize": KINDS, "nodes_to_quantize": chosen}
     quantization.quantize_static(source, target, _Reader(rows), QuantFormat.QDQ, **options)
 
 
@@ -126,19 +128,28 @@ def _to_fp8(model: onnx.ModelProto) -> None:
 def _prepared(
     model: onnx.ModelProto, scratch: Path, kinds: list[str]
 ) -> tuple[Path, dict[str, str], Options]:
-    """Name each node and save the model. Return its path, the input of each layer to quantize by
-    the layer's name, and the options that all recipes share."""
-    for index, node in enumerate(model.graph.node):
+    """Name each node and save the model. Return its path, the input of each layer outside any
+    branch by the layer's name, and the options that all recipes share."""
+    for index, node in enumerate(nodes(model)):
         node.name = f"{node.name or node.op_type}_{index}"
+    for graph in list(graphs(model.graph)):
+        _lift_weights(graph)
     weights = {tensor.name for tensor in model.graph.initializer}
-    nodes = (node for node in model.graph.node if node.op_type in kinds)
-    layers = {node.name: node.input[0] for node in nodes if node.input[1] in weights}
-    if not layers:
-        raise Unbuildable(f"it has no {' or '.join(kinds)} with a weight to quantize")
+    outer = (node for node in model.graph.node if node.op_type in kinds)
+    layers = {node.name: node.input[0] for node in outer if node.input[1] in weights}
     options = {"per_channel": True, "weight_type": QuantType.QInt8}
     options["use_external_data_format"] = is_large(model)
     save(model, scratch / "named.onnx")
     return scratch / "named.onnx", layers, options
+
+
+def _lift_weights(graph: onnx.GraphProto) -> None:
+    """Turn weights that are Constant nodes into initializers, where the quantizer looks."""
+    read = {n.input[1] for inner in graphs(graph) for n in inner.node if n.op_type in KINDS}
+    for node in [n for n in graph.node if n.op_type == "Constant" and n.output[0] in read]:
+        graph.initializer.append(node.attribute[0].t)
+        graph.initializer[-1].name = node.output[0]
+        graph.node.remove(node)
 
 
 def _without_outliers(path: Path, layers: dict[str, str], rows: Feeds) -> list[str]:

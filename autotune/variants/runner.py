@@ -127,9 +127,11 @@ def load_openvino(instance: Instance) -> Engine:
         raise RuntimeError("OpenVINO would fall back to the CPU")
     model = openvino_model(instance.folder, instance.precision, instance.threads)
     request, ports = model.create_infer_request(), list(map(model.output, instance.names("output")))
+    without_axes = {n for p in model.inputs if p.partial_shape.rank == 0 for n in p.names}
 
     def infer(inputs: Arrays) -> list[Array]:
-        results = request.infer(inputs, share_inputs=False)
+        scalars = {n: a.reshape(()) for n, a in inputs.items() if n in without_axes}
+        results = request.infer(inputs | scalars, share_inputs=False)
         return [results[port] for port in ports]
 
     return infer
@@ -351,7 +353,7 @@ class TritonPythonModel:
     def _response(self, outputs: list[Array]) -> Any:
         make = self.triton.Tensor.from_dlpack if USE_DLPACK else self.triton.Tensor
         tensors = [
-            make(name, np.require(output, requirements=("C", "W")))
+            make(name, np.require(np.atleast_1d(output), requirements=("C", "W")))
             for name, output in zip(self.outputs, outputs, strict=True)
         ]
         return self.triton.InferenceResponse(output_tensors=tensors)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from autotune.errors import described
 from autotune.records.backends import BACKENDS
 from autotune.study.arrays import Array
 from autotune.variants.backend import Unbuildable
@@ -77,6 +78,7 @@ if __name__ == "__main__":
     path = Path(sys.argv[1])
     try:
         build(BuildJob.model_validate_json(path.read_text()), path.parent)
+    except Unbuildable as error:
+        sys.exit(" ".join(str(error).split()))
     except Exception as error:
-        words = " ".join(str(error).split())
-        sys.exit(words if isinstance(error, Unbuildable) else f"{type(error).__name__}: {words}")
+        sys.exit(f"its build failed: {described(error)}")

@@ -2,18 +2,17 @@
 
 import base64
 import json
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tritonclient.utils import deserialize_bytes_tensor
 
 from autotune.data.formats.chunk import SEQUENCE, Chunk, Wanted, chunked, plain_name
 from autotune.data.text import open_text
-from autotune.errors import BadInput
+from autotune.errors import BadInput, described
 from autotune.model.signature import Tensor
+from autotune.study.arrays import Array
 
 MOST_DOCUMENT_BYTES = 2**30
 ROW_FIX = 'write each row as an object, like {"text": "hello", "label": 3}'
@@ -71,9 +70,9 @@ def read_document(path: Path, wanted: Wanted) -> Iterator[Chunk]:
                 name: _tensor(cell, own) if (own := tensors.get(plain_name(name))) else cell
                 for name, cell in _row(row, place).items()
             }
-        except (KeyError, TypeError, ValueError, struct.error) as error:
+        except (KeyError, TypeError, ValueError) as error:
             fix = 'give values, {"content": VALUES, "shape": [...]} or {"b64": TEXT}'
-            raise BadInput(place, f"a tensor does not fit its shape: {error}", fix) from None
+            raise BadInput(place, f"a tensor cannot be read: {described(error)}", fix) from None
 
     yield from chunked((None, cells(number, row), 0) for number, row in enumerate(rows))
 
@@ -85,7 +84,17 @@ def _tensor(cell: Any, tensor: Tensor) -> Any:
     if not isinstance(content, dict):
         values = np.array(content, object if tensor.datatype == "BYTES" else None)
     elif tensor.datatype == "BYTES":
-        values = deserialize_bytes_tensor(base64.b64decode(content["b64"], validate=True))
+        values = _elements(base64.b64decode(content["b64"], validate=True))
     else:
         values = np.frombuffer(base64.b64decode(content["b64"], validate=True), tensor.dtype)
     return values.reshape(cell.get("shape", -1))
+
+
+def _elements(data: bytes) -> Array:
+    """Split bytes into elements that each follow their 4-byte length, as Triton packs them. Bytes
+    that are not packed so, such as a plain file's, are one element."""
+    elements, at = [], 0
+    while at + 4 <= len(data):
+        start, at = at + 4, at + 4 + int.from_bytes(data[at : at + 4], "little")
+        elements.append(data[start:at])
+    return np.array(elements if elements and at == len(data) else [data], object)

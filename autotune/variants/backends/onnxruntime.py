@@ -4,11 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from autotune.errors import distribution, install_command
+from autotune.errors import BadInput, distribution, install_command
 from autotune.model import pbtxt
-from autotune.model.graph import INTEGER_OPS, read_graph
+from autotune.model.batch_axis import why_no_batch
+from autotune.model.declared import NO_TENSOR
+from autotune.model.graph import INTEGER_OPS, Graph, read_graph
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import Model
+from autotune.model.subgraphs import nodes
 from autotune.records import Config, Variant
 from autotune.study.site import Site
 from autotune.study.space import Knobs
@@ -74,6 +77,8 @@ class OnnxRuntime(Backend):
             words = "Triton {}.{} is too old to be asked for it: use {}.{} or later"
             return words.format(*site.triton, *first)
         if variant.provider == "tensorrt":
+            if model.graph and model.graph.classical:
+                return f"TensorRT has no {model.graph.classical[0]} operator"
             if variant.precision == "fp32" and site.gpu and site.gpu.has_tf32:
                 return "ONNX Runtime's TensorRT provider would compute it in tf32"
             if variant.quantization == "dynamic":
@@ -90,8 +95,8 @@ class OnnxRuntime(Backend):
 
         optimized = scratch / "optimized.onnx"
         runner.onnxruntime_session(folder, 1, optimized)
-        nodes = onnx.load(optimized, load_external_data=False).graph.node
-        if variant.precision == "int8" and not {node.op_type for node in nodes} & INTEGER_KERNELS:
+        kernels = {node.op_type for node in nodes(onnx.load(optimized, load_external_data=False))}
+        if variant.precision == "int8" and variant.quantization and not kernels & INTEGER_KERNELS:
             raise Unbuildable("ONNX Runtime has no int8 kernel for it, and would compute in fp32")
 
     def name_variant(
@@ -149,17 +154,25 @@ def _with_graph(model: Model, path: Path) -> Model:
     config, graph = model.config, read_graph(path)
     files = {"model.onnx": path} | {name: path.parent / name for name in graph.external_files}
     own = {f"{model.version}/{name}": file for name, file in files.items()}
+    if missing := [name for name, file in files.items() if not file.is_file()]:
+        raise BadInput(
+            path, f"its weights are in {missing[0]}, which is missing", "put it beside it"
+        )
+    listed = {entry.name for entry in config.output}
+    served = [tensor for tensor in graph.outputs if tensor.name in listed or not listed]
+    graph = replace(graph, no_batch=why_no_batch(path, graph, served, config.max_batch_size > 0))
     model = replace(model, files=model.files | own, graph=graph)
     if config.input and config.output:
         return model
+    notes = _unserved(graph, config, path)
     # Triton would fail a tensor that is declared with its batch axis. We serve it unbatched.
     ranks = {tensor.name: len(tensor.shape) for tensor in (*graph.inputs, *graph.outputs)}
     declared = (*config.input, *config.output)
     has_axis = any(len(t.dims) == ranks.get(t.name) and not t.HasField("reshape") for t in declared)
-    by_default = graph.batchable and not (config.max_batch_size or has_axis)
+    by_default = not (graph.no_batch or config.max_batch_size or has_axis)
     if by_default:
         config.max_batch_size = DEFAULT_MAX_BATCH_SIZE
-    if graph.batchable and config.max_batch_size > 1:
+    if not graph.no_batch and config.max_batch_size > 1:
         config.dynamic_batching.SetInParent()
     for entries, found in ((config.input, graph.inputs), (config.output, graph.outputs)):
         if entries:
@@ -167,8 +180,25 @@ def _with_graph(model: Model, path: Path) -> Model:
         for tensor in found:
             data_type = f"TYPE_{tensor.datatype.replace('BYTES', 'STRING')}"
             entry = entries.add(name=tensor.name, data_type=data_type)
-            pbtxt.set_dims(entry, list(tensor.shape[config.max_batch_size > 0 :]))
-    return replace(model, has_default_batch=by_default)
+            dims = tensor.shape[1:] if config.max_batch_size else tensor.shape or (1,)
+            pbtxt.set_dims(entry, list(dims))
+    return replace(model, has_default_batch=by_default, notes=(*model.notes, *notes))
+
+
+def _unserved(graph: Graph, config: ModelConfig, path: Path) -> list[str]:
+    """Return a note on each output that is passed over, since no config can be written for it.
+    Raise where that leaves nothing to serve."""
+    inputs = {} if config.input else graph.other_inputs
+    outputs = {} if config.output else graph.other_outputs
+    for name, datatype in (inputs | outputs).items():
+        if datatype:
+            fix = "put the model in a folder as 1/model.onnx, with a config.pbtxt that lists its"
+            cause = f"the graph does not give the shape of '{name}'"
+            raise BadInput(path, cause, f"{fix} inputs and outputs")
+        if name in inputs or not graph.outputs:
+            raise BadInput(path, f"'{name}' {NO_TENSOR}", "export it with a tensor in its place")
+    fix = "for a scikit-learn model's probabilities, export it with zipmap off"
+    return [f"the output '{name}' is passed over, since it {NO_TENSOR}: {fix}" for name in outputs]
 
 
 BACKEND = OnnxRuntime(

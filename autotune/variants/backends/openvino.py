@@ -18,6 +18,11 @@ NO_FP16 = "Triton's OpenVINO backend cannot be asked for fp16"
 
 class OpenVino(Backend):
     def obstacle(self, variant: Variant, model: Model, site: Site) -> str | None:
+        assert model.graph
+        if model.graph.classical:
+            return f"OpenVINO has no {model.graph.classical[0]} operator"
+        if variant.precision not in PRECISIONS.values():
+            return f"OpenVINO does not compute in {variant.precision}"
         if variant.quantization == "dynamic":
             return "OpenVINO would compute a dynamically quantized graph in fp32"
         if variant.precision in ("fp16", "bf16") and variant.precision not in site.half_precisions:

@@ -55,6 +55,11 @@ class TensorRt(Backend):
         return replace(model, files={"1/model.plan": model.path})
 
     def obstacle(self, variant: Variant, model: Model, site: Site) -> str | None:
+        assert model.graph
+        if model.graph.classical:
+            return f"TensorRT has no {model.graph.classical[0]} operator"
+        if scalars := [tensor.name for tensor in model.graph.inputs if not tensor.shape]:
+            return f"a plan in Triton takes no scalar: export '{scalars[0]}' with one axis"
         if "tensorrt" not in site.backends:
             return "the server has no tensorrt backend"
         if site.tensorrt is None:
