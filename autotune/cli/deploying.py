@@ -72,7 +72,7 @@ def export(
     if as_json:
         shown = documents.exported(done.run, done.trial, done.folder, done.replaced, done.warnings)
         shown |= {"as_measured": done.as_measured, "dry_run": dry_run}
-        output.print_json(shown | {"diff": done.diff, "members": done.members})
+        output.print_json(shown | {"diff": done.diff, "members": done.members, "usage": done.usage})
         return
     what = f"run {done.run.run}, trial {done.trial.trial}, {done.trial.config}"
     output.print_line(f"{'Would write' if dry_run else 'Wrote'} {done.folder}: {what}")
@@ -80,6 +80,8 @@ def export(
         output.print_line(f"and beside it: {', '.join(done.members)}")
     if dry_run:
         output.print_line(done.diff.rstrip() or "Its config would not change.")
+    for line in done.usage:
+        output.print_line(line)
     if done.requirements:
         output.print_line(f"Triton's Python environment needs {', '.join(done.requirements)}")
     if done.replaced:

@@ -34,7 +34,7 @@ def demo(
 @app.command()
 def init(
     model: Annotated[
-        str | None, Argument(metavar="[MODEL]", help="A file, a folder or hf://...")
+        str | None, Argument(metavar="[MODEL]", help="A file, a folder or ORG/REPO")
     ] = None,
     analyzer: Annotated[
         Path | None,
@@ -42,7 +42,9 @@ def init(
     ] = None,
     path: Annotated[
         Path | None,
-        Option("--output", "-o", metavar="FILE", help="By default named after the model."),
+        Option(
+            "--output", "-o", metavar="FILE", help="By default named after the model; - prints."
+        ),
     ] = None,
     overrides: opt.Overrides = None,
     wait: opt.WaitMinutes = 0,
@@ -50,11 +52,12 @@ def init(
 ) -> None:
     """Write a commented study, fitted to a model and this machine."""
     from autotune.cli.late import documents, find_home, output
-    from autotune.workflows.init import from_model_analyzer, init
+    from autotune.workflows.init import STDOUT, from_model_analyzer, init
 
     if model and not analyzer:
         output.print_note("Loading the model, to time a few requests")
-        written = [init(model, path, overrides or (), find_home(), wait * 60)]
+        with output.notes_shown():
+            written = [init(model, path, overrides or (), find_home(), wait * 60)]
     elif analyzer and not model:
         written = from_model_analyzer(analyzer, path, overrides or ())
     else:
@@ -62,8 +65,14 @@ def init(
     warnings = [warning for study in written for warning in study.warnings]
     output.print_warnings(warnings)
     if as_json:
-        studies = [{"path": str(s.path), "not_carried_over": s.not_carried_over} for s in written]
+        studies = [
+            {"path": str(s.path), "not_carried_over": s.not_carried_over, "text": s.text}
+            for s in written
+        ]
         output.print_json(documents.document(studies=studies, warnings=warnings))
+        return
+    if path == STDOUT:
+        print(written[0].text, end="")
         return
     for study in written:
         command = shlex.join([output.own_name(), "run", str(study.path)])
@@ -84,7 +93,8 @@ def check(
     file = read_study(study, overrides or ())  # first, so that a mistake in it shows at once
     from autotune.workflows.check import check
 
-    checked = check(file, find_home(store), wait * 60)
+    with output.notes_shown():
+        checked = check(file, find_home(store), wait * 60)
     output.print_warnings(checked.warnings)
     if as_json:
         output.print_json(documents.document(status="ok", **checked.model_dump(mode="json")))

@@ -1,16 +1,19 @@
 """Results go to stdout; progress, warnings and errors to stderr."""
 
 import json
+import logging
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import typer
 from rich.console import Console, RenderableType
 
 from autotune.errors import AutotuneError, NothingMeetsStudy
+from autotune.log import converting
 from autotune.records import Run, Trial
 from autotune.report import documents, markdown, records, tables
 from autotune.report.text import export_command, plain
@@ -38,6 +41,21 @@ def print_line(words: str) -> None:
 def print_note(words: str, style: str = "") -> None:
     """Print a line on stderr, without wrapping it."""
     console(stderr=True).print(plain(words, style), soft_wrap=True)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print_note(record.getMessage())
+
+
+@contextmanager
+def notes_shown() -> Iterator[None]:
+    """Within the block, say when a model is being converted, which takes a while."""
+    converting.addHandler(handler := _Notes())
+    try:
+        yield
+    finally:
+        converting.removeHandler(handler)
 
 
 def print_warnings(warnings: Iterable[str]) -> None:

@@ -1,17 +1,27 @@
 """Makes a model's inputs from raw columns: by the user's function, a tokenizer, or from files."""
 
 import io
-import os
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from autotune.client.preprocess import (
+    ImageSteps,
+    Tokenizer,
+    image_layout,
+    pixels,
+    token_inputs,
+    word_starts,
+)
+from autotune.converters.checkpoints import tokenizer_file
 from autotune.data.cells import Misfit, listed
 from autotune.data.text import open_text
-from autotune.errors import BadInput, require
+from autotune.errors import BadInput, described, require
+from autotune.model.conversion import Conversion
 from autotune.model.signature import Tensor
 from autotune.study.arrays import Array
 from autotune.study.functions import load_function
@@ -19,11 +29,16 @@ from autotune.study.spec import PreprocessSpec
 
 Row = dict[str, Any]
 DEFAULT_TOKENS = 512
-WORD_STARTS = "first token of each word"  # made beside the inputs; -1 for a word that is cut off
+BILINEAR = 2
+# These are made beside the inputs.
+WORD_STARTS = "first token of each word"  # -1 for a word that is cut off
+CONTEXT = "the second text"  # with the position of its first token, and each token's offsets
+TEXTS = "the texts that were tokenized"
 
 
 class Preprocess:
-    """Turns one row's raw cells into a model's inputs, or raises Misfit."""
+    """Turns one row's raw cells into a model's inputs, or raises Misfit. What the study's `spec`
+    leaves open is taken from what a converted model has of its `own`."""
 
     def __init__(
         self,
@@ -32,16 +47,50 @@ class Preprocess:
         place: Callable[[str], str],
         by_words: bool = False,  # each text is a list of words, however it is written
         stretches: bool = False,  # an image is stretched to the input's size, and none of it cut
+        with_context: bool = False,
+        own: Conversion | None = None,
     ) -> None:
-        self.spec, self._folder, self._place = spec, folder, place
-        self.by_words, self._stretches = by_words, stretches
+        self.spec, self.own, self._folder, self._place = spec, own, folder, place
+        self.by_words, self._stretches, self.with_context = by_words, stretches, with_context
+        self._tokenizers: dict[tuple[int, bool], Tokenizer] = {}
+        self.used: Row = {}  # the settings for text or images, once a row has had them
+        if (spec.text or spec.max_tokens) and not self.tokenizes:
+            cause = (own and own.no_steps) or "text and max_tokens are for a tokenizer"
+            fix = "remove them" if spec.function else "add 'tokenizer: ORG/REPO'"
+            raise BadInput(place("preprocess"), cause, fix)
+        if own and own.max_tokens and (spec.max_tokens or 0) > own.max_tokens:
+            cause = f"the model takes at most {own.max_tokens} tokens"
+            raise BadInput(place("preprocess.max_tokens"), cause, "lower it, or leave it out")
+
+    @property
+    def tokenizes(self) -> bool:
+        return bool(
+            self.spec.tokenizer or (self.own and self.own.tokenizer and not self.spec.function)
+        )
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Return the names of the features that make up one input, if they are known."""
+        return self.spec.columns or (self.own.columns if self.own else ())
+
+    @property
+    def settings(self) -> Row:
+        """Return how text or images were made into inputs; or if none were, how they would be."""
+        if self.used or self.spec.function:
+            return self.used
+        if self.tokenizes:
+            texts = len(self.spec.text) or (2 if self.own and self.own.task == "answering" else 1)
+            return {"text": {"max_tokens": self._most_tokens, "by_words": False, "texts": texts}}
+        has_steps = self.own and self.own.image and not self.own.no_steps
+        return {"image": vars(self.own.image)} if self.own and has_steps else {}
 
     def by_function(self, row: Row, inputs: Sequence[Tensor]) -> Row:
-        function, name = self._function, self.spec.function
+        function, name = self.function[0], self.spec.function
         try:
             made = function(row)
         except Exception as error:
-            raise Misfit(f"{name} fails on it: {error!r}", "correct the row, or that") from None
+            cause = f"{name} fails on it: {described(error)}"
+            raise Misfit(cause, "correct the row, or that") from None
         return dict(made) if hasattr(made, "keys") else {inputs[0].name: made}
 
     def by_tokenizer(self, cells: Iterable[Any], inputs: Sequence[Tensor]) -> Row:
@@ -49,28 +98,17 @@ class Preprocess:
         cells = list(cells)
         by_words = self.by_words or any(isinstance(cell, list | np.ndarray) for cell in cells)
         texts = [_words(cell) if by_words else _text(cell) for cell in cells]
-        length, tokenizer = inputs[0].shape[-1], self._tokenizer
-        most_tokens = length if length > 0 else self.spec.max_tokens or DEFAULT_TOKENS
-        tokenizer.enable_truncation(most_tokens)
-        if by_words and hasattr(tokenizer.pre_tokenizer, "add_prefix_space"):
-            tokenizer.pre_tokenizer.add_prefix_space = True  # as such a model saw words in training
-        encoded = tokenizer.encode(*texts, is_pretokenized=by_words)
-        if length > 0:
-            encoded.pad(length, pad_id=self._pad_id)
-        made = {}
-        for name in (tensor.name for tensor in inputs):
-            if "mask" in name.lower():
-                hides = "pad" in name.lower()  # a padding mask is 1 where there is no token
-                made[name] = [1 - shown if hides else shown for shown in encoded.attention_mask]
-            elif "type" in name.lower() or "segment" in name.lower():
-                made[name] = encoded.type_ids
-            elif "position" in name.lower():
-                made[name] = list(range(len(encoded.ids)))
-            elif encoded.ids not in made.values():
-                made[name] = encoded.ids
+        encoded = self._tokenizer(inputs[0].shape[-1], by_words).encode(texts)
+        made: Row = {**token_inputs(encoded, [tensor.name for tensor in inputs]), TEXTS: texts}
+        if not self.used:
+            own = {"max_tokens": self._most_tokens, "by_words": by_words, "texts": len(texts)}
+            self.used = {"text": own}
         if self.by_words:
-            spans = (encoded.word_to_tokens(word) for word in range(len(texts[0])))
-            made[WORD_STARTS] = [span[0] if span else -1 for span in spans]
+            made[WORD_STARTS] = word_starts(encoded, len(texts[0]))
+        if self.with_context and len(texts) == 2:
+            inside = [at for at, side in enumerate(encoded.sequence_ids) if side == 1]
+            offsets = np.array(encoded.offsets, np.int32)[inside]
+            made[CONTEXT] = texts[1], inside[0] if inside else 0, offsets
         return made
 
     def from_file(self, file: Path | bytes, tensor: Tensor) -> Any:
@@ -88,66 +126,58 @@ class Preprocess:
 
     def _image(self, data: bytes, tensor: Tensor) -> Array:
         require("PIL", "data", self._place("preprocess"))
-        from PIL import Image, ImageOps
-
-        shape = tensor.shape[-3:]
-        planar = shape[0] in (1, 3) and shape[-1] not in (1, 3)  # channels come first
-        if len(shape) < 3 or not (planar or shape[-1] in (1, 3)):
+        by_hand = "turn files into inputs with preprocess.function"
+        if self.own and self.own.no_steps:
+            raise BadInput(self._place("model"), self.own.no_steps, by_hand)
+        if (layout := image_layout(tensor.shape)) is None:
             cause = f"'{tensor.name}' has no axis of 1 or 3 channels, to take it as an image"
-            raise Misfit(cause, "turn files into inputs with preprocess.function")
-        (height, width), channels = (shape[1:], shape[0]) if planar else (shape[:2], shape[2])
+            raise Misfit(cause, by_hand)
+        steps, is_float = (self.own and self.own.image) or ImageSteps(), tensor.dtype.kind == "f"
+        if "image_mean" in self.spec.model_fields_set:
+            steps = replace(steps, mean=self.spec.image_mean)
+        if "image_std" in self.spec.model_fields_set:
+            steps = replace(steps, std=self.spec.image_std)
+        if self._stretches:
+            steps = replace(steps, resize=layout[:2], resample=BILINEAR)
+        if is_float and {len(steps.mean), len(steps.std)} - {1, layout[2]}:
+            cause = f"the model takes {layout[2]} channel(s)"
+            raise BadInput(self._place("preprocess"), cause, "give that many means, or one")
+        self.used = {"image": vars(steps)}
         try:
-            with Image.open(io.BytesIO(data)) as opened:
-                if opened.mode[0] in "IF":
-                    cause = "it has more than 8 bits for each pixel"
-                    raise Misfit(cause, "scale it in a preprocess.function")
-                image = ImageOps.exif_transpose(opened).convert("RGB" if channels == 3 else "L")
-        except (OSError, ValueError, Image.DecompressionBombError):
-            raise Misfit("it is not a readable image", "remove it, or see 'preprocess'") from None
-        if height > 0 and width > 0:
-            size = width, height
-            if self._stretches:
-                image = image.resize(size, Image.Resampling.BILINEAR)
-            else:
-                image = ImageOps.fit(image, size)
-        pixels: Array = np.asarray(image).reshape(image.height, image.width, channels)
-        if tensor.dtype.kind == "f":
-            mean, deviation = self.spec.image_mean, self.spec.image_std
-            if {len(mean), len(deviation)} - {1, channels}:
-                cause = f"the model takes {channels} channel(s)"
-                raise BadInput(self._place("preprocess"), cause, "give that many means, or one")
-            pixels = (pixels / 255 - mean) / deviation
-        return pixels.transpose(2, 0, 1) if planar else pixels
+            return pixels(data, tensor.shape, is_float, steps)
+        except ValueError as error:
+            raise Misfit(str(error), "remove it, or read it in a preprocess.function") from None
 
     @cached_property
-    def _function(self) -> Callable[..., Any]:
+    def function(self) -> tuple[Callable[..., Any], Path]:
+        """Return the user's function, and its file."""
         name, place = str(self.spec.function), self._place("preprocess.function")
-        return load_function(name, self._folder, place, "(row), returning the inputs by name")[0]
+        return load_function(name, self._folder, place, "(row), returning the inputs by name")
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        name, place = str(self.spec.tokenizer), self._place("preprocess.tokenizer")
-        require("tokenizers", "data", place)
-        os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the load generator forks
-        from tokenizers import Tokenizer
+    def tokenizer_file(self) -> Path:
+        if not self.spec.tokenizer and self.own and self.own.tokenizer:
+            return self.own.tokenizer
+        place = self._place("preprocess.tokenizer")
+        return tokenizer_file(str(self.spec.tokenizer), self._folder, place)
 
-        local = self._folder / Path(name).expanduser()
-        try:
-            if local.exists():
-                file = local / "tokenizer.json" if local.is_dir() else local
-                tokenizer = Tokenizer.from_file(str(file))
-            else:
-                tokenizer = Tokenizer.from_pretrained(name.removeprefix("hf://"))
-        except Exception as error:  # the library raises plain Exception
-            words = next((line for line in str(error).splitlines() if line), repr(error))
-            fix = "give ORG/REPO on Hugging Face, or the path of a tokenizer.json"
-            raise BadInput(place, f"cannot load '{name}': {words}", fix) from None
-        known = map(tokenizer.token_to_id, ("[PAD]", "<pad>"))
-        padding = tokenizer.padding or {"pad_id": next((n for n in known if n is not None), 0)}
-        self._pad_id = padding["pad_id"]
-        tokenizer.no_padding()
-        return tokenizer
+    @property
+    def _most_tokens(self) -> int:
+        return self.spec.max_tokens or (self.own and self.own.max_tokens) or DEFAULT_TOKENS
+
+    def _tokenizer(self, length: int, by_words: bool) -> Tokenizer:
+        if (length, by_words) not in self._tokenizers:
+            require("tokenizers", "data", place := self._place("preprocess.tokenizer"))
+            file = self.tokenizer_file
+            try:
+                made = Tokenizer(file, self._most_tokens, length, by_words)
+            except Exception as error:  # the library raises plain Exception
+                fix = "give ORG/REPO on Hugging Face, or the path of a tokenizer.json"
+                raise BadInput(
+                    place, f"cannot load '{self.spec.tokenizer}': {error}", fix
+                ) from None
+            self._tokenizers[length, by_words] = made
+        return self._tokenizers[length, by_words]
 
 
 def _words(cell: Any) -> list[str]:

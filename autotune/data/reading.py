@@ -1,10 +1,8 @@
 """Reads a data file's rows, and fits them to a model's inputs."""
 
 import math
-import re
 from array import array
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -12,10 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from autotune.data.cells import Misfit, WrongShape, as_array, as_objects, fitted, parse_number
+from autotune.data.cells import Misfit, as_array, as_objects, fitted
 from autotune.data.column import Column
+from autotune.data.columns import USUAL
+from autotune.data.features import is_missing
 from autotune.data.formats import READERS, reader_of
-from autotune.data.formats.chunk import SEQUENCE, Chunk, Wanted, as_columns, plain_name
+from autotune.data.formats.chunk import SEQUENCE, Chunk, Wanted
+from autotune.data.inputs import InputFinder, Table
 from autotune.data.kept import (
     FILE_NAME,
     NOTHING,
@@ -26,7 +27,7 @@ from autotune.data.kept import (
     numbers_of,
     values_of,
 )
-from autotune.data.preprocess import WORD_STARTS, Preprocess
+from autotune.data.preprocess import CONTEXT, TEXTS, WORD_STARTS, Preprocess
 from autotune.data.rows import Rows
 from autotune.errors import BadInput, suggest
 from autotune.model.signature import Tensor
@@ -34,7 +35,17 @@ from autotune.study.arrays import Array
 from autotune.study.spec import PreprocessSpec
 
 MOST_BYTES = 2**40
-INDEX = re.compile(r"__index_level_\d+__|unnamed:_0|index|id|row_?id")
+
+
+def read_chunks(path: Path, wanted: Wanted, place: str) -> Iterator[Chunk]:
+    if not (path.is_file() or path.is_dir()):
+        raise BadInput(place, f"there is no file {path}", "give its path from the study's folder")
+    if (reader := reader_of(path)) is None:
+        fix = f"save the data as {', '.join(READERS)}, or a folder of files"
+        raise BadInput(place, f"{path.name} is in a format that this version cannot read", fix)
+    if path.stat().st_size > MOST_BYTES:
+        raise BadInput(place, f"{path.name} is over 1 TB", "keep a sample of its rows")
+    return reader(path, wanted)
 
 
 def read_rows(
@@ -46,19 +57,13 @@ def read_rows(
     text: str | None = None,
 ) -> Rows:
     """Read a file's rows as requests. If `text` names a column, each request is made of that."""
-    if not (path.is_file() or path.is_dir()):
-        raise BadInput(place, f"there is no file {path}", "give its path from the study's folder")
-    if (reader := reader_of(path)) is None:
-        fix = f"save the data as {', '.join(READERS)}, or a folder of files"
-        raise BadInput(place, f"{path.name} is in a format that this version cannot read", fix)
-    if path.stat().st_size > MOST_BYTES:
-        raise BadInput(place, f"{path.name} is over 1 TB", "keep a sample of its rows")
     preprocess = preprocess or Preprocess(PreprocessSpec(), path.parent, str)
     texts = [text] if text else preprocess.spec.text
-    wanted = Wanted(inputs, [*(name for name, _ in kept.named), *texts])
+    named = [*(name for name, _ in kept.named), *texts, *preprocess.columns]
+    wanted = Wanted(inputs, named, usual=USUAL if preprocess.own else ())
     reading = _Reading(path, wanted, place, kept, preprocess, text)
     try:
-        for chunk in reader(path, wanted):
+        for chunk in read_chunks(path, wanted, place):
             reading.add(chunk)
     except OSError as error:
         fix = "make it readable, and leave room for a copy of its tensors in TMPDIR"
@@ -81,32 +86,28 @@ class _Reading:
         preprocess: Preprocess,
         text: str | None,
     ) -> None:
-        self._name, self._place, self._preprocess = path.name, place, preprocess
-        self._inputs, self._notes, self._kept, self._text = wanted.inputs, wanted.notes, kept, text
+        self._preprocess, self._inputs, self._notes = preprocess, wanted.inputs, wanted.notes
+        self._finder = InputFinder(wanted, preprocess, text, kept.labels and kept.labels[0])
         self.columns = {tensor.name: Column(tensor.dtype) for tensor in wanted.inputs}
+        self._raw: dict[str, Column] = {}
         self._parts: dict[Named, list[Array]] = {pair: [] for pair in kept.named}
         self._cells: dict[str, list[Any]] = {}
-        self.rows, self._lines = 0, array("q")
-        self._chunk, self._features = Chunk({}, 0), list[str]()
+        self.rows, self._lines, self._kept = 0, array("q"), kept
+        self._table = Table(Chunk({}, 0), path.name, place, 0, list(self.columns))
 
     def add(self, chunk: Chunk) -> None:
-        self._chunk, sequences = chunk, self._kept.sequences
-        may_lack = self._kept.may_lack_sequences and not self.rows
-        if sequences and may_lack and self._find_column(sequences[0]) is None:
+        table = self._table = replace(self._table, chunk=chunk, before=self.rows)
+        sequences, may_lack = self._kept.sequences, self._kept.may_lack_sequences and not self.rows
+        if sequences and may_lack and table.find(sequences[0]) is None:
             del self._parts[sequences]
             self._kept = replace(self._kept, sequences=None)
-        given = self._made_inputs()
+        given = self._finder.cells(table, [name for name, _ in self._parts])
         for tensor in self._inputs:
-            cells = given.get(tensor.name)
-            if cells is None and not tensor.optional and (made := self._preprocess.spec.function):
-                cause = f"{made} returns nothing for the model's input '{tensor.name}'"
-                raise BadInput(self._place, cause, f"return that, beside: {', '.join(given)}")
-            if cells is None and not tensor.optional:
-                cause = f"{self._name} has nothing for the model's input '{tensor.name}'"
-                has = ", ".join(list(chunk.columns)[:20]) or "none"
-                fix = f"name a column after each input, or see 'preprocess'; the file has: {has}"
-                raise BadInput(self._place, cause, fix)
+            if (cells := given.get(tensor.name)) is None and not tensor.optional:
+                raise self._lacking(tensor.name, list(given))
             self._store(tensor, [None] * chunk.rows if cells is None else cells)
+        if self._preprocess.spec.serve:
+            self._keep_raw(given)
         for named, parts in self._parts.items():
             parts.append(self._values_of(named))
         for name, cells in self._others(given).items():
@@ -116,139 +117,86 @@ class _Reading:
         self._lines.extend(chunk.lines)
 
     def result(self) -> Rows:
-        kept, parts, comma = self._kept, self._parts, self._chunk.decimal_comma
+        kept, parts, name = self._kept, self._parts, self._table.name
+        comma = self._table.chunk.decimal_comma
         cells = {n: as_objects(c + [None] * (self.rows - len(c))) for n, c in self._cells.items()}
         return Rows(
-            self._name,
+            name,
             {name: column for name, column in self.columns.items() if column.shapes},
             np.arange(self.rows),
-            labels_of(parts[kept.labels], kept, self._name, comma) if kept.labels else None,
+            labels_of(parts[kept.labels], kept, name, comma) if kept.labels else None,
             as_text(np.concatenate(parts[kept.slices])) if kept.slices else None,
             np.array(self._lines) if self._lines else None,
-            tuple(dict.fromkeys(self._notes)),
+            (*dict.fromkeys(self._notes), *self._finder.features.notes(name)),
             numbers_of(parts[kept.sequences], kept.sequences) if kept.sequences else None,
             numbers_of(parts[kept.groups], kept.groups) if kept.groups else None,
             cells,
+            raw=self._raw,
+            features=self._finder.taken,
         )
 
+    def _lacking(self, name: str, made: list[str]) -> BadInput:
+        table, steps = self._table, self._preprocess
+        if function := steps.spec.function:
+            cause = f"{function} returns nothing for the model's input '{name}'"
+            return BadInput(table.place, cause, f"return that, beside: {', '.join(made)}")
+        cause = f"{table.name} has nothing for the model's input '{name}'"
+        if steps.own and steps.own.no_steps:
+            fix = "make its inputs in a preprocess.function"
+            return BadInput(table.place, f"{cause}, and {steps.own.no_steps}", fix)
+        has = ", ".join(list(table.chunk.columns)[:20]) or "none"
+        fix = f"name a column after each input, or see 'preprocess'; the file has: {has}"
+        return BadInput(table.place, cause, fix)
+
     def _values_of(self, named: Named) -> Array:
-        name, place = named
-        if (key := self._find_column(name)) is None:
-            fix = suggest(name, self._chunk.columns)
+        (name, place), table = named, self._table
+        if (key := table.find(name)) is None:
+            fix = suggest(name, table.chunk.columns)
             if name == SEQUENCE:
                 fix = "name the column that tells sequences apart, or set sequence_length"
-            raise BadInput(place, f"{self._name} has no column '{name}'", fix)
-        cells, form = self._chunk.columns[key], self._kept.labels_as
+            raise BadInput(place, f"{table.name} has no column '{name}'", fix)
+        cells, form = table.chunk.columns[key], self._kept.labels_as
         if named == self._kept.labels and form == "cells":
             return as_objects(cells)
-        with self._blaming_row(0, key):
+        with table.blaming_row(0, key):
             return values_of(cells, named == self._kept.labels and form == "ragged")
 
     def _others(self, given: dict[str, Any]) -> dict[str, Any]:
         """Return the chunk's cells that are kept as they are, by the names that they get."""
-        columns, wanted = self._chunk.columns, self._kept.others
-        found = {name: columns[key] for name in wanted if (key := self._find_column(name))}
-        if FILE_NAME in wanted and self._chunk.names:
-            found[FILE_NAME] = self._chunk.names
+        table, wanted = self._table, self._kept.others
+        columns = table.chunk.columns
+        found = {name: columns[key] for name in wanted if (key := table.find(name))}
+        if FILE_NAME in wanted and table.chunk.names:
+            found[FILE_NAME] = table.chunk.names
         if self._kept.every:
-            inputs = set(map(self._find_column, self.columns))
+            inputs = set(map(table.find, self.columns))
             found |= {key: cells for key, cells in columns.items() if key not in inputs}
-        return found | ({WORD_STARTS: given[WORD_STARTS]} if WORD_STARTS in given else {})
+        return found | {name: given[name] for name in (WORD_STARTS, CONTEXT) if name in given}
 
-    def _find_column(self, name: str) -> str | None:
-        plain, others = plain_name(name), self.columns.keys() - {name}
-        alike = [k for k in self._chunk.columns if plain_name(k) == plain and k not in others]
-        if len(alike) > 1:
-            cause = f"'{alike[0]}' and '{alike[1]}' in {self._name} could each be '{name}'"
-            raise BadInput(self._place, cause, "rename one")
-        return alike[0] if alike else None
+    def _keep_raw(self, given: dict[str, Any]) -> None:
+        """Keep the texts or the images' files, for an ensemble that takes them raw."""
+        if TEXTS in given:
+            raw = dict(zip(("text", "text_pair"), zip(*given[TEXTS], strict=True), strict=False))
+        elif "image" in self._preprocess.used and len(self._inputs) == 1:
+            raw = {"image": tuple(map(_file_in, given[self._inputs[0].name]))}
+        else:
+            cause = f"{self._table.name} has no text for a tokenizer, and no images, to be sent raw"
+            raise BadInput(self._table.place, cause, "give such data, or remove preprocess.serve")
+        for name, cells in raw.items():
+            column = self._raw.setdefault(name, Column(np.dtype(object)))
+            self._store(Tensor(name, "BYTES", (1, -1)), cells, column)
 
-    def _made_inputs(self) -> dict[str, Any]:
-        columns, steps = self._chunk.columns, self._preprocess
-        chosen = columns[self._text_columns([])[0]] if self._text else None
-        if steps.spec.function:
-            more = {} if chosen is None else {"text": chosen}
-            self._chunk = replace(self._chunk, columns=(columns := columns | more))
-            return as_columns(self._map_rows(columns, lambda r: steps.by_function(r, self._inputs)))
-        given = {t.name: columns[key] for t in self._inputs if (key := self._find_column(t.name))}
-        if chosen is not None and not steps.spec.tokenizer:
-            given[self._inputs[0].name] = chosen
-        if steps.spec.tokenizer and "text" in given and self.columns["text"].dtype.kind != "O":
-            del given["text"]  # this input takes token ids, and the column of its name holds text
-        missing = [t for t in self._inputs if t.name not in given and not t.optional]
-        taken = {self._find_column(name) for name in (*given, *(name for name, _ in self._parts))}
-        spare = [key for key in columns if key not in taken]
-        for tensor in (t for t in self._inputs if t.optional and t.name not in given):
-            given[tensor.name] = self._from_spare(tensor, spare, alone=False)
-        if not missing:
-            return given
-        if steps.spec.tokenizer:
-            keys = self._text_columns(spare)
-            made = self._map_rows(keys, lambda row: steps.by_tokenizer(row.values(), missing))
-            return given | as_columns(made)
-        for tensor in missing:
-            if (cells := self._from_spare(tensor, spare, alone=len(missing) == 1)) is not None:
-                given[tensor.name] = cells
-        return given
-
-    def _text_columns(self, spare: list[str]) -> list[str]:
-        usual = next(filter(None, map(self._find_column, ("text", "file"))), None)
-        default = usual or (spare[0] if len(spare) == 1 else "text")
-        asked = [self._text] if self._text else self._preprocess.spec.text or [default]
-        for name in asked:
-            if self._find_column(name) is None:
-                key = "quality.pairs or corpus_text" if self._text else "preprocess.text"
-                fix = f"name it in {key}: {suggest(name, self._chunk.columns)}"
-                raise BadInput(self._place, f"{self._name} has no column '{name}'", fix)
-        return [str(self._find_column(name)) for name in asked]
-
-    def _from_spare(self, tensor: Tensor, spare: list[str], alone: bool) -> Any:
-        """Return the cells for an input that has no column of its name, or None. They are columns
-        like x_0, x_1; or, if it `alone` is missing, a folder's files or all spare columns."""
-        columns = self._chunk.columns
-        if self._chunk.names:
-            return columns["file"] if alone else None
-        pattern = re.compile(re.escape(plain_name(tensor.name)) + r"[_.\[]?(\d+)\]?")
-        numbered = {int(m[1]): key for key in spare if (m := pattern.fullmatch(plain_name(key)))}
-        keys = [numbered[index] for index in sorted(numbered)]
-        if keys and max(numbered) - min(numbered) >= len(keys):
-            cause = f"the columns from '{keys[0]}' to '{keys[-1]}' of {self._name} have a gap"
-            raise BadInput(self._place, cause, "number them in a row")
-        if not keys and alone:
-            # Keep the first chunk's order of columns, since later JSON rows may have another.
-            features = self._features or [k for k in spare if not INDEX.fullmatch(plain_name(k))]
-            self._features = features
-            if len(features) == math.prod(tensor.shape[1:]) > 1 and set(features) <= set(spare):
-                keys = features
-                listed = ", ".join(keys if len(keys) <= 8 else [*keys[:4], "...", keys[-1]])
-                self._notes.append(f"{self._name}: '{tensor.name}' is the columns {listed}")
-        if not keys or tensor.datatype == "BYTES":
-            return None
-        comma = self._chunk.decimal_comma
-
-        def values(row: dict[str, Any]) -> list[Any]:
-            return [parse_number(c, comma) if isinstance(c, str) else c for c in row.values()]
-
-        return self._map_rows(keys, values)
-
-    def _map_rows(self, keys: Collection[str], make: Callable[[dict[str, Any]], Any]) -> list[Any]:
-        made = []
-        for row in range(self._chunk.rows):
-            with self._blaming_row(row):
-                made.append(make({key: self._chunk.columns[key][row] for key in keys}))
-        return made
-
-    def _store(self, tensor: Tensor, cells: Any) -> None:
-        column = self.columns[tensor.name]
+    def _store(self, tensor: Tensor, cells: Any, column: Column | None = None) -> None:
+        column = column or self.columns[tensor.name]
         if isinstance(cells, np.ndarray):
-            with self._blaming_row(0, tensor.name):
+            with self._table.blaming_row(0, tensor.name):
                 column.extend(fitted(cells, tensor))
             return
         arrays = [self._array(tensor, row, cell) for row, cell in enumerate(cells)]
         start = 0
         for kind, alike in groupby(arrays, lambda a: None if a is None else (a.shape, a.dtype)):
             run: list[Any] = list(alike)
-            with self._blaming_row(start, tensor.name):
+            with self._table.blaming_row(start, tensor.name):
                 if kind is None:
                     column.skip(len(run))
                 else:
@@ -256,28 +204,20 @@ class _Reading:
             start += len(run)
 
     def _array(self, tensor: Tensor, row: int, cell: Any) -> Array | None:
-        if isinstance(cell, dict) and "bytes" in cell:  # an image, as Hugging Face stores one
-            cell = cell["bytes"]
+        cell = _file_in(cell)
         if tensor.optional and (cell is None or (isinstance(cell, str) and not cell.strip())):
             return None
-        with self._blaming_row(row, tensor.name):
+        with self._table.blaming_row(row, tensor.name):
+            is_number = tensor.dtype.kind == "f" and math.prod(tensor.shape[1:]) == 1
+            if is_number and not tensor.lengthwise and is_missing(cell):
+                cell = self._finder.features.missing(tensor.name, tensor)
             if cell is None:
                 raise Misfit("it has no value", "give it one, or remove the row")
             if isinstance(cell, Path | bytes):
                 cell = self._preprocess.from_file(cell, tensor)
-            return as_array(cell, tensor, self._chunk.decimal_comma)
+            return as_array(cell, tensor, self._table.chunk.decimal_comma)
 
-    @contextmanager
-    def _blaming_row(self, row: int, name: str = "") -> Iterator[None]:
-        try:
-            yield
-        except Misfit as error:
-            chunk, at = self._chunk, row + error.row
-            if chunk.names:
-                where = f"/{chunk.names[at]}"
-            else:
-                where = f":{chunk.lines[at]}" if chunk.lines else f", row {self.rows + at}"
-            place = f"{self._place}: {self._name}{where}" + (f", '{name}'" if name else "")
-            suffix = Path(where if chunk.names else self._name).suffix.lower()
-            fix = error.fix_in(suffix) if isinstance(error, WrongShape) else error.fix
-            raise BadInput(place, error.cause, fix) from None
+
+def _file_in(cell: Any) -> Any:
+    """Return the bytes of an image as Hugging Face stores one, or any other cell as it is."""
+    return cell["bytes"] if isinstance(cell, dict) and "bytes" in cell else cell

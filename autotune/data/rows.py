@@ -27,6 +27,11 @@ class Rows:
     groups: Array | None = None  # each row's number by quality.group_by, adjacent once shuffled
     cells: Mapping[str, Array] = field(default_factory=dict)  # other columns, by position
     paired: dict[str, Column] | None = None  # the inputs for each row's second text
+    # For preprocess.serve: the texts or files that the inputs were made of, and the second texts.
+    raw: dict[str, Column] = field(default_factory=dict)
+    raw_paired: dict[str, Column] | None = None
+    class_names: tuple[str, ...] = ()  # that the labels were numbered by
+    features: tuple[str, ...] = ()  # the columns that were taken, unasked, as those of one input
 
     @classmethod
     def of(cls, source: str, arrays: Mapping[str, Array]) -> Self:
@@ -73,6 +78,11 @@ class Rows:
         """Return the requests for the second text of each pair."""
         assert self.paired
         return replace(self.unlabelled, columns=self.paired)
+
+    @property
+    def as_raw(self) -> Self:
+        """Return the same rows, with their texts or files as the requests."""
+        return replace(self, columns=self.raw, paired=self.paired and self.raw_paired)
 
     def place(self, row: int) -> str:
         at = self.positions[row]

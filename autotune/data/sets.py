@@ -13,6 +13,7 @@ from autotune.data.reading import read_rows
 from autotune.data.relevance import corpus_ids, with_qrels
 from autotune.data.rows import Rows
 from autotune.errors import BadInput
+from autotune.model.conversion import Conversion
 from autotune.model.signature import Tensor
 from autotune.records import Caveat
 from autotune.study.spec import StudyFile
@@ -29,6 +30,7 @@ class Needs:
     kept: Kept = NOTHING
     words: bool = False  # each text is a list of words, whose tokens must be known
     boxes: bool = False  # each image must reach the model whole
+    context: bool = False  # each row's second text must be known by its tokens
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class DataSets:
     calibration: Rows | None
     notes: tuple[str | Caveat, ...]
     corpus: Rows | None = None  # the documents that the evaluation rows are queries of
+    steps: Preprocess | None = None  # that made the inputs
 
     @property
     def scored(self) -> list[Rows]:
@@ -98,13 +101,19 @@ def for_scoring(file: StudyFile, rows: Rows) -> Rows:
 
 
 def read_sets(
-    file: StudyFile, inputs: tuple[Tensor, ...], stateful: bool = False, needs: Needs = Needs()
+    file: StudyFile,
+    inputs: tuple[Tensor, ...],
+    stateful: bool = False,
+    needs: Needs = Needs(),
+    own: Conversion | None = None,
 ) -> DataSets:
     study, notes = file.study, []
     evaluation = calibration = corpus = None
     length, column = study.workload.sequence_length, study.workload.sequence_by
     sequences = (column or SEQUENCE, file.place("workload.sequence_by")) if stateful else None
-    steps = Preprocess(study.preprocess, file.path.parent, file.place, needs.words, needs.boxes)
+    by_words = needs.words or bool(study.preprocess.serve and own and own.task == "tagging")
+    how = by_words, needs.boxes, needs.context, own
+    steps = Preprocess(study.preprocess, file.path.parent, file.place, *how)
     pairs = study.quality.pairs if study.quality else ()
 
     def read(path: Path, place: str, kept: Kept = NOTHING, text: str | None = None) -> Rows:
@@ -116,7 +125,8 @@ def read_sets(
         place = file.place("quality.data")
         evaluation = read(spec.data, place, scored_columns(file, needs.kept), *pairs[:1])
         if pairs:
-            evaluation = replace(evaluation, paired=read(spec.data, place, text=pairs[1]).columns)
+            second = read(spec.data, place, text=pairs[1])
+            evaluation = replace(evaluation, paired=second.columns, raw_paired=second.raw)
         if spec.corpus:
             kept = Kept(others=corpus_ids(spec), every=needs.kept.every)
             corpus = read(spec.corpus, file.place("quality.corpus"), kept, spec.corpus_text)
@@ -142,7 +152,7 @@ def read_sets(
             cause = "each of its rows is also an evaluation row, which would flatter the score"
             raise BadInput(place, cause, "give other rows, or remove the key to hold some out")
         calibration = calibration.take(slice(MOST_CALIBRATION_ROWS))
-    return DataSets(workload, evaluation, calibration, tuple(notes), corpus)
+    return DataSets(workload, evaluation, calibration, tuple(notes), corpus, steps)
 
 
 def _in_sequences(rows: Rows, length: int) -> Rows:

@@ -10,10 +10,12 @@ from typing import Any
 
 from autotune import __version__
 from autotune.errors import AutotuneError
+from autotune.export.client import write_client
 from autotune.export.launcher import launchers
 from autotune.export.native import make_native, native_warnings
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
+from autotune.model.source import CLIENT
 from autotune.records import MAIN, Artifact, Run, Trial
 from autotune.variants.cache import variant_folder
 from autotune.variants.launch import LAUNCH, Launch
@@ -60,6 +62,8 @@ class Package:
         if convert := self.converts(part):
             requirements = ()
             make_native(folder, config)
+        if part == MAIN and artifact.examples:
+            write_client(self.cache, artifact.examples, folder / CLIENT)
         # This file stops Python from writing bytecode, which would make a polling Triton reload.
         for place in {path.parent for path in folder.rglob("*.py")}:
             (place / "__pycache__").touch()

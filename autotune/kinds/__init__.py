@@ -7,19 +7,21 @@ from autotune.errors import BadInput
 from autotune.kinds.kind import ModelKind
 from autotune.kinds.llm import Llm
 from autotune.kinds.pipeline import Pipeline
+from autotune.kinds.served import Served
 from autotune.kinds.tensor import TensorModel
 from autotune.load.schedule import Pattern
 from autotune.model.source import Model
 from autotune.records import Config
 from autotune.study.spec import StudyFile
-from autotune.variants.opening import open_model
+from autotune.variants.opening import open_named
 
-KINDS: list[type[ModelKind]] = [Llm, Pipeline, TensorModel]  # the first to claim a model has it
+# The first to claim a model has it.
+KINDS: list[type[ModelKind]] = [Llm, Served, Pipeline, TensorModel]
 
 
 def open_study(file: StudyFile) -> tuple[type[ModelKind], Model]:
     """Open a study's model, and tell which kind it is."""
-    opener = cache(partial(open_model, file.study.model, file.path.parent, file.place("model")))
+    opener = cache(partial(open_named, file, file.study.model, "model"))
     return next((kind, model) for kind in KINDS if (model := kind.claim(file, opener)))
 
 

@@ -47,7 +47,7 @@ def open_bench(job: ModelKind, cache: Path) -> ServerBench:
     # A server that we start has auto-complete turned off.
     forced = job.model.is_given_a_batcher and job.server.software["server"] == "attach"
     deployer = Deployer(job.server, job.load(), built)
-    return ServerBench(deployer, build, scorer, neighbours, cache, forced)
+    return ServerBench(deployer, build, scorer, neighbours, cache, forced, job.client_files())
 
 
 def as_settled(job: ModelKind, bench: ServerBench) -> ModelKind:

@@ -39,7 +39,8 @@ def conditions(job: ModelKind, duration: str, headroom: float | None = None) -> 
             "variants": {variant.name: _hash(own) for variant, own in job.own_variants.items()},
             "has_bls": any(map(is_bls, job.served_models)),
             "members": {name: _hash(member.model) for name, member in job.members.items()},
-        },
+        }
+        | _conversion(model),
         hardware=server.hardware
         | {
             "device": " and ".join(devices),
@@ -109,6 +110,16 @@ def _scoring(judge: Judge) -> dict[str, object]:
         "detection": spec.detection and spec.detection.model_dump(),
     }
     return {key: value for key, value in found.items() if value}
+
+
+def _conversion(model: Model) -> dict[str, object]:
+    """Say how a model came to be ONNX, if it was given in another format."""
+    if (own := model.conversion) is None:
+        return {}
+    return {
+        "conversion": {"key": own.folder.name}
+        | own.model_dump(include={"library", "task", "difference"})
+    }
 
 
 def _hash(model: Model) -> str:

@@ -21,7 +21,7 @@ def longest_delay_us(target: Target) -> int:
 
 
 def default_search_space(
-    baseline: Config, study: Study, cores: int, has_evaluation: bool
+    model: Model, baseline: Config, study: Study, cores: int, has_evaluation: bool
 ) -> SearchSpace:
     """Return the default space for a model here. It lowers precision only if quality is judged."""
     backend, given = backend_named(baseline.backend), max(1, baseline.max_batch_size)
@@ -42,7 +42,7 @@ def default_search_space(
     }
     if study.shared_with:
         keys |= {"rate_limiter": [False, True], "priority": [1, 4]}
-    readers = [each for each in all_backends() if each.reads == backend.name]
+    readers = [each for each in all_backends() if each.reads in model.readable]
     if len(names := [each.name for each in readers if baseline.device in each.devices]) > 1:
         keys["backend"] = names
     if lower and has_evaluation and baseline.precision in ("fp32", "tf32"):

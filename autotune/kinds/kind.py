@@ -68,6 +68,7 @@ class ModelKind(ABC):
     left_out: tuple[LeftOut, ...]
     notes: tuple[Caveat, ...]
     members: dict[str, Member] = field(default_factory=dict)
+    implied: dict[str, Any] = field(default_factory=dict)  # keys of `quality` that the model gave
 
     adapt_wire: ClassVar[Callable[[Wire], Wire] | None] = None  # for its requests to a Triton
 
@@ -129,6 +130,10 @@ class ModelKind(ABC):
     def explain(self, error: ConfigFailed) -> AutotuneError | None:
         """Return this kind's own error for a failure of the baseline, or None for the usual one."""
         return None
+
+    def client_files(self) -> dict[str, bytes]:
+        """Return the files that an export has for the model's clients, by name."""
+        return {}
 
     def token_conditions(self) -> dict[str, object] | None:
         """Describe the workload's token lengths for the run's conditions, if it has tokens."""

@@ -29,7 +29,7 @@ from autotune.study.site import Site
 from autotune.study.spec import StudyFile
 from autotune.variants.backends import backend_named
 from autotune.variants.catalogue import choose_variants
-from autotune.variants.opening import open_model
+from autotune.variants.opening import open_named
 from autotune.variants.placement import as_given
 
 NO_ROWS = "a stage's own inputs are not known, so it cannot be calibrated"
@@ -54,7 +54,7 @@ class Pipeline(TensorModel):
             if name in (model.name, *members) or not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
                 fix = "give it a name of its own, of letters, digits and _.-"
                 raise BadInput(place, "it cannot be served under this name", fix)
-            opened = with_members(open_model(other.model, file.path.parent, place), place)
+            opened = with_members(open_named(file, other.model, f"shared_with.{name}"), place)
             streams = any(each.stateful or each.decoupled for each in (model, opened))
             if streams or other.target.of_streams:
                 cause = "sequences and streams cannot be measured beside another model"

@@ -11,13 +11,13 @@ from autotune.kinds.shapes import mean_carried
 from autotune.model import pbtxt
 from autotune.model.source import Model
 from autotune.records import Config
-from autotune.records.backends import backend_row
+from autotune.records.backends import RUNNER_HOST, backend_row
 from autotune.serving.choice import ServerChoice, choose_server
 from autotune.serving.numpy_guard import check_python_model
 from autotune.serving.server import ConfigFailed, FellBack, Folder, Servable, Server, TritonServer
 from autotune.study.spec import StudyFile
 from autotune.variants.backends import all_backends, backend_named
-from autotune.variants.opening import open_model
+from autotune.variants.opening import open_named
 from autotune.variants.placement import as_given, leaves_device_open
 from autotune.variants.rendering import render
 
@@ -36,9 +36,9 @@ def with_server(
 ) -> tuple[Model, dict[str, Model], dict[str, Model], ServerChoice]:
     """Choose a Triton. Return the model, its members and the user's variants, each with its config
     as that server completes it, and then the choice."""
-    study, folder = file.study, file.path.parent
+    study = file.study
     own = {
-        name: open_model(variant.model, folder, file.place(f"variants.{name}"), like=model)
+        name: open_named(file, variant.model, f"variants.{name}", like=model)
         for name, variant in study.variants.items()
     }
     every = (model, *members.values())
@@ -46,9 +46,10 @@ def with_server(
     readers = (backend.name for backend in all_backends() if backend.reads == model.backend)
     names = [name for name in readers if asked is None or name in asked]
     names += (each.backend for each in (*every, *own.values()))
+    names += [RUNNER_HOST] if study.preprocess.serve else []
     wanted = frozenset(name for name in names if backend_row(name).executes)
     in_python = any(backend_named(m.backend).runs_user_code or m.needs_runner for m in every)
-    choice = choose_server(file, in_python, wanted)
+    choice = choose_server(file, in_python or study.preprocess.serve, wanted)
     server, place = choice.server, file.place("model")
     server.expect(model)
     completed = partial(_completed, server, study.server.onnx_default_batch)

@@ -156,5 +156,7 @@ def _check_fields(file: StudyFile, asked: ModelSpace, models: Sequence[PlacedMod
 def asked_of(file: StudyFile, placed: PlacedModel, cores: int, judged: bool) -> ModelSpace:
     """Return the search space that a study asks of one model; keys under the model's name win."""
     study, name = file.study, placed.model.name
-    asked = study.search_space or default_search_space(placed.given, study, cores, judged)
+    asked = study.search_space or default_search_space(
+        placed.model, placed.given, study, cores, judged
+    )
     return asked.under(asked.members[name]) if name in asked.members else asked

@@ -11,7 +11,9 @@ import numpy as np
 
 from autotune.data.sets import read_sets
 from autotune.errors import BadInput, suggest
+from autotune.kinds.client_files import client_files
 from autotune.kinds.defaults import quality_example, spelt_out
+from autotune.kinds.implied import with_implied
 from autotune.kinds.kind import DEPLOYED_NAME, ROOM_TO_QUEUE, FirstStudy, ModelKind, as_caveats
 from autotune.kinds.placing import as_variant, placed, with_server
 from autotune.kinds.shapes import most_carried, with_room
@@ -38,7 +40,7 @@ from autotune.variants.backends import backend_named
 from autotune.variants.builder import Builder
 from autotune.variants.cache import Built
 from autotune.variants.catalogue import NO_CALIBRATION, choose_variants, is_converted
-from autotune.variants.opening import open_model
+from autotune.variants.opening import open_model, open_named
 from autotune.variants.placement import as_given
 
 FEWEST_DISTINCT = 64  # requests, to tell repeats from the rest
@@ -67,16 +69,19 @@ class TensorModel(ModelKind):
     @classmethod
     def models_read(cls, file: StudyFile, model: Model) -> list[Model]:
         own = (variant.model for variant in file.study.variants.values())
-        opened = (open_model(name, file.path.parent, file.place("model"), model) for name in own)
+        opened = (open_named(file, name, "model", model) for name in own)
         return [model, *cls.other_models(file, model).values(), *opened]
 
     @classmethod
     def prepare(cls, file: StudyFile, model: Model, pattern: Pattern) -> Self:
+        file, implied, guesses = with_implied(file, model)
         model, around, built, choice = with_server(file, model, cls.other_models(file, model))
         _check_keys(file, model)
         server, site, place = choice.server, choice.server.site, file.place("model")
         metrics = named_metrics(file)
-        data = read_sets(file, model.inputs, model.stateful, needs_of(file, *metrics))
+        data = read_sets(
+            file, model.inputs, model.stateful, needs_of(file, *metrics), model.conversion
+        )
         if data.evaluation is not None:
             data = replace(data, evaluation=numbered(file, model, data.evaluation))
         carried = most_carried(model, data)
@@ -102,10 +107,12 @@ class TensorModel(ModelKind):
         data_notes = [*data.notes, *(note for rows in sets for note in rows.notes)]
         judge = make_judge(file, model, data, metrics)
         users = {each.given.variant: each.model for each in own}
-        caveats = as_caveats(*notes, *data_notes, *knob_notes)
+        caveats = as_caveats(*notes, *guesses, *data_notes, *knob_notes)
         found = judge, server, str(choice), space, left_out, caveats
         job = cls(file, model, users, data, pattern, *found).with_members(around, carried)
-        return replace(job, notes=(*job.notes, *_unchecked(file, model, job.space)))
+        return replace(
+            job, notes=(*job.notes, *_unchecked(file, model, job.space)), implied=implied
+        )
 
     def with_members(self, others: dict[str, Model], carried: int) -> Self:
         """Add the other models' search spaces. `carried` is the most rows in one request."""
@@ -122,6 +129,9 @@ class TensorModel(ModelKind):
     @property
     def traits(self) -> Traits:
         return Traits(simulated=not (self.model.stateful or self.model.decoupled))
+
+    def client_files(self) -> dict[str, bytes]:
+        return client_files(self.file, self.model, self.model, self.data, self.judge)
 
     def load(self) -> Load:
         workload, wire, rows = self.study.workload, self.server.wire, self.data.workload
@@ -169,6 +179,10 @@ class TensorModel(ModelKind):
     def first_study(self, lone: Idle) -> FirstStudy:
         columns = [f"{tensor.name} {list(tensor.shape)}" for tensor in self.model.inputs]
         examples = {"workload": "workload:\n  inputs: requests.npz"} | quality_example(columns)
+        if own := self.model.conversion:
+            holds = "its features" if own.is_tabular else "images" if own.image else "text"
+            rows = "images/" if own.image else "rows.csv"
+            examples = {"quality": f"quality:\n  data: {rows}    # {holds}, and any labels"}
         space = partial(spelt_out, self.space, self.model)
         return FirstStudy({"p99_ms": ROOM_TO_QUEUE * lone.latency_ms}, 10, examples, space)
 

@@ -63,6 +63,7 @@ class ServerBench:
     neighbours: dict[str, Scorer]  # for the models that share the device
     cache: Path
     batcher_is_forced: bool  # the server adds a dynamic batcher to a config that has none
+    client_files: dict[str, bytes] = field(default_factory=dict)  # kept with the examples
     kept: Path | None = None  # where answers are kept, for a run that is killed to carry on from
     _examples: dict[object, str] = field(default_factory=dict)
     _scores: dict[object, Quality] = field(default_factory=dict)
@@ -134,7 +135,9 @@ class ServerBench:
     def _keep_examples(self, session: Session) -> str:
         first = slice(session.load.traits.examples)
         rows = {s.name: s.rows.take(first) for s in (self.scorer, *self.neighbours.values())}
-        return keep_examples(self.cache, session.deployment, rows, session.patience_s)
+        return keep_examples(
+            self.cache, session.deployment, rows, session.patience_s, self.client_files
+        )
 
     def _for_scoring(self, config: Config) -> Config:
         """Choose the config on which to score a variant with no requests merging.

@@ -2,6 +2,7 @@
 them. They are kept in the variant cache, under a hash of their contents."""
 
 import base64
+import hashlib
 import json
 import uuid
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ import tritonclient.utils as triton
 
 from autotune.data.rows import Rows
 from autotune.load.sequences import steps
+from autotune.model.source import CLIENT
 from autotune.records import MEASURE, digest
 from autotune.serving.server import ConfigFailed, Deployment
 from autotune.study.arrays import Array
@@ -21,9 +23,16 @@ FILE = "examples.json"
 Tensors = dict[str, Array]
 
 
-def keep_examples(cache: Path, up: Deployment, rows: Mapping[str, Rows], stall_s: float) -> str:
+def keep_examples(
+    cache: Path,
+    up: Deployment,
+    rows: Mapping[str, Rows],
+    stall_s: float,
+    client: Mapping[str, bytes],
+) -> str:
     """Send each model its rows, cache them with the answers, and return their key. Only the
-    requests are kept for a model that answers differently each time."""
+    requests are kept for a model that answers differently each time. The `client` files are kept
+    beside them."""
     models = []
     for name, first in rows.items():
         requests = list(map(first.request, range(len(first))))
@@ -32,11 +41,13 @@ def keep_examples(cache: Path, up: Deployment, rows: Mapping[str, Rows], stall_s
         answers = None if any(map(_differing, once, again)) else list(map(_packed, once))
         asked = {"model": name, "sequences": sequences, "requests": list(map(_packed, requests))}
         models.append(asked | {"answers": answers})
-    key = digest(models)[:20]
-    (cache / key).mkdir(parents=True, exist_ok=True)
-    partial = cache / key / uuid.uuid4().hex
-    partial.write_text(json.dumps(models))
-    partial.rename(cache / key / FILE)
+    key = digest([models, {n: hashlib.sha256(data).hexdigest() for n, data in client.items()}])[:20]
+    files = {f"{CLIENT}/{name}": data for name, data in client.items()}
+    for name, data in (files | {FILE: json.dumps(models).encode()}).items():
+        (cache / key / name).parent.mkdir(parents=True, exist_ok=True)
+        partial = cache / key / uuid.uuid4().hex
+        partial.write_bytes(data)
+        partial.rename(cache / key / name)
     return key
 
 

@@ -15,6 +15,7 @@ from autotune.records.backends import backend_row
 
 ModelConfig: TypeAlias = Any
 Group = model_config_pb2.ModelInstanceGroup
+HALVES = (model_config_pb2.TYPE_FP16, model_config_pb2.TYPE_BF16)
 
 
 def empty() -> ModelConfig:

@@ -8,12 +8,14 @@ from typing import Any
 
 from autotune.model import pbtxt
 from autotune.model.batch_axis import lengthwise_inputs
+from autotune.model.conversion import Conversion
 from autotune.model.files import hashes
 from autotune.model.graph import Graph
 from autotune.model.signature import Tensor, tensors
 from autotune.records import digest
 
-EXPORT_FILES = ("config.pbtxt", "autotune-manifest.json")
+CLIENT = "autotune-client"  # the folder of an export that holds what its clients need
+EXPORT_FILES = ("config.pbtxt", "autotune-manifest.json", CLIENT)
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ class Model:
     given_precision: str | None = None
     calls: tuple[str, ...] = ()  # the models of its steps, or that its code names
     members: dict[str, "Model"] = field(default_factory=dict)  # nested ones too, callees first
+    conversion: Conversion | None = None  # if it was given in another format than ONNX
+    packages: tuple[str, ...] = ()  # that its Python code needs, beside numpy
+    forms: dict[str, "Model"] = field(default_factory=dict)  # itself in other files, by backend
 
     @property
     def name(self) -> str:
@@ -94,6 +99,19 @@ class Model:
     @cached_property
     def hash(self) -> str:
         return digest(hashes(self.files))
+
+    @property
+    def readable(self) -> tuple[str, ...]:
+        """List the backends that the model has files for."""
+        return self.backend, *self.forms
+
+    def read_by(self, backend: str | None) -> "Model":
+        """Return the model in the files that a backend reads, if it has those too."""
+        if backend not in self.forms:
+            return self
+        config = pbtxt.copy(self.config)
+        config.backend = backend
+        return replace(self.forms[backend], config=config)
 
     def completed(self, served: pbtxt.ModelConfig) -> "Model":
         """Return the model with the tensors and batch limit that a server read from its files."""

@@ -14,6 +14,7 @@ from autotune.hardware.locks import holding_all
 from autotune.records import digest
 from autotune.store.connect import parse_url, shown
 from autotune.store.store import Store
+from autotune.study.site import state_folder
 
 if TYPE_CHECKING:  # slow to import, and reading a run needs none of it
     from autotune.kinds.kind import ModelKind
@@ -30,6 +31,10 @@ class Home:
     @property
     def variants(self) -> Path:
         return self.folder / "variants"
+
+    @property
+    def conversions(self) -> Path:
+        return self.folder / "converted"
 
     @property
     def replaced(self) -> Path:
@@ -65,8 +70,7 @@ class Home:
 
 
 def find_home(store_url: str | None = None) -> Home:
-    folder = Path(os.environ.get("AUTOTUNE_HOME") or ".autotune").expanduser().absolute()
-    return Home(folder, store_url or os.environ.get("AUTOTUNE_STORE") or None)
+    return Home(state_folder(), store_url or os.environ.get("AUTOTUNE_STORE") or None)
 
 
 def file_name(study: str) -> str:

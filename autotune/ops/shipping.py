@@ -17,6 +17,7 @@ from autotune.model.files import files_under
 from autotune.study.spec import StudyFile
 
 HUB = "hub"  # the folder for what came from Hugging Face
+CONVERTED = "converted"
 # The keys whose text may be a path, perhaps with :FUNCTION after it.
 MAY_BE_PATHS = {"model", "function", "tokenizer", "metric", "report", "classes"}
 
@@ -44,13 +45,17 @@ def study_files(file: StudyFile, more: Iterable[Path] = ()) -> dict[str, Path]:
     study, folder, (kind, model) = file.study, file.path.parent, open_study(file)
     found, paths = dict[str, Path](), [*more, *_named(study, folder)]
     for each in kind.models_read(file, model):
+        own = [] if each.conversion else list(each.files.values())
+        if each.conversion:  # so that all workers have the same bytes, and need no converter
+            entry = each.conversion.folder
+            found |= {f"{CONVERTED}/{entry.name}/{n}": p for n, p in files_under(entry).items()}
         if each.revision:  # in the hub's cache
             top = next(p for p in each.path.parents if p.name.startswith("models--"))
-            for path in (*each.files.values(), *files_under(top).values()):
-                if "blobs" not in path.parts:
+            for path in (*own, *files_under(top).values()):
+                if "blobs" not in path.parts and path.suffix != ".safetensors":
                     found[f"{HUB}/{path.relative_to(top.parent)}"] = path
         else:
-            paths += [each.path, *each.files.values()]
+            paths += [each.path, *own]
     if (spec := study.quality) and spec.data.suffix.lower() == ".npy":
         paths += spec.data.parent.glob("*.npy")  # its labels are files beside it
     for path in filter(os.path.exists, paths):

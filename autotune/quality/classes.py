@@ -14,13 +14,12 @@ from autotune.study.spec import StudyFile
 
 
 def class_names(file: StudyFile, model: Model) -> tuple[str, ...]:
-    """Return the names of a model's classes, from quality.classes or its label_filename."""
-    spec = file.study.quality
-    assert spec is not None
-    listed = model.config.output[_output_index(file, model)].label_filename
-    path = file.path.parent / spec.classes[0] if len(spec.classes) == 1 else None
-    if not path and (spec.classes or listed not in model.files):
-        return spec.classes
+    """Return the names of a model's classes, from quality.classes or its own files."""
+    asked = file.study.quality.classes if file.study.quality else ()
+    listed = model.config.output[output_index(file, model)].label_filename
+    path = file.path.parent / asked[0] if len(asked) == 1 else None
+    if not path and (asked or listed not in model.files):
+        return asked or (model.conversion.classes if model.conversion else ())
     try:
         with open_text(path or model.files[listed]) as text:
             return tuple(line.strip() for line in text.read().rstrip().splitlines())
@@ -31,7 +30,7 @@ def class_names(file: StudyFile, model: Model) -> tuple[str, ...]:
         ) from None
 
 
-def _output_index(file: StudyFile, model: Model) -> int:
+def output_index(file: StudyFile, model: Model) -> int:
     names, asked = (
         [tensor.name for tensor in model.outputs],
         getattr(file.study.quality, "output", ""),
@@ -44,13 +43,14 @@ def numbered(file: StudyFile, model: Model, rows: Rows) -> Rows:
     spec, labels, output = (
         file.study.quality,
         rows.labels,
-        model.outputs[_output_index(file, model)],
+        model.outputs[output_index(file, model)],
     )
     assert spec is not None
     if labels is None or labels.dtype.kind == "O" or output.datatype == "BYTES":
         return rows
     named = labels.dtype.kind in "SU"
-    if not spec.classes and (not named or ".py" in (spec.metric or "")):
+    is_known = spec.classes or (model.conversion and model.conversion.classes)
+    if not is_known and (not named or ".py" in (spec.metric or "")):
         return rows
     seen, which = np.unique(labels, return_inverse=True)
     words = [word.decode() if isinstance(word, bytes) else str(word) for word in seen]
@@ -59,6 +59,7 @@ def numbered(file: StudyFile, model: Model, rows: Rows) -> Rows:
         rows.notes,
         list(class_names(file, model)),
     )
+    names = tuple(classes)
     if not named:
         try:  # names such as 03 have been read as numbers
             words, classes = ([f"{float(name):.17g}" for name in side] for side in (words, classes))
@@ -72,11 +73,13 @@ def numbered(file: StudyFile, model: Model, rows: Rows) -> Rows:
         if len(words) != max(2, width):
             cause = f"the labels are {shown(words)}, and nothing says which class each is"
             raise BadInput(place, cause, "list them here, in the order of the model's scores")
-        classes = words
+        classes, names = words, tuple(words)
         notes += ("label names are numbered in sorted order: set quality.classes if that is wrong",)
     for word in words:
         if classes.count(word) != 1:
             cause = f"the label '{word}' is {classes.count(word)} times among the classes"
             raise BadInput(place, cause, suggest(word, classes)[:300])
     numbers = np.array([classes.index(word) for word in words])
-    return replace(rows, labels=numbers[which].reshape(labels.shape), notes=notes)
+    return replace(
+        rows, labels=numbers[which].reshape(labels.shape), notes=notes, class_names=names
+    )

@@ -10,6 +10,7 @@ from autotune.quality.boxes import box_outputs
 from autotune.quality.classification import decoder_for
 from autotune.quality.collapse import collapsed
 from autotune.quality.evaluation import Evaluation, Metric, Scoring
+from autotune.quality.extraction import span_outputs
 from autotune.quality.movement import flipped_share, movement, verdict_of
 from autotune.quality.outputs import Answers
 from autotune.quality.tally import Tally
@@ -47,6 +48,8 @@ class Judge:
     def read_outputs(self) -> list[str]:
         """List the outputs that the metric judges."""
         evaluation = self.evaluation
+        if self.metric.task == "answers":
+            return span_outputs(evaluation)
         return box_outputs(evaluation) if self.metric.task == "boxes" else [evaluation.output]
 
     @property

@@ -10,7 +10,15 @@ from autotune.data.kept import Kept
 from autotune.data.relevance import QUERY_IDS
 from autotune.data.sets import Needs
 from autotune.errors import BadInput, require, suggest
-from autotune.quality import classification, detection, embeddings, regression, spans, texts
+from autotune.quality import (
+    classification,
+    detection,
+    embeddings,
+    extraction,
+    regression,
+    spans,
+    texts,
+)
 from autotune.quality.custom import custom_metric
 from autotune.quality.evaluation import Evaluation, Metric
 from autotune.quality.ranking import DEEPEST, ranking
@@ -30,6 +38,8 @@ METRICS = (
     Metric("span_f1", spans.span_f1, task="spans", library="seqeval"),
     Metric("map", detection.mean_average_precision, task="boxes", library="pycocotools"),
     Metric("matched_boxes", detection.matched_boxes, against_baseline=True, task="boxes"),
+    Metric("answer_f1", extraction.answer_f1, task="answers"),
+    Metric("matched_answers", extraction.matched_answers, against_baseline=True, task="answers"),
 )
 BUILT_IN = {metric.name: metric for metric in METRICS}
 PATTERNS = ("top_5", "ndcg@10", "recall@10", "mrr", "mrr@10", "FILE.py:FUNCTION")
@@ -94,14 +104,19 @@ def needs_of(file: StudyFile, metric: Metric | None, report: tuple[Metric, ...])
     """Say what these metrics need of a study's data."""
     metrics, spec = [each for each in (metric, *report) if each], file.study.quality
     tasks, kept = {each.task for each in metrics}, Kept()
-    if tasks & {"ranking", "spans"}:
+    if tasks & {"ranking", "spans", "answers"}:
         kept = replace(kept, labels_as="cells")
     elif metric and metric.file:
         kept = replace(kept, labels_as="ragged")
     others = [*(QUERY_IDS if spec and spec.qrels else ())]
     others += IMAGE_COLUMNS if spec and spec.annotations else ()
     asks = any(each.asks_for & {"columns", "corpus_columns"} for each in metrics)
-    return Needs(replace(kept, others=others, every=asks), "spans" in tasks, "boxes" in tasks)
+    return Needs(
+        replace(kept, others=others, every=asks),
+        "spans" in tasks,
+        "boxes" in tasks,
+        "answers" in tasks,
+    )
 
 
 def guess_note(name: str, other: str = "") -> str:

@@ -149,7 +149,7 @@ def _notes(evaluation: Evaluation, metric: Metric, report: tuple[Metric, ...]) -
     if needs_all and (rows := len(evaluation.rows)) > 2 * MEASURE.min_rows:
         words = f"all {rows:,} rows are scored, since {metric.name} may need them together"
         yield f"{words}: set quality.group_by, or quality.min_rows, to score fewer"
-    is_named = spec.output or (spec.detection and spec.detection.boxes)
+    is_named = spec.output or metric.task == "answers" or (spec.detection and spec.detection.boxes)
     if len(evaluation.outputs) > 1 and not is_named and "all_outputs" not in metric.asks_for:
         words = f"{metric.name} is taken on the first output, '{evaluation.output}', as a guess"
         yield f"{words}: set quality.output"

@@ -48,6 +48,7 @@ def prune_store(store: Store, keep: int, forget_days: float | None, dry_run: boo
                             connection.execute(table.delete().where(table.c.run == run.run))
                         forgotten += 1
                         continue
+                wanted |= {run.conditions.model.get("conversion", {}).get("key", "")}
                 records = connection.scalars(sa.select(trials.c.record).where(journal))
                 for trial in (*left, *map(Trial.model_validate, records)):
                     wanted |= trial.artifact.cache_keys if trial and trial.artifact else set()

@@ -63,7 +63,7 @@ def convert(path: Path, folder: Path) -> dict[str, tuple[Values, list[str]]]:
 
 def _add_members(study: Values, members: dict[str, Values]) -> list[str]:
     """Add the models that a BLS model calls to its study, and return the keys that they lose."""
-    lost = []
+    lost: list[str] = []
     for name, own in members.items():
         study.setdefault("members", []).append(name)
         keys = dict(_flat(own))

@@ -1,6 +1,8 @@
 """Describes what a server offers a model: its backends, its processor and its GPU."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from autotune.records import Record
 from autotune.records.backends import RUNNER_HOST
@@ -37,3 +39,8 @@ class Site:
 
     def runtime(self, backend: str) -> str:
         return "native" if backend in self.backends else "runner"
+
+
+def state_folder() -> Path:
+    """Return the folder where autotune keeps its store, its caches and its logs."""
+    return Path(os.environ.get("AUTOTUNE_HOME") or ".autotune").expanduser().absolute()

@@ -108,13 +108,20 @@ class PreprocessSpec(Section):
     max_tokens: Annotated[Count, Field(ge=4)] | None = None
     image_mean: Annotated[tuple[Finite, ...], BeforeValidator(values.listed)] = (0.0,)
     image_std: Annotated[tuple[Positive, ...], BeforeValidator(values.listed)] = (1.0,)
+    columns: Annotated[tuple[str, ...], BeforeValidator(values.listed)] = ()
+    serve: bool = False
 
     @model_validator(mode="after")
     def _is_one_way(self) -> Self:
         if self.function and self.tokenizer:
             raise Invalid("a function makes all the inputs itself", "tokenize there, or remove it")
-        if not self.tokenizer and (self.text or self.max_tokens):
-            raise Invalid("text and max_tokens are for a tokenizer", "add 'tokenizer: ORG/REPO'")
+        if self.columns and (self.function or self.tokenizer):
+            raise Invalid("columns, a function and a tokenizer each make the inputs", "keep one")
+        if twice := [name for name in self.columns if self.columns.count(name) > 1]:
+            raise Invalid(f"'{twice[0]}' is among the columns twice", "list each once")
+        if self.serve and (self.function or self.columns):
+            cause = "only a tokenizer, or the steps for an image, can be served"
+            raise Invalid(cause, "remove 'serve'; or write an ensemble, and give that as the model")
         return self
 
 
@@ -179,6 +186,8 @@ class Study(Section):
     server: ServerSpec = ServerSpec()
     budget: Budget = Budget()
     seed: Annotated[int, Field(ge=0, lt=2**31), PLAIN_NUMBER] = 0
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
 
     @field_validator("pick")
     @classmethod

@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 # The "min", "opt" and "max" shapes of each input that has a dynamic axis.
 ShapeProfile = Mapping[str, Mapping[str, tuple[int, ...]]]
 RUNNER = Path(__file__).with_name("runner.py")
-MODEL_SOURCES = "give an .onnx or .plan file, hf://ORG/REPO/FILE.onnx, or a Triton model folder"
+MODEL_SOURCES = (
+    "give an .onnx or .plan file, a Triton model folder, a checkpoint's folder or ORG/REPO, "
+    "or a file of XGBoost, LightGBM or skops"
+)
 # The compute capability from which a GPU computes in each precision.
 CAPABILITIES = {"tf32": (8, 0), "fp16": (5, 3), "bf16": (8, 0), "int8": (6, 1), "fp8": (8, 9)}
 

@@ -59,12 +59,13 @@ class Builder:
         profile: ShapeProfile | None = None,
     ) -> Built:
         """Build a variant, or find it in the cache. Raise Unbuildable with the reason."""
-        deadline = time.monotonic() + timeout_s
+        deadline, backend = time.monotonic() + timeout_s, backend_named(variant.backend)
+        model = model.read_by(backend.reads)
         convert = bool(model.graph) and not as_given and is_converted(variant, model)
         rows = calibration if convert and variant.quantization == "static" else None
-        backend = backend_named(variant.backend)
         package = backend.package if variant.runtime == "runner" else None
         needs = ["numpy", package] if package else [] if model.convertible else ["numpy"]
+        needs += model.packages
         libraries = [*needs, *(["onnx", "onnxruntime"] if convert else [])]
         outputs = _outputs_to_keep(model, variant)
         ingredients = {

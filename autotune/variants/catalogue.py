@@ -35,11 +35,12 @@ def choose_variants(
     `no_rows` says why, with a {precision} to fill in."""
     backends = asked.backend or [given.backend]
     # A preset names backends for several kinds of model.
-    readers = [name for name in backends if backend_named(name).reads == model.backend]
+    readers = [name for name in backends if backend_named(name).reads in model.readable]
     reasons = {
-        variant: None if variant == given else _obstacle(variant, model, site, no_rows)
+        variant: None if variant == given else _obstacle(variant, form, site, no_rows)
         for backend in readers or backends
-        for variant in _asked_of(backend, model, given, asked, site)
+        for form in [model.read_by(backend_named(backend).reads)]
+        for variant in _asked_of(backend, form, given, asked, site)
     }
     kept = tuple(variant for variant, reason in reasons.items() if not reason)
     left_out = tuple(LeftOut(variant=v, reason=reason) for v, reason in reasons.items() if reason)
@@ -53,6 +54,7 @@ def _asked_of(
     asked, own, backend = space.of(name), name == given.backend, backend_named(name)
     possible = backend.devices if backend.reads else (given.device,)
     runtime = given.runtime if own else "native" if backend.builds_engines else site.runtime(name)
+    runtime = "runner" if model.needs_runner else runtime
     for device in asked.device or [given.device if given.device in possible else possible[0]]:
         placed, on_gpu = Variant(backend=name, runtime=runtime, device=device), device == "gpu"
         if own and on_gpu and given.provider and given.provider == backend.mixed_provider:

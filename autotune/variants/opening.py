@@ -1,32 +1,58 @@
-"""Opens the model that a study names: a file, hf://..., or a Triton model folder."""
+"""Opens the model that a study names: a file, a checkpoint, or a Triton model folder."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.converters import checkpoints, tables
+from autotune.converters.job import Trust
 from autotune.errors import BadInput
 from autotune.model import hub, pbtxt
+from autotune.model.conversion import LABELS, ONNX, PROGRAM, Conversion
 from autotune.model.declared import check_declared
 from autotune.model.files import files_under
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.source import EXPORT_FILES, Model, safe_name
+from autotune.study.spec import StudyFile
 from autotune.variants.backend import MODEL_SOURCES
 from autotune.variants.backends import all_backends, backend_named
 
+NO_TRUST = Trust()
+
+
+def open_named(file: StudyFile, source: str, key: str, like: Model | None = None) -> Model:
+    """Open a model that a study names under `key`, with the trust that the study gives."""
+    trust = Trust(remote_code=file.study.trust_remote_code, pickle=file.study.allow_pickle)
+    return open_model(source, file.path.parent, file.place(key), like, trust=trust)
+
 
 def open_model(
-    source: str, folder: Path, place: str, like: Model | None = None, version: int | None = None
+    source: str,
+    folder: Path,
+    place: str,
+    like: Model | None = None,
+    version: int | None = None,
+    trust: Trust = NO_TRUST,
 ) -> Model:
     """Open a model by its path from `folder`. If its file does not declare its tensors, take them
     from the model that it is `like`."""
-    if source.startswith("hf://"):
-        path, name, revision = hub.fetch(source, place)
-        return replace(_from_file(source, path, name, like, place), revision=revision)
+    if repository := hub.repository_of(source, folder, place):
+        if re.search(hub.FILE_SUFFIX, repository.path):
+            path, commit = hub.fetch(repository)
+            model = _from_file(source, path, repository.name, like, place, trust)
+        else:
+            conversion, path, commit = checkpoints.from_hub(repository, trust)
+            model = _converted(source, path, repository.name, conversion, place)
+        return replace(model, revision=commit)
     path = folder / Path(source).expanduser()
     try:
-        if path.is_dir():
+        if path.is_dir() and checkpoints.is_checkpoint(path):
+            conversion = checkpoints.from_folder(path, trust, place)
+            model = _converted(source, path, path.resolve().name, conversion, place)
+        elif path.is_dir():
             model = _from_folder(source, path, version)
         elif path.exists():
-            model = _from_file(source, path, path.stem, like, place)
+            model = _from_file(source, path, path.stem, like, place, trust)
         else:
             fix = "from the study's folder; or for an LLM's name, set server.protocol: openai"
             raise BadInput(place, f"{path} does not exist", f"{MODEL_SOURCES}, {fix}")
@@ -47,11 +73,33 @@ def _by_suffix() -> dict[str, str]:
     return {suffix: backend.name for backend in all_backends() for suffix in backend.suffixes}
 
 
-def _from_file(source: str, path: Path, name: str, like: Model | None, place: str) -> Model:
+def _from_file(
+    source: str, path: Path, name: str, like: Model | None, place: str, trust: Trust = NO_TRUST
+) -> Model:
+    if path.suffix.lower() not in _by_suffix() and (kind := tables.tabular_kind(path)):
+        return _converted(source, path, name, tables.from_file(path, kind, trust, place), place)
+    if path.suffix == ".safetensors" or path.name == checkpoints.CONFIG:
+        raise BadInput(place, f"{path.name} is only part of a checkpoint", "name its folder")
     config = pbtxt.empty()
     config.name, config.backend = safe_name(name), _by_suffix().get(path.suffix.lower(), "")
     model = Model(source, path, None, 1, config, {})
     return backend_named(config.backend).open_file(model, like, place)
+
+
+def _converted(source: str, path: Path, name: str, conversion: Conversion, place: str) -> Model:
+    """Open the ONNX file of a conversion, with its labels, and any form of it for PyTorch."""
+    folder = conversion.folder
+    model = _from_file(source, folder / ONNX, name, None, place)
+    labels = {}
+    for output in model.config.output:
+        if output.name == conversion.output and list(output.dims) == [len(conversion.classes)]:
+            output.label_filename, labels = LABELS, {LABELS: folder / LABELS}
+    forms = {}
+    if (folder / PROGRAM).exists():
+        form = _from_file(source, folder / PROGRAM, name, model, place)
+        forms[form.backend] = replace(form, files=form.files | labels)
+    found = replace(model, path=path, files=model.files | labels, forms=forms)
+    return replace(found, conversion=conversion, notes=(*model.notes, *conversion.notes))
 
 
 def _from_folder(source: str, folder: Path, pinned: int | None) -> Model:
@@ -62,7 +110,7 @@ def _from_folder(source: str, folder: Path, pinned: int | None) -> Model:
     shared = {
         name: path
         for name, path in files_under(folder).items()
-        if name not in EXPORT_FILES and not name.split("/")[0].isdecimal()
+        if (top := name.split("/")[0]) not in EXPORT_FILES and not top.isdecimal()
     }
     home = folder / str(version)
     if not pbtxt.is_ensemble(config):

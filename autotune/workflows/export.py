@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from autotune.errors import AutotuneError, BadInput, NothingMeetsStudy
+from autotune.export.client import usage_words
 from autotune.export.folder import Package, read_manifest
 from autotune.export.native import native_warnings
 from autotune.export.repository import opened, refuse_source
@@ -62,6 +63,7 @@ class Exported:
     diff: str
     requirements: tuple[str, ...]
     warnings: tuple[str, ...]
+    usage: tuple[str, ...] = ()  # what the model takes and gives, and how to try it
 
 
 def export(
@@ -102,7 +104,8 @@ def export(
     as_measured, members = len(unconverted) == len(package.artifacts), list(parts)[:-1]
     pins = tuple(sorted({pin for artifact in unconverted for pin in artifact.requirements}))
     warnings = tuple(dict.fromkeys((*_warnings(package), *of_the_live)))
-    return Exported(run, trial, target, replaced, as_measured, members, diff, pins, warnings)
+    usage = () if options.dry_run else tuple(usage_words(target))
+    return Exported(run, trial, target, replaced, as_measured, members, diff, pins, warnings, usage)
 
 
 def _chosen(store: Store, run: Run, choice: TrialChoice) -> Trial:

@@ -17,7 +17,7 @@ from autotune.export.folder import read_manifest
 from autotune.log import log
 from autotune.model.files import files_under
 from autotune.ops import shipping
-from autotune.ops.home import Home
+from autotune.ops.home import Home, find_home
 from autotune.ops.isolation import in_own_process
 from autotune.ops.run_log import run_log
 from autotune.records import Run
@@ -147,7 +147,10 @@ def _work(job: WorkerJob, packed: bytes) -> Outcome:
 
 def _tune_here(job: WorkerJob, scratch: Path) -> WorkerResult:
     root, options = scratch / "root", job.options
-    home = Home(Path(os.environ.get("AUTOTUNE_HOME") or scratch / "home"), job.store_url)
+    os.environ["AUTOTUNE_HOME"] = os.environ.get("AUTOTUNE_HOME") or str(scratch / "home")
+    home = find_home(job.store_url)
+    if (scratch / shipping.CONVERTED).exists():
+        shutil.copytree(scratch / shipping.CONVERTED, home.conversions, dirs_exist_ok=True)
     deployed = options.deployed and shipping.under(root, options.deployed)
     file = shipping.relocated(job.file, root)
     run = tune(file, home, Progress(), replace(options, origin=root, deployed=deployed))

@@ -13,6 +13,7 @@ from autotune.kinds import prepare
 from autotune.kinds.baseline import baseline_must_work, open_bench
 from autotune.kinds.defaults import quality_example
 from autotune.measure.calibration import idle
+from autotune.model.hub import repository_of
 from autotune.ops.home import Home
 from autotune.report.text import figure
 from autotune.study.model_analyzer import convert
@@ -23,6 +24,7 @@ from autotune.study.writer import study_text
 TARGETS_MS = [step * 10**power for power in range(1, 6) for step in (2, 5, 10)]
 GUESSED_MS = 100
 LONE_REQUEST_MS = 60_000
+STDOUT = Path("-")  # as the output: the study is returned, and no file is written
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Written:
     path: Path
     warnings: tuple[str, ...] = ()
     not_carried_over: tuple[str, ...] = ()
+    text: str = ""
 
 
 def init(
@@ -37,14 +40,14 @@ def init(
 ) -> Written:
     """Write a first study for a model. The model is loaded, so the study is known to run."""
     folder = output.parent if output else Path()
-    if "://" in model:
-        name, source = model.removeprefix("hf://").split("/")[:2][-1].partition("@")[0], model
+    if repository := repository_of(model, Path(), "MODEL"):
+        name, source = repository.name, model
     else:
         given = Path(model).expanduser()
         name = given.resolve().name if given.is_dir() else given.stem
         source = str(given) if given.is_absolute() else os.path.relpath(given, folder)
-    path = output or _study_path(name)
-    _refuse_existing([path])
+    path = output if output and output != STDOUT else _study_path(name)
+    _refuse_existing([] if output == STDOUT else [path])
     values: dict[str, Any] = {"model": source}
     places = {"model": "MODEL"}
     for override in overrides:
@@ -64,15 +67,18 @@ def init(
         }
         lone_ms = figure(lone.latency_ms)
         heading.append(f"Set your own target: this one is from a lone request's {lone_ms} ms here.")
+    if job.implied:
+        values["quality"] |= job.implied
     if first.space:
         values.setdefault("search_space", first.space(Target.model_validate(values["target"])))
     values.setdefault("budget", {"minutes": first.minutes, "trials": 40})
     examples = {key: text for key, text in first.examples.items() if key not in values}
+    is_classical = job.model.graph and job.model.graph.classical
     lists_precision = "precision" in values.get("search_space", ["precision"])
-    if job.model.precision == "fp32" and not lists_precision:
+    if job.model.precision == "fp32" and not is_classical and not lists_precision:
         examples["search_space"] = "  precision: [fp32, fp16, int8]    # once quality is checked"
-    _write(path, study_text(values, heading, examples))
-    return Written(path, tuple(note.words for note in job.notes if note.topic == "config"))
+    warnings = tuple(note.words for note in job.notes if note.topic == "config")
+    return _write(Written(output or path, warnings, (), study_text(values, heading, examples)))
 
 
 def from_model_analyzer(
@@ -83,9 +89,9 @@ def from_model_analyzer(
     if output and len(studies) > 1:
         cause = f"{config} has {len(studies)} models, and each gets a study"
         raise BadInput("--output", cause, "leave it out, to have them named after the models")
-    paths = [output or _study_path(name) for name in studies]
-    _refuse_existing(paths)
-    texts, written = [], []
+    paths = [output if output and output != STDOUT else _study_path(name) for name in studies]
+    _refuse_existing([] if output == STDOUT else paths)
+    written = []
     for path, (values, lost) in zip(paths, studies.values(), strict=True):
         places = dict.fromkeys(values, str(config))
         for override in overrides:
@@ -97,11 +103,10 @@ def from_model_analyzer(
         make_study(copy.deepcopy(values), places, path)
         heading = [f"From Model Analyzer's {config.name}."]
         heading += (f"Not carried over: {key}" for key in lost)
-        texts.append(study_text(values, heading, quality_example(["each input"])))
-        written.append(Written(path, tuple(f"{path}: {w}" for w in warnings), tuple(lost)))
-    for path, text in zip(paths, texts, strict=True):
-        _write(path, text)
-    return written
+        text = study_text(values, heading, quality_example(["each input"]))
+        notes = tuple(f"{path}: {warning}" for warning in warnings)
+        written.append(Written(output or path, notes, tuple(lost), text))
+    return list(map(_write, written))
 
 
 def _study_path(name: str) -> Path:
@@ -116,6 +121,8 @@ def _refuse_existing(paths: Sequence[Path]) -> None:
             raise BadInput(path, "its folder does not exist", "make it first")
 
 
-def _write(path: Path, text: str) -> None:
-    with path.open("x", encoding="utf-8") as file:
-        file.write(text)
+def _write(study: Written) -> Written:
+    if study.path != STDOUT:
+        with study.path.open("x", encoding="utf-8") as file:
+            file.write(study.text)
+    return study

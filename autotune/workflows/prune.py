@@ -18,5 +18,8 @@ class Freed:
 def prune(home: Home, keep: int, forget_days: float | None, dry_run: bool) -> Freed:
     with home.store() as store, home.using_cache(alone=True):
         pruned = prune_store(store, keep, forget_days, dry_run)
-        entries, size = sweep(home.variants, store.id, pruned.wanted, dry_run)
+        swept = (
+            sweep(f, store.id, pruned.wanted, dry_run) for f in (home.variants, home.conversions)
+        )
+        entries, size = map(sum, zip(*swept, strict=True))
     return Freed(pruned.trials, pruned.runs, entries, round(size / 2**20, 1))

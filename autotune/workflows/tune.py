@@ -24,6 +24,8 @@ from autotune.tuning.start import overrun_words, score_baseline
 from autotune.tuning.task import Task
 from autotune.tuning.worker import complete_run
 
+LATER_KEYS, LATER_PREPROCESS_KEYS = ("trust_remote_code", "allow_pickle"), ("columns", "serve")
+
 
 @dataclass(frozen=True)
 class RunOptions:
@@ -106,6 +108,9 @@ def _new_run(job: ModelKind, origin: Path | None) -> Run:
         del kept["target"]["max_error_rate"]
     for key in study.quality.unused_keys if study.quality else ():  # likewise
         del kept["quality"][key]
+    for section, keys in ((kept, LATER_KEYS), (kept["preprocess"], LATER_PREPROCESS_KEYS)):
+        for key in (key for key in keys if not section[key]):
+            del section[key]
     local: dict[str, Any] = {"model": {"source"}, "hardware": {"gpu": {"uuid"}}}
     alike = found.model_dump(exclude=local | {"measurement": {"launch", "generator"}})
     return Run(

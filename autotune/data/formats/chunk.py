@@ -1,6 +1,6 @@
 """Defines what a file's reader is asked for, and the chunks of rows that it yields."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ class Wanted:
     inputs: Sequence[Tensor]
     others: Sequence[str] = ()  # columns that the study names
     notes: list[str] = field(default_factory=list)  # for the reader to add to
+    usual: Collection[str] = ()  # columns that it may be expected to have
 
     @property
     def names(self) -> set[str]:

@@ -21,7 +21,7 @@ QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 def read(path: Path, wanted: Wanted) -> Iterator[Chunk]:
     csv.field_size_limit(MOST_CELL_CHARACTERS)
-    names = wanted.names | {"text"}
+    names = wanted.names | {"text", *wanted.usual}
     tsv = path.suffix.lower() == ".tsv"
     with open_text(path) as file:
         first = list(islice(file, SNIFFED_LINES))

@@ -1,0 +1,73 @@
+"""Reads a table's cells as the numbers of one input, where some may be missing or be categories."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from autotune.data.cells import Misfit, parse_number
+from autotune.model.conversion import Conversion
+from autotune.model.signature import Tensor
+
+MISSING = {"", "na", "n/a", "#n/a", "<na>", "null", "none"}  # as R, spreadsheets and SQL write it
+
+
+def is_missing(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and cell.strip().lower() in MISSING)
+
+
+class Features:
+    """Turns cells into numbers, and counts those that have no value."""
+
+    def __init__(self, own: Conversion | None) -> None:
+        self._own = own
+        self._empty: Counter[str] = Counter()
+        self._unknown: Counter[str] = Counter()
+        categories = own.categories if own else {}
+        self._codes = {
+            name: {category: code for code, category in enumerate(known)}
+            for name, known in categories.items()
+        }
+
+    def numbers(self, row: Mapping[str, Any], tensor: Tensor, decimal_comma: bool) -> list[Any]:
+        """Return a row's features in order. Categories go by position, and not by name."""
+        named = self._own.columns if self._own and self._codes else row
+        made = []
+        for (column, cell), feature in zip(row.items(), named, strict=False):
+            try:
+                made.append(
+                    self._number(column, cell, self._codes.get(feature), tensor, decimal_comma)
+                )
+            except Misfit as error:
+                raise Misfit(f"in the column '{column}', {error.cause}", error.fix) from None
+        return made
+
+    def _number(
+        self, column: str, cell: Any, codes: dict[str, int] | None, tensor: Tensor, comma: bool
+    ) -> Any:
+        if codes:
+            text = str(cell).strip()
+            if (code := codes.get(text, codes.get(text.removesuffix(".0")))) is not None:
+                return code
+            if not is_missing(cell):
+                self._unknown[column] += 1
+                return float("nan")
+        if is_missing(cell):
+            return self.missing(column, tensor)
+        number = parse_number(cell, comma) if isinstance(cell, str) else cell
+        return self.missing(column, tensor) if number != number else number
+
+    def missing(self, column: str, tensor: Tensor) -> float:
+        """Return what stands for an empty cell, or raise Misfit if the model can have none."""
+        if tensor.dtype.kind != "f":
+            raise Misfit(f"it has no value, and {tensor.datatype} has no NaN", "give it one")
+        if self._own and self._own.no_missing:
+            raise Misfit(f"it has no value, and {self._own.no_missing}", "give it one")
+        self._empty[column] += 1
+        return float("nan")
+
+    def notes(self, source: str) -> Iterator[str]:
+        kinds = {"empty cell(s)": self._empty, "unknown categories": self._unknown}
+        for words, counts in kinds.items():
+            if counts:
+                most = ", ".join(f"{n:,} in '{column}'" for column, n in counts.most_common(3))
+                yield f"{source}: {counts.total():,} {words} are sent as NaN: {most}"
