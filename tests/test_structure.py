@@ -34,7 +34,8 @@ MARKS = {
     "LanguageModel": ("kinds/llm/",),
     "VLLM_BACKEND": ("kinds/llm/",),
     "Pipeline": ("kinds/pipeline.py", "kinds/__init__.py"),
-    "TensorModel": ("kinds/tensor.py", "kinds/pipeline.py", "kinds/__init__.py"),
+    "TensorModel": ("kinds/tensor.py", "kinds/pipeline.py", "kinds/served.py", "kinds/__init__.py"),
+    "Served": ("kinds/served.py", "kinds/__init__.py"),
 }
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
+from autotune.errors import BadInput
 from autotune.model.signature import Tensor
 from autotune.quality.movement import movement, verdict_of
 from autotune.quality.outputs import BadOutputs, gather
@@ -215,3 +216,67 @@ def test_a_class_whose_rows_are_repeats_still_collapses(kept, verdict):
     ours = np.where(np.arange(2000)[:, None] < kept, baseline, 0.01)
     [lost] = assessed("accuracy", ours, baseline, truth, rows=rows_of(2000, inputs)).collapsed
     assert (lost.label, lost.verdict) == ("1", verdict)
+
+
+BOXES = np.c_[RANDOM.uniform(200, 400, (500, 4)), RANDOM.random(500)]
+FLAGS = (np.arange(500) < 9).astype(int)[:, None]
+IDS = RANDOM.integers(10, 1000, (500, 10))
+
+
+@pytest.mark.parametrize(
+    ("baseline", "ours", "verdict"),
+    [
+        (BOXES, BOXES * [1, 1, 1, 1, 0], "fail"),
+        (BOXES, np.c_[BOXES[:, :4], np.roll(BOXES[:, 4], 1)], "fail"),
+        (BOXES.reshape(100, 5, 5), BOXES.reshape(100, 5, 5) * [1, 1, 1, 1, 0], "fail"),
+        (BOXES, BOXES * RANDOM.normal(1, 0.01, BOXES.shape), "pass"),
+        (FLAGS, 0 * FLAGS, "fail"),
+        (FLAGS, np.roll(FLAGS, 1), "pass"),
+        (IDS, np.where(np.arange(10) < 2, 7, IDS), "inconclusive"),
+    ],
+)
+def test_a_small_part_of_an_output_is_not_hidden_by_the_rest(baseline, ours, verdict):
+    assert verdict_of(movement(ours, baseline)) == verdict
+
+
+def test_a_constant_fails_where_the_bar_would_admit_it():
+    rare = np.where(np.arange(2000)[:, None] % 200, [0.9, 0.1], [0.1, 0.9])
+    for baseline in (rare, RANDOM.normal(1, 0.1, (500, 32))):
+        found = assessed("cosine", 0 * baseline + baseline.mean(axis=0), baseline)
+        assert found.delta > -0.01 and found.verdict == "fail" and "constant" in found.cause
+        rounded = baseline + RANDOM.normal(0, 0.005, baseline.shape)
+        assert assessed("cosine", rounded, baseline).verdict == "pass"
+
+
+@pytest.mark.parametrize("name", ["cosine", "roc_auc"])
+def test_a_change_of_scale_that_the_metric_cannot_see_is_a_doubt(name):
+    truth = np.arange(2000) % 2
+    scores = (0.3 + 0.4 * truth + RANDOM.uniform(-0.25, 0.25, 2000))[:, None]
+    baseline, labels = (np.c_[1 - scores, scores], None) if name == "cosine" else (scores, truth)
+    found = assessed(name, baseline / 100, baseline, labels)
+    assert found.verdict == "inconclusive" and f"{name} cannot see" in found.cause
+    assert assessed(name, baseline / 100, baseline, labels, ignore_outputs="y").verdict == "pass"
+
+
+def test_boxes_that_all_fall_below_the_threshold_are_lost():
+    baseline = np.zeros((600, 1, 6)) + np.array([0, 0, 40, 40, 0, 0])
+    baseline[..., 4] = RANDOM.uniform(0.26, 0.48, (600, 1))
+    assert assessed("matched_boxes", baseline * [1, 1, 1, 1, 0.5, 1], baseline).score == 0
+
+
+@pytest.mark.parametrize(
+    ("code", "labelled", "words"),
+    [
+        ("def f(ours, theirs): return abs(ours - theirs).mean()", False, "higher_is_better"),
+        ("def f(all_outputs): return (all_outputs['y'].argmax(1) == 0).mean()", True, "constant"),
+    ],
+)
+def test_a_function_that_a_constant_would_win_is_refused(tmp_path, code, labelled, words):
+    (tmp_path / "m.py").write_text(code)
+    with pytest.raises(BadInput, match=words):
+        judge_of(
+            "m.py:f",
+            np.eye(4)[np.arange(200) % 4],
+            np.zeros(200) if labelled else None,
+            folder=tmp_path,
+        )

@@ -149,7 +149,8 @@ def read_sets(
         for scored in filter(None, (evaluation, corpus)):
             calibration = _without(calibration, scored)
         if len(calibration) == 0:
-            cause = "each of its rows is also an evaluation row, which would flatter the score"
+            kind = "an evaluation row or a document" if corpus else "an evaluation row"
+            cause = f"each of its rows is also {kind}, which would flatter the score"
             raise BadInput(place, cause, "give other rows, or remove the key to hold some out")
         calibration = calibration.take(slice(MOST_CALIBRATION_ROWS))
     return DataSets(workload, evaluation, calibration, tuple(notes), corpus, steps)

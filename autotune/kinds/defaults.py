@@ -1,6 +1,6 @@
 """The search space of a study that names none."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from autotune.kinds.shapes import can_pad
@@ -21,9 +21,10 @@ def longest_delay_us(target: Target) -> int:
 
 
 def default_search_space(
-    model: Model, baseline: Config, study: Study, cores: int, has_evaluation: bool
+    baseline: Config, study: Study, cores: int, has_evaluation: bool, forms: Collection[str] = ()
 ) -> SearchSpace:
-    """Return the default space for a model here. It lowers precision only if quality is judged."""
+    """Return the default space for a model here. It lowers precision only if quality is judged.
+    `forms` names the other backends that the model has files for."""
     backend, given = backend_named(baseline.backend), max(1, baseline.max_batch_size)
     lower = backend.lower_precisions.get(baseline.device)
     # Code may have been written for the limit that it declares, and an engine built for it.
@@ -42,7 +43,7 @@ def default_search_space(
     }
     if study.shared_with:
         keys |= {"rate_limiter": [False, True], "priority": [1, 4]}
-    readers = [each for each in all_backends() if each.reads in model.readable]
+    readers = [each for each in all_backends() if each.reads in (backend.name, *forms)]
     if len(names := [each.name for each in readers if baseline.device in each.devices]) > 1:
         keys["backend"] = names
     if lower and has_evaluation and baseline.precision in ("fp32", "tf32"):

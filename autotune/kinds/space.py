@@ -157,6 +157,6 @@ def asked_of(file: StudyFile, placed: PlacedModel, cores: int, judged: bool) -> 
     """Return the search space that a study asks of one model; keys under the model's name win."""
     study, name = file.study, placed.model.name
     asked = study.search_space or default_search_space(
-        placed.model, placed.given, study, cores, judged
+        placed.given, study, cores, judged, placed.model.forms
     )
     return asked.under(asked.members[name]) if name in asked.members else asked

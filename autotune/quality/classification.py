@@ -111,7 +111,8 @@ def _by_labels(
     labels = labels.argmax(axis=-1) if is_scored and is_one_hot(labels) else labels
     labels, predicted = labels.reshape(len(labels), -1), decoder(outputs)
     if (given := predicted.shape[1]) != (needed := labels.shape[1]):
-        raise ValueError(f"each row gives {given} prediction(s) and has {needed} label(s)")
+        more = ": several labels to a row take a function of your own" if given < needed else ""
+        raise ValueError(f"each row gives {given} prediction(s) and has {needed} label(s){more}")
     truth, notes = matched(labels, predicted, decoder.count, evaluation.classes)
     classes = np.arange(decoder.count) if decoder.count else np.unique(predicted)
     return Scoring(

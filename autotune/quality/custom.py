@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -99,6 +100,9 @@ def _settle(
     baseline: Answers,
 ) -> Scoring:
     name, labels, corpus = evaluation.output, evaluation.rows.labels, evaluation.corpus
+    if not (corpus or evaluation.spec.pairs) and (lacking := asked & {"corpus", "corpus_columns"}):
+        cause = f"the function asks for '{min(lacking)}', and the study has no corpus"
+        raise BadInput(evaluation.place("metric"), cause, "set quality.corpus, or remove that")
     columns = _columns(evaluation.rows)
     of_corpus = _columns(corpus)(np.arange(len(corpus))) if corpus else None
 
@@ -130,15 +134,15 @@ def _settle(
 
         return Tally(np.arange(len(answers)), score, ruin=_ruin)
 
-    if labels is None or by_name_alone:
-        return Scoring(tally, no_labels(evaluation) if labels is None else labels, shuffle=None)
+    truth = no_labels(evaluation) if labels is None else labels
     constants, every = [], np.arange(len(baseline))
     for row in every[:CONSTANTS_TRIED]:
         with contextlib.suppress(Exception):  # it need not work on answers that no model gives
             same = baseline.take(np.full(len(every), row))
-            constants.append(tally(same, baseline, labels).score(every))
+            constants.append(tally(same, baseline, truth).score(every))
     best = min if evaluation.spec.higher_is_better is False else max
-    return Scoring(tally, labels, best(filter(np.isfinite, constants), default=None))
+    found = Scoring(tally, truth, best(filter(np.isfinite, constants), default=None))
+    return replace(found, shuffle=None) if labels is None or by_name_alone else found
 
 
 def _ruin(score: float, drop: float) -> float:

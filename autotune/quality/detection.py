@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+from scipy.stats import binom
 
 from autotune.data.coco import Annotations, read_annotations
 from autotune.quality.boxes import overlaps, reader_for
@@ -17,6 +18,7 @@ from autotune.records import MEASURE
 from autotune.study.arrays import Array
 
 SAME_BOX = 0.5  # the intersection over union at which two boxes are one
+ONE_WAY_CHANCE = 0.001
 MOST_BOXES = 100  # of one class in an image, as COCO counts them
 RECALLS = np.linspace(0, 1, 101)
 NO_CATEGORY = -(10**9)
@@ -24,7 +26,8 @@ NO_CATEGORY = -(10**9)
 
 def matched_boxes(evaluation: Evaluation, baseline: Answers) -> Scoring:
     """Score by the F1 of a variant's boxes, with the baseline's as the right ones. A confident box
-    may match one of half that confidence, so that a box near the threshold is no difference."""
+    may match one of half that confidence, so that a box near the threshold is no difference; unless
+    boxes cross it one way more often than chance explains."""
     read = reader_for(evaluation, baseline)
     seen = np.concatenate(read(baseline))
     are_boxes = bool((seen[:, 2:4] >= seen[:, :2]).all() and (seen[:, 5] % 1 == 0).all())
@@ -41,11 +44,19 @@ def matched_boxes(evaluation: Evaluation, baseline: Answers) -> Scoring:
         new, old = linear_sum_assignment(alike * sure, maximize=True)
         return new[alike[new, old]], old[alike[new, old]]
 
-    def tally(answers: Answers, reference: Answers, _: Array) -> Tally:
+    def tally(answers: Answers, reference: Answers, __: Array) -> Tally:
         true, said, right = (list[tuple[int, float]]() for _ in range(3))
-        for row, tables in enumerate(zip(read(answers), read(reference), strict=True)):
+        rows, crossings = [], np.zeros(3, int)  # of boxes that fall below it, stay, and rise
+        for tables in zip(read(answers), read(reference), strict=True):
             ours, theirs = (table[table[:, 4] >= least / 2] for table in tables)
             new, old = matches(ours, theirs)
+            ways = 1 + (ours[new, 4] >= least).astype(int) - (theirs[old, 4] >= least)
+            rows.append((ours, theirs, new, old, ways == 1))
+            crossings += np.bincount(ways, minlength=3)
+        fell, _, rose = crossings
+        is_one_way = binom.cdf(min(fell, rose), fell + rose, 0.5) < ONE_WAY_CHANCE
+        for row, (ours, theirs, new, old, stays) in enumerate(rows):
+            new, old = (new[stays], old[stays]) if is_one_way else (new, old)
             found = theirs[old][theirs[old, 4] >= least]
             extra = np.delete(ours, new, axis=0)
             for side, table in ((true, theirs), (right, found), (said, found), (said, extra)):

@@ -64,6 +64,7 @@ class Metric:
     higher_is_better: bool = True
     against_baseline: bool = False  # it reads no labels
     is_bounded: bool = True  # its best score is 1
+    ignores_scale: bool = False  # its score is the same for an output that is ten times larger
     task: str | None = None  # ranking, spans, answers or boxes: each reads labels in its own way
     library: str | None = None  # a module of the `metrics` extra
     file: Path | None = None  # of the user's own function

@@ -19,6 +19,7 @@ from autotune.quality.verdict import VERDICTS, MetricFailed, compare, computing,
 from autotune.records import MEASURE, Movement, Quality, Score, Slice, Verdict
 from autotune.study.arrays import Array
 
+LEAST_LEAD = 1e-6  # of the baseline over a constant answer; less is rounding
 MOST_COLLAPSED = 20  # classes that a result lists
 
 
@@ -91,7 +92,8 @@ class Judge:
             lost = collapsed(ours.counts, theirs.counts, units, self.evaluation.classes)
             found = found.but(collapsed=lost[:MOST_COLLAPSED])
         for verdict, cause in self._objections(found):
-            if VERDICTS.index(verdict) < VERDICTS.index(found.verdict):
+            is_first_doubt = verdict == found.verdict == "inconclusive" and not found.cause
+            if is_first_doubt or VERDICTS.index(verdict) < VERDICTS.index(found.verdict):
                 found = found.but(verdict=verdict, cause=cause, deciding_slice=None)
         return found
 
@@ -131,12 +133,25 @@ class Judge:
         allows_collapse = (found.max_drop or 0) >= abs((found.score or 0) - (found.delta or 0)) / 2
         for lost in () if allows_collapse else found.collapsed:
             yield lost.verdict, f"it finds {lost}"
+        if spec.min_score is None and (constant := self.scorings[0].constant) is not None:
+            lead = sign * ((found.score or 0) - (found.delta or 0) - constant)
+            is_unguarded = LEAST_LEAD < lead <= (found.max_drop or 0) / MEASURE.constant_loss_share
+            if (
+                is_unguarded
+                and not found.collapsed
+                and -found.gain > MEASURE.constant_loss_share * lead
+            ):
+                words = f"it is nearer to a constant answer's {constant:.4g} than to the baseline"
+                yield "fail" if self.metric.against_baseline else "inconclusive", words
+        aside = "if that is no harm, list it in quality.ignore_outputs"
         for name, moved in found.outputs.items():
-            words = f"the output '{name}' is far from the baseline's in {moved.moved_share:.1%} of"
-            yield (
-                moved.verdict,
-                f"{words} the rows: if that is no harm, list it in quality.ignore_outputs",
-            )
+            words = f"the output '{name}' is far from the baseline's"
+            is_unseen = self.metric.ignores_scale and name in self.read_outputs
+            if is_unseen and (moved.drift or 0) > MEASURE.ruined_drift_share:
+                yield "inconclusive", f"{words}, which {found.metric} cannot see: {aside}"
+            if moved.changed_share > moved.moved_share:
+                yield moved.verdict, f"{words} in {moved.changed_share:.1%} of its values: {aside}"
+            yield moved.verdict, f"{words} in {moved.moved_share:.1%} of the rows: {aside}"
 
     def _with_slices(
         self, whole: Quality, pair: tuple[Tally, Tally], units: Array, is_exact: bool

@@ -29,12 +29,12 @@ METRICS = (
     Metric("f1", classification.f1),
     Metric("exact_match", texts.exact_match),
     Metric("multiple_choice", texts.multiple_choice),
-    Metric("roc_auc", classification.roc_auc),
+    Metric("roc_auc", classification.roc_auc, ignores_scale=True),
     Metric("mae", partial(regression.error, power=1), higher_is_better=False, is_bounded=False),
     Metric("rmse", partial(regression.error, power=2), higher_is_better=False, is_bounded=False),
     Metric("agreement", classification.agreement, against_baseline=True),
-    Metric("cosine", embeddings.cosine, against_baseline=True),
-    Metric("spearman", embeddings.spearman),
+    Metric("cosine", embeddings.cosine, against_baseline=True, ignores_scale=True),
+    Metric("spearman", embeddings.spearman, ignores_scale=True),
     Metric("span_f1", spans.span_f1, task="spans", library="seqeval"),
     Metric("map", detection.mean_average_precision, task="boxes", library="pycocotools"),
     Metric("matched_boxes", detection.matched_boxes, against_baseline=True, task="boxes"),
@@ -140,6 +140,10 @@ def inferred_metric(evaluation: Evaluation) -> tuple[Metric, str | None]:
             raise BadInput(evaluation.place("metric"), cause, fix)
         if evaluation.spec.pooling or evaluation.spec.pairs or evaluation.corpus:
             return BUILT_IN["cosine"], None
+        if len(evaluation.outputs) > 1 and any(
+            t.shape[-1] == 4 and len(t.shape) > 2 for t in evaluation.outputs.values()
+        ):
+            return BUILT_IN["cosine"], "matched_boxes, with quality.detection, if it finds boxes"
         return BUILT_IN["cosine"], "agreement, if it holds the scores of classes"
     if evaluation.of_texts:
         return BUILT_IN["exact_match"], None

@@ -10,12 +10,15 @@ from autotune.quality.spool import blocks, paired_blocks
 from autotune.records import MEASURE, Movement, Verdict
 from autotune.study.arrays import Array
 
+FP32_NOISE = 1e-5  # of a typical value
+
 
 def movement(ours: Array, theirs: Array) -> Movement:
     """Return the share of the rows whose output changed grossly, and the drift of all of them."""
     is_float = np.asarray(theirs[0]).dtype.kind == "f"
     typical, spread = _scales(theirs) if is_float else (0.0, 0.0)
-    moved, apart, whole = 0, 0.0, 0.0
+    by_column = _column_limits(theirs, typical) if is_float else None
+    moved, apart, whole, changed, values = 0, 0.0, 0.0, 0, 0
     for new, old in paired_blocks(ours, theirs):
         if new.shape != old.shape:
             moved += len(old)
@@ -27,14 +30,25 @@ def movement(ours: Array, theirs: Array) -> Movement:
             most = np.minimum(
                 most, np.maximum(spread or math.inf, MEASURE.least_moved_share * sizes)
             )
-            moved += int((gaps > most).sum())
+            has_moved = gaps > most
+            if by_column is not None and new.shape[1] % len(by_column) == 0:
+                columns = np.square(new - old).reshape(len(old), -1, len(by_column))
+                has_moved |= (np.sqrt(columns.mean(axis=1)) > by_column).any(axis=1)
+            moved += int(has_moved.sum())
             apart, whole = apart + np.square(new - old).sum(), whole + np.square(old).sum()
         elif old.size:
             new, old = new.reshape(len(new), -1), old.reshape(len(old), -1)
             filled = (new.astype(bool) | old.astype(bool)).sum(axis=1)  # a mask is mostly zeros
-            moved += int(((new != old).sum(axis=1) > MEASURE.moved_length_share * filled).sum())
+            differing = (new != old).sum(axis=1)
+            moved += int((differing > MEASURE.moved_length_share * filled).sum())
+            changed, values = changed + int(differing.sum()), values + int(filled.sum())
     drift = float(f"{math.sqrt(apart / whole):.3g}") if whole else None
-    return Movement(moved_share=round(moved / len(theirs), 6), drift=drift)
+    return Movement(
+        moved_share=round(moved / len(theirs), 6),
+        drift=drift,
+        changed_values=changed,
+        changed_share=round(changed / max(1, values), 6),
+    )
 
 
 def _numbers(rows: Array) -> Array:
@@ -52,13 +66,32 @@ def _scales(rows: Array) -> tuple[float, float]:
     return math.sqrt(np.square(values).mean()), math.sqrt(values.var(axis=0).mean())
 
 
+def _column_limits(rows: Array, typical: float) -> Array | None:
+    """Return how far each place along a short last axis may change: by as much as it varies. A
+    box's corners would otherwise hide any change in the confidence beside them."""
+    first = rows[next(blocks(rows))]
+    if is_ragged(rows):
+        if len({row.shape[1:] for row in first}) > 1 or first[0].ndim < 2:
+            return None
+        first = np.concatenate(list(first[:256]))
+    if first.ndim < 2 or len(first) < 2 or not 1 < first.shape[-1] <= MEASURE.most_columns:
+        return None
+    if not first.size:
+        return None
+    values = _numbers(first.reshape(-1, first.shape[-1]))
+    least = MEASURE.least_moved_share * np.sqrt(np.square(values).mean(axis=0))
+    return np.asarray(np.maximum(np.maximum(values.std(axis=0), least), FP32_NOISE * typical))
+
+
 def verdict_of(found: Movement) -> Verdict:
-    if (
-        found.moved_share > MEASURE.moved_rows_share
-        or (found.drift or 0) > MEASURE.ruined_drift_share
-    ):
+    changed = found.changed_share if found.changed_values >= MEASURE.fewest_changed_values else 0
+    is_ruined = max(found.drift or 0, changed) > MEASURE.ruined_drift_share
+    if is_ruined or found.moved_share > MEASURE.moved_rows_share:
         return "fail"
-    return "inconclusive" if found.moved_share > MEASURE.telling_share else "pass"
+    is_doubtful = (
+        found.moved_share > MEASURE.telling_share or changed > MEASURE.changed_values_share
+    )
+    return "inconclusive" if is_doubtful else "pass"
 
 
 def moved_outputs(ours: Answers, theirs: Answers) -> Iterator[str]:

@@ -57,7 +57,10 @@ def gather(
         if expected is None or expected.ndim == 1 or tensor.name in varying:
             continue
         if stacked.shape[1:] != expected.shape[1:]:
-            raise BadOutputs(f"the output '{tensor.name}' does not have the baseline's shape")
+            fix = "for boxes, set quality.detection; or list it in quality.ignore_outputs"
+            raise BadOutputs(
+                f"the output '{tensor.name}' does not have the baseline's shape: {fix}"
+            )
     return outputs
 
 

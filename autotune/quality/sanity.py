@@ -53,6 +53,11 @@ def check_baseline(
     if spec.min_score is not None and sign * value < sign * spec.min_score:
         fix = "check the model and the labels, or relax it"
         raise WrongData(evaluation.place("min_score"), f"{its}, worse than {spec.min_score:g}", fix)
+    is_beaten = constant is not None and sign * (constant - value) > 1e-9
+    if spec.min_score is None and metric.against_baseline and metric.file and is_beaten:
+        fix = "for an error, set 'higher_is_better: false'. If that is meant, set quality.min_score"
+        cause = f"{its}, and a constant answer would do better, with {constant:.4g}"
+        raise WrongData(evaluation.place("metric"), cause, fix)
     if spec.min_score is None and not metric.against_baseline:
         shuffled = _shuffled_scores(metric, scoring, baseline, value)
         if metric.file and shuffled and np.allclose(shuffled, value, rtol=1e-9, atol=0):

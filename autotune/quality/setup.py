@@ -22,7 +22,7 @@ from autotune.quality.verdict import MetricFailed, computing
 from autotune.records import MEASURE
 from autotune.study.spec import StudyFile
 
-MOST_SLICES = 500
+MOST_SLICES, FEWEST_GROUPS = 500, 30
 
 
 def make_judge(
@@ -41,7 +41,7 @@ def make_judge(
         return file.place(f"quality.{key}")
 
     outputs = {tensor.name: tensor for tensor in model.outputs}
-    classes = () if of_texts else class_names(file, model)
+    classes = () if of_texts else class_names(file, model) or rows.class_names
     evaluation = Evaluation(spec, rows, outputs, place, classes, data.corpus, of_texts)
     _check_names(evaluation)
     _check_rows(evaluation)
@@ -81,7 +81,8 @@ def settle(judge: Judge, baseline: Answers, unrepeatable: Collection[str] = ()) 
             return judge
         cause = f"on the output '{evaluation.output}', {error}"
         fix = "check quality.metric, quality.labels and quality.output against the model"
-        raise BadInput(evaluation.place("metric"), cause, fix) from None
+        key = "metric" if metric is judge.metric or len(scorings) > len(judge.report) else "report"
+        raise BadInput(evaluation.place(key), cause, fix) from None
     except WrongData as error:
         if is_whole:
             raise
@@ -116,9 +117,9 @@ def _check_names(evaluation: Evaluation) -> None:
         if name and name not in evaluation.outputs:
             cause = f"the model has no output '{name}'"
             raise BadInput(evaluation.place(key), cause, suggest(name, evaluation.outputs))
-    if evaluation.output in spec.ignore_outputs:
+    if evaluation.output in spec.ignore_outputs and len(evaluation.outputs) > 1 and not spec.output:
         cause = f"'{evaluation.output}' is the output that is judged"
-        raise BadInput(evaluation.place("ignore_outputs"), cause, "name another in quality.output")
+        raise BadInput(evaluation.place("ignore_outputs"), cause, "name that in quality.output")
 
 
 def _check_rows(evaluation: Evaluation) -> None:
@@ -149,6 +150,9 @@ def _notes(evaluation: Evaluation, metric: Metric, report: tuple[Metric, ...]) -
     if needs_all and (rows := len(evaluation.rows)) > 2 * MEASURE.min_rows:
         words = f"all {rows:,} rows are scored, since {metric.name} may need them together"
         yield f"{words}: set quality.group_by, or quality.min_rows, to score fewer"
+    groups = evaluation.rows.groups
+    if groups is not None and (count := len(np.unique(groups))) < FEWEST_GROUPS:
+        yield f"there are only {count} groups, so no variant whose answers differ is likely to pass"
     is_named = spec.output or metric.task == "answers" or (spec.detection and spec.detection.boxes)
     if len(evaluation.outputs) > 1 and not is_named and "all_outputs" not in metric.asks_for:
         words = f"{metric.name} is taken on the first output, '{evaluation.output}', as a guess"

@@ -123,6 +123,10 @@ class MeasurePolicy(Record):
     ruined_drift_share: float = 0.5  # or when all its rows together change by more of their norm
     telling_share: float = 0.02  # it is in doubt when more rows move: twice the usual bar
     repeated_rows: int = 16  # are sent twice, to find outputs that the baseline does not repeat
+    changed_values_share: float = 0.15  # of an output's integers: more are a doubt
+    fewest_changed_values: int = 5  # fewer may be rounding, however sparse the output is
+    most_columns: int = 32  # along a last axis of up to so many, each may have a scale of its own
+    constant_loss_share: float = 0.5  # a variant may not lose more of what a constant answer loses
     collapse_share: float = 0.5  # a class has collapsed if no more of it is still found
     miss_chance: float = 0.04  # a fault that is missed less often counts as seen; 5% is promised
     rarest_fault_share: float = 0.002  # an unbounded error needs no more rows than would show this

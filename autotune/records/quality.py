@@ -19,6 +19,8 @@ class Movement(Record):
     moved_share: float  # of the rows, in which it changed grossly
     drift: float | None = None  # the length of the change over the length of the output, all told
     verdict: Verdict = "unchecked"
+    changed_values: int = 0  # of integers or text, which have no drift
+    changed_share: float = 0  # of those that are not 0 on either side
 
 
 class CollapsedClass(Record):

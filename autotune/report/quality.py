@@ -24,6 +24,9 @@ def sample_words(quality: Quality) -> list[str]:
     drifts = [f"'{name}' by {own.drift:.2%}" for name, own in quality.outputs.items() if own.drift]
     if drifts and quality.missable_share:
         words.append(f"outputs drift, {', '.join(drifts)}")
+    for name, own in quality.outputs.items():
+        if own.changed_values and own.verdict != "unchecked":
+            words.append(f"{own.changed_share:.2%} of the values of '{name}' change")
     if share := quality.missable_share:
         words.append(f"{quality.rows_words} could miss a fault in 1 of {1 / share:,.0f}, or rarer")
     return words

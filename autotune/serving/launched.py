@@ -6,6 +6,7 @@ Only the number of instances changes in place.
 """
 
 import re
+import shutil
 import socket
 import time
 import uuid
@@ -152,7 +153,10 @@ class LaunchedServer(ABC):
         return process.processes()
 
     def _put(self, file: Path, path: Path) -> None:
-        path.symlink_to(file.absolute())
+        if path.parent.suffix == ".onnx":  # ONNX Runtime refuses external weights that are links
+            shutil.copyfile(file, path)
+        else:
+            path.symlink_to(file.absolute())
 
     @cached_property
     def _backends(self) -> frozenset[str]:

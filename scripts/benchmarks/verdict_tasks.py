@@ -10,6 +10,7 @@ import numpy as np
 
 from autotune.data.cells import as_objects
 from autotune.data.kept import FILE_NAME
+from autotune.data.preprocess import CONTEXT
 from autotune.quality.outputs import Answers
 from tests.judging import answers, rows_of
 
@@ -117,6 +118,17 @@ def boxes(metric: str, count: int, random: Random, folder: Path) -> Task:
     return Task(metric, answers(found), found + np.array([500] * 4 + [0, 0]), sound, None, more)
 
 
+def answered(metric: str, count: int, random: Random, _: Path) -> Task:
+    """Contexts of 12 words, one of which is the answer. The two outputs are one, seen twice."""
+    words, right = [f"w{n:02}" for n in range(12)], random.integers(0, 12, count)
+    context = " ".join(words), 0, np.array([(4 * n, 4 * n + 3) for n in range(12)])
+    scores = random.normal(size=(count, 12)) + 3 * np.eye(12)[right]
+    labels = as_objects(words[n] for n in right) if metric == "answer_f1" else None
+    more = {"rows": rows_of(count, cells={CONTEXT: as_objects([context] * count)})}
+    sound = scores + random.normal(0, 0.03, scores.shape)
+    return Task(metric, answers({"y": scores, "z": scores}), -scores, sound, labels, more)
+
+
 Maker = Callable[[int, Random, Path], Task]
 TASKS: dict[str, Maker] = {
     "accuracy": lambda n, *more: classes("accuracy", n, 10, *more),
@@ -138,4 +150,6 @@ TASKS: dict[str, Maker] = {
     "span_f1": lambda *each: spans("span_f1", *each),
     "map": lambda *each: boxes("map", *each),
     "matched_boxes": lambda *each: boxes("matched_boxes", *each),
+    "answer_f1": lambda *each: answered("answer_f1", *each),
+    "matched_answers": lambda *each: answered("matched_answers", *each),
 }

@@ -37,7 +37,8 @@ class Simulation:
 
     def _tally(self, outputs: np.ndarray) -> Tally:
         scoring, baseline = self._judge.scorings[0], self._task.baseline
-        return scoring.tally(replace(baseline, outputs={"y": outputs}), baseline, scoring.labels)
+        ours = replace(baseline, outputs=dict.fromkeys(baseline.outputs, outputs))
+        return scoring.tally(ours, baseline, scoring.labels)
 
     def _with_ruined(self, items: int) -> Tally:
         """Ruin the first items, so that a group of neighbours mostly fails together."""
