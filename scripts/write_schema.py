@@ -4,14 +4,29 @@ import json
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from autotune.records.backends import PROVIDERS, selectable_backends
 from autotune.records.objectives import OBJECTIVES
 from autotune.study.presets import preset_recipe, presets
 from autotune.study.server import LAUNCHES
 from autotune.study.space import PRECISIONS, QUANTIZATIONS
 from autotune.study.spec import Study
+from autotune.study.target import MEASURES, PERCENTILES, Bound
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
+MEANINGS = yaml.safe_load(Path(__file__).with_name("study_keys.yaml").read_text())
+TIMES = {
+    "latency": "a request's latency",
+    "ttft": "the time to a stream's first token",
+    "tpot": "a stream's mean time for each later token",
+    "itl": "the gap between a stream's parts",
+}
+MEANINGS["Target"] |= {
+    Bound(measure, p / 100, 0).key: f"The bound on the p{p} of {TIMES[measure]}, in milliseconds."
+    for measure in MEASURES
+    for p in PERCENTILES
+}
 RECIPES = {
     name: preset_recipe(name) for name in presets() if "servers:" in presets()[name].read_text()
 }
@@ -38,7 +53,9 @@ AN_AMOUNT = {
 }
 A_RANGE = {
     "type": "object",
-    "properties": {"min": AMOUNT, "max": AMOUNT},
+    "properties": {
+        key: AMOUNT | {"description": words} for key, words in MEANINGS["Range"].items()
+    },
     "required": ["min", "max"],
     "additionalProperties": False,
 }
@@ -86,7 +103,10 @@ def schema() -> dict[str, Any]:
     sections = dict(sorted((node["title"], node) for node in strict["$defs"].values()))
 
     def section(node: dict[str, Any]) -> dict[str, Any]:
-        properties = {key: loosened(inner, key) for key, inner in node["properties"].items()}
+        properties = {
+            key: {"description": MEANINGS[node["title"]][key]} | loosened(inner, key)
+            for key, inner in node["properties"].items()
+        }
         required = [key for key in node.get("required", ()) if key != "name"]
         shape = {"type": "object", "properties": properties, "additionalProperties": False}
         return shape | ({"required": required} if required else {})

@@ -91,9 +91,13 @@ def test_binary_formats(tmp_path):
     ("name", "content", "words"),
     [
         ("d.csv", CLEAN + "1,2\n", r"d\.csv:5: this row has 2 cells"),
-        ("d.csv", CLEAN + "1,,0\n", r"d\.csv:5: an empty cell is not a number"),
+        ("d.csv", "x,label\n1 2,0\n,1\n", r"d\.csv:3, 'x': an empty cell is not a number"),
         ("d.csv", CLEAN + "1,2,\n", r"d\.csv:5, 'label': it has no value"),
-        ("d.csv", CLEAN + '"1,234",2,0\n', r"d\.csv:5: '1,234' is not a number"),
+        (
+            "d.csv",
+            CLEAN + '"1,234",2,0\n',
+            r"d\.csv:5: in the column 'x_0', '1,234' is not a number",
+        ),
         ("d.csv", CLEAN + '"1,2,0\n', r"d\.csv:5: this is not CSV"),
         ("d.csv", "a;b;label\n1,5;2;0\n1.234;2;0\n", r"d\.csv:3: the mark in 1\.234"),
         ("d.tsv", "a\tb\tlabel\n1,234\t2\t0\n", r"d\.tsv:2: the mark in 1,234"),

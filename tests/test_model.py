@@ -154,8 +154,8 @@ def test_files_that_are_no_model(tmp_path):
         opened(tmp_path / "pointer.onnx")
     with pytest.raises(BadInput, match="does not exist"):
         opened(tmp_path / "missing.onnx")
-    with pytest.raises(BadInput, match="hf://ORG/REPO/FILE"):
-        open_model("hf://only/two", tmp_path, "model")
+    with pytest.raises(BadInput, match="names no repository"):
+        open_model("s3://bucket/model", tmp_path, "model")
 
 
 def test_a_quantized_file_is_known_as_int8(tmp_path):

@@ -1,5 +1,6 @@
 """Loads a checkpoint with its own library, and reads its task. Runs in the converter's process."""
 
+import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -65,6 +66,8 @@ def _sentence_transformer(job: Job) -> Original:
         trust_remote_code=job.trust.remote_code,
         model_kwargs={"dtype": torch.float32},
     )
+    if model.transformers_model is None:
+        raise Unconvertible("it holds no transformer", BY_HAND)
     prompt = model.prompts.get(model.default_prompt_name or "")
     about = Conversion(
         library=f"sentence-transformers {sentence_transformers.__version__}",
@@ -75,7 +78,7 @@ def _sentence_transformer(job: Job) -> Original:
     )
 
     def prepare(text: str) -> Tensors:
-        return {name: own for name, own in model.preprocess([text]).items() if torch.is_tensor(own)}
+        return _taken(model.preprocess([text]), model.transformers_model)
 
     outputs = ("sentence_embedding",)
     return Original(
@@ -123,9 +126,17 @@ def _transformer(job: Job, architecture: str, is_timm: bool) -> Original:
 
     def prepare(text: Any) -> Tensors:
         texts = [text] if isinstance(text, str) else text
-        return dict(tokenizer(*texts, truncation=True, max_length=most, return_tensors="pt"))
+        return _taken(
+            tokenizer(*texts, truncation=True, max_length=most, return_tensors="pt"), model
+        )
 
     return Original(model, call, outputs, about.but(max_tokens=most), prepare, tokenizer)
+
+
+def _taken(made: Any, model: Any) -> Tensors:
+    """Keep the tensors that a model reads. DistilBERT's tokenizer makes types that it does not."""
+    read = inspect.signature(model.forward).parameters
+    return {name: own for name, own in made.items() if name in read and torch.is_tensor(own)}
 
 
 def _with_classes(about: Conversion, config: Any) -> Conversion:
