@@ -12,6 +12,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
 import pandas as pd
 import torch
 import transformers
@@ -21,8 +23,9 @@ from sentence_transformers.evaluation import InformationRetrievalEvaluator
 from seqeval.metrics import f1_score
 
 from autotune.ops.home import Home
-from scripts.prepare_tasks import OUTPUT, RERANKER, TAGGER
+from scripts.prepare_tasks import OUTPUT
 
+RERANKER, TAGGER = "cross-encoder/ms-marco-MiniLM-L6-v2", "dslim/bert-base-NER"
 TOLERANCE = 1e-4  # ONNX Runtime and PyTorch round differently, which may turn a close pair round
 
 

@@ -1,4 +1,4 @@
-"""Build the models and the data that studies/retrieval.yaml, reranking.yaml and tagging.yaml tune.
+"""Write the data that studies/retrieval.yaml, reranking.yaml and tagging.yaml are judged on.
 
     python scripts/prepare_tasks.py BANKING77_FOLDER CONLL_FILE
 
@@ -9,53 +9,16 @@ each line, and an empty line between sentences, as CoNLL's sets of 2002 and 2003
 
 import argparse
 import json
-import os
 from itertools import groupby
 from pathlib import Path
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pandas as pd
-import torch
-import transformers
 
 from autotune.data.text import open_text
 
-RERANKER, TAGGER = "cross-encoder/ms-marco-MiniLM-L6-v2", "dslim/bert-base-NER"
 OUTPUT = Path(__file__).resolve().parent.parent / "studies" / "tasks"
 FOR_EACH_INTENT, RERANKED_FOR_EACH_INTENT, CANDIDATES, SENTENCES = 20, 8, 5, 1000
-INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
-
-
-class Logits(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
-        return self.model(**dict(zip(INPUTS, tensors, strict=True))).logits
-
-
-def export(name: str, kind: type, folder: Path) -> None:
-    """Write a checkpoint as ONNX, with its tokenizer and the names of its classes."""
-    folder.mkdir(parents=True, exist_ok=True)
-    model = kind.from_pretrained(name, attn_implementation="eager").eval()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "classes.txt").write_text("\n".join(model.config.id2label.values()))
-    example = tokenizer(["a text", "another, longer text"], padding=True, return_tensors="pt")
-    tensors, axes = tuple(example[key] for key in INPUTS), {0: "batch", 1: "tokens"}
-    by_token = Logits(model)(*tensors).ndim == 3
-    torch.onnx.export(
-        Logits(model).eval(),
-        tensors,
-        folder / f"{folder.name}.onnx",
-        input_names=INPUTS,
-        output_names=["logits"],
-        dynamic_axes=dict.fromkeys(INPUTS, axes) | {"logits": axes if by_token else {0: "batch"}},
-        opset_version=17,
-        dynamo=False,
-    )
 
 
 def write_banking77(folder: Path) -> None:
@@ -99,8 +62,6 @@ def main() -> None:
     OUTPUT.mkdir(exist_ok=True)
     write_banking77(options.banking77)
     write_sentences(options.conll)
-    export(RERANKER, transformers.AutoModelForSequenceClassification, OUTPUT / "reranker")
-    export(TAGGER, transformers.AutoModelForTokenClassification, OUTPUT / "tagger")
 
 
 if __name__ == "__main__":

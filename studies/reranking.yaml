@@ -1,10 +1,9 @@
-# ms-marco-MiniLM-L6-v2 puts five questions in order for each query. First build its files:
+# ms-marco-MiniLM-L6-v2 puts five questions in order for each query. First write its data:
 #   python scripts/prepare_tasks.py BANKING77_FOLDER CONLL_FILE
-model: tasks/reranker/reranker.onnx
+model: cross-encoder/ms-marco-MiniLM-L6-v2
 target:
   p99_ms: 150
 preprocess:
-  tokenizer: tasks/reranker/tokenizer.json
   text: [query, passage]
 quality:
   data: tasks/candidates.csv

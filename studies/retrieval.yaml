@@ -1,4 +1,4 @@
-# all-MiniLM-L6-v2 finds earlier questions of a query's own intent. First build its files:
+# all-MiniLM-L6-v2 finds earlier questions of a query's own intent. First write its data:
 #   python scripts/prepare_tasks.py BANKING77_FOLDER CONLL_FILE
 model: hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
 target:

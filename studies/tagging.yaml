@@ -1,15 +1,13 @@
-# bert-base-NER finds the names in sentences. First build its files:
+# bert-base-NER finds the names in sentences. First write its data:
 #   python scripts/prepare_tasks.py BANKING77_FOLDER CONLL_FILE
-model: tasks/tagger/tagger.onnx
+model: dslim/bert-base-NER
 target:
   p90_ms: 600
 preprocess:
-  tokenizer: tasks/tagger/tokenizer.json
   text: tokens
 quality:
   data: tasks/sentences.jsonl
   labels: tags
-  classes: tasks/tagger/classes.txt
   metric: span_f1
   max_drop: 2%
 search_space:

@@ -113,3 +113,33 @@ def test_the_schema_is_current_and_takes_our_own_studies():
     for fault in ({"targte": {}}, {"search_space": {"precision": ["fp12"]}}, {"seed": "many"}):
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(least | fault, SCHEMA)
+
+
+def test_a_bls_models_members_and_a_repeated_key_are_carried_over(cli, tmp_path):
+    text = """
+model_repository: models
+profile_models: bls
+latency_budget: 20
+latency_budget: 20
+bls_composing_models:
+  add:
+    model_config_parameters: {instance_group: [{kind: KIND_CPU, count: [1, 2]}]}
+    parameters: {batch_sizes: 4}
+  sub:
+"""
+    (tmp_path / "ma.yaml").write_text(text)
+    done = cli("init", "--from-model-analyzer", "ma.yaml", "-o", "-")
+    assert [path.name for path in tmp_path.iterdir()] == ["ma.yaml"]
+    assert "bls_composing_models.add.parameters.batch_sizes" in done.stderr
+    (tmp_path / "s.yaml").write_text(done.stdout)
+    study = read_study(tmp_path / "s.yaml").study
+    assert study.members == ("add", "sub")
+    assert study.search_space.members["add"].instance_count == (1, 2)
+    (tmp_path / "ma.yaml").write_text(text.replace("20", "30", 1))
+    assert "already set" in cli("init", "--from-model-analyzer", "ma.yaml", code=2).stderr
+
+
+def test_every_key_of_the_schema_has_a_description():
+    sections = [SCHEMA, *SCHEMA["$defs"].values()]
+    keys = [key for section in sections for key in section.get("properties", {}).values()]
+    assert len(keys) > 200 and all(key["description"].endswith(".") for key in keys)

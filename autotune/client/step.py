@@ -53,7 +53,8 @@ class TritonPythonModel:
         scores = np.atleast_2d(given["scores"])
         labels, shares = self.preprocess.best_classes(scores, **self.classes)
         if (starts := given.get("word_starts")) is None:
-            return {"label": labels[:, None], "score": shares[:, None]}
-        labels, shares = (np.take_along_axis(side, starts, 1) for side in (labels, shares))
-        labels[starts < 0], shares[starts < 0] = "O", 0  # these words were cut off
-        return {"label": labels, "score": shares}
+            labels, shares = labels[:, None], shares[:, None]
+        else:
+            labels, shares = (np.take_along_axis(side, starts, 1) for side in (labels, shares))
+            labels[starts < 0], shares[starts < 0] = "O", 0  # these words were cut off
+        return {"label": labels, "score": shares, "all_scores": np.array(given["scores"])}

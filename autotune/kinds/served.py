@@ -177,42 +177,42 @@ def _last_step(name: str, inner: Model, first: Model, classes: dict[str, Any]) -
     inputs = [replace(scores, name="scores"), *(starts if by_word else ())]
     shape = 1, -1 if by_word else 1
     outputs = [Tensor("label", "BYTES", shape), Tensor("score", "FP32", shape)]
+    outputs.append(replace(scores, name="all_scores"))
     settings = json.dumps({key: classes[key] for key in ("names", "each_alone")})
     return [_step(name, inner, inputs, outputs, {"classes.json": settings.encode()})]
 
 
 def _ensemble(name: str, steps: Sequence[Model], scores: str | None) -> Model:
-    """Join the steps. The ensemble gives the model's own outputs too, by which it is judged."""
+    """Join the steps. The ensemble gives the model's own outputs too, by which it is judged.
+
+    The scores leave through the last step. Were they both its input and the ensemble's output,
+    Triton would fail a request that asks for the label alone.
+    """
     (first, inner, *last), config = steps, pbtxt.empty()
-    config.name, config.platform, config.max_batch_size = (
-        name,
-        "ensemble",
-        inner.config.max_batch_size,
-    )
-    own, added = [tensor.name for tensor in inner.outputs], []
-    before = config.ensemble_scheduling.step.add(model_name=first.name, model_version=-1)
-    before.input_map.update({tensor.name: tensor.name for tensor in first.inputs})
-    made = {tensor.name: f"made {tensor.name}" for tensor in first.outputs}
-    middle = config.ensemble_scheduling.step.add(model_name=inner.name, model_version=-1)
-    middle.input_map.update({t.name: made[t.name] for t in inner.inputs if t.name in made})
-    middle.output_map.update({output: output for output in own})
-    used = set(middle.input_map)
+    config.name, config.platform = name, "ensemble"
+    config.max_batch_size = inner.config.max_batch_size
+    own = {tensor.name: tensor.name for tensor in inner.outputs}
+    taken = [t.name for step in (inner, *last) for t in step.inputs if not t.optional]
+    between = {tensor: f"{tensor} within" for tensor in taken}
+
+    def join(step: Model, inputs: dict[str, str], outputs: dict[str, str]) -> None:
+        added = config.ensemble_scheduling.step.add(model_name=step.name, model_version=-1)
+        added.input_map.update({t.name: inputs[t.name] for t in step.inputs if t.name in inputs})
+        added.output_map.update(
+            {t.name: outputs[t.name] for t in step.outputs if t.name in outputs}
+        )
+
+    join(first, {tensor.name: tensor.name for tensor in first.inputs}, between)
+    join(inner, between, own | ({str(scores): between["scores"]} if last else {}))
+    named = []
     for step in last:
-        after = config.ensemble_scheduling.step.add(model_name=step.name, model_version=-1)
-        after.input_map.update({t.name: made.get(t.name, scores) for t in step.inputs})
-        used |= set(after.input_map)
-        for tensor in step.outputs:
-            added.append(
-                replace(tensor, name=f"top_{tensor.name}" if tensor.name in own else tensor.name)
-            )
-            after.output_map[tensor.name] = added[-1].name
-    before.output_map.update({output: tensor for output, tensor in made.items() if output in used})
-    _declare(config, first.inputs, [*added, *inner.outputs])
+        names = {n: f"top_{n}" if n in own else n for n in ("label", "score")}
+        join(step, between, names | {"all_scores": str(scores)})
+        named = [replace(t, name=names[t.name]) for t in step.outputs if t.name in names]
+    _declare(config, first.inputs, [*named, *inner.outputs])
     members = {step.name: step for step in steps}
-    whole = Model(
-        inner.source, inner.path, inner.revision, 1, config, {}, conversion=inner.conversion
-    )
-    return replace(whole, calls=tuple(members), members=members)
+    whole = Model(inner.source, inner.path, inner.revision, 1, config, {})
+    return replace(whole, calls=tuple(members), members=members, conversion=inner.conversion)
 
 
 def _space(file: StudyFile, model: Model, site: Site) -> Space:
