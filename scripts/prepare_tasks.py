@@ -12,7 +12,6 @@ import json
 from itertools import groupby
 from pathlib import Path
 
-
 import pandas as pd
 
 from autotune.data.text import open_text
