@@ -24,7 +24,8 @@ class Features:
         self._unknown: Counter[str] = Counter()
         categories = own.categories if own else {}
         self._codes = {
-            name: {category: code for code, category in enumerate(known)}
+            name: {category.casefold(): code for code, category in enumerate(known)}
+            | {category: code for code, category in enumerate(known)}
             for name, known in categories.items()
         }
 
@@ -46,8 +47,9 @@ class Features:
     ) -> Any:
         if codes:
             text = str(cell).strip()
-            if (code := codes.get(text, codes.get(text.removesuffix(".0")))) is not None:
-                return code
+            for spelling in (text, text.casefold(), text.removesuffix(".0")):
+                if spelling in codes:
+                    return codes[spelling]
             if not is_missing(cell):
                 self._unknown[column] += 1
                 return float("nan")

@@ -119,13 +119,14 @@ def boxes(metric: str, count: int, random: Random, folder: Path) -> Task:
 
 
 def answered(metric: str, count: int, random: Random, _: Path) -> Task:
-    """Contexts of 12 words, one of which is the answer. The two outputs are one, seen twice."""
+    """Contexts of 12 words, one of which is the answer. The two outputs are one, seen twice.
+    A sound variant's noise changes about 0.3% of the answers."""
     words, right = [f"w{n:02}" for n in range(12)], random.integers(0, 12, count)
     context = " ".join(words), 0, np.array([(4 * n, 4 * n + 3) for n in range(12)])
     scores = random.normal(size=(count, 12)) + 3 * np.eye(12)[right]
     labels = as_objects(words[n] for n in right) if metric == "answer_f1" else None
     more = {"rows": rows_of(count, cells={CONTEXT: as_objects([context] * count)})}
-    sound = scores + random.normal(0, 0.03, scores.shape)
+    sound = scores + random.normal(0, 0.015, scores.shape)
     return Task(metric, answers({"y": scores, "z": scores}), -scores, sound, labels, more)
 
 
