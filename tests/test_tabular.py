@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import skops.io
 import xgboost
-from sklearn import compose, ensemble, impute, linear_model, pipeline, preprocessing
+from sklearn import compose, ensemble, impute, linear_model, pipeline, preprocessing, svm
 from sklearn.metrics import roc_auc_score
 
 from autotune.converters import worker
@@ -27,6 +27,7 @@ CHURNED = (TABLE.age + TABLE["net pay"] / 50 + RANDOM.normal(0, 0.7, 400) > 0).a
 GAPS = TABLE.mask(RANDOM.random(TABLE.shape) < 0.1)
 PLANS = pd.Categorical(np.where(CHURNED, "gold", RANDOM.choice(["basic", "gold", "free"], 400)))
 WITH_PLAN = GAPS.assign(plan=PLANS)
+LACKING_PLANS = GAPS.assign(plan=pd.Series(PLANS, dtype=object).mask(TABLE.age > 1))
 FEW = {"n_estimators": 12, "n_jobs": 1}
 
 
@@ -47,12 +48,22 @@ def write_rows(folder, table, labels=CHURNED):
     shuffled.assign(target=labels).to_csv(folder / "rows.csv", index=False)
 
 
-def by_columns():
+def by_columns(*filling):
     numbers = pipeline.make_pipeline(impute.SimpleImputer(), preprocessing.StandardScaler())
-    steps = (numbers, ["age", "net pay"]), (preprocessing.OneHotEncoder(), ["plan"])
+    steps = (
+        (numbers, ["age", "net pay"]),
+        (
+            pipeline.make_pipeline(*filling, preprocessing.OneHotEncoder(handle_unknown="ignore")),
+            ["plan"],
+        ),
+    )
     return pipeline.make_pipeline(
         compose.make_column_transformer(*steps), linear_model.LogisticRegression()
     )
+
+
+def scaled(last):
+    return pipeline.make_pipeline(preprocessing.StandardScaler(), last)
 
 
 def saved(model, path):
@@ -84,6 +95,19 @@ NAMES = np.array(["stays", "leaves"])[CHURNED]
         ("m.txt", lightgbm.LGBMClassifier(**FEW, verbose=-1), WITH_PLAN, CHURNED, "roc_auc"),
         ("m.model", lightgbm.LGBMRegressor(**FEW, verbose=-1), GAPS, TABLE.age, "rmse"),
         ("m.pkl", lightgbm.LGBMClassifier(**FEW, verbose=-1), GAPS, NAMES, "roc_auc"),
+        ("m.json", xgboost.XGBClassifier(**FEW), TABLE.assign(z=CHURNED > 0), CHURNED, "roc_auc"),
+        ("m.skops", by_columns(), LACKING_PLANS, CHURNED, "roc_auc"),
+        (
+            "m.skops",
+            by_columns(impute.SimpleImputer(strategy="most_frequent")),
+            LACKING_PLANS,
+            NAMES,
+            "roc_auc",
+        ),
+        ("m.skops", scaled(xgboost.XGBClassifier(**FEW)), GAPS.round(), CHURNED, "roc_auc"),
+        ("m.skops", scaled(lightgbm.LGBMRegressor(**FEW, verbose=-1)), GAPS, TABLE.age, "rmse"),
+        ("m.skops", scaled(svm.LinearSVC()), TABLE, CHURNED, "accuracy"),
+        ("m.skops", linear_model.RidgeClassifier(), TABLE, CHURNED, "accuracy"),
         ("m.skops", ensemble.RandomForestClassifier(**FEW), TABLE, NAMES, "roc_auc"),
         ("m.skops", by_columns(), WITH_PLAN.astype({"plan": object}), 2 * CHURNED - 1, "roc_auc"),
     ],
@@ -162,6 +186,25 @@ def test_a_gap_is_refused_where_the_original_takes_none(tmp_path):
     write_rows(tmp_path, TABLE.drop(columns="z"))
     with pytest.raises(BadInput, match="no column 'z', which the model was trained on"):
         job_for(tmp_path, "m.skops", quality={"data": "rows.csv"})
+
+
+@pytest.mark.parametrize("labels", [np.array(["No", "Yes"])[CHURNED], CHURNED + 1])
+def test_a_booster_knows_no_names_for_its_classes(tmp_path, labels):
+    saved(lightgbm.LGBMClassifier(**FEW, verbose=-1).fit(GAPS, labels), tmp_path / "m.txt")
+    write_rows(tmp_path, GAPS, labels)
+    assert "labels.txt" not in job_for(tmp_path, "m.txt", quality={"data": "rows.csv"}).model.files
+    job = job_for(
+        tmp_path, "m.txt", quality={"data": "rows.csv", "classes": np.unique(labels).tolist()}
+    )
+    assert job.model.files["labels.txt"].read_bytes() == job.client_files()["labels.txt"]
+    assert (job.data.evaluation.labels == np.asarray(CHURNED)[job.data.evaluation.positions]).all()
+
+
+def test_splits_that_32_bits_cannot_hold_are_refused(tmp_path):
+    times = TABLE.assign(age=1.8e9 + 50 * TABLE.age)
+    saved(lightgbm.LGBMClassifier(**FEW, verbose=-1).fit(times, CHURNED), tmp_path / "m.txt")
+    with pytest.raises(BadInput, match="32 bits"):
+        job_for(tmp_path, "m.txt")
 
 
 def test_columns_choose_and_order_the_features(tmp_path):

@@ -101,8 +101,12 @@ def main() -> None:
         parser.error(f"this model takes {wanted} text(s) or image(s): put each in quotes")
     request = json.loads((HERE / "request.json").read_text(encoding="utf-8"))
     tensors = from_raw(options.raw) if options.raw else example(request)
-    for answer in answers(options.url, tensors, request.get("parameters", {})):
-        show(answer)
+    url = options.url and options.url.removeprefix("http://").rstrip("/")
+    try:
+        for answer in answers(url, tensors, request.get("parameters", {})):
+            show(answer)
+    except (OSError, utils.InferenceServerException) as error:
+        parser.exit(1, f"error: {error}\n")
 
 
 if __name__ == "__main__":

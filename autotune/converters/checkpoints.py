@@ -148,7 +148,7 @@ def tokenizer_file(source: str, folder: Path, place: str) -> Path:
         raise BadInput(place, f"cannot load '{source}': {local} does not exist", fix)
     if not files.keys() & {CONFIG, "tokenizer_config.json"}:
         cause = f"'{source}' has no {TOKENIZER}, and no {CONFIG} that says how to read a vocabulary"
-        raise BadInput(place, cause, fix)
+        raise BadInput(place, cause, f"put the model's {CONFIG} beside it; or {fix}")
 
     def stage(scratch: Path) -> Path:
         require("transformers", "transformers", place)

@@ -1,9 +1,12 @@
 """Loads a tabular model with its own library. Runs in the converter's process."""
 
+import importlib
 import json
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,7 @@ from autotune.study.arrays import Array
 
 FEATURES = "features"  # the name of the one input
 OPSET = 15  # the latest that the converters for trees take
+OPSETS = {"": OPSET, "ai.onnx.ml": 3}
 # skops trusts none of these unasked. They hold only data, though a crafted tree may crash a reader.
 PLAIN_TYPES = ("sklearn.", "numpy.", "xgboost.", "lightgbm.", "collections.")
 BY_HAND = "convert it to ONNX yourself, and give that file"
@@ -26,10 +30,11 @@ class Estimator:
     graph: Any  # the ONNX model
     predict: Callable[[pd.DataFrame], Array]  # its probabilities if it has them, else its answers
     columns: Sequence[str]  # as it names them; empty if it does not
-    classes: Sequence[Any] = ()
+    classes: Sequence[Any] = ()  # a range, where it knows only their number
     categories: dict[str, Sequence[Any]] = field(default_factory=dict)  # that it takes as codes
     choices: dict[str, Sequence[Any]] = field(default_factory=dict)  # that it encodes itself
-    takes_nan: bool = True
+    # The least and the greatest value of each feature, where it compares them as 64-bit floats.
+    spans: dict[int, tuple[float, float]] = field(default_factory=dict)
 
 
 def load(job: Job) -> Estimator:
@@ -89,6 +94,8 @@ def _xgboost(booster: Any) -> Estimator:
     if (best := booster.attr("best_iteration")) is not None:  # as its estimators predict
         booster = booster[: int(best) + 1]
     booster.feature_names = None  # the converter reads only its own f0, f1 and so on
+    # Nor does it read a split on a column of booleans, which splits as one of floats does.
+    booster.feature_types = kinds and ["c" if kind == "c" else "float" for kind in kinds]
     learner = json.loads(booster.save_config())["learner"]
     objective, count = (
         learner["objective"]["name"],
@@ -100,7 +107,9 @@ def _xgboost(booster: Any) -> Estimator:
     types = [(FEATURES, FloatTensorType([None, booster.num_features()]))]
 
     def predict(rows: pd.DataFrame) -> Array:
-        table = xgboost.DMatrix(rows.to_numpy(), feature_types=kinds, enable_categorical=True)
+        table = xgboost.DMatrix(
+            rows.to_numpy(), feature_types=booster.feature_types, enable_categorical=True
+        )
         return _both_classes(booster.predict(table), classes)
 
     graph = onnxmltools.convert_xgboost(booster, initial_types=types, target_opset=OPSET)
@@ -114,7 +123,7 @@ def _lightgbm(booster: Any, classes: Sequence[Any] = ()) -> Estimator:
 
     about, names = booster.dump_model(), booster.feature_name()
     count = about["num_class"] if about["num_class"] > 1 else 2 * ("binary" in about["objective"])
-    classes = list(classes) or list(range(count))
+    classes = list(classes) or range(count)
     categories = {}
     if coded := booster.pandas_categorical:
         listed = booster.params.get("categorical_feature") or booster.params.get(
@@ -136,6 +145,11 @@ def _lightgbm(booster: Any, classes: Sequence[Any] = ()) -> Estimator:
         () if names == [f"Column_{at}" for at in range(len(names))] else names,
         classes,
         categories,
+        spans={
+            names.index(name): (own["min_value"], own["max_value"])
+            for name, own in about["feature_infos"].items()
+            if not own["values"]
+        },
     )
 
 
@@ -143,39 +157,76 @@ def _scikit_learn(model: Any) -> Estimator:
     import sklearn
     from skl2onnx import convert_sklearn
     from skl2onnx.common.data_types import FloatTensorType, Int64TensorType, StringTensorType
-    from sklearn.compose import ColumnTransformer
+    from sklearn.preprocessing import StandardScaler
 
-    columns, steps = list(getattr(model, "feature_names_in_", ())), list(_steps(model))
-    types = [(FEATURES, FloatTensorType([None, model.n_features_in_]))]
+    columns, copy = list(getattr(model, "feature_names_in_", ())), deepcopy(model)
+    types, steps = [(FEATURES, FloatTensorType([None, model.n_features_in_]))], list(_steps(copy))
     choices: dict[str, Sequence[Any]] = {}
-    if columns and isinstance(steps[0], ColumnTransformer):  # each column is then an input
-        for _, inner, chosen in steps[0].transformers_:
-            encoder = next((each for each in _steps(inner) if hasattr(each, "categories_")), None)
-            if encoder:
-                names = pd.Series(columns, columns)
-                picked = (
-                    names.iloc[chosen] if np.asarray(chosen).dtype.kind == "i" else names[chosen]
-                )
-                choices |= dict(zip(picked, encoder.categories_, strict=True))
+    if columns and hasattr(steps[0], "transformers_"):  # each column is then an input
+        choices = _choices(steps[0], columns)
         kinds = {"O": StringTensorType, "U": StringTensorType, "i": Int64TensorType}
         of_column = {name: kinds.get(np.asarray(own).dtype.kind) for name, own in choices.items()}
         types = [(name, (of_column.get(name) or FloatTensorType)([None, 1])) for name in columns]
-    is_classifier = hasattr(model, "classes_")
-    options = {id(steps[-1]): {"zipmap": False}} if is_classifier else None
-    if type(steps[-1]).__name__ == "LinearSVC":  # it has no probabilities to map
-        options = None
-    graph = convert_sklearn(model, initial_types=types, options=options, target_opset=OPSET)
+    _register(steps[-1])
+    convert = partial(convert_sklearn, copy, initial_types=types, target_opset=OPSETS)
+    # A tree's split may lie right on a scaled value, which must then round as scikit-learn's does.
+    exact = {StandardScaler: {"div": "div_cast"}}
+    last = {"zipmap": False} if hasattr(model, "classes_") else {}
+    try:
+        graph = convert(options=exact | {id(steps[-1]): last})
+    except NameError:  # this is how it says that the estimator has no such option
+        graph = convert(options=exact | {id(steps[-1]): {"nocl": False}})
+    classes = getattr(model, "classes_", ())
+    if len(classes) and not hasattr(model, "predict_proba"):  # any scores are the converter's own
+        del graph.graph.output[1:]
 
     def predict(rows: pd.DataFrame) -> Array:
         with warnings.catch_warnings(action="ignore"):
             method = getattr(model, "predict_proba", model.predict)
             return np.asarray(method(rows if columns else rows.to_numpy()))
 
-    classes, library = (
-        model.classes_ if is_classifier else (),
-        f"scikit-learn {sklearn.__version__}",
+    library = f"scikit-learn {sklearn.__version__}"
+    return Estimator(library, graph, predict, columns, classes, choices=choices)
+
+
+def _choices(transformer: Any, columns: list[str]) -> dict[str, Sequence[Any]]:
+    """Return the categories of each column that is encoded. A tensor of text cannot hold NaN, so
+    the steps are changed to take an empty string for it."""
+    found, names = dict[str, Sequence[Any]](), pd.Series(columns, columns)
+    for _, inner, chosen in transformer.transformers_:
+        for step in _steps(inner):
+            if getattr(getattr(step, "statistics_", None), "dtype", None) == np.dtype(object):
+                step.missing_values = "" if pd.isna(step.missing_values) else step.missing_values
+            if hasattr(step, "categories_"):
+                picked = (
+                    names.iloc[chosen] if np.asarray(chosen).dtype.kind == "i" else names[chosen]
+                )
+                found |= dict(zip(picked, step.categories_, strict=True))
+                step.categories_ = [
+                    np.where(pd.isna(own), "", own) if own.dtype == object else own
+                    for own in step.categories_
+                ]
+    return found
+
+
+def _register(last: Any) -> None:
+    """Let skl2onnx convert a pipeline whose last step is XGBoost's or LightGBM's."""
+    from skl2onnx import update_registered_converter
+    from skl2onnx.common import shape_calculator
+
+    library = type(last).__module__.partition(".")[0]
+    if not (name := {"xgboost": "XGBoost", "lightgbm": "LightGbm"}.get(library)):
+        return
+    module = importlib.import_module(f"onnxmltools.convert.{library}.operator_converters.{name}")
+    kind = "classifier" if hasattr(last, "classes_") else "regressor"
+    shapes = getattr(shape_calculator, f"calculate_linear_{kind}_output_shapes")
+    options = (
+        {"nocl": [True, False], "zipmap": [True, False]}
+        if kind == "classifier"
+        else {"split": None}
     )
-    return Estimator(library, graph, predict, columns, classes, {}, choices, takes_nan=False)
+    convert = getattr(module, f"convert_{library}")
+    update_registered_converter(type(last), type(last).__name__, shapes, convert, options=options)
 
 
 def _steps(model: Any) -> Iterator[Any]:

@@ -42,45 +42,61 @@ def convert(job: Job) -> Conversion:
 
     rows = _made_up(estimator, model)
     output, changes = compared(rows)
-    if (share := np.mean(~(changes <= MOST_DIFFERENCE))) > MOST_DIFFERING_SHARE:
+    if _is_unlike(changes):
+        share = np.mean(~(changes <= MOST_DIFFERENCE))
         cause = f"converted to ONNX, it answers {share:.1%} of made-up rows unlike the original"
         raise Unconvertible(cause, f"upgrade onnxmltools and skl2onnx, or {BY_HAND}")
-    try:
-        with_gaps = compared(_with_gaps(rows, estimator))[1]
-    except ValueError:
-        if estimator.takes_nan:
-            raise
-        with_gaps = None
-    nan_fault = "the original takes no missing values" if with_gaps is None else None
-    if with_gaps is not None and np.mean(~(with_gaps <= MOST_DIFFERENCE)) > MOST_DIFFERING_SHARE:
-        nan_fault = "converted to ONNX, it reads a missing value unlike the original"
+    if estimator.spans and _is_unlike(compared(_in_64_bits(rows, estimator))[1]):
+        cause = "it tells values apart that are one in ONNX's 32 bits, as it may with large times"
+        raise Unconvertible(cause, "subtract an offset from such a feature, and train it again")
+    no_missing, by_input = {}, _columns_by_input(estimator, model, rows)
+    for name, columns in by_input.items():
+        gaps = np.random.default_rng(1).random(rows.shape) < MISSING_SHARE
+        try:
+            if _is_unlike(compared(rows.mask(gaps & rows.columns.isin(columns)))[1]):
+                no_missing[name] = "converted to ONNX, the model reads that unlike the original"
+        except Exception:  # scikit-learn's ValueError, or one of ONNX Runtime's own
+            no_missing[name] = "the original takes no missing values there"
     return Conversion(
         library=estimator.library,
         task="classification" if len(classes) else "regression",
         output=output,
-        classes=[_name(each) for each in classes],
+        classes=() if isinstance(classes, range) else [_name(each) for each in classes],
         is_tabular=True,
-        columns=estimator.columns if model.graph.input[0].name == FEATURES else (),
+        columns=estimator.columns if FEATURES in by_input else (),
         categories={n: list(map(_name, own)) for n, own in estimator.categories.items()},
-        no_missing=nan_fault,
+        choices={
+            name: [own for own in estimator.choices.get(columns[0], ()) if isinstance(own, str)]
+            for name, columns in by_input.items()
+        },
+        no_missing=no_missing,
         difference=float(np.quantile(changes, 1 - MOST_DIFFERING_SHARE)),
     )
+
+
+def _is_unlike(changes: Array) -> bool:
+    return bool(np.mean(~(changes <= MOST_DIFFERENCE)) > MOST_DIFFERING_SHARE)
 
 
 def _name(value: Any) -> str:
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
-def _feed(rows: pd.DataFrame, estimator: Estimator, model: Any) -> dict[str, Array]:
-    if model.graph.input[0].name == FEATURES:
-        return {FEATURES: rows.to_numpy(np.float32)}
+def _columns_by_input(estimator: Estimator, model: Any, rows: pd.DataFrame) -> dict[str, list[Any]]:
+    names = [value.name for value in model.graph.input]
+    if names == [FEATURES]:
+        return {FEATURES: list(rows.columns)}
     # The converter writes _ for what may not be in a name, and leaves out a column that is unused.
     plain = {"".join(filter(str.isalnum, name)): name for name in estimator.columns}
-    feed = {}
+    return {n: [n if n in rows else plain["".join(filter(str.isalnum, n))]] for n in names}
+
+
+def _feed(rows: pd.DataFrame, estimator: Estimator, model: Any) -> dict[str, Array]:
+    feed, columns = {}, _columns_by_input(estimator, model, rows)
     for value in model.graph.input:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-        name = value.name if value.name in rows else plain["".join(filter(str.isalnum, value.name))]
-        feed[value.name] = rows[[name]].to_numpy(dtype)
+        own = rows[columns[value.name]]
+        feed[value.name] = (own.fillna("") if dtype.kind == "O" else own).to_numpy(dtype)
     return feed
 
 
@@ -97,22 +113,25 @@ def _made_up(estimator: Estimator, model: Any) -> pd.DataFrame:
     table = {}
     for at, name in enumerate(estimator.columns or range(width)):
         values = random.normal(size=ROWS) * 10.0 ** random.integers(-1, 3, ROWS)
+        values[::2] = np.abs(values[::2]).round()  # as counts are, which may lie right on a split
         if splits[at]:
             near, are_codes = np.array(splits[at]).T
             step = 0 if are_codes.any() else (np.ptp(near) or 1) / 100 + np.abs(near).max() * 1e-4
-            values = random.choice(near, ROWS) + step * random.choice(
-                [-1, 1], ROWS
-            ) * random.uniform(0.5, 1, ROWS)
+            aside = random.choice([-1, 1], ROWS) * random.uniform(0.5, 1, ROWS)
+            values = random.choice(near, ROWS) + step * aside
         if name in estimator.categories:
             values = random.integers(0, len(estimator.categories[name]), ROWS)
         table[name] = values.astype(np.float32)
         if name in estimator.choices:
-            table[name] = random.choice(
-                pd.Series(estimator.choices[name]).dropna().to_numpy(), ROWS
-            )
+            known = np.asarray(estimator.choices[name])
+            drawn = random.choice(known[~pd.isna(known)], ROWS)
+            table[name] = pd.Series(drawn, dtype=drawn.dtype)
     return pd.DataFrame(table)
 
 
-def _with_gaps(rows: pd.DataFrame, estimator: Estimator) -> pd.DataFrame:
-    gaps = np.random.default_rng(1).random(rows.shape) < MISSING_SHARE
-    return rows.mask(gaps & ~rows.columns.isin(list(estimator.choices)))
+def _in_64_bits(rows: pd.DataFrame, estimator: Estimator) -> pd.DataFrame:
+    """Return rows whose values lie anywhere in the range that the model was trained on."""
+    random, wide = np.random.default_rng(2), rows.astype(float)
+    for at, span in estimator.spans.items():
+        wide.iloc[:, at] = random.uniform(*span, ROWS)
+    return wide

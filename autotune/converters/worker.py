@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from textwrap import shorten
 
 from autotune.converters.cache import FAULT, keep
 from autotune.converters.job import Job, Unconvertible
@@ -30,8 +31,10 @@ def main(path: Path) -> None:
     except Unconvertible as error:
         path.with_name(FAULT).write_text(json.dumps(error.args))
     except Exception as error:
-        cause = f"it cannot be converted: {described(error.__cause__ or error)[:MOST_WORDS]}"
-        fix = "check that its own library loads it here; or export it to ONNX, and give that file"
+        cause = (
+            f"it cannot be converted: {shorten(described(error.__cause__ or error), MOST_WORDS)}"
+        )
+        fix = "if its own library loads it here, export it to ONNX yourself, and give that file"
         path.with_name(FAULT).write_text(json.dumps([cause, fix]))
     else:
         classes = tuple(" ".join(name.split()) for name in made.classes)

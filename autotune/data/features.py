@@ -1,5 +1,6 @@
 """Reads a table's cells as the numbers of one input, where some may be missing or be categories."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,6 +22,7 @@ class Features:
     def __init__(self, own: Conversion | None) -> None:
         self._own = own
         self._empty: Counter[str] = Counter()
+        self._blank: Counter[str] = Counter()
         self._unknown: Counter[str] = Counter()
         categories = own.categories if own else {}
         self._codes = {
@@ -58,18 +60,31 @@ class Features:
         number = parse_number(cell, comma) if isinstance(cell, str) else cell
         return self.missing(column, tensor) if number != number else number
 
-    def missing(self, column: str, tensor: Tensor) -> float:
+    def is_gap(self, cell: Any, tensor: Tensor) -> bool:
+        """Say whether the cell of an input that holds one feature has no value."""
+        if tensor.lengthwise or math.prod(tensor.shape[1:]) != 1 or not is_missing(cell):
+            return False
+        if tensor.datatype == "BYTES" and self._own and self._own.is_tabular:
+            return cell not in self._own.choices.get(tensor.name, ())
+        return tensor.dtype.kind == "f"
+
+    def missing(self, column: str, tensor: Tensor) -> float | str:
         """Return what stands for an empty cell, or raise Misfit if the model can have none."""
-        if tensor.dtype.kind != "f":
+        is_category = tensor.datatype == "BYTES"
+        if tensor.dtype.kind != "f" and not is_category:
             raise Misfit(f"it has no value, and {tensor.datatype} has no NaN", "give it one")
-        if self._own and self._own.no_missing:
-            raise Misfit(f"it has no value, and {self._own.no_missing}", "give it one")
-        self._empty[column] += 1
-        return float("nan")
+        if self._own and (why := self._own.no_missing.get(tensor.name)):
+            raise Misfit(f"it has no value, and {why}", "give it one")
+        (self._blank if is_category else self._empty)[column] += 1
+        return "" if is_category else float("nan")
 
     def notes(self, source: str) -> Iterator[str]:
-        kinds = {"empty cell(s)": self._empty, "unknown categories": self._unknown}
+        kinds = {
+            "empty cell(s) are sent as NaN": self._empty,
+            "missing categories are sent as empty text": self._blank,
+            "unknown categories are sent as NaN": self._unknown,
+        }
         for words, counts in kinds.items():
             if counts:
                 most = ", ".join(f"{n:,} in '{column}'" for column, n in counts.most_common(3))
-                yield f"{source}: {counts.total():,} {words} are sent as NaN: {most}"
+                yield f"{source}: {counts.total():,} {words}: {most}"

@@ -72,7 +72,7 @@ class InputFinder:
             text,
         )
         self.features, self._order, self._labels = Features(steps.own), list[str](), labels
-        self.taken: tuple[str, ...] = ()  # as features, for want of any other sign
+        self.taken: tuple[str, ...] = ()  # as the features of one input
 
     def cells(self, table: Table, kept: Sequence[str]) -> dict[str, Any]:
         """Return the cells by input, and whatever is made beside them. `kept` names the columns
@@ -131,7 +131,8 @@ class InputFinder:
         if table.chunk.names:
             return table.chunk.columns["file"]
         if self._steps.columns:
-            return self._spread(table, tensor, self._listed(table, tensor))
+            self.taken = tuple(self._listed(table, tensor))
+            return self._spread(table, tensor, list(self.taken))
         if keys := self._numbered(table, tensor, spare):
             return self._spread(table, tensor, keys)
         if len(tensor.shape) > 2 and (image := table.find("image")):
@@ -165,11 +166,10 @@ class InputFinder:
             if self._labels and key == table.find(self._labels):
                 cause = f"'{name}' is both a feature and the labels"
                 raise BadInput(table.place, cause, "take it out of one of them")
-        own = [plain_name(name) for name in self._steps.own.columns] if self._steps.own else []
+        trained = self._steps.own.columns if self._steps.own else ()
+        own = list(map(plain_name, trained))
         if own != (asked := list(map(plain_name, names))) and sorted(own) == sorted(asked):
-            cause = (
-                f"preprocess.columns is not in the model's order, which is {', '.join(own[:40])}"
-            )
+            cause = f"the model takes these columns in another order: {', '.join(trained[:40])}"
             raise BadInput(table.place, cause, "leave it out")
         return [str(table.find(name)) for name in names]
 

@@ -1,6 +1,5 @@
 """Reads a data file's rows, and fits them to a model's inputs."""
 
-import math
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +12,6 @@ import numpy as np
 from autotune.data.cells import Misfit, as_array, as_objects, fitted
 from autotune.data.column import Column
 from autotune.data.columns import USUAL
-from autotune.data.features import is_missing
 from autotune.data.formats import READERS, reader_of
 from autotune.data.formats.chunk import SEQUENCE, Chunk, Wanted
 from autotune.data.inputs import InputFinder, Table
@@ -208,8 +206,7 @@ class _Reading:
         if tensor.optional and (cell is None or (isinstance(cell, str) and not cell.strip())):
             return None
         with self._table.blaming_row(row, tensor.name):
-            is_number = tensor.dtype.kind == "f" and math.prod(tensor.shape[1:]) == 1
-            if is_number and not tensor.lengthwise and is_missing(cell):
+            if self._finder.features.is_gap(cell, tensor):
                 cell = self._finder.features.missing(tensor.name, tensor)
             if cell is None:
                 raise Misfit("it has no value", "give it one, or remove the row")

@@ -31,7 +31,7 @@ class Rows:
     raw: dict[str, Column] = field(default_factory=dict)
     raw_paired: dict[str, Column] | None = None
     class_names: tuple[str, ...] = ()  # that the labels were numbered by
-    features: tuple[str, ...] = ()  # the columns that were taken, unasked, as those of one input
+    features: tuple[str, ...] = ()  # the columns that made up one input
 
     @classmethod
     def of(cls, source: str, arrays: Mapping[str, Array]) -> Self:

@@ -49,7 +49,7 @@ def preprocess_files(model: Model, data: DataSets, more: dict[str, Any]) -> dict
     if steps.spec.function:
         settings["function"] = f"function.py:{steps.spec.function.rpartition(':')[2]}"
         files["function.py"] = steps.function[1].read_bytes()
-    elif columns := steps.columns or data.workload.features:
+    elif columns := data.workload.features or steps.columns:
         settings |= {"columns": columns, "categories": own.categories if own else {}}
     files[SETTINGS] = (json.dumps(settings, indent=1, ensure_ascii=False) + "\n").encode()
     return files | {"preprocess.py": (CODE / "preprocess.py").read_bytes()}

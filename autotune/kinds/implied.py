@@ -1,13 +1,18 @@
 """Fills in the keys of `quality` that a study leaves open, from what is known of its model."""
 
+from dataclasses import replace
 from typing import Any
 
+from autotune.converters.cache import as_file
 from autotune.data.columns import LABELS, PAIRS, SIMILAR, TEXT, USUAL, first_present, is_index
 from autotune.data.formats.chunk import Chunk, Wanted, plain_name
 from autotune.data.reading import read_chunks
 from autotune.errors import BadInput
+from autotune.model import pbtxt
+from autotune.model.conversion import LABELS as LABELS_FILE
 from autotune.model.conversion import Conversion
 from autotune.model.source import Model
+from autotune.quality.classes import class_names
 from autotune.quality.labels import respelt
 from autotune.study.quality import QualitySpec
 from autotune.study.spec import StudyFile
@@ -45,6 +50,22 @@ def with_implied(file: StudyFile, model: Model) -> tuple[StudyFile, Keys, list[s
             else ["no column of labels was found: set quality.labels, if there is one"]
         )
     return file.model_copy(update={"study": study}), keys, notes
+
+
+def with_labels(file: StudyFile, model: Model) -> Model:
+    """Give a converted model the study's names for its classes, for Triton to answer with."""
+    if not (model.conversion and file.study.quality and file.study.quality.classes):
+        return model
+    config, names = pbtxt.copy(model.config), class_names(file, model)
+    for output in config.output:
+        if output.name == model.conversion.output and list(output.dims) == [len(names)]:
+            output.label_filename = LABELS_FILE
+            labels = {LABELS_FILE: as_file("".join(f"{name}\n" for name in names).encode())}
+            forms = {
+                name: replace(own, files=own.files | labels) for name, own in model.forms.items()
+            }
+            return replace(model, config=config, files=model.files | labels, forms=forms)
+    return model
 
 
 def _judged_output(file: StudyFile, model: Model, metric: str | None) -> str | None:
@@ -94,7 +115,7 @@ def _of_conversion(file: StudyFile, model: Model, own: Conversion) -> Keys:
         return keys | _for_pairs(first, spec, texts[0], labels)
     if own.task == "classification":
         has_scores = model.outputs[-1].dtype.kind == "f" and own.output == model.outputs[-1].name
-        by_area = own.is_tabular and len(own.classes) == 2 and has_scores
+        by_area = own.is_tabular and model.outputs[-1].shape[-1] == 2 and has_scores
         return keys | {"metric": "roc_auc" if by_area else "accuracy"}
     return keys | ({"metric": BY_LABELS[own.task]} if own.task in BY_LABELS else {})
 

@@ -13,7 +13,7 @@ from autotune.data.sets import read_sets
 from autotune.errors import BadInput, suggest
 from autotune.kinds.client_files import client_files
 from autotune.kinds.defaults import quality_example, spelt_out
-from autotune.kinds.implied import with_implied
+from autotune.kinds.implied import with_implied, with_labels
 from autotune.kinds.kind import DEPLOYED_NAME, ROOM_TO_QUEUE, FirstStudy, ModelKind, as_caveats
 from autotune.kinds.placing import as_variant, placed, with_server
 from autotune.kinds.shapes import most_carried, with_room
@@ -75,6 +75,7 @@ class TensorModel(ModelKind):
     @classmethod
     def prepare(cls, file: StudyFile, model: Model, pattern: Pattern) -> Self:
         file, implied, guesses = with_implied(file, model)
+        model = with_labels(file, model)
         model, around, built, choice = with_server(file, model, cls.other_models(file, model))
         _check_keys(file, model)
         server, site, place = choice.server, choice.server.site, file.place("model")

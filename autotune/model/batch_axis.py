@@ -11,7 +11,7 @@ from pathlib import Path
 from autotune.model.graph import Graph
 from autotune.model.signature import Tensor
 
-BATCH = re.compile(r"(?i)b|n|bs|bsz|.*batch.*")
+BATCH = re.compile(r"(?i)b|bs|bsz|.*batch.*")
 COUNT = re.compile(
     r"(?i)(n_|num_?|n)?(t|time|samples|frames|steps|seq(uence)?|len(gth)?|tokens|chars|boxes|dets?"
     r"|detections|nodes|edges|points|audio)(_.*)?"

@@ -27,7 +27,8 @@ class Conversion(Record):
     is_tabular: bool = False
     columns: tuple[str, ...] = ()  # the features that its one input holds, in order
     categories: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # in their codes' order
-    no_missing: str | None = None  # why it cannot be sent NaN for a missing value
+    choices: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # that an input of text has
+    no_missing: dict[str, str] = Field(default_factory=dict)  # why an input can have no such value
     difference: float = 0  # the largest that was found from the original's answers, as a share
     notes: tuple[str, ...] = ()
 

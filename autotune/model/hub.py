@@ -37,7 +37,7 @@ class Repository:
 
     def download(self, file: str, commit: str | None = None) -> Path | None:
         """Return a file's path in the hub's cache, or None if the repository has no such file."""
-        with self._asking():
+        with self._asking(file):
             from huggingface_hub import errors, hf_hub_download
 
             try:
@@ -61,15 +61,15 @@ class Repository:
         return BadInput(self.place, f"{self.id} has no {file}", fix)
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _asking(self, file: str = "") -> Iterator[None]:
         require("huggingface_hub", "hub", self.place)
         os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
         try:
             yield
         except Exception as error:  # its own errors, its HTTP client's, and the file system's
-            raise BadInput(self.place, *self._explained(error)) from None
+            raise BadInput(self.place, *self._explained(error, file)) from None
 
-    def _explained(self, error: BaseException) -> tuple[str, str]:
+    def _explained(self, error: BaseException, file: str) -> tuple[str, str]:
         from huggingface_hub import errors
 
         # An answer that refuses a file comes wrapped in an error that blames the connection.
@@ -81,10 +81,12 @@ class Repository:
         if isinstance(answered, errors.RevisionNotFoundError):
             return f"{self.id} has no revision '{self.revision}'", "name a branch, tag or commit"
         if status in (401, 403, 404):
-            cause = f"Hugging Face shows no repository {self.id} (HTTP {status})"
+            at = f" at the revision '{self.revision}'" if self.revision else ""
+            within = f", or no {file} in it" if self.path else ""
+            cause = f"Hugging Face shows no repository {self.id}{at}{within} (HTTP {status})"
             path = ", or give a path from the study's folder" if self.may_be_path else ""
             cause += ", and there is no such file here" if self.may_be_path else ""
-            return cause, f"correct its name{path}; if it is private, {token}"
+            return cause, f"correct the name{path}; if it is private, {token}"
         if status:
             return f"Hugging Face answered HTTP {status} for {self.id}", "try again later"
         if isinstance(error, errors.LocalEntryNotFoundError):

@@ -78,7 +78,8 @@ def numbered(file: StudyFile, model: Model, rows: Rows) -> Rows:
     for word in words:
         if classes.count(word) != 1:
             cause = f"the label '{word}' is {classes.count(word)} times among the classes"
-            raise BadInput(place, cause, suggest(word, classes)[:300])
+            yours = "" if spec.classes else "list your own names here, in the model's order; or "
+            raise BadInput(place, cause, f"{yours}in the data, {suggest(word, classes)[:300]}")
     numbers = np.array([classes.index(word) for word in words])
     return replace(
         rows, labels=numbers[which].reshape(labels.shape), notes=notes, class_names=names

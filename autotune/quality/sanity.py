@@ -45,6 +45,9 @@ def check_baseline(
         cause = "; ".join(filter(None, (words, scoring.doubt or scoring.both_sets)))
         more = "quality.higher_is_better" if metric.file else "quality.classes"
         fix = f"check quality.{key}, {more}, quality.metric and quality.output against the model"
+        cause += f". The labels are the column '{spec.labels}'" if spec.labels else ""
+        if features := evaluation.rows.features:
+            fix += f"; and preprocess.columns, since the features were {', '.join(features[:12])}"
         if evaluation.of_texts:
             fix = "ask for the answer alone, or choose another metric"
         meant = "If that score is meant, set quality.min_score to the worst that will do"
