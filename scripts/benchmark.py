@@ -1,14 +1,16 @@
 """Measures autotune on virtual models, and beside Model Analyzer, Perf Analyzer and LoadGen.
 
-    scripts/install.sh banking77,benchmark
+    scripts/install.sh banking77,benchmark,transformers
     python scripts/prepare_banking77.py FOLDER
-    python scripts/benchmark.py
+    python scripts/benchmark.py --banking77 FOLDER
 
 docs/results.md has the method. It takes about four hours: run nothing beside it.
 """
 
 import argparse
+import csv
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -25,7 +27,7 @@ sys.path.insert(0, str(ROOT))
 
 from autotune.hardware.host import read_host
 from autotune.records import Config
-from scripts.benchmarks import generators, ours, peers, table, virtual
+from scripts.benchmarks import generators, levers, ours, peers, table, virtual
 from scripts.benchmarks.truth import Known, trials_needed, true_limit
 from tests.models import known_model, write_full_study
 
@@ -40,6 +42,11 @@ KNOWN = {
 }
 BANKING77 = ROOT / "studies" / "banking77"
 PARTS = ("virtual", "generator", "real", "banking77", "loadgen", "large", *KNOWN)
+PARTS += ("mixed", "bare", "trimmed", "compiled", "shared", "runner")
+# Public models whose plain int8 fails a bar of 1% on BANKING77's queries, by cosine.
+FRAGILE = {"sentence-transformers/all-mpnet-base-v2": "dynamic"}
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+ROOMY_TARGET_MS = 500  # far above a lone request's time, so that computing sets the limit
 LONG_REPLAY_S, REPEATS, VIRTUAL_SEEDS = 60, 5, 50
 
 
@@ -51,14 +58,10 @@ class Benchmark:
     def tools(self) -> peers.Tools:
         return peers.install(self.options.peers.absolute())
 
-    def study(self, name: str, model: Path, space: dict, **keys: object) -> Path:
+    def study(self, name: str, model: Path | str, space: dict, **keys: object) -> Path:
+        keys = {"target": {"p99_ms": TARGET_MS}, "objectives": ["throughput"]} | keys
         return write_full_study(
-            self.work / f"{name}.yaml",
-            model=str(model),
-            target={"p99_ms": TARGET_MS},
-            objectives=["throughput"],
-            search_space=space,
-            **keys,
+            self.work / f"{name}.yaml", model=str(model), search_space=space, **keys
         )
 
     def known_folder(self, name: str) -> Path:
@@ -176,6 +179,63 @@ class Benchmark:
         }
         return {"runs": timed, "model_analyzer": theirs, "variants": variants}
 
+    def queries(self) -> dict:
+        """Write a sample of BANKING77's queries, and return the keys of a brief study of them."""
+        with (self.options.banking77 / "test.csv").open(encoding="utf-8", newline="") as file:
+            texts = [row["text"] for row in csv.DictReader(file)][::7]
+        (self.work / "queries.json").write_text(json.dumps([{"text": text} for text in texts]))
+        budget = {"minutes": 5, "trials": 5, "rounds": 0, "soak_seconds": 0}
+        return {"quality": {"data": "queries.json"}, "target": {"p50_ms": 500}, "budget": budget}
+
+    def mixed(self) -> dict:
+        found = {}
+        for name, kind in FRAGILE.items():
+            space = {"precision": "int8", "quantization": kind, "mixed_precision": True}
+            space |= {"max_batch_size": 4, "instance_count": 2, "pad_batches": True}
+            study = self.study(name.partition("/")[2], name, space, **self.queries())
+            found[name] = levers.mixed(study, self.home, self.options.seconds / 4)
+        return found
+
+    def bare(self) -> dict:
+        keys = {
+            "workload": {"inputs": str(BANKING77 / "test.npz")},
+            "target": {"p99_ms": ROOMY_TARGET_MS},
+        }
+        keys["budget"] = {"minutes": 2, "rounds": 0, "soak_seconds": 0}
+        study = self.study(
+            "roomy", BANKING77 / "intents.onnx", SPACE | {"instance_count": [1, 2]}, **keys
+        )
+        return levers.against_bare(study, self.home, ROOMY_TARGET_MS, 2 * self.options.seconds)
+
+    def trimmed(self) -> dict:
+        study, found = BANKING77.with_suffix(".yaml"), {}
+        int8 = ours.baseline(study).but(
+            precision="int8", quantization="dynamic", threads_per_instance=1
+        )
+        for size in (1, 4):
+            pair = [int8.but(max_batch_size=size, trim_padding=trims) for trims in (False, True)]
+            found[f"batch {size}"] = levers.speeds(study, self.home, pair, self.options.seconds / 4)
+        return found
+
+    def compiled(self) -> dict:
+        study = self.study(
+            "embedder",
+            EMBEDDER,
+            {"backend": "pytorch", "compiled": [False, True]},
+            **self.queries(),
+        )
+        eager = ours.baseline(study).but(
+            backend="pytorch", threads_per_instance=1, pad_batches=True
+        )
+        pair = [eager, eager.but(provider="inductor")]
+        return {"batch 4": levers.speeds(study, self.home, pair, self.options.seconds / 4)}
+
+    def shared(self) -> dict:
+        return levers.shared_memory(self.work, self.home, 300, self.options.seconds / 2)
+
+    def runner(self) -> dict:
+        return levers.runner_cost(self.work, self.home)
+
     def virtual(self) -> dict:
         return virtual.measure(list(virtual.EVERY), VIRTUAL_SEEDS, list(virtual.PARTS))
 
@@ -251,8 +311,13 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=8, help="of each replay")
     parser.add_argument("--peers", type=Path, default=ROOT / ".venv-peers", help="installed here")
     parser.add_argument("--json", type=Path, help="also write every measurement here")
+    parser.add_argument("--banking77", type=Path, metavar="FOLDER", help="holds test.csv")
     options = parser.parse_args()
-    if {"real", "banking77"} & set(options.only) and not (BANKING77 / "intents.onnx").exists():
+    if {"mixed", "compiled"} & set(options.only) and not options.banking77:
+        parser.error("the parts mixed and compiled need --banking77")
+    if {"real", "banking77", "bare", "trimmed"} & set(options.only) and not (
+        BANKING77 / "intents.onnx"
+    ).exists():
         parser.error("the real model is missing: run scripts/prepare_banking77.py first")
     host = read_host()
     figures: dict = {
@@ -261,6 +326,7 @@ def main() -> None:
     failed = []
     with tempfile.TemporaryDirectory() as work:
         benchmark = Benchmark(options, Path(work))
+        benchmark.home = Path(os.environ.setdefault("AUTOTUNE_HOME", str(benchmark.home)))
         for part in options.only:
             try:
                 if part in KNOWN:

@@ -125,17 +125,23 @@ ServerSpec:
   cert_file: A PEM file of the client's certificate, for mutual TLS.
   key_file: A PEM file of the client's key, for mutual TLS.
   backends: The backends that an attached server has. By default each is tried.
+  transport: How tensors reach the server under load. Its clients must then do the same.
+  http_threads: The threads of Triton's HTTP front end.
+  pinned_memory_mb: The size of Triton's pool of pinned memory, in MB.
   allow_shared: Tunes an attached server although it has traffic.
 Knobs: &knobs
   max_batch_size: The batch limits to try; for an LLM, its concurrent sequences.
   queue_delay_us: How long the batcher may wait to fill a batch, in microseconds.
   instance_count: The numbers of instances to try; for an LLM, of replicas.
   threads_per_instance: Each instance's threads on the CPU. By default the cores are divided among the instances.
-  cuda_graphs: Whether TensorRT replays CUDA graphs.
+  cuda_graphs: Whether TensorRT, or PyTorch in the runner, replays CUDA graphs.
   preferred_batch_size: The batcher's preferred sizes. Each value is a list.
   max_queue_size: The most requests that may wait; 0 is no limit.
   queue_timeout_us: How long a request may wait, in microseconds; 0 is no limit.
   pad_batches: Whether the runner merges requests of different lengths, by padding them.
+  trim_padding: Whether the runner cuts each batch to its longest row, where requests come padded.
+  mixed_precision: Whether a variant that fails its bar is tried with its worst layers in floats. By default it is, if there are calibration rows.
+  compiled: Whether PyTorch variants are compiled by Inductor. By default both are tried on a GPU.
   response_cache: Whether repeated requests are answered from a cache. It needs workload.repeats.
   rate_limiter: Whether the models on a shared device take turns.
   priority: With the rate limiter, a model at 4 gets a quarter of the turns of one at 1.

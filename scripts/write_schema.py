@@ -9,7 +9,7 @@ import yaml
 from autotune.records.backends import PROVIDERS, selectable_backends
 from autotune.records.objectives import OBJECTIVES
 from autotune.study.presets import preset_recipe, presets
-from autotune.study.server import LAUNCHES
+from autotune.study.server import LAUNCHES, TRANSPORTS
 from autotune.study.space import PRECISIONS, QUANTIZATIONS
 from autotune.study.spec import Study
 from autotune.study.target import MEASURES, PERCENTILES, Bound
@@ -43,6 +43,7 @@ WORDS = {
     "objectives": OBJECTIVES,
     "pick": OBJECTIVES,
     "launch": ("auto", *LAUNCHES),
+    "transport": TRANSPORTS,
     "protocol": ("http", "grpc", "openai"),
 }
 TEXT = {"type": "string"}

@@ -6,3 +6,4 @@ precision: [fp32, bf16, fp16, int8]
 max_batch_size: [1, 2, 4, 8, 16, 32]
 queue_delay_us: {min: 0, max: 20000}
 instance_count: [1, 2]
+trim_padding: [true, false]

@@ -102,6 +102,19 @@ def test_pytorch_in_the_runner(tmp_path, embedded, cuda_torch, file):
     assert "fp16" in serves_each(tmp_path, "m", {}, precision=["fp32", "fp16", "bf16"])
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_cuda_graphs_in_the_runner(tmp_path, embedded, cuda_torch, compiled):
+    torch_classifier(tmp_path / "m", "model.pt2")
+    space = {"precision": "fp16", "compiled": compiled, "cuda_graphs": True}
+    assert serves_each(tmp_path, "m", {}, **space) == ["fp16"]
+
+
+def test_cuda_shared_memory(tmp_path, embedded, cuda_torch):
+    pytest.importorskip("cuda", reason="this machine lacks cuda-python")
+    torch_classifier(tmp_path / "m", "model.pt")
+    assert serves_each(tmp_path, "m", {"transport": "cuda_shared_memory"}, precision="fp16")
+
+
 def test_onnx_runtime_in_the_runner(tmp_path, embedded):
     if not (distribution("onnxruntime") or [""])[0].endswith("-gpu"):
         pytest.skip("this machine lacks onnxruntime-gpu")

@@ -14,7 +14,7 @@ from autotune.records import Config, Night, digest
 from autotune.report import documents
 from autotune.report.metrics import metrics_text
 from autotune.report.records import records as csv_records
-from autotune.workflows.tune import LATER_KEYS, LATER_PREPROCESS_KEYS
+from autotune.workflows.tune import as_fingerprinted
 from tests import records
 
 SCHEMA = Path(__file__).parents[1] / "docs" / "study.schema.json"
@@ -117,9 +117,8 @@ def test_config_ids():
 
 def test_a_studys_defaults_which_decide_whether_a_run_is_resumed():
     study = records.study(search_space={"max_batch_size": [1, 8], "cuda_graphs": True})
-    later = dict.fromkeys(LATER_KEYS, True) | {"preprocess": set(LATER_PREPROCESS_KEYS)}
-    kept = study.model_dump(exclude={"budget": True, "target": {"max_error_rate"}} | later)
-    assert digest(kept)[:12] == "ca7184a567cc"
+    kept = study.model_dump(exclude={"budget": True, "target": {"max_error_rate"}})
+    assert digest(as_fingerprinted(kept))[:12] == "ca7184a567cc"
 
 
 @pytest.mark.parametrize(

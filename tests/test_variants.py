@@ -14,7 +14,7 @@ from autotune.variants.builder import Builder
 from autotune.variants.catalogue import NO_CALIBRATION, choose_variants
 from autotune.variants.opening import open_model
 from autotune.variants.placement import as_given
-from autotune.variants.quantize import for_cpu
+from autotune.variants.quantize import dynamically
 from tests.models import classifier, known_model, save_graph
 
 FP32 = Variant(backend="onnxruntime", precision="fp32")
@@ -51,7 +51,7 @@ def test_only_precisions_that_the_hardware_computes_in(tmp_path):
 
 
 def test_a_quantized_or_python_model_is_not_converted(tmp_path):
-    for_cpu(classifier(tmp_path / "m.onnx"), tmp_path / "int8.onnx", tmp_path, None)
+    dynamically(classifier(tmp_path / "m.onnx"), tmp_path / "int8.onnx", tmp_path, [], None)
     assert chosen(tmp_path / "int8.onnx")[0] == ["onnxruntime int8 dynamic"]
     assert chosen(known_model(tmp_path / "m"))[0] == ["python"]
 

@@ -18,6 +18,7 @@ def make_native(folder: Path, config: Config) -> None:
     path, backend = folder / "config.pbtxt", backend_named(config.backend)
     measured = pbtxt.parse(path.read_text(encoding="utf-8"))
     pads = "only the runner pads requests into a batch" if config.pad_batches else None
+    pads = "only the runner trims a batch's padding" if config.trim_padding else pads
     if obstacle := pads or backend.native_obstacle(config, home / file, measured):
         raise BadInput("--native", obstacle, "export without it, or choose another --trial")
     (home / "model.py").unlink()

@@ -50,6 +50,7 @@ def conditions(job: ModelKind, duration: str, headroom: float | None = None) -> 
         software={"autotune": __version__, "python": platform.python_version()}
         | server.software
         | ({"backend_config": "; ".join(settings)} if settings else {})
+        | ({"flags": " ".join(study.server.flags)} if study.server.flags else {})
         | dict(filter(None, map(distribution, packages))),
         workload={
             "inputs": workload.source,
@@ -75,6 +76,7 @@ def conditions(job: ModelKind, duration: str, headroom: float | None = None) -> 
         measurement={
             "load": "open loop",
             "protocol": server.wire.name,
+            **({"transport": study.server.transport} if study.server.shares_memory else {}),
             "generator": "on the server's host" if server.site.cores else f"on {platform.node()}",
             "launch": job.launch,
             "warmup": "the largest batch and first calls on each instance, a ramp, and "

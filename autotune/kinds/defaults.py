@@ -6,6 +6,7 @@ from typing import Any
 from autotune.kinds.shapes import can_pad
 from autotune.model.source import Model
 from autotune.records import Config
+from autotune.records.backends import INDUCTOR
 from autotune.search.space import Space
 from autotune.study.space import SearchSpace
 from autotune.study.spec import Study
@@ -39,6 +40,8 @@ def default_search_space(
         "queue_delay_us": {"min": 0, "max": longest_delay_us(study.goal)},
         "instance_count": [*(2**power for power in range(most.bit_length())), most],
         "pad_batches": [True, False],
+        "trim_padding": [True, False],
+        "compiled": [False, True] if baseline.on_gpu else None,
         "backends": {each.name: dict(each.knobs) for each in all_backends() if each.knobs},
     }
     if study.shared_with:
@@ -48,7 +51,7 @@ def default_search_space(
         keys["backend"] = names
     if lower and has_evaluation and baseline.precision in ("fp32", "tf32"):
         keys["precision"] = [baseline.precision, *lower]
-    return SearchSpace.model_validate(keys)
+    return SearchSpace.model_validate({key: own for key, own in keys.items() if own is not None})
 
 
 def spelt_out(space: Space, model: Model, target: Target) -> dict[str, Any]:
@@ -64,8 +67,13 @@ def spelt_out(space: Space, model: Model, target: Target) -> dict[str, Any]:
     keys["instance_count"] = choices.knobs["instance_count"]
     if can_pad(model) and space.baseline.runtime == "runner":
         keys["pad_batches"] = [True, False]
+    if any("trim_padding" in each.settings for each in space.by_variant.values()):
+        keys["trim_padding"] = [True, False]
+    if any(variant.provider == INDUCTOR for variant in variants):
+        keys["compiled"] = [False, True]
     for variant in space.variants:
-        keys |= {name: list(own) for name, own in backend_named(variant.backend).knobs.items()}
+        own, settings = backend_named(variant.backend).knobs, space.by_variant[variant].settings
+        keys |= {name: list(values) for name, values in own.items() if name in settings}
     return keys
 
 

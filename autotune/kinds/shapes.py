@@ -8,7 +8,7 @@ from autotune.data.rows import Rows
 from autotune.data.sets import DataSets
 from autotune.errors import BadInput
 from autotune.model import pbtxt
-from autotune.model.source import Model
+from autotune.model.source import Model, Padding
 
 
 def most_carried(model: Model, data: DataSets) -> int:
@@ -35,6 +35,23 @@ def with_room(model: Model, carried: int, place: str) -> Model:
     config = pbtxt.copy(model.config)
     config.max_batch_size = carried
     return replace(model, config=config)
+
+
+def with_padding(model: Model, data: DataSets) -> Model:
+    """Note on a model whether its sequences may be cut or padded, and how its requests come."""
+    rows, declared = data.workload, model.graph.inputs if model.graph else model.inputs
+    masks = [t for t in declared if len(t.shape) == 2 and "mask" in t.name.lower()]
+    masks = [t for t in masks if "pad" not in t.name.lower() and t.name in rows.columns]
+    if len(masks) != 1 or not model.convertible:
+        return model
+    mask, length = masks[0].name, masks[0].shape[1]
+    longest = max(shape[-1] for each in (rows, *data.scored) for shape in each.shapes(mask))
+    follows = any(size in (-1, longest) for tensor in model.outputs for size in tensor.shape[1:2])
+    if follows or (length > 0 and not model.graph):
+        return model
+    is_sent = any(not rows.request(row)[mask][:, -1].any() for row in range(min(len(rows), 256)))
+    fixed = tuple(t.name for t in declared if length > 0 and t.shape[1:2] == (length,))
+    return replace(model, padding=Padding(mask, longest, is_sent, fixed))
 
 
 def lengths_vary(workload: Rows) -> bool:

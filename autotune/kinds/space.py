@@ -51,7 +51,8 @@ def fit_space(
     by_variant: dict[Variant, KnobChoices] = {}
     notes: list[str | Caveat] = []
     for each, variant in [*((main, v) for v in variants), *((s, s.given.variant) for s in own)]:
-        limits = replace(_limits(each.model, variant, site, data), lacks=frozenset(lacks))
+        limits = _limits(each.model, variant, site, data, variant == each.given.variant)
+        limits = replace(limits, lacks=limits.lacks | lacks)
         if is_stage:
             limits = replace(limits, least_batch=carried)
             if not each.model.config.max_batch_size:
@@ -73,12 +74,15 @@ def _without_effect(asked: ModelSpace, by_variant: dict[Variant, KnobChoices]) -
     for name in knob_names(taken_by="listing backends"):
         if getattr(asked, name) and not any(name in each.settings for each in by_variant.values()):
             takers = " or ".join(each.name for each in all_backends() if name in each.knobs)
-            yield f"{name} is not tuned, since only the {takers} backend has them"
+            yield f"{name} is not tuned, since it takes {takers} on a GPU, and known shapes"
     pads = any(choices.limits.pads for choices in by_variant.values())
     if pads and not asked.pad_batches:
         yield "requests differ in length, and only equal ones merge: try 'pad_batches: true'"
     if asked.pad_batches and not pads:
         yield "pad_batches is not tuned, since it takes the runner, a mask, and lengths that differ"
+    trims = any("trim_padding" in each.settings for each in by_variant.values())
+    if asked.trim_padding == (True,) and not trims:
+        yield "trim_padding is not tuned, since it takes the runner, a mask, and padded requests"
     if asked.provider and not any(variant.provider for variant in by_variant):
         yield "provider is not tuned, since it is for ONNX Runtime on a GPU"
     named = {*(asked.backend or ()), *(variant.backend for variant in by_variant)}
@@ -95,11 +99,21 @@ def _without_effect(asked: ModelSpace, by_variant: dict[Variant, KnobChoices]) -
                 yield f"the runner does not read {path}: use a server with the native backend"
 
 
-def _limits(model: Model, variant: Variant, site: Site, data: DataSets) -> VariantLimits:
+def _limits(
+    model: Model, variant: Variant, site: Site, data: DataSets, is_given: bool
+) -> VariantLimits:
     backend = backend_named(variant.backend)
     fixed = model.torch == "compiled" or not (model.convertible or backend.runs_user_code)
     once = backend.sets_threads_once and variant.runtime == "native" and not site.cores
+    form = model.read_by(backend.reads)
+    lacks = {knob for knob in backend.knobs if not backend.takes(knob, variant, form)}
+    # Where the graph fixes the length, it is freed as a variant is built; never in the given file.
+    padding, in_runner = model.padding, variant.runtime == "runner"
+    can_trim = padding and padding.is_sent and not (padding.fixed and is_given)
+    if not (can_trim and in_runner) or backend.needs_shapes(variant):
+        lacks.add("trim_padding")
     return VariantLimits(
+        lacks=frozenset(lacks),
         cannot_batch=_why_unbatched(model, data.workload),
         most_batch=model.config.max_batch_size if fixed else None,
         threaded=model.convertible and not variant.on_gpu and not once,

@@ -16,7 +16,7 @@ from autotune.kinds.defaults import quality_example, spelt_out
 from autotune.kinds.implied import with_implied, with_labels
 from autotune.kinds.kind import DEPLOYED_NAME, ROOM_TO_QUEUE, FirstStudy, ModelKind, as_caveats
 from autotune.kinds.placing import as_variant, placed, with_server
-from autotune.kinds.shapes import most_carried, with_room
+from autotune.kinds.shapes import most_carried, with_padding, with_room
 from autotune.kinds.space import asked_of, fit_space
 from autotune.load.mix import Mix, Repeats
 from autotune.load.payloads import encode_rotation
@@ -33,13 +33,15 @@ from autotune.quality.setup import make_judge
 from autotune.records import MAIN, Caveat, Config, Run, Trial, Variant
 from autotune.records.knobs import knob_names
 from autotune.search.space import Space
+from autotune.serving.launched import LaunchedServer
 from autotune.serving.process import run_command
+from autotune.serving.regions import Region
 from autotune.serving.server import TritonServer
 from autotune.study.spec import StudyFile
 from autotune.variants.backends import backend_named
 from autotune.variants.builder import Builder
 from autotune.variants.cache import Built
-from autotune.variants.catalogue import NO_CALIBRATION, choose_variants, is_converted
+from autotune.variants.catalogue import NO_CALIBRATION, choose_variants, is_converted, mixes_of
 from autotune.variants.opening import open_model, open_named
 from autotune.variants.placement import as_given
 
@@ -86,7 +88,7 @@ class TensorModel(ModelKind):
         if data.evaluation is not None:
             data = replace(data, evaluation=numbered(file, model, data.evaluation))
         carried = most_carried(model, data)
-        model = with_room(model, carried, place)
+        model = with_padding(with_room(model, carried, place), data)
         built = {n: with_room(m, carried, file.place(f"variants.{n}")) for n, m in built.items()}
         main = placed(file, model, server, data.workload, place)
         own = [as_variant(file, n, m, model, server, data.workload) for n, m in built.items()]
@@ -100,8 +102,10 @@ class TensorModel(ModelKind):
             fixes = ["add a device, a backend or a precision that can run here", *choice.notes]
             cause = f"no variant is left ({reasons})"
             raise BadInput(file.place("search_space"), cause, "; ".join(fixes))
-        if any(v.quantization == "static" and is_converted(v, model) for v in variants):
-            data = calibrated
+        is_static = any(v.quantization == "static" and is_converted(v, model) for v in variants)
+        data = calibrated if is_static or asked.mixed_precision else data
+        if data.calibration is not None and data.evaluation is not None:
+            variants += mixes_of(variants, model, asked)
         space, knob_notes = fit_space(file, asked, main, variants, own, site, data)
         sets = [rows for rows in (data.workload, *data.scored, data.calibration) if rows]
         notes = [*choice.notes, *(note for each in (main, *own) for note in each.notes)]
@@ -136,7 +140,10 @@ class TensorModel(ModelKind):
 
     def load(self) -> Load:
         workload, wire, rows = self.study.workload, self.server.wire, self.data.workload
-        payloads = encode_rotation(wire, self.model.name, rows)
+        shared = self.study.server.shares_memory
+        payloads = (
+            self._in_shared_memory() if shared else encode_rotation(wire, self.model.name, rows)
+        )
         # These two get no stacker: its request would be a step of a sequence, or a cache hit.
         if self.model.stateful:
             lengths = np.diff(rows.take(slice(len(payloads))).starts(), append=len(payloads))
@@ -149,6 +156,24 @@ class TensorModel(ModelKind):
             return self._load(Repeats(distinct, workload.repeats))
         return self._load(Mix(payloads), make_stacker(wire, self.model.name, rows))
 
+    def _in_shared_memory(self) -> list[bytes]:
+        """Put the workload in a region, and return the requests that point into it."""
+        server, gpu, place = self.server, self.server.site.gpu, self.file.place("server.transport")
+        transport = str(self.study.server.transport)
+        if not isinstance(server, LaunchedServer):
+            raise BadInput(
+                place, "only a server that autotune starts is given a region", "remove it"
+            )
+        if transport.startswith("cuda") and not all(
+            c.on_gpu for c in self.all_variants if c.executes
+        ):
+            raise BadInput(place, "some configs run on the CPU", "use system_shared_memory")
+        rows, outputs = self.data.workload, self.model.outputs
+        server.region = server.region or Region(
+            transport, rows, outputs, gpu.uuid if gpu else None, place
+        )
+        return server.region.payloads(server.wire.name, self.model.name)
+
     def build(self, cache: Path, member: str, variant: Variant, timeout_s: float) -> Built:
         builder = Builder(cache, self.server.site, run_command, self.server.trtexec)
         own = self if member == MAIN else self.members[member]
@@ -158,7 +183,7 @@ class TensorModel(ModelKind):
         if not backend_named(variant.backend).needs_shapes(variant):
             return builder.build(model, variant, timeout_s, False, data.calibration)
         sets = [data.workload, *data.scored]
-        sizes = space.by_variant[variant].batch_sizes
+        sizes = [variant.built_for] if variant.built_for else space.by_variant[variant].batch_sizes
         return builder.build_largest(model, variant, timeout_s, data.calibration, sets, sizes)
 
     def deployed(self, bench: ServerBench, folder: Path) -> Config:
@@ -211,6 +236,9 @@ def _check_keys(file: StudyFile, model: Model) -> None:
     if workload.repeats and (model.stateful or model.decoupled or study.shared_with):
         cause = "the cache is not measured for sequences, streams or a shared device"
         refuse("workload.repeats", cause)
+    is_plain = not (model.stateful or model.decoupled or study.shared_with or workload.repeats)
+    if study.server.shares_memory and not is_plain:
+        refuse("server.transport", "it is not for sequences, streams, neighbours or a cache")
     if (keys := sorted(workload.model_fields_set & SEQUENCE_KEYS)) and not model.stateful:
         refuse(f"workload.{keys[0]}", "the model has no sequences")
     idle_us = [batcher.max_sequence_idle_microseconds or 1e6 for batcher in model.sequencers]

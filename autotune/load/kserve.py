@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -26,6 +27,10 @@ def _encode_http(access: Access, model: str, tensors: dict[str, Array]) -> bytes
         inputs[-1].set_data_from_numpy(array)
     body: bytes
     body, header_length = http.InferenceServerClient.generate_request_body(inputs)
+    return _posted(access, model, body, header_length)
+
+
+def _posted(access: Access, model: str, body: bytes, header_length: int) -> bytes:
     headers = "".join(f"{name}: {value}\r\n" for name, value in access.headers)
     head = (
         f"POST {access.prefix}/v2/models/{model}/infer HTTP/1.1\r\n"
@@ -100,6 +105,37 @@ def _decode_stream(answer: bytes) -> dict[str, Array]:
         name: np.sum(each, axis=0) if each[0].dtype.kind == "O" else np.concatenate(each, axis=-1)
         for name, each in parts.items()
     }
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Where a tensor lies in shared memory. An output of no `size` is not put there."""
+
+    name: str
+    offset: int
+    size: int
+    datatype: str = ""
+    shape: tuple[int, ...] = ()
+
+
+def encode_placed(
+    protocol: str, model: str, region: str, inputs: Sequence[Placed], outputs: Sequence[Placed]
+) -> bytes:
+    """Encode a request whose tensors are in a region that the server knows."""
+    client = grpc if protocol == "grpc" else http
+    given = [client.InferInput(each.name, list(each.shape), each.datatype) for each in inputs]
+    asked = [client.InferRequestedOutput(each.name) for each in outputs]
+    for tensor, placed in zip((*given, *asked), (*inputs, *outputs), strict=True):
+        if placed.size:
+            tensor.set_shared_memory(region, placed.size, placed.offset)
+    if protocol == "grpc":
+        sides = ([tensor._get_tensor() for tensor in side] for side in (given, asked))
+        request = service_pb2.ModelInferRequest(
+            model_name=model, inputs=next(sides), outputs=next(sides)
+        )
+        return _framed(request.SerializeToString())
+    body = http.InferenceServerClient.generate_request_body(given, asked)[0]
+    return _posted(OPEN, model, body, len(body))
 
 
 def http_wire(access: Access) -> Wire:

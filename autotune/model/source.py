@@ -19,6 +19,17 @@ EXPORT_FILES = ("config.pbtxt", "autotune-manifest.json", CLIENT)
 
 
 @dataclass(frozen=True)
+class Padding:
+    """Says that a model's sequences may be cut or padded, since a mask hides their ends and no
+    output has their length."""
+
+    mask: str
+    longest: int  # of the study's requests
+    is_sent: bool  # requests come with padding
+    fixed: tuple[str, ...]  # the inputs whose length the graph declares
+
+
+@dataclass(frozen=True)
 class Model:
     source: str
     path: Path
@@ -36,6 +47,7 @@ class Model:
     calls: tuple[str, ...] = ()  # the models of its steps, or that its code names
     members: dict[str, "Model"] = field(default_factory=dict)  # nested ones too, callees first
     conversion: Conversion | None = None  # if it was given in another format than ONNX
+    padding: Padding | None = None
     packages: tuple[str, ...] = ()  # that its Python code needs, beside numpy
     forms: dict[str, "Model"] = field(default_factory=dict)  # itself in other files, by backend
 
@@ -111,7 +123,7 @@ class Model:
             return self
         config = pbtxt.copy(self.config)
         config.backend = backend
-        return replace(self.forms[backend], config=config)
+        return replace(self.forms[backend], config=config, padding=self.padding)
 
     def completed(self, served: pbtxt.ModelConfig) -> "Model":
         """Return the model with the tensors and batch limit that a server read from its files."""

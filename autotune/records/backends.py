@@ -26,6 +26,7 @@ BACKENDS = {
     "ensemble": BackendRow(selectable=False, executes=False),
 }
 PROVIDERS = ("cuda", "tensorrt")  # through which ONNX Runtime can use a GPU
+INDUCTOR = "inductor"  # the provider of a PyTorch variant that was compiled
 RUNNER_HOST = "python"  # the backend that runs `variants/runner.py`
 
 

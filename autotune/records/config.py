@@ -26,17 +26,25 @@ class Variant(Record):
     backend: str
     runtime: Literal["runner", "native"] = "runner"
     device: str = "cpu"
-    provider: str | None = None  # ONNX Runtime's on a GPU, or the library that lowers PyTorch's
+    provider: str | None = None  # ONNX Runtime's on a GPU, or what lowers or compiles PyTorch
     precision: str | None = None  # unknown for a model that is tuned on its serving knobs alone
     quantization: str | None = None
     name: str | None = None  # only a variant that the user built has one
+    mix: int | None = None  # from 1: the higher, the more of its layers stay in floats
+    built_for: int | None = None  # the batch size that an engine was rebuilt for
 
     @property
     def label(self) -> str:
         names_gpu = self.on_gpu and not backend_row(self.backend).gpu_only
         place = self.provider or ("gpu" if names_gpu else None)
         words = " ".join(filter(None, (self.backend, place, self.precision, self.quantization)))
+        words += f" mix {self.mix}" if self.mix else ""
+        words += f" built for {self.built_for}" if self.built_for else ""
         return f"{self.name} ({words})" if self.name else words
+
+    @property
+    def is_built_on_demand(self) -> bool:
+        return bool(self.mix or self.built_for)
 
     @property
     def on_gpu(self) -> bool:
@@ -66,6 +74,7 @@ class Config(Variant):
     max_queue_size: int | None = None
     queue_timeout_us: int | None = None
     pad_batches: bool | None = None
+    trim_padding: bool | None = None
     response_cache: bool | None = None
     rate_limiter: bool | None = None
     priority: int | None = None

@@ -18,6 +18,7 @@ WORDING = {
         "forecast": "measure {config}, forecast to reach up to {predicted_rps} requests/s",
         "forecast_test": "measure {config}, to test its forecast of {predicted_rps} requests/s",
         "reference": "measure {config}, to tell the gain from serving knobs from the variant's",
+        "rebuilt": "measure {config}, the leader's engine built for its own batch size",
         "dropped": "drop it, for its {failure}: {reason}",
         "converged": "stop searching: no untried config could join the front",
         "trials": "stop searching: budget.trials is used up",

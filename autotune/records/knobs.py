@@ -31,6 +31,7 @@ KNOBS = [
     Knob("max_queue_size", "count", (0, 2**31), ("queue",), f"{_POLICY}.max_queue_size"),
     Knob("queue_timeout_us", "microseconds", (0, 2**32), ("queue",), _TIMEOUT),
     Knob("pad_batches", "switch", affects=("queue", "execution")),
+    Knob("trim_padding", "switch", affects=("execution", "answers")),
     Knob("response_cache", "switch", affects=("execution",)),
     Knob("rate_limiter", "switch"),
     Knob("priority", "count", (1, 1000)),

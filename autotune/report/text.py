@@ -272,6 +272,7 @@ def conditions_words(conditions: Conditions) -> dict[str, str]:
     method, scored = conditions.measurement, conditions.evaluation
     revision = f" at {model['revision'][:12]}" if model["revision"] else ""
     origin = f", built from {model['origin']}" if model["origin"] else ""
+    shared = f" and {method['transport'].replace('_', ' ')}" if "transport" in method else ""
     return {
         "model": f"{model['name']} version {model['version']}, {model['source']}{revision}, "
         f"hash {model['hash'][:12]}{origin}",
@@ -279,7 +280,7 @@ def conditions_words(conditions: Conditions) -> dict[str, str]:
         "server": method["launch"],
         "software": ", ".join(f"{name} {value}" for name, value in conditions.software.items()),
         "workload": _workload(load),
-        "measurement": f"{method['load']} over {method['protocol']}, generator "
+        "measurement": f"{method['load']} over {method['protocol']}{shared}, generator "
         f"{method['generator']}; warm-up: {method['warmup']}; {method['duration']}",
         "evaluation": _evaluation(scored) if scored["set"] else "none",
     }

@@ -18,13 +18,14 @@ from optuna.distributions import BaseDistribution
 from autotune.measure.drift import beyond_drift, drift
 from autotune.ranking.gains import reference
 from autotune.ranking.pareto import Point, front_trials, point_of, rate_to_beat
-from autotune.records import MAIN, SEARCH, Config, Trial
+from autotune.records import MAIN, SEARCH, Config, Trial, Variant
 from autotune.search.forecast import Forecaster, within_reach
 from autotune.search.joint import JointSpace, Params
 from autotune.search.openings import is_open, may_not_load, opening_order, ruled_out_by
 from autotune.search.surrogate import Estimate, as_remembered, estimates
 from autotune.search.warm import WarmStart
 from autotune.study.spec import Study
+from autotune.variants.backends import backend_named
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         self._most = SEARCH.grid_values if forecaster else SEARCH.flat_grid_values
         self._params: dict[Config, Params] = {}  # of each config that has been considered
         self._proposed: Params = {}
+        self.unbuildable: set[Variant] = set()  # of those that are built on demand
 
     def infer_relative_search_space(self, study: Any, trial: Any) -> dict[str, BaseDistribution]:
         return self.space.distributions
@@ -105,15 +107,34 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         model's variants and knobs, and the combinations of all the settings."""
         space, found = self.space, list[Params]()
         for around in self._centres(trials):
-            for name, part in space.parts.items():
-                for variant in part.variants:
-                    found += space.grid(around, name, variant.label, self._most)
+            for name, variant in self._variants(trials):
+                found += space.grid(around, name, variant.label, self._most)
             found += space.setting_combinations(around, self._study.seed)
         return list(dict.fromkeys(map(self._config, found)))
 
     def ruled_out_by(self, config: Config, trials: Sequence[Trial]) -> Trial | None:
         """Return a trial, of this run or an earlier one, whose failure a config would repeat."""
         return ruled_out_by(config, [*trials, *self.warm.failed])
+
+    def rebuilt(self, leader: Config, trials: Sequence[Trial]) -> Config | None:
+        """Return the leader with an engine for its own batch size, if it has one for a larger."""
+        choices = self.space.parts[MAIN].by_variant.get(leader.variant)
+        is_ours = leader.precision and not leader.name and leader != self.space.baseline
+        if not (choices and is_ours and backend_named(leader.backend).needs_shapes(leader)):
+            return None
+        config = leader.but(built_for=leader.max_batch_size)
+        is_new = config.variant not in {*self.unbuildable, *(t.config.variant for t in trials)}
+        return config if is_new and 0 < leader.max_batch_size < max(choices.batch_sizes) else None
+
+    def _variants(self, trials: Sequence[Trial]) -> list[tuple[str, Variant]]:
+        """List each model's variants, with each mix whose forerunner has failed its bar."""
+        failed = [t.config.parts for t in (*trials, *self.warm.failed) if t.failure == "quality"]
+        found = []
+        for name, part in self.space.parts.items():
+            gone = {parts[name].variant for parts in failed}
+            due = (mix for mix in part.mixes if mix.but(mix=(mix.mix or 1) - 1 or None) in gone)
+            found += [(name, v) for v in (*part.variants, *due) if v not in self.unbuildable]
+        return found
 
     def _config(self, params: Params) -> Config:
         self._params.setdefault(config := self.space.config(params), params)
@@ -174,9 +195,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
             c.settings for c in space.parts[MAIN].by_variant.values()
         )
         begun += [t.config for t in timed if t.config != space.baseline or (opens and t.feasible)]
-        wanted = [
-            (name, variant) for name, part in space.parts.items() for variant in part.variants
-        ]
+        wanted = self._variants(trials)
         given = self.space.config(space.first()).parts
         if self._forecaster:
             wanted.sort(key=lambda pair: pair[1].precision in ("fp32", "tf32"))

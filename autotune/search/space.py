@@ -25,11 +25,17 @@ class Space:
 
     @property
     def variants(self) -> tuple[Variant, ...]:
-        return tuple(self.by_variant)
+        """List the variants that a run begins with."""
+        return tuple(variant for variant in self.by_variant if not variant.mix)
+
+    @property
+    def mixes(self) -> tuple[Variant, ...]:
+        """List the variants that are built only once the one before them has failed its bar."""
+        return tuple(variant for variant in self.by_variant if variant.mix)
 
     def configs(self) -> Iterator[Config]:
         """Yield every combination of knobs, some twice, at the first value of each setting."""
-        for choices in self.by_variant.values():
+        for choices in map(self.by_variant.__getitem__, self.variants):
             for chosen in itertools.product(*choices.knobs.values()):
                 yield choices.config(chosen, {})
 

@@ -74,7 +74,7 @@ def warm_start(
             )
             anew = {"status": "measured", "failure": None, "throughput_rps": None}
             measured.append(trial.but(limit_rps=limit, **anew))
-    front = [trial.config for trial in earlier[0][0].front] if earlier else []
+    front = [trial.config.but(built_for=None) for trial in earlier[0][0].front] if earlier else []
     # Under another target, the simulation knows better where the front lies.
     if measured and forecaster and earlier[0][0].conditions.workload != now.conditions.workload:
         front = []

@@ -16,6 +16,7 @@ from autotune.errors import AutotuneError, BadInput
 from autotune.hardware.nvml import Card
 from autotune.serving.launched import LOOPBACK, LaunchedServer, Start
 from autotune.serving.process import NO_TELEMETRY, Guarded, scratch_folder
+from autotune.serving.regions import FOLDER
 from autotune.serving.trtexec import USUAL_PLACE, find_trtexec
 from autotune.study.spec import StudyFile
 
@@ -99,6 +100,10 @@ class DockerServer(LaunchedServer):
         inner = (8000, 8001) if self.wire.name == "grpc" else (8000,)
         ports = zip(start.ports, inner, strict=False)
         options = ["--shm-size=1g", _mount(start.scratch / "models", "/models", "readonly")]
+        if self.region and self.region.on_gpu:  # CUDA IPC works only within one namespace
+            options = ["--ipc=host", "--pid=host", options[1]]
+        elif self.region:
+            options.append(_mount(FOLDER / self.region.name, f"{FOLDER}/{self.region.name}"))
         options += (f"--publish={LOOPBACK}:{outer}:{inner}" for outer, inner in ports)
         options += (f"--env={name}={value}" for name, value in NO_TELEMETRY.items())
         command = ["tritonserver", "--model-repository=/models", *start.flags]

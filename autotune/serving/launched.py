@@ -30,6 +30,7 @@ from autotune.records.backends import RUNNER_HOST
 from autotune.serving import triton
 from autotune.serving.causes import causes_in
 from autotune.serving.process import Guarded, scratch_folder, summarize
+from autotune.serving.regions import Region
 from autotune.serving.server import Adapter, ConfigFailed, Deployment, Files, Servable, Totals
 from autotune.serving.timeouts import LoadTimeouts
 from autotune.serving.triton import Control, Endpoint
@@ -144,6 +145,8 @@ class LaunchedServer(ABC):
     def __init__(self, spec: ServerSpec, card: Card | None = None) -> None:
         self._spec, self.wire, self.card = spec, triton.wire_for(spec.protocol), card
         self._timeouts, self.hardware = LoadTimeouts(spec.load_timeout_s), asdict(read_host())
+        self.region: Region | None = None  # which each start of the server is told of
+        self._region_flags: list[str] = []
         self._start_timeout_s = max(START_TIMEOUT_S, spec.load_timeout_s)
 
     @abstractmethod
@@ -226,6 +229,8 @@ class LaunchedServer(ABC):
                     if "port_taken" in causes_in(" ".join(process.output())):
                         continue
                     break
+                if self.region and not self._registered(self.region, endpoint):
+                    continue
                 control = Control(endpoint, name, self.wire, (LOOPBACK, start.ports[1]))
                 repository, family = start.scratch / "models", partial(self._family, process, start)
                 deployment = LaunchedDeployment(process, family, control, repository, timeout_s)
@@ -237,6 +242,19 @@ class LaunchedServer(ABC):
         cause = f"the {self.launch} Triton did not start: {words}"
         raise AutotuneError(self.place, cause, self.remedy)
 
+    def _registered(self, region: Region, server: Endpoint) -> bool:
+        """Register a region, or return False if the server must be started again to allow that.
+        A recent Triton needs a flag that an older one would refuse."""
+        try:
+            region.register(server)
+        except ConfigFailed as error:
+            if self._region_flags or "allow-client-shm" not in str(error):
+                cause = f"the server cannot use the shared memory: {error}"
+                raise AutotuneError("server.transport", cause, "remove that key") from None
+            self._region_flags = ["--allow-client-shm=true"]
+            return False
+        return True
+
     def _new_start(self, card: Card | None, more: Sequence[str]) -> Start:
         scratch, identity = scratch_folder(), f"autotune_{uuid.uuid4().hex}"
         (scratch / "models").mkdir()
@@ -246,6 +264,8 @@ class LaunchedServer(ABC):
             *(f"--backend-config={setting}" for setting in self._spec.backend_config),
             "--model-control-mode=explicit",
             "--strict-readiness=false",
+            *self._spec.flags,
+            *self._region_flags,
             *more,
             f"--allow-grpc={self.wire.name == 'grpc'}".lower(),
             "--allow-metrics=false",

@@ -6,9 +6,20 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from autotune.study.values import File, Invalid, Lowercase, Positive, Section, listed, one_of
+from autotune.study.values import (
+    Count,
+    File,
+    Invalid,
+    Lowercase,
+    Positive,
+    Section,
+    listed,
+    one_of,
+    plain_number,
+)
 
 LAUNCHES = ("embedded", "local", "docker", "attach")
+TRANSPORTS = ("network", "system_shared_memory", "cuda_shared_memory")
 DEFAULT_LOAD_TIMEOUT_S = 300
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 SECRET_HEADER = re.compile(
@@ -99,6 +110,22 @@ class ServerSpec(Section):
     key_file: File | None = None
     backends: Annotated[tuple[Lowercase, ...], BeforeValidator(listed)] = ()
     allow_shared: bool = False
+    transport: Annotated[str, one_of(*TRANSPORTS)] | None = None
+    http_threads: Annotated[Count, Field(le=1024)] | None = None
+    pinned_memory_mb: (
+        Annotated[int, Field(ge=0, le=2**20), BeforeValidator(plain_number)] | None
+    ) = None
+
+    @property
+    def shares_memory(self) -> bool:
+        return self.transport not in (None, TRANSPORTS[0])
+
+    @property
+    def flags(self) -> list[str]:
+        """List the flags of Triton that the study sets, beside its backends' settings."""
+        pinned = None if self.pinned_memory_mb is None else self.pinned_memory_mb * 2**20
+        values = {"http-thread-count": self.http_threads, "pinned-memory-pool-byte-size": pinned}
+        return [f"--{flag}={value}" for flag, value in values.items() if value is not None]
 
     @property
     def implied(self) -> dict[str, str]:
@@ -122,4 +149,9 @@ class ServerSpec(Section):
             raise Invalid("there is no URL to attach to", "add 'url: http://HOST:PORT'")
         if attached and self.backend_config:
             raise Invalid("a running server has its own backend_config", "remove that key")
+        if (attached or self.protocol == "openai") and (self.flags or self.shares_memory):
+            cause = (
+                "transport, http_threads and pinned_memory_mb are for a Triton that autotune starts"
+            )
+            raise Invalid(cause, "remove them")
         return self

@@ -65,6 +65,8 @@ class Knobs(_TableKeys):
     quantization: Annotated[tuple[str, ...], several(*QUANTIZATIONS)] = QUANTIZATIONS
     device: Annotated[tuple[str, ...] | None, several("cpu", "gpu")] = None
     provider: Annotated[tuple[str, ...] | None, several(*PROVIDERS)] = None
+    mixed_precision: bool | None = None
+    compiled: Annotated[tuple[bool, ...] | None, BeforeValidator(listed)] = None
     config: Annotated[dict[str, tuple[str, ...]], _once(_paths)] = Field(default_factory=dict)
 
 

@@ -31,6 +31,7 @@ def build_variants(space: Space, bench: Bench, budget: Budget) -> tuple[Space, l
             left_out.append(LeftOut(variant=variant, reason=reason, member=member))
     for name, own in spaces.items():  # in the study's order again
         kept = {variant: built[name][variant] for variant in own.variants if variant in built[name]}
+        kept |= {mix: own.by_variant[mix] for mix in own.mixes if mix.but(mix=None) in kept}
         spaces[name] = replace(own, by_variant=kept)
     return replace(spaces.pop(MAIN), members=spaces), left_out
 

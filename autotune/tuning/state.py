@@ -10,7 +10,7 @@ from functools import partial
 from autotune.log import log
 from autotune.measure.bench import Bench
 from autotune.measure.finalist import FinalistRunner, Proof
-from autotune.records import DEPLOYED, Decision, Run, Trial, decided
+from autotune.records import DEPLOYED, Config, Decision, LeftOut, Run, Trial, Variant, decided
 from autotune.store.lease import WorkerLease
 from autotune.store.store import Store
 from autotune.tuning.budget import Budget, before_proof_s
@@ -18,6 +18,7 @@ from autotune.tuning.builds import stop_if_disk_is_full
 from autotune.tuning.progress import Progress, Status
 from autotune.tuning.standings import Standings
 from autotune.tuning.task import Task
+from autotune.variants.backend import Unbuildable
 
 
 @dataclass
@@ -70,9 +71,25 @@ class RunState:
         confirm = partial(self.runner(trial).confirm, trial, proof)
         return self.work_on(trial, confirm, release=share_s is not None)
 
+    def build_on_demand(self, config: Config) -> Variant | None:
+        """Build a config's mixes or rebuilt engines. Return one that cannot be, now left out."""
+        for name, part in config.parts.items():
+            if part.is_built_on_demand and not self.bench.artifact(config):
+                try:
+                    with self.budget.building() as seconds:
+                        self.bench.build(name, part.variant, seconds)
+                except Unbuildable as error:
+                    stop_if_disk_is_full(reason := str(error))
+                    out = LeftOut(variant=part.variant, reason=reason, member=name or None)
+                    self.run = self.run.but(left_out=(*self.run.left_out, out))
+                    self.record(decided("left_out", variant=part.label, reason=reason))
+                    return part.variant
+        return None
+
     def work_on(
         self, trial: Trial, work: Callable[[], Trial], release: bool = True, comparing: bool = False
     ) -> Trial:
+        self.build_on_demand(trial.config)
         began = self.budget.clock.now()
         self.progress.began(self.status(trial, comparing))
         is_built = self.bench.artifact(trial.config) is not None

@@ -50,6 +50,11 @@ def next_step(
             to_confirm = [*standings.unconfirmed, *reserved]
             if not (stop := budget.stop(snapshot.trials, to_confirm, len(pending), is_new) or ""):
                 return _measure(proposal)
+        leader = next(iter(standings.front), None)
+        has_room = len(snapshot.trials) < standings.study.budget.trials and budget.left() > 0
+        rebuilt = leader and search.sampler.rebuilt(leader.config, snapshot.trials)
+        if rebuilt and has_room and not pending:
+            return _measure(Proposal(Trial(trial=len(snapshot.trials), config=rebuilt), "rebuilt"))
         if not pending:
             return Step("stop_search", decision=decided(stop, seconds_left=round(budget.left())))
     if snapshot.unmeasured:

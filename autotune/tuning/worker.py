@@ -82,6 +82,9 @@ class Worker(RunState):
         for out in self.run.left_out:
             self.record(decided("left_out", variant=out.variant.label, reason=out.reason))
         joint = JointSpace(space, task.space)
+        for last in task.earlier[0][0].front if task.earlier else ():
+            if joint.holds(last.config):  # its mix is in the cache, and worth starting from
+                self.build_on_demand(last.config)
         forecaster = Forecaster(task.study.target, task.pattern) if task.simulated else None
 
         def is_as_built(trial: Trial) -> bool:
@@ -120,7 +123,9 @@ class Worker(RunState):
         return search
 
     def _measure(self, trial: Trial, why: Decision, sampler: GuidedSampler, told: History) -> None:
-        if why.code not in ("baseline", "taken_over"):
+        if why.code != "taken_over" and (variant := self.build_on_demand(trial.config)):
+            return sampler.unbuildable.add(variant)
+        if why.code not in ("baseline", "taken_over", "rebuilt"):
             trial = self._warm.with_quality(trial.but(config=told.ask()))
         if not (claimed := self.lease.claim_new(trial, self.task.study.budget.trials)):
             return told.drop()

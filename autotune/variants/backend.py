@@ -91,9 +91,15 @@ class Backend:
         """Return a note on each part of a model's config.pbtxt that has no effect."""
         return ()
 
-    def gpu_providers(self, asked: Knobs, model: Model, given: Variant) -> Sequence[str | None]:
-        """List the execution providers to try on a GPU; None stands for the backend's only way."""
+    def providers(
+        self, asked: Knobs, model: Model, given: Variant, on_gpu: bool
+    ) -> Sequence[str | None]:
+        """List the execution providers or compilers to try; None stands for the usual way."""
         return [None]
+
+    def takes(self, knob: str, variant: Variant, model: Model) -> bool:
+        """Say whether one of the backend's own knobs has an effect on a variant."""
+        return True
 
     def obstacle(self, variant: Variant, model: Model, site: Site) -> str | None:
         """Say why a variant cannot run as named, as far as is known without building it."""

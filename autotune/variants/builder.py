@@ -16,7 +16,7 @@ from autotune.hardware.host import read_host
 from autotune.model.files import sha256
 from autotune.model.source import Model
 from autotune.records import Record, Variant, digest
-from autotune.records.backends import RUNNER_HOST, BackendRow, backend_row
+from autotune.records.backends import INDUCTOR, RUNNER_HOST, BackendRow, backend_row
 from autotune.study.site import Site
 from autotune.variants.backend import EngineJob, OutOfMemory, ShapeProfile, Trtexec, Unbuildable
 from autotune.variants.backends import backend_named
@@ -40,6 +40,9 @@ class BuildJob(Record):
     calibration: Path | None
     destination: Path
     outputs: tuple[str, ...] = ()  # the only outputs to keep in the graph; empty to keep all
+    freed: tuple[str, ...] = ()  # the inputs whose declared length is to be made free
+    memo: Path | None = None  # of the mixes' plan
+    gpu: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,18 @@ class Builder:
         deadline, backend = time.monotonic() + timeout_s, backend_named(variant.backend)
         model = model.read_by(backend.reads)
         convert = bool(model.graph) and not as_given and is_converted(variant, model)
-        rows = calibration if convert and variant.quantization == "static" else None
+        rows = (
+            calibration if convert and (variant.quantization == "static" or variant.mix) else None
+        )
         package = backend.package if variant.runtime == "runner" else None
         needs = ["numpy", package] if package else [] if model.convertible else ["numpy"]
         needs += model.packages
         libraries = [*needs, *(["onnx", "onnxruntime"] if convert else [])]
         outputs = _outputs_to_keep(model, variant)
+        padding = model.padding if variant.runtime == "runner" else None
+        is_freed = padding and padding.is_sent and not (as_given or backend.needs_shapes(variant))
+        freed = padding.fixed if padding and is_freed else ()
+        gpu = self.site.gpu if variant.on_gpu else None
         ingredients = {
             "source": model.hash,
             "variant": variant.model_dump(),
@@ -78,7 +87,10 @@ class Builder:
             "calibration": None if rows is None else rows.hash,
             "checked_on": [read_host().cpu, self.site.half_precisions],
         }
+        ingredients |= {"freed": freed, "gpu": variant.provider == INDUCTOR and gpu and gpu.name}
         key = digest(ingredients)[:20]
+        ranked = [ingredients[name] for name in ("source", "recipe", "calibration")]
+        memo = self.cache / f"{digest([ranked, variant.quantization, variant.on_gpu])[:20]}.mixes"
 
         def in_a_worker(scratch: Path, seconds: float) -> str | None:
             job = BuildJob(
@@ -91,6 +103,9 @@ class Builder:
                 calibration=None if rows is None else _save(rows, model, scratch / "rows.npz"),
                 destination=self.cache / key,
                 outputs=outputs,
+                freed=freed,
+                memo=memo,
+                gpu=gpu.uuid if gpu else None,
             )
             (scratch / "job.json").write_text(job.model_dump_json())
             worker = [sys.executable, "-P", "-m", "autotune.variants.worker"]
@@ -99,6 +114,11 @@ class Builder:
         files = self.cached(key, in_a_worker, deadline)
         unchanged = as_given or backend.is_unchanged(variant, model, self.site)
         config = served_as(model.config, variant, unchanged, profile)
+        if padding:
+            config.parameters["runner_mask"].string_value = padding.mask
+            config.parameters["runner_longest"].string_value = str(padding.longest)
+        if padding and freed:
+            config.parameters["runner_length"].string_value = str(padding.longest)
         pins = self._pins(needs, variant) if config.backend == RUNNER_HOST else ()
         folder = variant_folder(self.cache, key)
         built = Built(key, folder, files, pins, config, partial(render, config))

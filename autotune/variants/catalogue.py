@@ -1,12 +1,12 @@
 """Decides which variants a model can have on a server, and why not the others."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from autotune.errors import distribution, install_command
 from autotune.model.graph import Graph
 from autotune.model.source import Model
-from autotune.records import LeftOut, Variant
-from autotune.records.backends import RUNNER_HOST
+from autotune.records import SEARCH, LeftOut, Variant
+from autotune.records.backends import INDUCTOR, RUNNER_HOST
 from autotune.study.site import Site
 from autotune.study.space import ModelSpace
 from autotune.variants.backend import gpu_obstacle
@@ -17,10 +17,11 @@ NO_CALIBRATION = "static {precision} needs real rows to calibrate on: set calibr
 LIKELIEST_FIRST = ("fp16", "int8", "fp8", "bf16", "tf32", "fp32")
 
 
-def build_order(variant: Variant) -> tuple[int, bool]:
-    """Return a key that sorts the likeliest winners first, in case the time for builds runs out."""
+def build_order(variant: Variant) -> tuple[bool, int, bool]:
+    """Return a key that sorts the likeliest winners first, in case the time for builds runs out.
+    Compiling takes minutes, so it comes after all that takes seconds."""
     rank = LIKELIEST_FIRST.index(variant.precision) if variant.precision in LIKELIEST_FIRST else 0
-    return rank, not backend_named(variant.backend).builds_engines
+    return variant.provider == INDUCTOR, rank, not backend_named(variant.backend).builds_engines
 
 
 def is_converted(variant: Variant, model: Model) -> bool:
@@ -47,6 +48,21 @@ def choose_variants(
     return kept if model.convertible else kept or (given,), left_out
 
 
+def mixes_of(variants: Sequence[Variant], model: Model, asked: ModelSpace) -> tuple[Variant, ...]:
+    """List the mixes that may stand in for those of the variants that fail their bar."""
+    found = []
+    for variant in variants:
+        if not (
+            model.read_by(backend_named(variant.backend).reads).graph
+            and is_converted(variant, model)
+        ):
+            continue
+        levels = {"int8": SEARCH.mixes, "fp16": int(variant.on_gpu)}.get(str(variant.precision), 0)
+        if asked.of(variant.backend).mixed_precision is not False:
+            found += [variant.but(mix=level + 1) for level in range(levels)]
+    return tuple(found)
+
+
 def _asked_of(
     name: str, model: Model, given: Variant, space: ModelSpace, site: Site
 ) -> Iterator[Variant]:
@@ -65,7 +81,7 @@ def _asked_of(
             if not asked.precision:
                 continue
         usual = given.precision if device == given.device else model.precision
-        for provider in backend.gpu_providers(asked, model, given) if on_gpu else [None]:
+        for provider in backend.providers(asked, model, given, on_gpu):
             for precision in asked.precision or [usual]:
                 kinds: tuple[str | None, ...] = (None,)
                 if precision == model.precision:

@@ -6,23 +6,21 @@ with a weight, and scale each output channel apart.
 """
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import onnx
-import onnxruntime
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
-from autotune.model.subgraphs import graphs, nodes
-from autotune.study.arrays import Array
+from autotune.model.subgraphs import graphs
 from autotune.variants.backend import Unbuildable
-from autotune.variants.graphs import at_least_opset, is_large, save
+from autotune.variants.graphs import at_least_opset, is_large, name_nodes, save
+from autotune.variants.mixing import Mix, planned
+from autotune.variants.sensitivity import Feeds, tapped
 
-Feeds = Sequence[dict[str, Array]]
 Options = dict[str, Any]
 PER_CHANNEL_OPSET, FP8_OPSET = 13, 19
 SURVEYED_ROWS = 32
@@ -34,22 +32,29 @@ PRODUCTS, KINDS = ["MatMul", "Gemm"], ["MatMul", "Gemm", "Conv"]
 FP8_CHANNELS, FP8_MOST_FILTER = 16, 32
 
 
-def for_cpu(source: Path, target: Path, scratch: Path, calibration: Feeds | None) -> None:
-    """Quantize a model to int8: statically with calibration rows, and dynamically without. Weights
-    keep to 7 bits, since the 8-bit sums saturate on CPUs without VNNI."""
-    model = onnx.load(source)
-    if calibration is None:  # a dynamic Conv is slower than fp32, and Gemm is first made a MatMul
-        named, _, options = _prepared(model, scratch, PRODUCTS)
-        options["extra_options"] = {"EnableSubgraph": True}
-        quantization.quantize_dynamic(named, target, ["MatMul"], reduce_range=True, **options)
-        return
-    named, layers, options = _prepared(at_least_opset(model, PER_CHANNEL_OPSET, 17), scratch, KINDS)
+def dynamically(source: Path, target: Path, scratch: Path, rows: Feeds, mix: Mix | None) -> None:
+    """Quantize a model's products to int8, with ranges that are found as it runs. A convolution
+    would be slower than in fp32. Weights keep to 7 bits, as 8-bit sums saturate without VNNI."""
+    named, layers, options = _prepared(onnx.load(source), scratch, PRODUCTS)
+    floats = planned(named, layers, rows, False, mix)[0] if mix else []
+    # A Gemm is first made a MatMul, under a longer name.
+    options["nodes_to_exclude"] = [name + end for name in floats for end in ("", "_MatMul")]
+    options["extra_options"] = {"EnableSubgraph": True}
+    quantization.quantize_dynamic(named, target, ["MatMul"], reduce_range=True, **options)
+
+
+def for_cpu(source: Path, target: Path, scratch: Path, rows: Feeds, mix: Mix | None = None) -> None:
+    """Quantize a model to int8, with ranges from calibration rows, and 7-bit weights."""
+    model = at_least_opset(onnx.load(source), PER_CHANNEL_OPSET, 17)
+    named, layers, options = _prepared(model, scratch, KINDS)
     options |= {"activation_type": QuantType.QUInt8, "reduce_range": True}
     options["extra_options"] = {"OpTypesToExcludeOutputQuantization": PRODUCTS}
-    _static(named, target, calibration, _without_outliers(named, layers, calibration), options)
+    _static(named, target, rows, _without_outliers(named, layers, rows), options, mix)
 
 
-def for_tensorrt(source: Path, target: Path, scratch: Path, rows: Feeds, precision: str) -> None:
+def for_tensorrt(
+    source: Path, target: Path, scratch: Path, rows: Feeds, precision: str, mix: Mix | None = None
+) -> None:
     """Quantize for TensorRT: signed, symmetric, float weights behind Q/DQ, and float biases."""
     model = at_least_opset(onnx.load(source), FP8_OPSET)
     named, layers, options = _prepared(model, scratch, KINDS)
@@ -59,7 +64,7 @@ def for_tensorrt(source: Path, target: Path, scratch: Path, rows: Feeds, precisi
     as_floats = {"QuantizeBias": False, "AddQDQPairToWeight": True}
     extra = {**symmetric, **as_floats, "OpTypesToExcludeOutputQuantization": KINDS}
     options |= {"activation_type": QuantType.QInt8, "extra_options": extra}
-    _static(named, scratch / "int8.onnx", rows, chosen, options)
+    chosen = _static(named, scratch / "int8.onnx", rows, chosen, options, mix)
     model = onnx.load(scratch / "int8.onnx")
     _round_only_for(model, set(chosen))
     if fp8:
@@ -67,9 +72,20 @@ def for_tensorrt(source: Path, target: Path, scratch: Path, rows: Feeds, precisi
     save(model, target)
 
 
-def _static(source: Path, target: Path, rows: Feeds, chosen: list[str], options: Options) -> None:
+def _static(
+    source: Path, target: Path, rows: Feeds, chosen: list[str], options: Options, mix: Mix | None
+) -> list[str]:
+    """Quantize the chosen layers, less those that a mix keeps in floats, and return their names."""
+    if mix:
+        floats, ranges = planned(source, chosen, rows, True, mix)
+        chosen = [name for name in chosen if name not in floats]
+        options["extra_options"]["TensorQuantOverrides"] = {
+            name: [{"rmin": np.float32(low), "rmax": np.float32(high)}]
+            for name, (low, high) in ranges.items()
+        }
     options = options | {"op_types_to_quantize": KINDS, "nodes_to_quantize": chosen}
     quantization.quantize_static(source, target, _Reader(rows), QuantFormat.QDQ, **options)
+    return chosen
 
 
 def _with_fp8_kernels(model: onnx.ModelProto, layers: dict[str, str]) -> list[str]:
@@ -130,8 +146,7 @@ def _prepared(
 ) -> tuple[Path, dict[str, str], Options]:
     """Name each node and save the model. Return its path, the input of each layer outside any
     branch by the layer's name, and the options that all recipes share."""
-    for index, node in enumerate(nodes(model)):
-        node.name = f"{node.name or node.op_type}_{index}"
+    name_nodes(model)
     for graph in list(graphs(model.graph)):
         _lift_weights(graph)
     weights = {tensor.name for tensor in model.graph.initializer}
@@ -170,13 +185,8 @@ class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
 
 def _rounding_noise(path: Path, tensors: set[str], rows: Feeds) -> dict[str, float]:
     """Return each tensor's RMS error when it is rounded to 256 steps, as a share of its RMS."""
-    model = onnx.load(path, load_external_data=False)
     names = sorted(tensors)
-    shown = {output.name for output in model.graph.output}
-    model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in names if n not in shown)
-    tapped = path.with_name("tapped.onnx")
-    onnx.save(model, tapped)
-    session = onnxruntime.InferenceSession(str(tapped), providers=["CPUExecutionProvider"])
+    session = tapped(path, names)
     runs = (session.run(names, feed) for feed in rows[:SURVEYED_ROWS])
     stats = [[(v.min(), v.max(), np.square(v, dtype=float).mean()) for v in run] for run in runs]
     seen = np.array(stats)

@@ -10,7 +10,6 @@ from autotune.variants.backend import ShapeProfile
 from autotune.variants.backends import backend_named
 
 MOST_GRAPHED_BATCH = 32  # in a larger one, launching its kernels is little of a batch's time
-RUNNER_PARAMETERS = ("runner_backend", "runner_precision", "runner_threads")
 
 
 def served_as(
@@ -39,7 +38,7 @@ def served_as(
 def without_runner(measured: ModelConfig, config: Config, file: str) -> ModelConfig:
     """Turn the runner's config.pbtxt into the native backend's, less what the runner ignored."""
     native = pbtxt.copy(measured)
-    for name in RUNNER_PARAMETERS:
+    for name in [name for name in native.parameters if name.startswith("runner_")]:
         del native.parameters[name]
     if native.HasField("optimization"):
         native.optimization.ClearField("graph")
@@ -74,11 +73,22 @@ def render(given: ModelConfig, config: Config) -> str:
         tuned.parameters["runner_pads"].string_value = "true"
         for tensor in (tensor for tensor in tuned.input if -1 in tensor.dims):
             tensor.allow_ragged_batch = True
+    if config.trim_padding:
+        tuned.parameters["runner_trims"].string_value = "true"
+    unread = ["runner_length"] if config.trim_padding else []
+    unread += [] if config.trim_padding or config.cuda_graphs else ["runner_mask", "runner_longest"]
+    for name in (name for name in unread if name in tuned.parameters):
+        del tuned.parameters[name]
     if config.cuda_graphs is not None:
         tuned.optimization.cuda.graphs = config.cuda_graphs
     specs = tuned.optimization.cuda.graph_spec
     has_graphs = specs or given.optimization.cuda.graphs
-    if config.cuda_graphs and config.batch_rows > 1 and not has_graphs:
+    if (
+        config.cuda_graphs
+        and config.batch_rows > 1
+        and not has_graphs
+        and config.runtime == "native"
+    ):
         # Beside a batcher Triton would capture only sizes 1 and the largest, and a graph serves
         # its own size alone.
         largest = config.max_batch_size

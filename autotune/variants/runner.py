@@ -1,9 +1,9 @@
 """Serves an ONNX, OpenVINO or PyTorch model in Triton's Python backend.
 
 This file is exported as model.py, so it imports nothing from autotune. It reads these parameters
-of config.pbtxt: runner_backend, runner_precision, runner_threads and runner_pads. A KIND_GPU
-instance runs on its GPU or fails to load, and there it takes ONNX Runtime's providers from the
-`optimization` block, and their options as Triton's own backend does.
+of config.pbtxt: those that begin with runner_. A KIND_GPU instance runs on its GPU or fails to
+load. There it takes ONNX Runtime's providers from the `optimization` block, and their options as
+Triton's own backend does; and for PyTorch, whether to replay CUDA graphs.
 """
 
 import json
@@ -12,6 +12,7 @@ import re
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,9 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 # Triton 2.51 was built against numpy 1. Under numpy 2 its as_numpy() and Tensor() silently give
 # wrong data while DLPack works; under numpy 1 Tensor.from_dlpack() crashes.
 USE_DLPACK = int(np.__version__.split(".")[0]) >= 2
+
+FREED_AXIS = "freed_length"  # a length that the graph had fixed, and the build made free
+SHORTEST_BUCKET = 16
 
 Array = np.ndarray[Any, Any]
 Arrays = dict[str, Array]
@@ -47,6 +51,11 @@ class Instance:
 
     def names(self, side: str) -> list[str]:
         return [tensor["name"] for tensor in self.config[side]]
+
+    def setting(self, name: str) -> str:
+        return str(
+            self.config.get("parameters", {}).get(f"runner_{name}", {}).get("string_value", "")
+        )
 
 
 def gpu_providers(config: dict[str, Any], gpu: int) -> list[tuple[str, dict[str, Any]]]:
@@ -74,7 +83,11 @@ def gpu_providers(config: dict[str, Any], gpu: int) -> list[tuple[str, dict[str,
 
 
 def onnxruntime_session(
-    folder: Path, threads: int, optimized: Path | None = None, providers: Any = None
+    folder: Path,
+    threads: int,
+    optimized: Path | None = None,
+    providers: Any = None,
+    length: int = 0,
 ) -> Any:
     import onnxruntime
 
@@ -83,6 +96,8 @@ def onnxruntime_session(
     options.log_severity_level = 3
     # A spinning thread takes its core from the other instances and from the server itself.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if length:  # it optimizes further for a length that it knows
+        options.add_free_dimension_override_by_name(FREED_AXIS, length)
     if optimized:
         options.optimized_model_filepath = str(optimized)
         options.add_session_config_entry(
@@ -102,7 +117,8 @@ def onnxruntime_session(
 
 def load_onnxruntime(instance: Instance) -> Engine:
     providers = None if instance.gpu is None else gpu_providers(instance.config, instance.gpu)
-    session = onnxruntime_session(instance.folder, instance.threads, providers=providers)
+    length = int(instance.setting("length") or 0)
+    session = onnxruntime_session(instance.folder, instance.threads, None, providers, length)
     outputs = instance.names("output")
     return lambda inputs: list(session.run(outputs, inputs))
 
@@ -175,7 +191,9 @@ def _script(path: Path, device: Any, dtype: Any, inputs: list[str]) -> Callable[
     return lambda tensors: module(*(tensors[name] for name in order))
 
 
-def _program(path: Path, device: Any, dtype: Any, inputs: list[str]) -> Callable[[Arrays], Any]:
+def _program(
+    path: Path, device: Any, dtype: Any, inputs: list[str], captures: bool
+) -> Callable[[Arrays], Any]:
     """Load a .pt2 archive, as a function of its tensors by their names in the config."""
     import torch
     from torch.export.passes import move_to_device_pass
@@ -184,7 +202,8 @@ def _program(path: Path, device: Any, dtype: Any, inputs: list[str]) -> Callable
     with zipfile.ZipFile(path) as archive:
         compiled = any("aotinductor/" in name for name in archive.namelist())
     if compiled:  # its device and its precision are built in
-        module, arguments = torch._inductor.aoti_load_package(str(path)), []
+        module = torch._inductor.aoti_load_package(str(path), run_single_threaded=captures)
+        arguments = json.loads(module.get_metadata().get("inputs", "[]"))
         built_for = module.get_metadata().get("AOTI_DEVICE_KEY", device.type)
         if built_for != device.type:
             raise RuntimeError(f"it was compiled for {built_for}, and is to run on {device.type}")
@@ -218,6 +237,67 @@ def _picked(results: Any, outputs: list[str]) -> list[Any]:
     return [tensors[position] for position in _positions(outputs)]
 
 
+def _captured(work: Callable[[], list[Any]], pool: Any) -> Callable[[], list[Any]]:
+    """Record some work as a CUDA graph. Return what replays it, and gives its results."""
+    import torch
+
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):  # first calls allocate and choose kernels, which no graph may
+        for _ in range(3):
+            work()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool=pool):
+        results = work()
+
+    def replay() -> list[Any]:
+        graph.replay()
+        return results
+
+    return replay
+
+
+def _buckets(least: int, most: int) -> list[int]:
+    return sorted({min(most, least << power) for power in range(most.bit_length() + 1)})
+
+
+def bucketed(
+    run: Engine,
+    instance: Instance,
+    on_device: Callable[[Array], Any],
+    capture: Callable[[Callable[[], list[Any]]], Callable[[], list[Any]]],
+) -> Engine:
+    """Capture a model now, at batch sizes and lengths that double. Return what pads a batch to the
+    next of those and replays it; or runs it as usual, if it is longer than any."""
+    mask, longest = instance.setting("mask"), int(instance.setting("longest") or 0)
+    sizes = _buckets(1, instance.config["max_batch_size"])
+    lengths, replays = _buckets(SHORTEST_BUCKET, longest), {}
+    for rows in reversed(sizes):  # the largest first, so that the others fit in its memory
+        for length in reversed(lengths):
+            slots = {}
+            for tensor in instance.config["input"]:
+                dims = list(map(int, (tensor.get("reshape") or {"shape": tensor["dims"]})["shape"]))
+                dims[:1] = [length if mask and n in (-1, longest) else n for n in dims[:1]]
+                kind = tensor["data_type"].removeprefix("TYPE_").lower().replace("fp", "float")
+                slots[tensor["name"]] = on_device(np.ones((rows, *dims), kind))
+            replays[rows, length] = slots, capture(partial(run, slots))
+
+    def replayed(tensors: Arrays) -> list[Any]:
+        rows, length = len(next(iter(tensors.values()))), tensors[mask].shape[1] if mask else 0
+        if length > longest:
+            return run(tensors)
+        slots, replay = replays[
+            min(n for n in sizes if n >= rows), min(n for n in lengths if n >= length)
+        ]
+        for name, tensor in tensors.items():
+            slots[name][:rows] = 0
+            slots[name][tuple(map(slice, tensor.shape))] = tensor
+        return [result[:rows] for result in replay()]
+
+    return replayed
+
+
 def load_pytorch(instance: Instance) -> Engine:
     import torch
 
@@ -231,10 +311,12 @@ def load_pytorch(instance: Instance) -> Engine:
     device = torch.device("cpu" if instance.gpu is None else f"cuda:{instance.gpu}")
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(instance.precision)
     script, inputs = instance.folder / "model.pt", instance.names("input")
+    asked = instance.config.get("optimization", {}).get("cuda", {}).get("graphs", False)
+    captures = asked and instance.gpu is not None
     if script.exists():
         call = _script(script, device, dtype, inputs)
     else:
-        call = _program(instance.folder / "model.pt2", device, dtype, inputs)
+        call = _program(instance.folder / "model.pt2", device, dtype, inputs, captures)
     floats = {"TYPE_FP16": torch.float16, "TYPE_FP32": torch.float32, "TYPE_FP64": torch.float64}
     outputs = instance.names("output")
     kinds = [floats.get(output["data_type"]) for output in instance.config["output"]]
@@ -243,15 +325,36 @@ def load_pytorch(instance: Instance) -> Engine:
         tensor = torch.tensor(array, device=device)
         return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
 
+    def eagerly(tensors: Arrays) -> list[Any]:
+        return _picked(call(tensors), outputs)
+
+    run: Engine = eagerly
+    if captures:
+        with torch.inference_mode(), torch.cuda.device(device):
+            capture = partial(_captured, pool=torch.cuda.graph_pool_handle())
+            run = bucketed(eagerly, instance, on_device, capture)
+
     def infer(feed: Arrays) -> list[Array]:
         with torch.inference_mode():
-            results = _picked(call({name: on_device(feed[name]) for name in inputs}), outputs)
+            results: list[Any] = run({name: on_device(feed[name]) for name in inputs})
         return [result.to("cpu", kind).numpy() for result, kind in zip(results, kinds, strict=True)]
 
     return infer
 
 
 ENGINES = {"onnxruntime": load_onnxruntime, "openvino": load_openvino, "pytorch": load_pytorch}
+
+
+def trimmed(engine: Engine, mask: str) -> Engine:
+    """Return an engine that first cuts off the places that the mask hides in every row."""
+
+    def infer(feed: Arrays) -> list[Array]:
+        length, shown = feed[mask].shape[1], np.flatnonzero(feed[mask].any(axis=0))
+        end = int(shown[-1]) + 1 if len(shown) else length
+        cut = {n: a[:, :end].copy() for n, a in feed.items() if a.shape[1:2] == (length,)}
+        return engine(feed | cut)
+
+    return infer
 
 
 def _padded(parts: list[Array]) -> Array:
@@ -287,6 +390,8 @@ class TritonPythonModel:
         )
         self.outputs = instance.names("output")
         self.engine = ENGINES[setting["runner_backend"]](instance)
+        if instance.setting("trims") == "true":
+            self.engine = trimmed(self.engine, instance.setting("mask"))
 
     def execute(self, requests: list[Any]) -> list[Any]:
         feeds = [{t.name(): self._array(t) for t in request.inputs()} for request in requests]
@@ -353,8 +458,8 @@ class TritonPythonModel:
 
     def _response(self, outputs: list[Array]) -> Any:
         make = self.triton.Tensor.from_dlpack if USE_DLPACK else self.triton.Tensor
-        tensors = [
-            make(name, np.require(np.atleast_1d(output), requirements=("C", "W")))
-            for name, output in zip(self.outputs, outputs, strict=True)
-        ]
-        return self.triton.InferenceResponse(output_tensors=tensors)
+        # This runs for each request, and numpy.require would take most of its time.
+        plain = (
+            a if a.ndim and a.flags.carray else np.array(a, order="C", ndmin=1) for a in outputs
+        )
+        return self.triton.InferenceResponse(output_tensors=list(map(make, self.outputs, plain)))

@@ -3,6 +3,7 @@
 Converters crash, hang and hold on to memory, so each build has a process of its own.
 """
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -32,6 +33,12 @@ def build(job: BuildJob, scratch: Path) -> None:
         from autotune.variants.graphs import keep_outputs
 
         keep_outputs(folder / "model.onnx", job.outputs)
+    if job.freed:
+        from autotune.variants.graphs import free_length
+
+        free_length(folder / "model.onnx", job.freed)
+    if job.gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = job.gpu
     # OpenVINO lowers the precision of an fp32 graph itself.
     if job.convert and (variant.on_gpu or variant.quantization):
         _convert(folder, scratch, job)
@@ -55,21 +62,24 @@ def _feeds(path: Path) -> list[dict[str, Array]]:
 
 
 def _convert(folder: Path, scratch: Path, job: BuildJob) -> None:
-    from autotune.variants import half, quantize
+    from autotune.variants import half, mixing, quantize
 
     variant, precision = job.variant, str(job.variant.precision)
     rows = _feeds(job.calibration) if job.calibration else None
     source, target = folder.rename(scratch / "fp32") / "model.onnx", folder / "model.onnx"
     folder.mkdir()
+    mix = mixing.Mix(variant.mix, job.memo) if variant.mix and job.memo else None
     if not variant.quantization:
-        half.convert(source, target, precision)
+        half.convert(source, target, precision, rows)
+    elif variant.quantization == "dynamic":
+        quantize.dynamically(source, target, scratch, rows or [], mix)
     elif not variant.on_gpu:
-        quantize.for_cpu(source, target, scratch, rows)
+        quantize.for_cpu(source, target, scratch, rows or [], mix)
     else:
         assert rows is not None
         # ONNX Runtime's provider allows one lower precision at a time, so there the rest is fp32.
         between = target if variant.provider else scratch / "quantized.onnx"
-        quantize.for_tensorrt(source, between, scratch, rows, precision)
+        quantize.for_tensorrt(source, between, scratch, rows, precision, mix)
         if between != target:
             half.convert(between, target, "fp16")
 

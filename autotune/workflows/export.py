@@ -104,8 +104,18 @@ def export(
     as_measured, members = len(unconverted) == len(package.artifacts), list(parts)[:-1]
     pins = tuple(sorted({pin for artifact in unconverted for pin in artifact.requirements}))
     warnings = tuple(dict.fromkeys((*_warnings(package), *of_the_live)))
-    usage = () if options.dry_run else tuple(usage_words(target))
+    usage = (*(() if options.dry_run else usage_words(target)), *_runner_words(package))
     return Exported(run, trial, target, replaced, as_measured, members, diff, pins, warnings, usage)
+
+
+def _runner_words(package: Package) -> Iterator[str]:
+    """Say that the Python backend serves a model, and when Triton's own would be the better."""
+    for part, config in package.trial.config.parts.items():
+        if config.executes and config.runtime == "runner" and not package.converts(part):
+            words = f"{package.name(part)} runs {config.backend} in Triton's Python backend"
+            advice = "--native suits a Triton with that backend, above all for requests under 1 ms"
+            is_bound = config.pad_batches or config.trim_padding
+            yield f"{words}, as it was measured" + ("." if is_bound else f": {advice}.")
 
 
 def _chosen(store: Store, run: Run, choice: TrialChoice) -> Trial:
@@ -199,6 +209,10 @@ def _warnings(package: Package) -> Iterator[str]:
         yield f"its quality is {verdict}, so it is not confirmed to answer as well as the baseline"
     for setting in run.spec.get("server", {}).get("backend_config", ()):
         yield f"it was measured with --backend-config={setting}"
+    if flags := run.conditions.software.get("flags"):
+        yield f"it was measured with {flags}"
+    if transport := run.conditions.measurement.get("transport"):
+        yield f"its figures hold only for clients that use {transport.replace('_', ' ')}"
     for part, artifact in package.artifacts.items():
         config, served = trial.config.parts[part], pbtxt.parse(artifact.config_pbtxt)
         yield from backend_named(config.backend).export_warnings(config, served, native=False)

@@ -24,7 +24,11 @@ from autotune.tuning.start import overrun_words, score_baseline
 from autotune.tuning.task import Task
 from autotune.tuning.worker import complete_run
 
-LATER_KEYS, LATER_PREPROCESS_KEYS = ("trust_remote_code", "allow_pickle"), ("columns", "serve")
+# Keys that version 0.1.0 lacks, with their defaults. At those, its unfinished runs carry on.
+LATER_KEYS: dict[str, object] = {"columns": (), "serve": False}
+LATER_KEYS |= {"trust_remote_code": False, "allow_pickle": False}
+LATER_KEYS |= dict.fromkeys(("trim_padding", "mixed_precision", "compiled"))
+LATER_KEYS |= dict.fromkeys(("transport", "http_threads", "pinned_memory_mb"))
 
 
 @dataclass(frozen=True)
@@ -108,14 +112,11 @@ def _new_run(job: ModelKind, origin: Path | None) -> Run:
         del kept["target"]["max_error_rate"]
     for key in study.quality.unused_keys if study.quality else ():  # likewise
         del kept["quality"][key]
-    for section, keys in ((kept, LATER_KEYS), (kept["preprocess"], LATER_PREPROCESS_KEYS)):
-        for key in (key for key in keys if not section[key]):
-            del section[key]
     local: dict[str, Any] = {"model": {"source"}, "hardware": {"gpu": {"uuid"}}}
     alike = found.model_dump(exclude=local | {"measurement": {"launch", "generator"}})
     return Run(
         study=study.name,
-        fingerprint=digest([_placeless(kept), alike]),
+        fingerprint=digest([as_fingerprinted(kept), alike]),
         model_path=str(paths[0]),
         member_paths=list(map(str, paths[1:])),
         spec=study.model_dump(mode="json"),
@@ -127,8 +128,10 @@ def _new_run(job: ModelKind, origin: Path | None) -> Run:
     )
 
 
-def _placeless(value: Any) -> Any:
-    """Reduce each path in a study to its file's name, since the conditions hash its contents."""
+def as_fingerprinted(value: Any) -> Any:
+    """Reduce each path in a study to its file's name, since the conditions hash its contents; and
+    drop the later keys that it does not use."""
     if isinstance(value, dict):
-        return {key: _placeless(inner) for key, inner in value.items()}
+        used = (key for key in value if key not in LATER_KEYS or value[key] != LATER_KEYS[key])
+        return {key: as_fingerprinted(value[key]) for key in used}
     return value.name if isinstance(value, Path) else value

@@ -8,6 +8,7 @@ MODELS = ("banking77", "resnet50")
 OUTPUT = "logits"
 # The likeliest winners come first. autotune leaves out those that the device does not compute in.
 PRECISIONS = ("fp16", "bf16", "tf32", "fp32")
+ON_A_GPU = {"compiled": [False, True], "cuda_graphs": [True, False]}
 BASELINE_BATCH_SIZE = 32
 # Of a study's budget. A GPU's clocks fall as it heats up; on a CPU the replay is check enough.
 SOAK_SHARES = {"gpu": 0.15, "cpu": 0.0}
@@ -76,11 +77,13 @@ def study(model: str, device: str, minutes: float) -> dict:
             "max_batch_size": list(sizes.batch_sizes),
             "queue_delay_us": [sizes.p99_ms * 1000 * percent // 100 for percent in (0, 2, 10)],
             "instance_count": list(sizes.instance_counts),
+            **(ON_A_GPU if device == "gpu" else {}),
         },
         # Each config on the front is deployed again to be confirmed, so the front is kept to one.
         "objectives": ["throughput"],
         # Rounds and a full soak would leave a budget this short no time to sweep.
-        "budget": {"minutes": minutes, "rounds": 0, "soak_seconds": soak_s},
+        "budget": {"minutes": minutes, "rounds": 0, "soak_seconds": soak_s}
+        | ({"build_minutes": minutes / 2} if device == "gpu" else {}),
     }
 
 

@@ -58,6 +58,10 @@ def save(
     torch.jit.script(model.cpu()).save(str(path))
     np.savez(gpu_studies.rows_file(work, name), **{k: v.numpy() for k, v in columns.items()})
     input_name, inputs = next(iter(columns.items()))
+    if device == "gpu":  # the compiled variants are built from this
+        shapes = ({0: torch.export.Dim.DYNAMIC},)
+        program = torch.export.export(model, (inputs[:2].clone(),), dynamic_shapes=shapes)
+        torch.export.save(program, path.with_suffix(".pt2"))
     place = TORCH_DEVICES[device]
     saved = torch.jit.load(str(path), map_location=place)
     with torch.inference_mode():

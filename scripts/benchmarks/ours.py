@@ -73,6 +73,10 @@ def tune(study: Path, home: Path, seed: int = 0, flags: Sequence[str] = ("--fres
     return Tuned(result, trials, *times, peak_kb / 1024)
 
 
+def baseline(study: Path) -> Config:
+    return prepare(read_study(study)).space.baseline
+
+
 @contextmanager
 def deployed(study: Path, home: Path, config: dict) -> Iterator[Session]:
     job, chosen = prepare(read_study(study)), Config(**config)

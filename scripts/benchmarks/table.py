@@ -32,6 +32,40 @@ def _repeats(runs: list[dict]) -> Iterator[Row]:
     yield "BANKING77: the throughput holds for 60 s", words, "all", held == len(runs)
 
 
+def _levers(figures: dict) -> Iterator[Row]:
+    for name, found in figures.get("mixed", {}).items():
+        words = "; ".join(
+            f"{label}: {v} at {d:+.4f}" for label, (v, d) in found["verdicts"].items()
+        )
+        share = 0.0
+        if "rates" in found:
+            fp32, plain, mix = found["rates"]
+            share = (mix - fp32) / (plain - fp32)
+            words = (
+                f"{share:.0%}: fp32 {fp32:.0f}, int8 {plain:.0f}, mix {mix:.0f} requests/s; {words}"
+            )
+        yield f"The share of int8's gain that a mix keeps, {name}", words, "≥ 50%", share >= 0.5
+    if found := figures.get("bare"):
+        limit, bare = found["limit_rps"], found["bare_rps"]
+        words = (
+            f"{limit:.0f} against {bare:.0f} requests/s: {limit / bare:.0%}, by {found['config']}"
+        )
+        yield "A winner's limit against its bare rate", words, "≥ 80%", limit >= 0.8 * bare
+    for lever in ("trimmed", "compiled"):
+        for name, (without, rate) in figures.get(lever, {}).items():
+            words = f"{rate:.0f} against {without:.0f} requests/s: {rate / without:.2f}x"
+            yield f"Speed when {lever}, {name}", words, "> 1x", rate > without
+    if found := figures.get("shared"):
+        shared, sent = found["system_shared_memory"], found["network"]
+        words = "{:.0f} + {:.0f} µs against {:.0f} + {:.0f} µs".format(*shared, *sent)
+        ratio = sum(shared) / sum(sent)
+        name = "CPU for a 602 KB request, in generator and server, with shared memory and without"
+        yield name, f"{words}: {ratio:.2f}", "≤ 0.33", ratio <= 1 / 3
+    if found := figures.get("runner"):
+        words = "{runner:.0f} µs; an echo in Python {echo:.0f} µs; the bare call {bare:.0f} µs"
+        yield "A tiny request in the runner", words.format(**found), "none", True
+
+
 def _rows(figures: dict) -> Iterator[Row]:
     known, real = figures.get("known", {}), figures.get("real")
     yield from virtual.goals(figures.get("virtual", {}))
@@ -63,15 +97,16 @@ def _rows(figures: dict) -> Iterator[Row]:
             f"{ours:.0f} against {theirs:.0f} requests/s: {ours / (theirs or math.nan):.1f}x; "
             f"accuracy {best['relative_delta']:+.2%}"
         )
-        met = 0 < 1.5 * theirs <= ours and best["relative_delta"] >= -0.01
-        yield "Winner over variants against Model Analyzer's", words, "≥ 1.5x", met
+        met = 0 < 2 * theirs <= ours and best["relative_delta"] >= -0.01
+        yield "Winner over variants against Model Analyzer's", words, "≥ 2x", met
+    yield from _levers(figures)
     if found := figures.get("loadgen"):
         words = f"{found['result']} at {found['rps']:.0f} requests/s, p99 {found['p99_ms']:.0f} ms"
         yield "LoadGen, Server scenario", words, "VALID", found["result"] == "VALID"
     if found := figures.get("generator"):
         ours, theirs = found["cpu"]["ours_us"], found["cpu"]["theirs_us"]
         words = f"{ours:.0f} µs against {theirs:.0f} µs: {ours / theirs:.2f}"
-        yield "CPU per request against Perf Analyzer's", words, "≤ 0.5", ours <= theirs / 2
+        yield "CPU per request against Perf Analyzer's", words, "≤ 0.4", ours <= 0.4 * theirs
         for protocol, lag in found["lag"].items():
             p99 = median(lag["p99_ms"])
             met = p99 <= 1 and not lag["errors"]

@@ -76,7 +76,7 @@ class VirtualBench:
 
     def build(self, member, variant, timeout_s):
         if (member, variant) not in self._built:
-            precision = self.model.stages[member].precisions[variant.precision]
+            precision = self.model.stages[member].precision_of(variant)
             self.clock.sleep(max(0, min(precision.build_s, timeout_s)))
             if not precision.builds or precision.build_s > timeout_s:
                 raise Unbuildable("its build ran out of time" if precision.builds else "it failed")

@@ -15,6 +15,7 @@ class Precision:
     accuracy_change: float = 0.0
     build_s: float = 0.0
     builds: bool = True
+    mixes: tuple["Precision", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,15 @@ class Stage:
     precisions: dict[str, Precision] = field(default_factory=lambda: {"fp32": Precision()})
     effects: tuple[Effect, ...] = ()
 
+    def precision_of(self, variant):
+        own = self.precisions[variant.precision]
+        return own.mixes[variant.mix - 1] if variant.mix else own
+
     def speed(self, part):
         """Return how many times faster than its stated times it runs in that config."""
         values = dict(part) | part.settings
         met = (effect for effect in self.effects if effect.when.items() <= values.items())
-        return self.precisions[part.precision].speed * math.prod(effect.speed for effect in met)
+        return self.precision_of(part).speed * math.prod(effect.speed for effect in met)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +58,7 @@ class VirtualModel:
     keys: dict
     is_llm: bool = False
     device: str = "cpu"
+    backend: str = "onnxruntime"
     accuracy: float = 0.9
     scored_rows: int = 200
     load_s: float = 2.0
@@ -92,4 +98,4 @@ class VirtualModel:
 
     def accuracy_change(self, config):
         parts = config.parts
-        return sum(s.precisions[parts[n].precision].accuracy_change for n, s in self.stages.items())
+        return sum(s.precision_of(parts[n]).accuracy_change for n, s in self.stages.items())

@@ -13,7 +13,7 @@ def baseline_of(model):
     """Return the model as given: each stage has one instance, of its first precision."""
     parts = {
         name: Config(
-            backend="vllm" if model.is_llm else "onnxruntime",
+            backend="vllm" if model.is_llm else model.backend,
             device=model.device,
             precision=next(iter(stage.precisions)),
             max_batch_size=stage.given_batch,
@@ -36,7 +36,13 @@ def space_of(model):
     for name, part in baseline.parts.items():
         knobs = asked.under(asked.members[name]) if name in asked.members else asked
         precisions = model.stages[name].precisions if part.executes else [None]
-        given = (part.but(precision=precision) for precision in precisions)
+        given = [part.but(precision=precision) for precision in precisions]
+        given += [
+            each.but(mix=level + 1)
+            for each in given
+            if each.executes
+            for level in range(len(precisions[each.precision].mixes))
+        ]
         by_variant = {each.variant: make_choices(each, knobs, limits)[0] for each in given}
         spaces[name] = Space(part, by_variant, CORES, name or NAME)
     main, steps = spaces.pop(MAIN), {MAIN: tuple(model.stages)} if model.is_pipeline else {}

@@ -67,7 +67,7 @@ def wandering_limit(model, config, drift):
 def _carries(model, config, rps):
     parts, steady = config.parts, model.but(drift=0)
     return (
-        all(stage.precisions[parts[name].precision].builds for name, stage in model.stages.items())
+        all(stage.precision_of(parts[name]).builds for name, stage in model.stages.items())
         and model.accuracy_change(config) >= -MAX_DROP
         and config.most_instances < model.no_memory_at_instances
         and config.most_merged < min(model.crash_at_batch, model.wrong_at_batch)

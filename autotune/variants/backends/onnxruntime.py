@@ -68,8 +68,10 @@ class OnnxRuntime(Backend):
             words = f"Triton overwrites the cuda accelerator's {', '.join(ignored)}"
             yield f"{words}: to have an effect, give them under 'parameters'"
 
-    def gpu_providers(self, asked: Knobs, model: Model, given: Variant) -> Sequence[str | None]:
-        return asked.provider or [given.provider or "cuda"] if model.graph else [None]
+    def providers(
+        self, asked: Knobs, model: Model, given: Variant, on_gpu: bool
+    ) -> Sequence[str | None]:
+        return asked.provider or [given.provider or "cuda"] if model.graph and on_gpu else [None]
 
     def obstacle(self, variant: Variant, model: Model, site: Site) -> str | None:
         first = FIRST_RELEASES.get((str(variant.provider), str(variant.precision)))

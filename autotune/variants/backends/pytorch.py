@@ -1,15 +1,21 @@
-"""Runs PyTorch models. The runner casts a model as it loads it, so there is nothing to build."""
+"""Runs PyTorch models. The runner casts one as it loads it, so only a compiled one is built."""
 
+import os
 import re
+import shutil
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from autotune.errors import BadInput, distribution
+from autotune.model.conversion import PROGRAM
 from autotune.model.pbtxt import ModelConfig
 from autotune.model.pytorch import read_archive, script_result_type
 from autotune.model.source import Model
 from autotune.records import Config, Variant
+from autotune.records.backends import INDUCTOR
 from autotune.study.site import Site
+from autotune.study.space import Knobs
 from autotune.variants.backend import Backend, main_file
 
 NATIVE, BUILD_IT = "Triton's PyTorch backend", "list your own under 'variants'"
@@ -30,6 +36,10 @@ class PyTorch(Backend):
         if config.HasField("sequence_batching") or config.runtime.endswith(".py"):
             return super().open_folder(model, home)
         model = _with_archive(model, main_file(config, home, "model.pt", "model.pt2"))
+        if model.torch == "script" and (home / PROGRAM).is_file():  # for the compiled variants
+            model = replace(
+                model, files=model.files | {f"{model.version}/{PROGRAM}": home / PROGRAM}
+            )
         if not config.input or not config.output:
             place = model.path / "config.pbtxt"
             raise BadInput(place, "inputs or outputs are not declared", "list them in this file")
@@ -46,8 +56,42 @@ class PyTorch(Backend):
             return variant.but(provider=self.mixed_provider, precision="tf32")
         return variant
 
+    def providers(
+        self, asked: Knobs, model: Model, given: Variant, on_gpu: bool
+    ) -> Sequence[str | None]:
+        return [INDUCTOR if each else None for each in dict.fromkeys(asked.compiled or [False])]
+
+    def takes(self, knob: str, variant: Variant, model: Model) -> bool:
+        """A CUDA graph has fixed shapes, so any free axis must be one that padding can fill."""
+        free = any(-1 in tensor.shape[1:] for tensor in (*model.inputs, *model.outputs))
+        is_batched = model.config.max_batch_size > 0 and model.torch != "compiled"
+        is_shaped = is_batched and bool(model.padding or not free)
+        return variant.on_gpu and variant.runtime == "runner" and is_shaped
+
+    def finish(self, folder: Path, variant: Variant, scratch: Path) -> None:
+        if variant.provider == INDUCTOR:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
+            from autotune.variants.inductor import compile_program
+
+            compile_program((folder / PROGRAM).rename(scratch / PROGRAM), folder / PROGRAM, variant)
+            (folder / "model.pt").unlink(missing_ok=True)
+        elif (folder / "model.pt").exists():
+            (folder / PROGRAM).unlink(missing_ok=True)
+
+    def export_warnings(self, config: Config, served: ModelConfig, native: bool) -> Iterator[str]:
+        if config.provider == INDUCTOR:
+            device = "GPU" if config.on_gpu else "CPU"
+            yield f"it loads only with the torch that compiled it, on this kind of {device}"
+
     def obstacle(self, variant: Variant, model: Model, site: Site) -> str | None:
         precision = variant.precision
+        if variant.provider == INDUCTOR:
+            if not any(name.endswith(PROGRAM) for name in model.files):
+                return f"TorchScript cannot be compiled: put its exported {PROGRAM} beside it"
+            if not site.own_python or variant.runtime == "native":
+                return "only the embedded server is known to have the torch that would compile it"
+            if not shutil.which(os.environ.get("CXX", "g++")):
+                return "compiling needs g++, or another C++ compiler in CXX"
         if precision in ("int8", "fp8"):
             return f"a PyTorch model is not converted to {precision}: {BUILD_IT}"
         if variant.runtime == "native" and precision != "fp32":
@@ -59,7 +103,8 @@ class PyTorch(Backend):
         return None
 
     def is_unchanged(self, variant: Variant, model: Model, site: Site) -> bool:
-        return variant.precision == model.precision and not _is_lowered(variant, model, site)
+        is_plain = variant.precision == model.precision and variant.provider != INDUCTOR
+        return is_plain and not _is_lowered(variant, model, site)
 
     def runner_precision(self, variant: Variant, as_given: bool) -> str | None:
         return UNCAST if as_given else variant.precision
@@ -70,6 +115,8 @@ class PyTorch(Backend):
 
     def native_obstacle(self, config: Config, file: Path, measured: ModelConfig) -> str | None:
         kind, precision = read_archive(file).kind, config.precision
+        if config.cuda_graphs:
+            return f"{NATIVE} captures no CUDA graphs"
         if kind == "exported":
             return f"{NATIVE} takes a .pt2 only once AOTInductor has compiled it"
         if measured.parameters["runner_precision"].string_value != UNCAST:
@@ -108,6 +155,7 @@ BACKEND = PyTorch(
     reads="pytorch",
     platforms=("pytorch_libtorch", "torch_aoti"),
     suffixes=(".pt", ".pt2"),
+    knobs={"cuda_graphs": (False, True)},
     lower_precisions={"cpu": ("bf16", "fp16"), "gpu": ("fp16", "bf16", "tf32")},
     threads_parameter="INTRA_OP_THREAD_COUNT",
     package="torch",
