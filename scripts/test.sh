@@ -10,4 +10,4 @@ scripts/install.sh "${EXTRAS:-dev}"
 wait "$tools"
 [ "${1:-}" != --install-only ] || exit 0
 # Most of the time goes to models that sleep, so several files run at once. -n0 turns that off.
-exec "${VENV:-.venv}/bin/python" -m pytest -n5 --dist=loadfile --no-loadscope-reorder "$@"
+exec "${VENV:-.venv}/bin/python" -m pytest -n6 --dist=loadfile --no-loadscope-reorder "$@"

@@ -30,7 +30,8 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
 # The files that take longest begin first, so that none is left running alone at the end.
-LONGEST = ("tuning", "llm", "serving", "fleet", "report", "install", "survival", "nightly", "kinds")
+LONGEST = ["tuning", "llm", "serving", "fleet", "report", "install", "survival", "nightly", "kinds"]
+LONGEST += ["checkpoints", "pipelines", "traffic", "proof", "served", "levers", "bundle", "attach"]
 
 
 def pytest_collection_modifyitems(items):

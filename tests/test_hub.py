@@ -8,10 +8,10 @@ SOURCE = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 
 
 def test_a_model_from_the_hub(cli, tmp_path):
-    from autotune.model.hub import fetch
+    from autotune.model.hub import fetch, repository_of
 
     try:
-        fetch(SOURCE, "model")
+        fetch(repository_of(SOURCE, tmp_path, "model"))
     except BadInput as error:
         pytest.skip(f"the hub is out of reach: {error.cause}")
     write_study(tmp_path / "s.yaml", model=SOURCE, target={"p99_ms": 500})

@@ -188,6 +188,7 @@ def test_a_batch_is_replayed_in_the_next_bucket():
 def test_a_compiled_variant_needs_no_compiler_to_serve(tmp_path, monkeypatch):
     pytest.importorskip("torch")
     torch_classifier(tmp_path / "m", "model.pt2", width=64)
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # spares compiling a trial of each ISA
     classifier_data(tmp_path / "eval.npz", rows=20)
     bench, baseline = bench_for(tmp_path, quality=QUALITY, search_space={"compiled": True})
     compiled = baseline.but(provider="inductor")

@@ -49,6 +49,9 @@ class OneIdea:
     def propose(self, trials, pending=()):
         return self.idea and Proposal(self.idea, "forecast")
 
+    def rebuilt(self, leader, trials):
+        return None
+
 
 def step_for(
     trials=(), in_hand=(), orphans=(), finishing=False, idea=None, left_s=600, full=False, **search

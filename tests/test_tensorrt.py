@@ -184,8 +184,11 @@ def test_a_profile_spans_the_workload_and_the_evaluation_set(tmp_path):
 
 
 def test_the_stand_in_refuses_what_is_quantized_for_the_cpu(model, tmp_path):
-    for rows, words in (([CALIBRATION.request(0)], "not UINT8|bias"), (None, "No importer")):
-        quantize.for_cpu(model.path, tmp_path / "cpu.onnx", tmp_path, rows)
+    for recipe, words in (
+        (quantize.for_cpu, "not UINT8|bias"),
+        (quantize.dynamically, "No importer"),
+    ):
+        recipe(model.path, tmp_path / "cpu.onnx", tmp_path, [CALIBRATION.request(0)], None)
         with pytest.raises(trtexec.Refused, match=words):
             trtexec.check_qdq(onnx.load(tmp_path / "cpu.onnx"))
 

@@ -117,7 +117,7 @@ def test_static_int8_spares_a_layer_whose_input_has_outliers(build, tmp_path):
 def test_a_variant_that_would_run_at_another_precision_is_left_out(build, tmp_path):
     x, y = ("x", TensorProto.FLOAT, ["n", 32]), ("y", TensorProto.FLOAT, ["n", 32])
     plain = save_graph(tmp_path / "p.onnx", [helper.make_node("Relu", ["x"], ["y"])], [x], [y])
-    with pytest.raises(Unbuildable, match="no MatMul or Gemm with a weight"):
+    with pytest.raises(Unbuildable, match="no int8 kernel"):
         build(plain, DYNAMIC)
     with pytest.raises(Unbuildable, match="OpenVINO would compute it in fp32"):
         build(classifier(tmp_path / "m.onnx"), DYNAMIC.but(backend="openvino"))

@@ -1,5 +1,7 @@
 """Builds a variant, unless the cache has it: its graph in a worker, and then any engine."""
 
+import os
+import shutil
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -15,8 +17,8 @@ from autotune.errors import distribution
 from autotune.hardware.host import read_host
 from autotune.model.files import sha256
 from autotune.model.source import Model
-from autotune.records import Record, Variant, digest
-from autotune.records.backends import INDUCTOR, RUNNER_HOST, BackendRow, backend_row
+from autotune.records import Variant, digest
+from autotune.records.backends import INDUCTOR, RUNNER_HOST, backend_row
 from autotune.study.site import Site
 from autotune.variants.backend import EngineJob, OutOfMemory, ShapeProfile, Trtexec, Unbuildable
 from autotune.variants.backends import backend_named
@@ -24,25 +26,13 @@ from autotune.variants.cache import Built, intact_files, new_scratch, variant_fo
 from autotune.variants.catalogue import is_converted
 from autotune.variants.profile import graph_shape, shape_profile
 from autotune.variants.rendering import render, served_as
+from autotune.variants.worker import BuildJob, build
+
+SMALL_BYTES = 2**26  # a model that copies in less time than a worker takes to start
 
 # Runs a command within a time limit in seconds, then removes a folder, however the caller ends.
 # Returns None on success, and otherwise what went wrong.
 RunCommand = Callable[[Sequence[str], float, Path], str | None]
-
-
-class BuildJob(Record):
-    variant: Variant
-    row: BackendRow  # of its backend, which the worker's own registry may lack
-    as_given: bool
-    convert: bool
-    version: int
-    files: dict[str, Path]
-    calibration: Path | None
-    destination: Path
-    outputs: tuple[str, ...] = ()  # the only outputs to keep in the graph; empty to keep all
-    freed: tuple[str, ...] = ()  # the inputs whose declared length is to be made free
-    memo: Path | None = None  # of the mixes' plan
-    gpu: str | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +97,8 @@ class Builder:
                 memo=memo,
                 gpu=gpu.uuid if gpu else None,
             )
+            if as_given and sum(map(os.path.getsize, model.files.values())) < SMALL_BYTES:
+                return _copied(job, scratch)
             (scratch / "job.json").write_text(job.model_dump_json())
             worker = [sys.executable, "-P", "-m", "autotune.variants.worker"]
             return self.run([*worker, f"{scratch}/job.json"], seconds, scratch)
@@ -168,6 +160,17 @@ class Builder:
             on_gpu = {backend.package: backend.gpu_package} if variant.on_gpu else {}
             return tuple(on_gpu.get(name) or name for name in modules)
         return tuple("==".join(found) for name in modules if (found := distribution(name)))
+
+
+def _copied(job: BuildJob, scratch: Path) -> str | None:
+    """Copy a model as it is, in this process. Return what went wrong, or None."""
+    try:
+        build(job, scratch)
+    except OSError as error:
+        return str(error)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return None
 
 
 def _outputs_to_keep(model: Model, variant: Variant) -> tuple[str, ...]:

@@ -39,6 +39,7 @@ def compile_program(source: Path, target: Path, variant: Variant) -> None:
         program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
     program.example_inputs = example
     settings = {"aot_inductor.metadata": {"inputs": json.dumps(names)}, "cpp.dynamic_threads": True}
+    settings["aot_inductor.precompile_headers"] = False  # each build has a cache of its own
     with torch.no_grad():
         torch._inductor.aoti_compile_and_package(
             program, package_path=str(target), inductor_configs=settings

@@ -106,8 +106,9 @@ def onnxruntime_session(
     if providers and hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()  # CUDA and cuDNN, where pip has installed them
     providers = providers or [("CPUExecutionProvider", {})]
-    path = (folder / "model.onnx").resolve()  # it refuses weights beside it that are links
-    session = onnxruntime.InferenceSession(str(path), options, providers=providers)
+    # It refuses weights beside it that are links. And Triton's Python reads paths as ASCII.
+    path = os.fsencode((folder / "model.onnx").resolve()).decode()
+    session = onnxruntime.InferenceSession(path, options, providers=providers)
     # It takes the CPU for a provider that does not load, and again for one that fails a request.
     if missing := [name for name, _ in providers if name not in session.get_providers()]:
         raise RuntimeError(f"ONNX Runtime fell back from {missing[0]}, which it cannot load")

@@ -11,12 +11,27 @@ from pathlib import Path
 import numpy as np
 
 from autotune.errors import described
-from autotune.records.backends import BACKENDS
+from autotune.records import Record, Variant
+from autotune.records.backends import BACKENDS, BackendRow
 from autotune.study.arrays import Array
 from autotune.variants.backend import Unbuildable
 from autotune.variants.backends import backend_named
-from autotune.variants.builder import BuildJob
 from autotune.variants.cache import keep
+
+
+class BuildJob(Record):
+    variant: Variant
+    row: BackendRow  # of its backend, which the worker's own registry may lack
+    as_given: bool
+    convert: bool
+    version: int
+    files: dict[str, Path]
+    calibration: Path | None
+    destination: Path
+    outputs: tuple[str, ...] = ()  # the only outputs to keep in the graph; empty to keep all
+    freed: tuple[str, ...] = ()  # the inputs whose declared length is to be made free
+    memo: Path | None = None  # of the mixes' plan
+    gpu: str | None = None
 
 
 def build(job: BuildJob, scratch: Path) -> None:
@@ -37,7 +52,7 @@ def build(job: BuildJob, scratch: Path) -> None:
         from autotune.variants.graphs import free_length
 
         free_length(folder / "model.onnx", job.freed)
-    if job.gpu:
+    if job.gpu and not job.as_given:
         os.environ["CUDA_VISIBLE_DEVICES"] = job.gpu
     # OpenVINO lowers the precision of an fp32 graph itself.
     if job.convert and (variant.on_gpu or variant.quantization):
