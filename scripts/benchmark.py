@@ -43,8 +43,8 @@ KNOWN = {
 BANKING77 = ROOT / "studies" / "banking77"
 PARTS = ("virtual", "generator", "real", "banking77", "loadgen", "large", *KNOWN)
 PARTS += ("mixed", "bare", "trimmed", "compiled", "shared", "runner")
-# Public models whose plain int8 fails a bar of 1% on BANKING77's queries, by cosine.
-FRAGILE = {"sentence-transformers/all-mpnet-base-v2": "dynamic"}
+# Public models whose dynamic int8 fails a bar of 1% on BANKING77's queries, by cosine.
+FRAGILE = ("sentence-transformers/all-mpnet-base-v2", "distilbert/distilbert-base-uncased")
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 ROOMY_TARGET_MS = 500  # far above a lone request's time, so that computing sets the limit
 LONG_REPLAY_S, REPEATS, VIRTUAL_SEEDS = 60, 5, 50
@@ -189,8 +189,8 @@ class Benchmark:
 
     def mixed(self) -> dict:
         found = {}
-        for name, kind in FRAGILE.items():
-            space = {"precision": "int8", "quantization": kind, "mixed_precision": True}
+        for name in FRAGILE:
+            space = {"precision": "int8", "quantization": "dynamic", "mixed_precision": True}
             space |= {"max_batch_size": 4, "instance_count": 2, "pad_batches": True}
             study = self.study(name.partition("/")[2], name, space, **self.queries())
             found[name] = levers.mixed(study, self.home, self.options.seconds / 4)

@@ -148,8 +148,8 @@ def onnx_convolutions(path):
         helper.make_node("GlobalMaxPool", ["block"], ["y"]),
         helper.make_node("GlobalAveragePool", ["block"], ["mean"]),
     ]
-    outputs = [(name, TensorProto.FLOAT, ["n", 64, 1, 1]) for name in ("y", "mean")]
-    save_graph(path, nodes, [("x", TensorProto.FLOAT, ["n", 3, 128, 128])], outputs, weights)
+    outputs = [(name, TensorProto.FLOAT, ["batch", 64, 1, 1]) for name in ("y", "mean")]
+    save_graph(path, nodes, [("x", TensorProto.FLOAT, ["batch", 3, 128, 128])], outputs, weights)
     np.savez(path.with_name("requests.npz"), x=random.normal(size=(32, 3, 128, 128)).astype("f"))
     return path
 

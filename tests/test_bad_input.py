@@ -49,7 +49,7 @@ def test_a_broken_study(cli, command, override, words):
 
 
 def test_a_row_that_the_model_rejects_is_named(cli, tmp_path):
-    ids, out = ("ids", TensorProto.INT64, ["n", 1]), ("out", TensorProto.FLOAT, ["n", 1, 3])
+    ids, out = ("ids", TensorProto.INT64, ["batch", 1]), ("out", TensorProto.FLOAT, ["batch", 1, 3])
     lookup = [helper.make_node("Gather", ["table", "ids"], ["out"])]
     save_graph(tmp_path / "m.onnx", lookup, [ids], [out], {"table": np.eye(3, dtype=np.float32)})
     np.savez(tmp_path / "eval.npz", ids=np.where(np.arange(99) == 42, 7, 1), label=np.ones(99, int))

@@ -100,10 +100,10 @@ def pooling_model(folder, masked=True, mask="mask"):
         ),
     ]
     table = np.random.default_rng(0).normal(size=(50, 2000)).astype(np.float32)
-    inputs = [("ids", TensorProto.INT64, ["n", "m"]), (mask, TensorProto.FLOAT, ["n", "m"])]
+    inputs = [("ids", TensorProto.INT64, ["batch", "m"]), (mask, TensorProto.FLOAT, ["batch", "m"])]
     outputs = [
-        ("sum", TensorProto.FLOAT, ["n", 2000]),
-        ("tokens", TensorProto.FLOAT, ["n", "m", 2000]),
+        ("sum", TensorProto.FLOAT, ["batch", 2000]),
+        ("tokens", TensorProto.FLOAT, ["batch", "m", 2000]),
     ]
     weights = {"table": table, "last": np.int64([2]), "axis": np.int64([1])}
     save_graph(folder / "m.onnx", nodes, inputs, outputs, weights)

@@ -163,7 +163,7 @@ def test_a_quantized_file_is_known_as_int8(tmp_path):
         helper.make_node("QuantizeLinear", ["x", "scale"], ["q"]),
         helper.make_node("DequantizeLinear", ["q", "scale"], ["y"]),
     ]
-    x, y = (("x", TensorProto.FLOAT, ["n", 2]), ("y", TensorProto.FLOAT, ["n", 2]))
+    x, y = (("x", TensorProto.FLOAT, ["batch", 2]), ("y", TensorProto.FLOAT, ["batch", 2]))
     path = save_graph(tmp_path / "m.onnx", nodes, [x], [y], {"scale": np.array(1, np.float32)})
     assert as_given(opened(path), Site(1)).label == "onnxruntime int8 static"
 

@@ -209,7 +209,7 @@ def test_the_runner_returns_each_request_its_own_tensors(tmp_path, wire):
     """Large and mixed types, and an output with no axis but the batch."""
     kinds = {"f": TensorProto.FLOAT, "h": TensorProto.FLOAT16, "i": TensorProto.INT64}
     kinds["b"] = TensorProto.BOOL
-    shapes = {"f": ["n", 500_000], "h": ["n", 3], "i": ["n"], "b": ["n", 2]}
+    shapes = {"f": ["batch", 500_000], "h": ["batch", 3], "i": ["n"], "b": ["batch", 2]}
     save_graph(
         tmp_path / "m.onnx",
         [helper.make_node("Identity", [name], [f"{name}_out"]) for name in kinds],

@@ -50,8 +50,13 @@ def network(path):
         ("Softmax", ["masked"], "y", {}),
     ]
     nodes = [helper.make_node(kind, ins, [out], **keys) for kind, ins, out, keys in steps]
-    inputs = [("x:0", TensorProto.FLOAT, ["n", 3, 8, 8]), ("mask", TensorProto.INT64, ["n", 4])]
-    return save_graph(path, nodes, inputs, [("y", TensorProto.FLOAT, ["n", 4])], weights, opset=11)
+    inputs = [
+        ("x:0", TensorProto.FLOAT, ["batch", 3, 8, 8]),
+        ("mask", TensorProto.INT64, ["batch", 4]),
+    ]
+    return save_graph(
+        path, nodes, inputs, [("y", TensorProto.FLOAT, ["batch", 4])], weights, opset=11
+    )
 
 
 def variant(precision, **keys):
@@ -133,7 +138,7 @@ def test_a_build_that_trtexec_refuses_is_left_out_in_its_words(model, tmp_path):
 
 @pytest.mark.slow
 def test_an_engine_has_only_the_outputs_that_the_config_lists(tmp_path):
-    x, y, z = ((name, TensorProto.FLOAT, ["n", 2]) for name in "xyz")
+    x, y, z = ((name, TensorProto.FLOAT, ["batch", 2]) for name in "xyz")
     nodes = [helper.make_node("Relu", ["x"], ["y"]), helper.make_node("Neg", ["x"], ["z"])]
     save_graph(tmp_path / "m" / "1" / "model.onnx", nodes, [x], [y, z])
     (tmp_path / "m" / "config.pbtxt").write_text(
@@ -158,7 +163,7 @@ def test_which_layers_are_fed_rounded_values(tmp_path, precision):
         ("Add", ["product", "flat"], "y"),
     ]
     nodes = [helper.make_node(kind, ins, [out], name=out) for kind, ins, out in steps]
-    ends = [("x", TensorProto.FLOAT, ["n", 3, 8, 8])], [("y", TensorProto.FLOAT, ["n", 64])]
+    ends = [("x", TensorProto.FLOAT, ["batch", 3, 8, 8])], [("y", TensorProto.FLOAT, ["batch", 64])]
     path = save_graph(tmp_path / "m.onnx", nodes, *ends, weights)
     quantize.for_tensorrt(path, tmp_path / "q.onnx", tmp_path, [{"x": r} for r in ROWS], precision)
     quantized = onnx.load(tmp_path / "q.onnx")
@@ -176,7 +181,7 @@ def test_a_static_graph_is_given_no_shapes(tmp_path):
 
 
 def test_a_profile_spans_the_workload_and_the_evaluation_set(tmp_path):
-    x, y = (("x", TensorProto.FLOAT, ["n", "m"]), ("y", TensorProto.FLOAT, ["n", "m"]))
+    x, y = (("x", TensorProto.FLOAT, ["batch", "m"]), ("y", TensorProto.FLOAT, ["batch", "m"]))
     path = save_graph(tmp_path / "m.onnx", [helper.make_node("Relu", ["x"], ["y"])], [x], [y])
     sets = [Rows.of("rows", {"x": np.ones((5, 1, length))}) for length in (16, 128)]
     profile = shape_profile(open_model(str(path), tmp_path, "model"), sets, [4, 32])
@@ -194,7 +199,7 @@ def test_the_stand_in_refuses_what_is_quantized_for_the_cpu(model, tmp_path):
 
 
 def test_bf16_keeps_the_range_that_fp16_lacks(tmp_path):
-    x, y = (("x", TensorProto.FLOAT, ["n", 2]), ("y", TensorProto.FLOAT, ["n", 2]))
+    x, y = (("x", TensorProto.FLOAT, ["batch", 2]), ("y", TensorProto.FLOAT, ["batch", 2]))
     nodes, factors = [helper.make_node("Mul", ["x", "w"], ["y"])], np.float32([1e9, 1e-12])
     path = save_graph(tmp_path / "m.onnx", nodes, [x], [y], {"w": factors})
     half.convert(path, tmp_path / "bf16.onnx", "bf16")

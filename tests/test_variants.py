@@ -107,7 +107,7 @@ def test_static_int8_spares_a_layer_whose_input_has_outliers(build, tmp_path):
         helper.make_node("MatMul", ["x", "widen"], ["wide"]),
         helper.make_node("MatMul", ["wide", "narrow"], ["y"]),
     ]
-    x, y = ("x", TensorProto.FLOAT, ["n", 32]), ("y", TensorProto.FLOAT, ["n", 4])
+    x, y = ("x", TensorProto.FLOAT, ["batch", 32]), ("y", TensorProto.FLOAT, ["batch", 4])
     weights = {"widen": widen.astype(np.float32), "narrow": narrow.astype(np.float32)}
     path = save_graph(tmp_path / "m.onnx", nodes, [x], [y], weights)
     assert 0 < error_of(build(path, STATIC), path, ROWS) < 0.05
@@ -115,7 +115,7 @@ def test_static_int8_spares_a_layer_whose_input_has_outliers(build, tmp_path):
 
 @pytest.mark.slow
 def test_a_variant_that_would_run_at_another_precision_is_left_out(build, tmp_path):
-    x, y = ("x", TensorProto.FLOAT, ["n", 32]), ("y", TensorProto.FLOAT, ["n", 32])
+    x, y = ("x", TensorProto.FLOAT, ["batch", 32]), ("y", TensorProto.FLOAT, ["batch", 32])
     plain = save_graph(tmp_path / "p.onnx", [helper.make_node("Relu", ["x"], ["y"])], [x], [y])
     with pytest.raises(Unbuildable, match="no int8 kernel"):
         build(plain, DYNAMIC)
