@@ -184,7 +184,7 @@ class Benchmark:
         with (self.options.banking77 / "test.csv").open(encoding="utf-8", newline="") as file:
             texts = [row["text"] for row in csv.DictReader(file)][::7]
         (self.work / "queries.json").write_text(json.dumps([{"text": text} for text in texts]))
-        budget = {"minutes": 5, "trials": 5, "rounds": 0, "soak_seconds": 0}
+        budget = {"minutes": 2, "trials": 8, "rounds": 0, "soak_seconds": 0}
         return {"quality": {"data": "queries.json"}, "target": {"p50_ms": 500}, "budget": budget}
 
     def mixed(self) -> dict:

@@ -57,7 +57,7 @@ def test_a_mix_keeps_only_the_harmful_layer_in_floats(tmp_path):
     [kept] = [n for n in onnx.load(mixed).graph.node if n.op_type == "MatMul"]
     assert kept.input[1] == "w2"
     with pytest.raises(Unbuildable, match="in floats"):
-        quantize.dynamically(source, mixed, tmp_path, ROWS, Mix(3, memo))
+        quantize.dynamically(source, mixed, tmp_path, ROWS, Mix(5, memo))
 
 
 def test_a_mix_clips_ranges_where_min_max_wastes_them(tmp_path):

@@ -203,7 +203,7 @@ class SearchPolicy(Record):
     equal_factor: float = 1.02  # a forecast must be this much higher to beat a simpler config's
     telling_load_failures: int = 2  # after so many at one instance count, fewer are tried first
     forecast_tests: int = 2  # the search ends after this many in a row gave no gain, as forecast
-    mixes: int = 3  # of an int8 variant that fails its bar, each tried if the last has failed
+    mixes: int = 5  # of an int8 variant that fails its bar, each tried if the last has failed
     patience_trials: int = 8  # it ends after this many in a row gave no gain, whatever was forecast
     grid_values: tuple[int, ...] = (32, 3, 8, 3)  # the most of each simulated knob to forecast
     flat_grid_values: tuple[int, ...] = (6, 3, 6, 3)  # the same, where there is no simulation

@@ -14,7 +14,7 @@ from autotune.records import SEARCH, Record
 from autotune.variants.backend import Unbuildable
 from autotune.variants.sensitivity import PERCENTILES, Feeds, Ranges, Simulator, survey, tapped
 
-STEP = 5  # each mix distorts the outputs so many times less than the one before
+STEP = 2.5  # each mix distorts the outputs so many times less than the one before
 MOST_FLOAT_SHARE = 0.6  # of the multiplications: with more, little of int8's gain is left
 FEWEST_ROWS, MOST_ROWS = 4, 32
 RANKING_PRODUCTS = 1.5e12  # the multiplications that ranking may take, about a minute on two cores
