@@ -20,6 +20,7 @@ from autotune.serving.process import Guarded, server_environment
 from autotune.serving.triton import Endpoint
 
 MODEL_ANALYZER = "triton-model-analyzer==1.58.0"
+PROTOBUF = "protobuf<7"  # it reads a field of descriptors that 7 has removed
 # The last release that carries a Perf Analyzer for glibc older than 2.38.
 PERF_ANALYZER = "tritonclient==2.51.0"
 MODES = ("optuna", "quick", "brute")
@@ -41,7 +42,7 @@ def install(folder: Path) -> Tools:
     if not perf.exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         pip = [folder / "bin" / "python", "-m", "pip", "--quiet"]
-        subprocess.run([*pip, "install", MODEL_ANALYZER], check=True)
+        subprocess.run([*pip, "install", MODEL_ANALYZER, PROTOBUF], check=True)
         subprocess.run(
             [*pip, "download", "--no-deps", "-d", perf.parent, PERF_ANALYZER], check=True
         )
