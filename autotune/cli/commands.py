@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from autotune import __version__
-from autotune.cli import deploying, measuring, reading
+from autotune.cli import deploying, measuring, planning, reading, verifying
 
 app = typer.Typer(
     help="Finds how to serve a model with the most traffic within a latency target, by "
@@ -14,7 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (measuring, reading, deploying):
+for group in (measuring, reading, planning, deploying, verifying):
     app.add_typer(group.app)
 
 

@@ -1,0 +1,5 @@
+"""The commands that look at a model that is being served."""
+
+from typer import Typer
+
+app = Typer()
