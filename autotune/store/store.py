@@ -1,5 +1,6 @@
 """Reads and writes runs. Each call is one transaction, committed when it returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -119,15 +120,27 @@ class Store:
         fix = "'autotune trials' lists those that it has. A prune leaves the front and baseline"
         raise BadInput(f"--trial {number}", f"run {run.run} has no such trial", fix)
 
-    def note_export(self, run: Run, trial: Trial, path: Path, canary: bool) -> None:
+    def note_export(self, run: Run, trial: Trial, path: Path, canary: bool) -> int:
+        """Record an export that is about to be made, and return its row's number."""
         row = {"run": run.run, "trial": trial.trial, "path": str(path), "canary": canary}
         insert = exports.insert().values(exported_at=datetime.now(UTC), **row)
-        self._transact(lambda connection: connection.execute(insert))
+        numbered = insert.returning(exports.c.export)
+        return int(self._transact(lambda connection: connection.execute(numbered).scalar_one()))
 
-    def last_export(self, study: str) -> Path | None:
-        query = sa.select(exports.c.path).join(runs).where(runs.c.study == study, ~exports.c.canary)
-        path = self._transact(lambda c: c.scalar(query.order_by(exports.c.export.desc()).limit(1)))
-        return Path(path) if path else None
+    def forget_export(self, number: int) -> None:
+        self._transact(
+            lambda connection: connection.execute(exports.delete().filter_by(export=number))
+        )
+
+    def last_export(
+        self, study: str, was_made: Callable[[Path, int, int], bool] = lambda *_: True
+    ) -> Path | None:
+        """Return the folder of a study's latest export, canaries apart. A killed export leaves a
+        row too, so `was_made` is asked of each one's folder, run and trial."""
+        query = sa.select(exports.c.path, exports.c.run, exports.c.trial).join(runs)
+        query = query.where(runs.c.study == study, ~exports.c.canary)
+        rows = self._transact(lambda c: c.execute(query.order_by(exports.c.export.desc())).all())
+        return next((Path(path) for path, *source in rows if was_made(Path(path), *source)), None)
 
     def _select(self, condition: sa.ColumnElement[bool], most: int | None = None) -> list[Run]:
         """Read runs, and mark as interrupted any whose workers were all killed."""
