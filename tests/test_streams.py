@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import trustme
 
-from autotune.data.trace import read_gaps, read_lengths
+from autotune.data.trace import read_lengths, read_trace
 from autotune.errors import BadInput
 from autotune.load.access import Access, Tls
 from autotune.load.generating import openai_wire
@@ -150,7 +150,7 @@ def test_a_shared_prefix_needs_no_spaces():
 def test_a_traces_lengths_stay_with_their_arrivals(tmp_path):
     rows = [f"{n * n};{n};{2 * n}" for n in reversed(range(1, 121))]
     (path := tmp_path / "t.csv").write_text("\n".join(["time; Prompt Tokens;output_tokens", *rows]))
-    pattern = Pattern(trace=read_gaps(path, None, ""))
+    pattern = Pattern(trace=read_trace(path, None, "").gaps)
     traffic = prompts(lengths=read_lengths(path, None, "")).traffic(pattern, 1, 30, seed=3)
     counts = np.array([(len(prompt.split()), tokens) for prompt, tokens in traffic.payloads])
     assert (counts[:, 1] == 2 * counts[:, 0]).all()

@@ -3,7 +3,7 @@ from datetime import datetime, timedelta
 import numpy as np
 import pytest
 
-from autotune.data.trace import read_gaps, read_lengths
+from autotune.data.trace import read_lengths, read_trace
 from autotune.errors import BadInput
 from tests.conftest import SHARED_DATA
 
@@ -14,7 +14,7 @@ DATES = [datetime(2026, 3, 1) + timedelta(seconds=second) for second in SECONDS]
 
 def read(tmp_path, lines, column=None, encoding="utf-8", ending="\n"):
     (tmp_path / "t.csv").write_bytes(ending.join(lines).encode(encoding))
-    return read_gaps(tmp_path / "t.csv", column, "trace")
+    return read_trace(tmp_path / "t.csv", column, "trace").gaps
 
 
 @pytest.mark.parametrize(
@@ -68,5 +68,5 @@ def test_a_production_trace():
     path = SHARED_DATA / "azure-llm-trace" / "conversation.csv"
     if not path.exists():
         pytest.skip("the public data is not beside this checkout")
-    gaps = read_gaps(path, None, "trace")
+    gaps = read_trace(path, None, "trace").gaps
     assert len(gaps) == 19_365 and gaps[0] / gaps.mean() == pytest.approx(23.9, abs=0.1)

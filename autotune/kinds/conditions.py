@@ -57,7 +57,8 @@ def conditions(job: ModelKind, duration: str, headroom: float | None = None) -> 
             "hash": workload.hash,
             "rows": len(workload),
             "shapes": {name: _axes(workload.shapes(name)) for name in workload.columns},
-            "arrivals": str(arrivals),
+            # A series of rates has no gaps to replay.
+            "arrivals": "poisson" if arrivals.trace and not job.pattern.cycle else str(arrivals),
             "trace_hash": arrivals.trace and sha256(arrivals.trace),
             "target": {bound.key: bound.ms for bound in study.target.bounds},
             "timeout_ms": study.timeout_ms,

@@ -2,19 +2,21 @@
 
 from typing import Any
 
-from autotune.kinds import prepare
+from autotune.kinds import prepare, trace_of
 from autotune.kinds.baseline import as_settled, baseline_must_work, open_bench
 from autotune.kinds.conditions import conditions
 from autotune.ops.home import Home
-from autotune.records import MAIN, Plan
+from autotune.records import MAIN
+from autotune.records.traffic import CheckedStudy
 from autotune.search.space import Space
 from autotune.study.spec import StudyFile
 
 TRIED_ROWS = 8
 
 
-def check(file: StudyFile, home: Home, wait_s: float = 0) -> Plan:
-    job = prepare(file)
+def check(file: StudyFile, home: Home, wait_s: float = 0) -> CheckedStudy:
+    trace = trace_of(file)
+    job = prepare(file, trace)
     space = job.space
     with home.store(), home.measuring(job, wait_s):  # opening the store is its check
         bench = open_bench(job, home.variants)
@@ -23,7 +25,7 @@ def check(file: StudyFile, home: Home, wait_s: float = 0) -> Plan:
                 bench.scorer.rehearse(session, TRIED_ROWS)
             job.check_baseline(bench)
     job = as_settled(job, bench)
-    return Plan(
+    return CheckedStudy(
         study=job.study.name,
         baseline=space.baseline,
         variants=space.variants,
@@ -31,6 +33,7 @@ def check(file: StudyFile, home: Home, wait_s: float = 0) -> Plan:
         knobs=_knobs(space),
         warnings=list(map(str, job.notes)),
         conditions=conditions(job, "nothing was measured"),
+        traffic=trace.traffic if trace else None,
     )
 
 
