@@ -13,6 +13,7 @@ from alembic import command, config
 from autotune.export.folder import MANIFEST
 from autotune.kinds import prepare
 from autotune.model.files import files_under, hashes
+from autotune.model.source import ALERTS, EXAMPLES
 from autotune.store import connect, tables
 from autotune.store.store import Store
 from autotune.study.reader import read_study
@@ -107,7 +108,8 @@ def test_commands_print_what_they_did_and_exports_give_the_same_bytes(kept, cli)
 
     cli("export", "plain", "again", "--run", 1)
     again, live = (hashes(files_under(kept / folder / "m")) for folder in ("again", "live"))
-    assert again | {MANIFEST: ""} == live | {MANIFEST: ""}
+    added = dict.fromkeys((MANIFEST, EXAMPLES, ALERTS), "")
+    assert again | added == live | added
     assert len(cli.json("export", "pipe", "pipeline")["members"]) == 1
     cli("rollback", "live/m")
     assert '"70"' in (kept / "live" / "m" / "config.pbtxt").read_text()

@@ -1,5 +1,6 @@
 """Writes the model folders that a trial measured, each with its manifest."""
 
+import contextlib
 import hashlib
 import json
 import shutil
@@ -10,18 +11,20 @@ from typing import Any
 
 from autotune import __version__
 from autotune.errors import AutotuneError
+from autotune.export.alerts import alert_rules
 from autotune.export.client import write_client
 from autotune.export.launcher import launchers
+from autotune.export.manifest import MANIFEST, MANIFEST_VERSION, Manifest
 from autotune.export.native import make_native, native_warnings
+from autotune.measure.examples import read_examples
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
-from autotune.model.source import CLIENT
+from autotune.model.source import ALERTS, CLIENT, EXAMPLES
 from autotune.records import MAIN, Artifact, Run, Trial
 from autotune.variants.cache import variant_folder
 from autotune.variants.launch import LAUNCH, Launch
 
-MANIFEST = "autotune-manifest.json"
-MANIFEST_VERSION = 1
+__all__ = ["MANIFEST", "Package", "read_manifest", "write_manifest"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,10 @@ class Package:
     def name(self, part: str = MAIN) -> str:
         if self.alias:
             return self.alias if part == MAIN else f"{self.alias}_{part}"
+        return self.live_name(part)
+
+    def live_name(self, part: str) -> str:
+        """Return a model's name when it is not a canary."""
         return str(self.run.conditions.model["name"]) if part == MAIN else part
 
     def converts(self, part: str) -> bool:
@@ -64,6 +71,8 @@ class Package:
             make_native(folder, config)
         if part == MAIN and artifact.examples:
             write_client(self.cache, artifact.examples, folder / CLIENT)
+            with contextlib.suppress(FileNotFoundError):  # --no-verify exports without them
+                (folder / EXAMPLES).write_text(self._examples(artifact.examples))
         # This file stops Python from writing bytecode, which would make a polling Triton reload.
         for place in {path.parent for path in folder.rglob("*.py")}:
             (place / "__pycache__").touch()
@@ -87,9 +96,11 @@ class Package:
             "conditions": run.conditions.model_dump(mode="json"),
             "warnings": [*run.warnings, *(native_warnings(config) if convert else ())],
             "requirements": requirements,
-            "files": hashes(files_under(folder)),
+            "canary_of": self.live_name(part) if self.alias else None,
+            "batch_ms": self._batch_ms(),
+            "contention": self.trial.timing.contention if self.trial.timing else 0.0,
         }
-        (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        write_manifest(folder, manifest)
 
     def is_in(self, target: Path) -> bool:
         """Say whether `target`, and its members beside it, already hold these files and configs."""
@@ -103,6 +114,19 @@ class Package:
             if len(versions) > 1 or hashes({n: files[n] for n in files.keys() & wanted}) != wanted:
                 return False
         return True
+
+    def _examples(self, key: str) -> str:
+        """Return the kept requests and answers as JSON, under the names that the models get."""
+        main, *others = read_examples(self.cache, key)
+        renamed = (other | {"model": self.name(other["model"])} for other in others)
+        return json.dumps([main | {"model": self.name()}, *renamed])
+
+    def _batch_ms(self) -> dict[int, tuple[float, int]]:
+        """Return the measured batch times. Those of several models are pooled, so are left out."""
+        if (timing := self.trial.timing) is None or self.trial.config.members:
+            return {}
+        scale = max(1.0, timing.scale)
+        return {size: (round(ms * scale, 4), n) for size, (ms, n) in timing.batch_ms.items()}
 
     def _texts(self, part: str) -> dict[str, str]:
         """Return a model's config files by path, with the models renamed if there is an alias."""
@@ -126,6 +150,19 @@ class Package:
             cause = "the files that were measured are missing from the cache, or have changed"
             fix = f"export from the AUTOTUNE_HOME of {self.trial.worker}, or run the study again"
             raise AutotuneError(source, cause, fix)
+
+
+def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    """Finish an exported folder: write its alert rules, then its manifest with each file's hash."""
+    (folder / MANIFEST).unlink(missing_ok=True)
+    path = folder / "config.pbtxt"
+    config = path.read_text(encoding="utf-8") if path.is_file() else ""
+    manifest = manifest | {"config_pbtxt": config, "files": {}}
+    if config and manifest["member"] is None:  # only Triton's metrics are known
+        rules = alert_rules(Manifest.model_validate(manifest))
+        (folder / ALERTS).write_text(rules, encoding="utf-8")
+    manifest["files"] = hashes(files_under(folder))
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from autotune.model.signature import Tensor, tensors
 from autotune.records import digest
 
 CLIENT = "autotune-client"  # the folder of an export that holds what its clients need
-EXPORT_FILES = ("config.pbtxt", "autotune-manifest.json", CLIENT)
+EXAMPLES, ALERTS = "autotune-examples.json", "autotune-alerts.yml"
+EXPORT_FILES = ("config.pbtxt", "autotune-manifest.json", CLIENT, EXAMPLES, ALERTS)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The checks that set a served model against its export."""
