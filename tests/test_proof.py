@@ -1,6 +1,7 @@
 """The comparison, the soak and `explain` on the real server. No verdict rests on a narrow lead."""
 
 import csv
+import html
 
 import pytest
 
@@ -48,7 +49,7 @@ def test_the_gain_is_a_ratio_with_an_interval_in_every_form(tuned):
     assert result["front"][0]["gain"] == found == result["gains"]["serving"]
     page = (cli.folder / ".autotune" / "reports" / "s.html").read_text()
     for shown in (cli("front", "s").stdout, cli("front", "s", "--markdown").stdout, page):
-        assert "from 2 interleaved round" in " ".join(shown.split())
+        assert "measured side by side in 2 rounds" in " ".join(shown.split())
     row = next(csv.DictReader(cli("front", "s", "--csv").stdout.splitlines()))
     assert [float(row[name]) for name in ("gain_low", "gain_high")] == found["interval"]
 
@@ -70,7 +71,7 @@ def test_explain_and_the_report_say_the_same(tuned):
     found = cli.json("explain", "s")
     assert (found["trial"], [rival["trial"] for rival in found["rivals"]]) == (1, [0])
     assert "of the winner's rate" in found["rivals"][0]["reason"]
-    page = (cli.folder / ".autotune" / "reports" / "s.html").read_text()
+    page = html.unescape((cli.folder / ".autotune" / "reports" / "s.html").read_text())
     shown = " ".join(cli("explain", "s").stdout.split())
     assert all(words in page and words in shown for words in (*found["winner"], found["limit"]))
     codes = [each["code"] for each in cli.json("explain", "s", "--trial", 0)["decisions"]]

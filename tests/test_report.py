@@ -76,17 +76,17 @@ def shown(page):
         "#trials tbody tr", "r => r.map(t => [...t.cells].map(c => c.innerText))"
     )
     numbers = [
-        [None if c == "-" else float(c.replace(",", "").rstrip("+")) for c in row[2:7]]
+        [None if c == "-" else float(c.replace(",", "").strip("~+")) for c in row[2:6]]
         for row in rows
     ]
-    return {int(row[0]): (*own, row[7]) for row, own in zip(rows, numbers, strict=True)}
+    return {int(row[0]): (*own, row[6]) for row, own in zip(rows, numbers, strict=True)}
 
 
 def assert_the_stores_figures(page, cli):
-    columns = (
-        "throughput_rps, record->>'limit_rps', record->>'$.latency_ms.p90', quality_delta, "
-        "host_memory_mb"
-    )
+    headroom = "record->>'$.conditions.measurement.headroom'"
+    [(kept,)] = stored(cli, f"SELECT 1 - {headroom} FROM autotune_runs ORDER BY run DESC LIMIT 1")
+    speed = f"coalesce(throughput_rps, (record->>'limit_rps') * {kept})"
+    columns = f"{speed}, record->>'$.latency_ms.p90', quality_delta, host_memory_mb"
     query = (
         f"SELECT trial, {columns} FROM autotune_trials WHERE run = (SELECT max(run) FROM "
         "autotune_runs)"
@@ -94,13 +94,14 @@ def assert_the_stores_figures(page, cli):
     expected, found = {row[0]: row[1:] for row in stored(cli, query)}, shown(page)
     assert found.keys() == expected.keys()
     for number, figures in expected.items():
-        assert found[number][:5] == tuple(v and pytest.approx(v, 0.006, 1e-4) for v in figures)
+        assert found[number][:4] == tuple(v and pytest.approx(v, 0.006, 1e-4) for v in figures)
     plotted = page.evaluate(
         """() => (document.querySelector('[data-chart=front]')?.data ?? [])
         .flatMap(trace => trace.customdata.map((n, i) => [n, trace.x[i], trace.y[i]]))"""
     )
-    limits = {(n, figures[4], figures[1] or 0) for n, figures in expected.items() if figures[4]}
-    assert set(map(tuple, plotted)) == (limits if any(limit for *_, limit in limits) else set())
+    speeds = {(n, mb): rps or 0 for n, (rps, *_, mb) in expected.items() if mb}
+    drawn = {(n, mb): rps for n, mb, rps in plotted}
+    assert drawn == pytest.approx(speeds if any(speeds.values()) else {}, abs=0.01)
 
 
 @slow
@@ -118,11 +119,11 @@ def test_the_page_of_a_real_run(real, browser):
             text = page.inner_text(f"#row-{row} td span").split()[0]
             assert float(text.replace(",", "")) == pytest.approx(value, rel=0.006)
         assert LINK in page.inner_text("#row-slice")
-        assert shown(page)[1][5].startswith("infeasible: in batches of up to")
+        assert shown(page)[1][4].startswith("ruled out: in batches of up to")
         drawn = page.eval_on_selector_all(".js-plotly-plot", "all => all.map(c => c.dataset.chart)")
         assert set(drawn) >= {"front", "load", "distribution", "time"}
-        assert page.locator("#sure").bounding_box()["y"] < 400
-        assert ("dynamic_batching" in page.inner_text("main")) == (winner["trial"] > 0)
+        assert page.locator("#evidence").bounding_box()["y"] < 500
+        assert ("dynamic_batching" in page.text_content("main")) == (winner["trial"] > 0)
     with opened(browser, real.folder / "r.html", 360, color_scheme="dark") as page:
         assert page.evaluate("document.documentElement.scrollWidth") == 360
         paper = "document.querySelector('.chart').layout.paper_bgcolor"
@@ -171,11 +172,11 @@ def test_the_page_of_2000_trials_and_several_runs(real, cli, browser):
     cli("report", NAME)
     with opened(browser, cli.folder / "report.html") as page:
         assert_the_stores_figures(page, cli)
-        assert all(row[5] for row in shown(page).values()) and "\x1b" not in page.inner_text("main")
+        assert all(row[4] for row in shown(page).values()) and "\x1b" not in page.inner_text("main")
         for _ in "ab":
-            page.click("#trials th >> text=Limit")
-        limits = [row[1] for row in shown(page).values() if row[1] is not None]
-        assert limits == sorted(limits, reverse=True)
+            page.click("#trials th >> text=Requests/s")
+        speeds = [row[0] for row in shown(page).values() if row[0] is not None]
+        assert speeds == sorted(speeds, reverse=True)
         assert page.inner_text("#changes").split("\n") == [
             "Run 4",
             f"software.triton: old to {LINK}",
@@ -260,7 +261,7 @@ def test_findings_rest_on_trials_that_differ_in_one_knob():
     assert "delay" not in words
     [together] = insights.effects([trials[0], trials[3]])
     assert (together.knob, together.factor, together.alone) == ("batch size, queue delay", 2, False)
-    assert insights.reasons(run, trials)[2] == "no better, beyond noise, than trial 1"
+    assert insights.reasons(run, trials)[2] == "not clearly better than trial 1"
 
 
 def test_the_journal_has_the_decisions_and_the_policy():

@@ -110,7 +110,7 @@ def test_means_leave_out_the_readings_that_still_hold_the_quiet_before_a_probe()
 
 def warnings_of(trial):
     found = caveats(records.run(), [trial], [], records.study(), 0, 0.08)
-    return " ".join(caveat.words for caveat in found)
+    return " ".join(map(str, found))
 
 
 @pytest.mark.parametrize(("busy", "warned"), [(0.2, True), (0.8, False), (None, False)])
@@ -128,7 +128,7 @@ def test_lag_that_is_too_small_to_limit_the_rate_is_still_told(lag_ms, warned):
     probe = records.probe(100, purpose="confirm")
     probe = probe.but(send_lag_ms=probe.send_lag_ms.but(p99=lag_ms))
     trial = records.trial(0).but(probes=[probe], latency_ms=probe.latency_ms)
-    assert ("generator's own lag was 8 ms" in warnings_of(trial)) == warned
+    assert ("8 ms of its tail latency" in warnings_of(trial)) == warned
 
 
 @pytest.mark.parametrize("warned", [True, False])
@@ -243,7 +243,7 @@ def test_a_run_on_a_gpu(tmp_path, nvml, cli):
     assert winner["latency_split_ms"]["compute"] >= 20 and winner["cold_start_s"] > 0
     assert winner["burst"]["rps"] == pytest.approx(2 * rps)
     assert result["conditions"]["hardware"]["gpu"]["uuid"] == Device.uuid
-    page = cli("front", "s").stdout
+    page = cli("front", "s", "--details").stdout
     assert all(words in page for words in ("Stand-in GPU", "J per request", "cold start", "burst"))
 
 

@@ -184,8 +184,8 @@ def test_a_run_names_what_failed_and_does_not_call_a_doubtful_winner_confirmed(t
     shown = " ".join(cli("run", "s.yaml").stdout.split())
     assert "failed quality bad (python) (trial" in shown and "accuracy +0.0000 on 60 rows" in shown
     assert "'more' is far from the baseline's in 100.0% of the rows" in shown
-    assert "held, with its quality inconclusive" in shown and "requests/s confirmed" not in shown
-    assert "60 rows could miss a fault in 1 of 19, or rarer" in shown
+    assert "and its quality inconclusive" in shown and "evidence Confirmed" not in shown
+    assert "fewer than 1 in 19 inputs could have gone unseen in 60 rows" in shown
     [rejected] = cli.json("front", "s")["rejected"]
     assert rejected["quality"]["outputs"]["more"]["verdict"] == "fail"
     assert "Confirmed<" not in (tmp_path / ".autotune" / "reports" / "s.html").read_text()

@@ -107,9 +107,11 @@ def test_the_front_is_in_sql(tuned):
 def test_tables_fit_a_terminal_and_carry_their_conditions(tuned):
     cli, _ = tuned
     for command in ("front", "trials"):
-        text = cli(command, NAME).stdout
-        assert NAME in text and "hardware" in text and "480 rows" in text
-        assert max(len(line) for line in text.splitlines() if " export " not in line) <= 80
+        brief, text = (cli(command, NAME, *flags).stdout for flags in ([], ["--details"]))
+        assert NAME in text and "open loop" in text and "480 rows" in text
+        assert "Measured on" in brief and "open loop" not in brief
+        lines = (brief + text).splitlines()
+        assert max(len(line) for line in lines if not line.startswith("  autotune ")) <= 80
     assert NAME in cli("list").stdout
     typed = cli("front", NAME).stdout.splitlines()[-1].replace("autotune", "printf '%s\\n'")
     assert subprocess.check_output(["sh", "-c", typed], text=True).split("\n")[1] == NAME

@@ -1,5 +1,6 @@
 """Whole runs on the virtual bench. They are deterministic, so each decision is asserted exactly."""
 
+import json
 import re
 import shutil
 from contextlib import nullcontext
@@ -197,7 +198,7 @@ def test_large_batches_that_answer_wrongly_or_often_fail_are_dropped(tmp_path, f
     done = tune(PLAIN.but(**fault).with_keys(budget={"trials": 3}), tmp_path)
     assert story(done) == f"baseline forecast dropped forecast trials {PROVED}"
     assert (failures(done), knobs(done.winner.config)) == ([((32, 2), failure)], (16, 2))
-    assert done.holds() and done.run.warnings[0].endswith("Do not deploy its like")
+    assert done.holds() and done.run.warnings[0].endswith("Do not deploy a config like it")
 
 
 def test_drift_widens_the_headroom(plain, tmp_path):
@@ -205,7 +206,7 @@ def test_drift_widens_the_headroom(plain, tmp_path):
     headrooms = [each.run.conditions.measurement["headroom"] for each in (plain, done)]
     assert headrooms == pytest.approx([0.11, 0.35], abs=0.005)
     [warning] = done.run.warnings
-    assert f"between loads, so headroom was widened to about {headrooms[1]:.0%}" in warning
+    assert f"safety margin on each throughput was widened to {headrooms[1]:.0%}" in warning
     assert done.winner.config == plain.winner.config and done.holds()
 
 
@@ -313,7 +314,7 @@ def stalling(plain, tmp_path_factory):
 def test_a_limit_that_does_not_last_gives_no_gain(stalling):
     run = stalling.run
     assert (stalling.winner.gain, run.gains.total, run.gains.over_deployed) == (None, None, None)
-    assert gain_facts(run)["gain"].endswith("the winner's limit did not last through its soak")
+    assert gain_facts(run)["gain"].endswith("the winner did not keep up its speed in a long test")
     found = explain(run, stalling.trials, stalling.decisions)
     assert found.limited_by == "soak" and "every 20 s" in found.limit
 
@@ -449,6 +450,9 @@ def next_night(plain, plain_folder, tmp_path, monkeypatch):
     with home.store() as store:
         store.note_export(plain.run, plain.winner, tmp_path / "m", canary=False)
     (tmp_path / "m").mkdir()
+    measured = plain.winner.model_dump(mode="json", exclude={"artifact", "timing"})
+    manifest = {"study": plain.run.study, "run": plain.run.run, "measured": measured}
+    (tmp_path / "m" / "autotune-manifest.json").write_text(json.dumps(manifest))
     study = write_study(tmp_path / "s.yaml", model="m", **PLAIN.keys)
 
     def night_of(model):

@@ -21,6 +21,7 @@ def demo(
     store: opt.StoreUrl = None,
     as_json: opt.AsJson = False,
     verbose: opt.Verbose = False,
+    details: opt.Details = False,
 ) -> None:
     """Write the quickstart study and run it. Needs no network and no GPU."""
     from autotune.cli.late import output
@@ -28,7 +29,15 @@ def demo(
 
     study = write_quickstart(folder)
     output.print_note(f"The quickstart study is {study}")
-    run(study, overrides, fresh=False, store=store, as_json=as_json, verbose=verbose)
+    run(
+        study,
+        overrides,
+        fresh=False,
+        store=store,
+        as_json=as_json,
+        verbose=verbose,
+        details=details,
+    )
 
 
 @app.command()
@@ -112,6 +121,7 @@ def run(
     store: opt.StoreUrl = None,
     as_json: opt.AsJson = False,
     verbose: opt.Verbose = False,
+    details: opt.Details = False,
 ) -> None:
     """Tune a study's model, or carry on an unfinished run of the unchanged study."""
     from autotune.cli.late import find_home, output, read_study
@@ -140,7 +150,7 @@ def run(
     except OSError as error:
         output.print_note(f"warning: the report could not be written: {error}")
     flags = ["--run", str(finished.run)] if ray else []
-    output.print_result(finished, "json" if as_json else "text", [*flags, *home.flags])
+    output.print_result(finished, "json" if as_json else "text", [*flags, *home.flags], details)
 
 
 @app.command()
@@ -155,6 +165,7 @@ def measure(
     overrides: opt.Overrides = None,
     store: opt.StoreUrl = None,
     as_json: opt.AsJson = False,
+    details: opt.Details = False,
 ) -> None:
     """Send load at one rate to the baseline, or to a trial, and show its latency."""
     from autotune.cli.late import documents, find_home, output, read_study, tables
@@ -167,4 +178,4 @@ def measure(
     if as_json:
         output.print_json(documents.measurement(*measured, found.warnings))
     else:
-        output.print_page(tables.probe_page(*measured))
+        output.print_page(tables.probe_page(*measured, details))

@@ -44,6 +44,9 @@ RayAddress = Annotated[
     str | None, Option("--ray", metavar="ADDRESS", help="Use each GPU of this Ray cluster.")
 ]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show each decision, with its figures.")]
+Details = Annotated[
+    bool, Option("--details", help="Also show the lesser figures, and all conditions.")
+]
 AsCsv = Annotated[bool, Option("--csv", help="Print CSV.")]
 AsMarkdown = Annotated[bool, Option("--markdown", help="Print Markdown.")]
 

@@ -14,9 +14,11 @@ from rich.console import Console, RenderableType
 
 from autotune.errors import AutotuneError, NothingMeetsStudy
 from autotune.log import converting
+from autotune.ranking.concerns import concerns
 from autotune.records import Run, Trial
 from autotune.report import documents, markdown, records, tables
-from autotune.report.text import export_command, plain
+from autotune.report.answers import sized_rps
+from autotune.report.text import export_command, plain, plan_command
 
 
 def console(stderr: bool = False) -> Console:
@@ -70,21 +72,33 @@ def print_error(error: AutotuneError) -> None:
         print_note(f"log: {error.log}")
 
 
-def print_result(run: Run, form: str, flags: Sequence[str]) -> None:
-    """Print a run's front and how to export it with `flags`. Exit with 3 if no config will do."""
-    print_warnings(run.warnings)
+def print_result(run: Run, form: str, flags: Sequence[str], details: bool = False) -> None:
+    """Print a run's result and how to export it with `flags`. Exit with 3 if no config will do."""
+    if form != "text" or not _shares_one_screen():  # the text has them too
+        print_warnings(map(str, concerns(run)))
     if form == "json":
         print_json(documents.result(run))
     elif form == "text":
-        print_page(tables.front_page(run))
+        print_page(tables.front_page(run, details))
     elif run.baseline and not any(trial.is_baseline for trial in run.front):
         print_rows(run, [*run.front, run.baseline], form)
     else:
         print_rows(run, run.front, form)
     if run.nearest_miss:
         raise typer.Exit(NothingMeetsStudy.exit_code)
-    if run.front and form == "text" and not run.is_of_an_endpoint:
-        print_line(f"\nTo export the winner:\n  {export_command(own_name(), run.study, flags)}")
+    if run.front and form == "text":
+        plan = plan_command(own_name(), run.study, flags, sized_rps(run)[0])
+        print_line(f"\nTo count replicas and cost at another load, price or target:\n  {plan}")
+        if not run.is_of_an_endpoint:
+            print_line(f"To export the winner:\n  {export_command(own_name(), run.study, flags)}")
+
+
+def _shares_one_screen() -> bool:
+    """Say whether stdout and stderr go to the same terminal, pipe or file."""
+    try:
+        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    except (OSError, ValueError):  # one is closed, or is no file
+        return False
 
 
 def print_rows(run: Run, trials: Sequence[Trial], form: str) -> None:

@@ -15,6 +15,11 @@ from autotune.records import DEPLOYED, Trial
 from autotune.report.text import change, facts, figure, printable
 from autotune.tuning.progress import Progress, Status
 
+LIMIT_WORDS = (
+    "each trial finds a config's limit, the most traffic that it can carry; the best configs are "
+    "then confirmed at a safe rate below it, which is their throughput"
+)
+
 
 def _clock(seconds: float) -> str:
     return f"{int(seconds) // 60}:{int(seconds) % 60:02}"
@@ -28,7 +33,7 @@ def _rate(trial: Trial) -> str:
 
 def _time_words(left_s: float) -> str:
     if left_s < 0:
-        return f"{_clock(-left_s)} past the budget, to finish the proofs"
+        return f"{_clock(-left_s)} past the budget, to confirm its results"
     return f"{_clock(left_s)} of the budget left"
 
 
@@ -53,6 +58,7 @@ class ConsoleProgress(Progress, logging.Handler):
         super().__init__()
         self._live, self._lines = live, lines
         self._status, self._at = Status(None, None, None), time.monotonic()
+        self._has_begun = False
 
     def emit(self, record: logging.LogRecord) -> None:
         trial, best, left_s = self._status.trial, self._status.best, self._status.seconds_left
@@ -68,6 +74,9 @@ class ConsoleProgress(Progress, logging.Handler):
 
     def began(self, status: Status) -> None:
         self._status, self._at = status, time.monotonic()
+        if status.trial and not self._has_begun:
+            self._has_begun = True
+            log.info("%s", LIMIT_WORDS)
         if status.trial and not (self._live or status.comparing):
             doing = "probing again" if status.trial.status == "confirmed" else "confirming"
             log.info("%s: %s", _name(status.trial), doing if status.trial.probes else "measuring")
@@ -79,8 +88,8 @@ class ConsoleProgress(Progress, logging.Handler):
             visit = status.trial.visits[-1]
             found = f"limit about {figure(visit.limit_rps)} requests/s in round {visit.round}"
             speed = status.trial.speed
-            if speed and (now := speed.readings_rps[-1]) != visit.speed_rps:
-                found = f"its top speed, watched for drift, is {figure(now)} requests/s"
+            if speed and speed.readings_rps[-1] != visit.speed_rps:
+                found = "timed again, to see whether the machine's speed drifts"
             words = f"{_name(status.trial)}: {found}"
         if status.seconds_left is None:
             words += f"; by {status.trial.worker}"

@@ -36,15 +36,16 @@ def front(
     as_json: opt.AsJson = False,
     as_csv: opt.AsCsv = False,
     as_markdown: opt.AsMarkdown = False,
+    details: opt.Details = False,
 ) -> None:
-    """Show a run's front beside its baseline."""
+    """Show a run's result: what to deploy, what it saves, the risks, and the front."""
     from autotune.cli.late import find_home, output
 
     home, form = find_home(store), opt.one_format(json=as_json, csv=as_csv, markdown=as_markdown)
     with home.store() as opened:
         found = opened.find(name, run)
     flags = [] if run is None else ["--run", str(run)]
-    output.print_result(found, form, [*flags, *home.flags])
+    output.print_result(found, form, [*flags, *home.flags], details)
 
 
 @app.command()
@@ -55,6 +56,7 @@ def trials(
     as_json: opt.AsJson = False,
     as_csv: opt.AsCsv = False,
     as_markdown: opt.AsMarkdown = False,
+    details: opt.Details = False,
 ) -> None:
     """Show each config that a run measured, and why any was infeasible."""
     from autotune.cli.late import documents, find_home, output, tables
@@ -66,7 +68,7 @@ def trials(
     if form == "json":
         output.print_json(documents.journal(found, journal, decisions))
     elif form == "text":
-        output.print_page(tables.trials_page(found, journal))
+        output.print_page(tables.trials_page(found, journal, details))
     else:
         output.print_rows(found, journal, form)
 
@@ -80,6 +82,7 @@ def explain(
     run: opt.RunNumber = None,
     store: opt.StoreUrl = None,
     as_json: opt.AsJson = False,
+    details: opt.Details = False,
 ) -> None:
     """Say why the winner won, what limits it, why its rivals lost and what was skipped."""
     from autotune.cli.late import documents, find_home, output, tables
@@ -90,7 +93,7 @@ def explain(
         output.print_json(documents.explained(found.run, found.explanation, trial, found.decisions))
     else:
         shown = found.run, found.explanation, found.trials, found.trial, found.decisions
-        output.print_page(tables.explanation_page(*shown))
+        output.print_page(tables.explanation_page(*shown, details))
 
 
 @app.command()
@@ -123,6 +126,7 @@ def compare(
     store: opt.StoreUrl = None,
     as_json: opt.AsJson = False,
     as_markdown: opt.AsMarkdown = False,
+    details: opt.Details = False,
 ) -> None:
     """Say what changed between two runs. Exits with 4 on a regression."""
     from autotune.cli.late import documents, find_home, markdown, output, tables
@@ -135,5 +139,5 @@ def compare(
     elif form == "markdown":
         print(markdown.comparison(found), end="")
     else:
-        output.print_page(tables.comparison_page(found))
+        output.print_page(tables.comparison_page(found, details))
     raise Exit(Regression.exit_code if found.outcome == "worse" else 0)

@@ -5,17 +5,22 @@ knob's effect is therefore read from pairs of trials, and not from a fitted mode
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
+from autotune.ranking.concerns import listed
+from autotune.ranking.gains import gain
 from autotune.ranking.pareto import covers, dominates, point_of
 from autotune.records import BASELINE, MAIN, SEARCH, Effect, Run, Trial
+
+Clarity = Literal["clear", "no difference", "too noisy to tell"]
+NEGLIGIBLE_FACTOR = 1.15  # a knob made no difference if even noise could not hide more than this
 
 
 def reasons(run: Run, trials: Sequence[Trial]) -> dict[int, str]:
     """Return, by trial number, the reason why each trial off the front was left off it."""
     headroom = run.conditions.measurement.get("headroom", 0)
     front = {trial.trial: point_of(trial, headroom) for trial in run.front}
-    tests = {"dominated by": dominates, "no better, beyond noise, than": covers}
+    tests = {"beaten by": dominates, "not clearly better than": covers}
 
     def why(trial: Trial) -> str:
         if not trial.feasible:
@@ -28,8 +33,8 @@ def reasons(run: Run, trials: Sequence[Trial]) -> dict[int, str]:
                 if beats(rival, own, run.objectives):
                     return f"{words} trial {number}"
         if trial.status == "confirmed" and not trial.is_soaked and any(t.soak for t in run.front):
-            return "not soaked, and a short pass does not overrule the winner's soak"
-        return "not confirmed: its lead was within the machine's drift, or the time ran out"
+            return "it had only a short test, which cannot overrule the winner's long one"
+        return "not confirmed, since any lead of its own was within noise, or the time ran out"
 
     return {trial.trial: why(trial) for trial in trials if trial.trial not in front}
 
@@ -48,8 +53,9 @@ def _knobs(trial: Trial) -> dict[str, Any]:
 
 def effects(trials: Sequence[Trial]) -> list[Effect]:
     """Return each knob's effect, largest first: the widest gap in limit between two trials that
-    differ in that knob alone, preferably where one has the baseline's value. Knobs that never
-    changed alone share one effect, from the baseline to the fastest trial."""
+    differ in that knob alone, preferably two that ran side by side, and then where one has the
+    baseline's value. Knobs that never changed alone share one effect, from the baseline to the
+    fastest trial."""
     known = sorted((t for t in trials if t.limit_rps), key=lambda trial: -(trial.limit_rps or 0))
     knobs, found = {trial.trial: _knobs(trial) for trial in known}, []
     given = _knobs(trials[0]) if trials else {}
@@ -69,7 +75,8 @@ def effects(trials: Sequence[Trial]) -> list[Effect]:
             best, *_, worst = line.values()
             own = line.get(given.get(knob), best)
             worse = worst if own is best else own
-            pairs.append((given.get(knob) in line, effect([knob], worse, best)))
+            rank = bool(best.visits and worse.visits), given.get(knob) in line
+            pairs.append((rank, effect([knob], worse, best)))
         if pairs:
             found.append(max(pairs, key=lambda pair: (pair[0], pair[1].factor))[1])
     if BASELINE in knobs:
@@ -84,22 +91,37 @@ def _value_words(knob: str, value: object) -> str:
     return "as given" if value is None else f"{value} us" if knob.endswith("delay") else str(value)
 
 
+def clarity(effect: Effect, drift: float | None) -> Clarity:
+    """Say whether a knob's effect is beyond noise, is surely small, or could be either. The noise
+    is that of the gain between its two trials, so that the two never disagree."""
+    noise = 1 + max(SEARCH.least_rate_noise_share, 2 * (drift or 0))
+    found = gain(effect.better, effect.worse, drift)
+    low, high = found.interval if found else (effect.factor / noise, effect.factor * noise)
+    if low > 1 and effect.factor > 1 + SEARCH.least_rate_noise_share:
+        return "clear"
+    return "no difference" if high <= NEGLIGIBLE_FACTOR else "too noisy to tell"
+
+
 def findings(run: Run, trials: Sequence[Trial], found: Sequence[Effect]) -> Iterator[str]:
     """Yield a sentence for each thing that the trials show about the knobs and the winner."""
-    noise = 1 + max(SEARCH.least_rate_noise_share, 2 * (run.drift or 0))
+    unclear = []
     for effect in (effect for effect in found if effect.alone):
-        (low, high), knob = effect.values, effect.knob
+        (low, high), knob, verdict = effect.values, effect.knob, clarity(effect, run.drift)
         pair = f"trials {effect.worse.trial} and {effect.better.trial}"
-        gain = f"by {effect.factor - 1:.0%}" if effect.factor < 2 else f"{effect.factor:.1f} times"
-        if effect.factor > noise:
-            yield f"Changing {knob} from {low} to {high} raised the limit {gain} ({pair})."
+        if verdict == "clear":
+            more = f"{effect.factor:.2f}x the traffic"
+            yield f"Changing {knob} from {low} to {high} gave {more} ({pair})."
+        elif verdict == "too noisy to tell":
+            unclear.append(knob)
         elif knob.endswith("instances"):
             between = f"Going between {low} and {high} instances"
             what = "A second instance" if {low, high} == {"1", "2"} else between
             of = f" of {knob.partition(':')[0]}" if ":" in knob else ""
-            yield f"{what}{of} gained nothing beyond noise ({pair})."
+            yield f"{what}{of} gained nothing ({pair})."
         else:
-            yield f"Between {low} and {high}, {knob} made no difference beyond noise ({pair})."
+            yield f"Between {low} and {high}, {knob} made no difference ({pair})."
+    if unclear:
+        yield f"The measurements are too noisy to tell the effect of {listed(unclear, 'or')}."
     for label in dict.fromkeys(t.config.label for t in trials if t.failure == "quality"):
         yield f"{label} failed on quality, and was not tried further."
     if trial := next((t for t in trials if t.failure == "batching"), None):
@@ -114,14 +136,15 @@ def _winner_findings(winner: Trial, pick: str) -> Iterator[str]:
     if winner.limited_by == "client":
         yield "The load generator was the limit, so the server may carry more than is shown."
     if winner.limited_by == "budget":
-        yield "The budget ended before the winner's limit was pinned down, and it may be higher."
+        yield "The time ran out before a higher rate was tried, so the winner may carry more."
     if winner.bottleneck:
         yield f"The bottleneck is {winner.bottleneck}: requests queue longest there at the limit."
     most, formed = winner.config.batch_rows, winner.batch_sizes
     if most > 1 and formed and not winner.config.members:
         mean = sum(size * count for size, count in formed.items()) / sum(formed.values())
         full = formed.get(most, 0) / sum(formed.values())
-        yield f"The winner's batches averaged {mean:.1f} of {most} rows, and {full:.0%} were full."
+        held = f"The winner's batches held {mean:.1f} rows on average, of the {most} allowed"
+        yield f"{held}, and {full:.0%} were full."
     if split := winner.latency_split_ms:
         places = {"waiting in the queue": split.queue, "in the model": split.compute}
         places["outside the queue and the model"] = split.other

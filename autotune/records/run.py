@@ -61,10 +61,16 @@ class Caveat(Record):
     words: str
     topic: str | None = None  # such as throughput or quality
     trial: int | None = None
+    fix: str | None = None  # what to do, unless the words end with it
+    cause: str | None = None  # warnings that have the same one are shown together, with one fix
+    needs: int | None = (
+        None  # the further seconds, or the rows in all, that would have prevented it
+    )
 
     def __str__(self) -> str:
         name = "the baseline" if self.trial == BASELINE else f"trial {self.trial}"
-        return self.words if self.trial is None else f"{name}: {self.words}"
+        words = self.words if self.trial is None else f"{name}: {self.words}"
+        return f"{words}. Fix: {self.fix}" if self.fix else words
 
 
 class Run(Record):
@@ -85,8 +91,8 @@ class Run(Record):
     objectives: tuple[str, ...]
     pick: str
     policy: dict[str, Any] = {}  # the thresholds that it went by
-    warnings: tuple[str, ...] = ()
-    caveats: tuple[Caveat, ...] = ()  # the warnings with their topics, once it has finished
+    warnings: tuple[str, ...] = ()  # one for each cause
+    caveats: tuple[Caveat, ...] = ()  # what they were gathered from, once it has finished
     conditions: Conditions
     left_out: tuple[LeftOut, ...] = ()
     untried: tuple[Config, ...] = ()

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from autotune.ranking.concerns import concerns
 from autotune.records import Comparison, Night, Run, Trial
 from autotune.report import changes, text
+from autotune.report.answers import answers, standing_risks
 from autotune.report.quality import rejected_words
-from autotune.report.text import figure, printable
+from autotune.report.text import figure, printable, sentence
 from autotune.study.target import observed_ms
 
 
@@ -25,31 +27,53 @@ def facts(rows: Mapping[str, str]) -> str:
 
 
 def trials(run: Run, shown: Sequence[Trial]) -> str:
+    """Return a run's answers and risks, and then a table of these trials."""
+    asked = "".join(
+        f"- {each.question} **{escaped(each.headline)}.** {escaped(each.detail)}\n"
+        for each in answers(run)
+    )
+    parts = [f"## {escaped(text.title_words(run))}\n", asked]
+    if risks := _risks(run):
+        parts += ["### What could go wrong?\n", risks]
+    notes = [f"Failed on quality: {words}." for words in rejected_words(run)]
+    speeds = "".join(text.speed_figure(trial, run) for trial in shown)
+    notes += [text.ESTIMATE_WORDS] if "~" in speeds else []
+    notes += ["+ marks a config that may carry more."] if "+" in speeds else []
+    parts += ["### Configs\n", _trial_table(run, shown)]
+    if listed := "".join(f"- {escaped(words)}\n" for words in notes) + facts(text.gain_facts(run)):
+        parts.append(listed)
+    return "\n".join([*parts, _conditions(run)])
+
+
+def _risks(run: Run) -> str:
+    lines = []
+    for concern in concerns(run):
+        fix = f" **Fix:** {escaped(concern.fix)}." if concern.fix else ""
+        lines.append(f"- **Warning:** {escaped(sentence(concern.title))}{fix}\n")
+        lines += (f"  - {escaped(sentence(words))}\n" for words in concern.effects)
+    return "".join([*lines, *(f"- {escaped(words)}\n" for words in standing_risks(run))])
+
+
+def _trial_table(run: Run, shown: Sequence[Trial]) -> str:
     bound, rows = text.headline_bound(run), []
-    figure_heads = ("requests/s", "gain", "limit", text.bound_head(bound), "quality delta", "MB")
     ranks = {trial.trial: "front" if rank else "winner" for rank, trial in enumerate(run.front)}
     for trial in shown:
         name = "0, the baseline" if trial.is_baseline else trial.trial
-        found = text.front_gain(trial, run)
-        gain = text.gain_words(found) if found else text.gain_figure(trial, run)
-        rates = text.throughput_figure(trial), gain
-        limit, tail, mb = map(figure, (trial.limit_rps, observed_ms(trial, bound), trial.memory_mb))
+        rates = text.speed_figure(trial, run), text.gain_figure(trial, run)
+        tail, mb = map(figure, (observed_ms(trial, bound), trial.memory_mb))
         delta, verdict = trial.quality.delta, trial.quality.verdict
         quality = "-" if delta is None else f"{text.change(delta)}, {verdict}"
         status = ranks.get(trial.trial) or trial.reason or trial.status
-        rows.append((name, trial.config, *rates, limit, tail, quality, mb, status))
-    notes = [f"No config meets the study: {run.nearest_miss.relax}."] if run.nearest_miss else []
-    notes += (f"Failed on quality: {words}." for words in rejected_words(run))
-    if any("+" in text.throughput_figure(trial) for trial in shown):
-        notes.append("+ marks a lower bound.")
-    listed = "".join(f"- {escaped(words)}\n" for words in (*notes, *run.warnings))
-    title, heads = escaped(text.title_words(run)), ("trial", "config", *figure_heads, "status")
-    listed += facts(text.gain_facts(run))
-    return f"## {title}\n\n{table(heads, rows)}\n{listed}{_conditions(run)}"
+        rows.append((name, trial.config, *rates, tail, quality, mb, status))
+    figure_heads = ("requests/s", "gain", text.bound_head(bound), "quality delta", "MB")
+    return table(("trial", "config", *figure_heads, "status"), rows)
 
 
 def _conditions(run: Run) -> str:
-    return facts(text.conditions_words(run.conditions))
+    """Return the conditions in a line, with all of them folded away under it."""
+    line, whole = text.conditions_line(run.conditions), text.conditions_words(run.conditions)
+    folded = f"<details><summary>All conditions</summary>\n\n{facts(whole)}\n</details>\n"
+    return f"{escaped(line)}\n\n{folded}"
 
 
 def comparison(found: Comparison) -> str:

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich import box
 from rich.console import RenderableType
 from rich.table import Table
+from rich.text import Text
 
+from autotune.ranking.concerns import concerns, counted
 from autotune.records import (
     MAIN,
     Conditions,
@@ -21,6 +23,7 @@ from autotune.records import (
 from autotune.records.backends import backend_row
 from autotune.records.changes import Comparison, Night
 from autotune.report import changes, text
+from autotune.report.answers import answers, standing_risks
 from autotune.report.quality import quality_words, rejected_words
 from autotune.report.text import facts, figure, plain
 from autotune.study.target import observed_ms
@@ -40,9 +43,13 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return table
 
 
-def _conditions(conditions: Conditions) -> Page:
+def _conditions(conditions: Conditions, details: bool, hint: str = "--details") -> Page:
+    """Yield the conditions in full, or else in a line that ends with how to see the rest."""
     yield ""
-    yield facts(text.conditions_words(conditions))
+    if details:
+        yield facts(text.conditions_words(conditions))
+    else:
+        yield plain(f"{text.conditions_line(conditions)} For more, use {hint}.", "dim")
 
 
 def _knobs(config: Config) -> list[str]:
@@ -75,21 +82,52 @@ def _legend(trials: Sequence[Trial]) -> Page:
     parts = (part for trial in trials for part in trial.config.parts.values())
     abbreviations = {backend_row(part.backend).abbreviation for part in parts}
     notes = [f"{short} is {meaning}." for short, meaning in sorted(filter(None, abbreviations))]
+    if any(trial.config.threads_per_instance for trial in trials):
+        notes.append("inst x thr is instances x threads.")
     if any(trial.config.on_gpu for trial in trials):
         notes.append("MB is GPU memory, for a config on the GPU.")
     causes = {text.LOWER_BOUND.get(t.limited_by or "") for t in trials if t.throughput_rps}
     if named := sorted(filter(None, causes)):
-        notes.append(f"+ is a lower bound, set by {' or '.join(named)}.")
+        notes.append(f"+ may carry more: {' or '.join(named)} ran out first.")
     if any(trial.quality.from_run for trial in trials):
         notes.append("* was scored in an earlier run.")
     if any(trial.quality.verdict == "inconclusive" for trial in trials):
-        notes.append("? is inconclusive: its interval crosses the quality bar.")
+        notes.append("? is inconclusive: the loss may be too large.")
     if notes:
         yield plain(" ".join(notes), "dim")
 
 
-def front_page(run: Run) -> Page:
-    yield plain(text.title_words(run), "bold")
+def front_page(run: Run, details: bool = False) -> Page:
+    """Yield a run's result: the answers, the risks, the front, and the conditions."""
+    yield from (plain(text.title_words(run), "bold"), "", _summary(run), "")
+    if len(run.front) > 1:
+        yield plain(text.front_words(run))
+    yield from _front_table(run)
+    if rows := _details(run) if details else _rejected(run):
+        yield from ("", facts(rows))
+    yield from _conditions(run.conditions, details)
+
+
+def _summary(run: Run) -> Table:
+    table = Table.grid(padding=(1, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for answer in answers(run):
+        lines = plain(answer.headline, "bold"), plain(answer.detail)
+        table.add_row(answer.key, Text("\n").join(lines))
+    risks = Table.grid(padding=(0, 1))
+    risks.add_column(no_wrap=True)
+    risks.add_column(overflow="fold")
+    for concern in concerns(run):
+        risks.add_row("!", plain("\n".join(text.concern_lines(concern))), style="yellow")
+    for words in standing_risks(run):
+        risks.add_row("-", plain(words))
+    if risks.rows:
+        table.add_row("risks", risks)
+    return table
+
+
+def _front_table(run: Run) -> Page:
     bound, shown, rows = text.headline_bound(run), list(run.front), []
     if run.baseline and not any(trial.is_baseline for trial in shown):
         shown.append(run.baseline)
@@ -102,7 +140,8 @@ def front_page(run: Run) -> Page:
     table = _table(("trial", *KNOB_HEADS, "req/s", "gain", tail_head, "quality\ndelta", "MB"), rows)
     if run.front:
         table.rows[0].style = "bold"
-    yield from (table, *_legend(shown), "", facts(_verdict(run)), *_conditions(run.conditions))
+    if rows:
+        yield from (table, *_legend(shown))
 
 
 def _resources(seen: Probe | Trial) -> dict[str, str]:
@@ -113,11 +152,8 @@ def _resources(seen: Probe | Trial) -> dict[str, str]:
 
 
 def _winner_facts(run: Run, winner: Trial) -> dict[str, str]:
-    rate, limit = figure(winner.throughput_rps), text.limit_words(winner)
-    rows = {"winner": f"trial {winner.trial}, by {run.pick}: {winner.config}"}
-    verdict = winner.quality.worst_verdict
-    held = "confirmed" if verdict == "pass" else f"held, with its quality {verdict}"
-    rows["throughput"] = f"{rate} requests/s {held}; its limit is {limit}"
+    limit = f"{text.limit_words(winner)} requests/s, where it only just meets the target"
+    rows = {"limit": f"{limit}. Plan by the throughput, which is below that"}
     if soaked := text.soak_words(winner):
         rows["soak"] = soaked
     rows |= text.gain_facts(run)
@@ -134,22 +170,18 @@ def _winner_facts(run: Run, winner: Trial) -> dict[str, str]:
     if winner.burst:
         rows["burst"] = text.burst_words(winner.burst)
     if load := winner.expected_load:
-        rows[f"at {load.rps:g}/s"] = f"{load.replicas} replica(s); {text.expected_latency(load)}"
+        rows[f"at {load.rps:g}/s"] = (
+            f"{counted(load.replicas, 'replica')}; {text.expected_latency(load)}"
+        )
     return rows
 
 
-def _verdict(run: Run) -> dict[str, str]:
-    rows = _winner_facts(run, run.front[0]) if run.front else {}
-    if miss := run.nearest_miss:
-        rows["result"] = "no config meets the study"
-        rows["nearest miss"] = f"trial {miss.trial}, {miss.config}: {miss.reason}"
-        rows["to relax"] = miss.relax
-    if any(trial.is_baseline for trial in run.front):
-        rows["baseline"] = "it is on the front itself"
-    if run.baseline and not run.baseline.feasible:
-        rows["baseline"] = str(run.baseline.reason)
-    if run.rejected:
-        rows["failed quality"] = "\n".join(rejected_words(run))
+def _rejected(run: Run) -> dict[str, str]:
+    return {"failed quality": "\n".join(rejected_words(run))} if run.rejected else {}
+
+
+def _details(run: Run) -> dict[str, str]:
+    rows = (_winner_facts(run, run.front[0]) if run.front else {}) | _rejected(run)
     if run.left_out:
         rows["left out"] = _reasons(run.left_out)
     if run.untried:
@@ -166,20 +198,22 @@ def _apart_from(config: Config, front: Sequence[Trial]) -> str:
     return "; ".join(_named(name, part) for name, part in parts if part != known.get(name))
 
 
-def trials_page(run: Run, trials: Sequence[Trial]) -> Page:
+def trials_page(run: Run, trials: Sequence[Trial], details: bool = False) -> Page:
     yield plain(text.title_words(run), "bold")
-    heads = ("trial", *KNOB_HEADS, "limit\nreq/s", "req/s", "quality\ndelta", "MB", "status")
+    speeds = ("req/s", "limit\nreq/s") if details else ("req/s",)
+    heads = ("trial", *KNOB_HEADS, *speeds, "quality\ndelta", "MB", "status")
     on_front, rows = {trial.trial for trial in run.front}, []
     for trial in trials:
         status = "front" if trial.trial in on_front else trial.failure or trial.status
-        figures = [figure(trial.limit_rps), text.throughput_figure(trial), _delta(trial)]
-        rows.append([trial.trial, *_knobs(trial.config), *figures, figure(trial.memory_mb), status])
+        figures = [text.speed_figure(trial, run), figure(trial.limit_rps)][: len(speeds)]
+        figures += [_delta(trial), figure(trial.memory_mb)]
+        rows.append([trial.trial, *_knobs(trial.config), *figures, status])
     yield _table(heads, rows)
-    yield plain("Trial 0 is the baseline. A limit is an estimate; req/s is confirmed.", "dim")
+    yield plain(f"Trial 0 is the baseline. {text.ESTIMATE_WORDS}", "dim")
     yield from _legend(trials)
     if reasons := {f"trial {trial.trial}": trial.reason for trial in trials if trial.reason}:
         yield from ("", facts(reasons))
-    yield from _conditions(run.conditions)
+    yield from _conditions(run.conditions, details)
 
 
 def explanation_page(
@@ -188,6 +222,7 @@ def explanation_page(
     trials: Sequence[Trial],
     trial: Trial | None,
     decisions: Sequence[Decision],
+    details: bool = False,
 ) -> Page:
     """Yield why a run chose its winner; or, given a trial, what became of that one."""
     yield plain(text.title_words(run), "bold")
@@ -209,7 +244,7 @@ def explanation_page(
     rows |= {
         name: "\n".join(f"- {line}" for line in lines) for name, lines in lists.items() if lines
     }
-    yield from (facts(rows), *_conditions(run.conditions))
+    yield from (facts(rows), *_conditions(run.conditions, details))
 
 
 def list_page(runs: Sequence[Run]) -> Page:
@@ -225,7 +260,7 @@ def list_page(runs: Sequence[Run]) -> Page:
     yield _table(("run", "study", "started (UTC)", "status", "front", "winner"), rows)
 
 
-def probe_page(probe: Probe, trial: Trial, conditions: Conditions) -> Page:
+def probe_page(probe: Probe, trial: Trial, conditions: Conditions, details: bool = False) -> Page:
     target = ", ".join(f"{key} {ms:g}" for key, ms in conditions.workload["target"].items())
     rows = {
         "config": str(trial.config),
@@ -237,7 +272,7 @@ def probe_page(probe: Probe, trial: Trial, conditions: Conditions) -> Page:
         "send lag ms": text.percentiles(probe.send_lag_ms),
         "target": f"{target}: {'met' if probe.met_target else 'missed'}",
     }
-    yield from (facts(rows), *_conditions(conditions))
+    yield from (facts(rows), *_conditions(conditions, details))
 
 
 def plan_page(plan: Plan) -> Page:
@@ -250,7 +285,7 @@ def plan_page(plan: Plan) -> Page:
             rows[name] = f"{len(values)} values from {values[0]} to {values[-1]}"
         elif values:
             rows[name] = ", ".join(map(str, values))
-    yield from (facts(rows), *_conditions(plan.conditions))
+    yield from (facts(rows), *_conditions(plan.conditions, details=True))
 
 
 def _reasons(left_out: Sequence[LeftOut]) -> str:
@@ -260,17 +295,18 @@ def _reasons(left_out: Sequence[LeftOut]) -> str:
     return "\n".join(f"{', '.join(names)}: {reason}" for reason, names in labels.items())
 
 
-def comparison_page(found: Comparison) -> Page:
+def comparison_page(found: Comparison, details: bool = False) -> Page:
     title = f"{found.run.study}, run {found.run.run} against {found.against.run}."
     yield plain(f"{title} {changes.OUTCOMES[found.outcome]}", "bold")
     if rows := changes.difference_rows(found):
         yield _table(changes.DIFFERENCE_HEADS, rows)
-    yield from ("", facts(changes.comparison_facts(found)), *_conditions(found.run.conditions))
+    yield from ("", facts(changes.comparison_facts(found)))
+    yield from _conditions(found.run.conditions, details)
 
 
 def night_page(night: Night) -> Page:
     yield plain(text.title_words(night.run) if night.run else night.study, "bold")
     yield facts(changes.night_facts(night))
     if night.run:
-        yield from _conditions(night.run.conditions)
+        yield from _conditions(night.run.conditions, False, "'autotune front --details'")
     yield ""

@@ -1,5 +1,6 @@
 """Puts figures and conditions into words. Users' text is never read as markup or terminal codes."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -8,12 +9,14 @@ from rich.table import Table
 from rich.text import Text
 
 from autotune.measure.confirm import confirming_probe
+from autotune.ranking.concerns import Concern, counted, listed
 from autotune.ranking.faults import fault_words, fell_short
 from autotune.records import Burst, Conditions, ExpectedLoad, Gain, Run, Trial
 from autotune.records.probe import GpuUse, Observed, Percentiles, Tokens
 from autotune.study.target import Bound, Target
 
 LOWER_BOUND = {"client": "the load generator", "budget": "the budget"}
+ESTIMATE_WORDS = "~ marks an estimate: that config was measured briefly, and not confirmed."
 
 
 def printable(text: object) -> str:
@@ -34,6 +37,12 @@ def percentiles(values: Percentiles) -> str:
     return ", ".join(f"{name} {'failed' if ms is None else figure(ms)}" for name, ms in values)
 
 
+def score_figure(score: float | None) -> str:
+    """Format a quality score. One that is near 0, as a divergence is, keeps two digits."""
+    value = round(score or 0, 12) + 0.0  # without the dust of a subtraction, or a negative zero
+    return f"{value:.4f}" if abs(value) >= 1e-3 or not value else f"{value:.2g}"
+
+
 def change(delta: float | None) -> str:
     """Format a difference in quality, with its sign."""
     if delta is None:
@@ -44,6 +53,11 @@ def change(delta: float | None) -> str:
 def export_command(program: str, study: str, flags: Sequence[str]) -> str:
     names = ["--", study] if study.startswith("-") else [study]
     return shlex.join([program, "export", *flags, *names, "model_repository"])
+
+
+def plan_command(program: str, study: str, flags: Sequence[str], rps: float) -> str:
+    names = ["--", study] if study.startswith("-") else [study]
+    return shlex.join([program, "plan", *flags, "--rate", f"{rps:.10g}", *names])
 
 
 def target_words(target: dict[str, float]) -> str:
@@ -79,6 +93,39 @@ def bound_head(bound: Bound) -> str:
 def throughput_figure(trial: Trial) -> str:
     is_lower_bound = trial.throughput_rps and trial.limited_by in LOWER_BOUND
     return figure(trial.throughput_rps) + ("+" if is_lower_bound else "")
+
+
+def speed_rps(trial: Trial, run: Run) -> float | None:
+    """Return the one speed that is shown for a trial: its throughput, or until that is confirmed,
+    its limit less the run's safety margin, which is the rate that would be tried first."""
+    if trial.throughput_rps is not None or trial.limit_rps is None:
+        return trial.throughput_rps
+    return round(trial.limit_rps * (1 - float(run.conditions.measurement.get("headroom", 0))), 2)
+
+
+def speed_figure(trial: Trial, run: Run) -> str:
+    """Format a trial's speed, with ~ before one that is only an estimate."""
+    if trial.throughput_rps is None and (estimate := speed_rps(trial, run)):
+        return f"~{figure(estimate)}"
+    return throughput_figure(trial)
+
+
+def sentence(words: str) -> str:
+    """Give words a capital and a full stop. A key or a file's name at the start is kept."""
+    is_word = re.match(r"[a-z]+ ", words)
+    return (words[0].upper() + words[1:] if is_word else words).rstrip(".") + "."
+
+
+def concern_lines(concern: Concern) -> list[str]:
+    """Return a warning as lines: its cause, each thing that it led to, and its fix."""
+    fix = [f"Fix: {concern.fix}."] if concern.fix else []
+    return [sentence(concern.title), *(f"- {sentence(each)}" for each in concern.effects), *fix]
+
+
+def front_words(run: Run) -> str:
+    """Say what the configs on a front are, for a reader who does not know the word."""
+    others = [name for name in run.objectives if name != run.pick] or [run.pick]
+    return f"The front: the winner, then configs that beat it on {listed(others, 'or')}."
 
 
 def front_gain(trial: Trial, run: Run) -> Gain | None:
@@ -123,8 +170,14 @@ def why_no_gain(run: Run) -> str:
     """Say why a run that has a winner and a working baseline gives no gain."""
     for role, trial in trials_by_role(run).items():
         if role != "deployed" and fell_short(trial):
-            return f"the {role}'s limit did not last through its soak"
-    return "the baseline's limit is only a lower bound"
+            return f"the {role} did not keep up its speed in a long test"
+    return "the baseline may carry more than could be measured"
+
+
+def rounds_words(gain: Gain) -> str:
+    if not gain.rounds:
+        return "measured at different times"
+    return f"measured side by side in {counted(gain.rounds, 'round')}"
 
 
 def gain_facts(run: Run) -> dict[str, str]:
@@ -133,17 +186,13 @@ def gain_facts(run: Run) -> dict[str, str]:
     if not (found and baseline):
         return {}
     if found.total:
-        rounds = (
-            f"{found.total.rounds} interleaved round(s)"
-            if found.total.rounds
-            else "separate trials"
-        )
-        rows["gain"] = f"{gain_words(found.total)} over the baseline's limit, from {rounds}"
+        rows["gain"] = f"{gain_words(found.total)} over the baseline, {rounds_words(found.total)}"
     elif baseline.feasible and not run.front[0].is_baseline:
         rows["gain"] = f"not known, since {why_no_gain(run)}"
     if found.serving and found.precision:
-        rows["by knobs"] = f"{gain_words(found.serving)}, to trial {found.reference}"
-        rows["by precision"] = f"{gain_words(found.precision)}, any change of backend included"
+        knobs = f"from serving knobs alone, as in trial {found.reference}"
+        rows["by knobs"] = f"{gain_words(found.serving)} {knobs}"
+        rows["by precision"] = f"{gain_words(found.precision)} more from the precision and backend"
     elif found.serving and found.reference == run.front[0].trial:
         rows["gain"] += "; all of it from serving knobs"
     if found.over_deployed:
@@ -155,12 +204,19 @@ def soak_words(trial: Trial) -> str | None:
     if not (trial.is_soaked and (probe := confirming_probe(trial))):
         return None
     words = f"held for {probe.seconds:.0f} s and {probe.requests:,} requests"
-    faults = [*fault_words(trial).values(), *([f"{probe.errors} failed"] if probe.errors else [])]
-    return (
-        "; ".join([words, *faults])
-        if faults
-        else f"{words}; no stall, decay, leak or error was found"
-    )
+    return "; ".join([words, *(soak_faults(trial) or ["no stall, slowdown, leak or error"])])
+
+
+def soak_faults(trial: Trial) -> list[str]:
+    """List what went wrong while a trial held its throughput."""
+    errors = probe.errors if (probe := confirming_probe(trial)) else 0
+    failed = [f"{counted(errors, 'request')} failed"] if errors else []
+    return [*fault_words(trial).values(), *failed]
+
+
+def margin_share(trial: Trial) -> float:
+    """Return how far below its limit a confirmed trial's throughput is, as a share of the limit."""
+    return 1 - (trial.throughput_rps or 0) / trial.limit_rps if trial.limit_rps else 0.0
 
 
 def limit_words(trial: Trial) -> str:
@@ -234,14 +290,14 @@ def expected_latency(load: ExpectedLoad) -> str:
 
 
 def burst_words(burst: Burst) -> str:
-    load = f"{burst.seconds:g} s at {figure(burst.rps)} requests/s"
+    load = f"{burst.seconds:g} s at twice its throughput"
     if burst.failure:
         return f"it failed under {load}"
     if burst.recovery_s is None:
-        return f"still over the target {burst.watched_s:g} s after {load}"
+        return f"after {load}, it still missed the target {burst.watched_s:g} s later"
     if not burst.recovery_s:
-        return f"within the target as soon as {load} had ended"
-    return f"within the target again {burst.recovery_s:g} s after {load}"
+        return f"after {load}, it met the target again at once"
+    return f"after {load}, it took {burst.recovery_s:g} s to meet the target again"
 
 
 def _hardware(host: dict[str, Any]) -> str:
@@ -265,6 +321,21 @@ def facts(rows: dict[str, str]) -> Table:
     for name, words in rows.items():
         table.add_row(plain(name), plain(words))
     return table
+
+
+def conditions_line(conditions: Conditions) -> str:
+    """Say in a sentence or two what a figure depends on most: the hardware and the workload."""
+    host, load = conditions.hardware, conditions.workload
+    place = host.get("url") or f"{host['cpu']}, {counted(host['cores'], 'core')}"
+    if gpu := host["gpu"]:
+        place = (f"{host['gpus']} x " if "gpus" in host else "") + (gpu["name"] or "a GPU")
+        place += " (a MIG instance)" if gpu["mig"] else ""
+    triton = conditions.software.get("triton")
+    rows = "generated rows" if load["inputs"] == "generated" else f"rows of {load['inputs']}"
+    traffic = "; ".join([f"{rows}, {load['arrivals']} arrivals", *_traffic(load)])
+    workload = (_workload(load) if load.get("tokens") else traffic).replace("poisson", "Poisson")
+    server = f", with Triton {triton}" if triton else ""
+    return f"Measured on {place}{server}. The workload: {workload}."
 
 
 def conditions_words(conditions: Conditions) -> dict[str, str]:

@@ -3,15 +3,18 @@
 from collections.abc import Iterator, Sequence
 
 from autotune.measure.confirm import confirming_probe
+from autotune.ranking.concerns import counted
 from autotune.ranking.faults import errs_more, fault_words
 from autotune.records import MEASURE, Caveat, Run, Trial
 from autotune.search.warm import UNSURE
 from autotune.study.spec import Study
+from autotune.tuning.budget import before_proof_s, visit_s
+from autotune.tuning.remedies import short_of_time
 
 ADVICE = {
     "stalls": "look for a pause in its code, such as garbage collection or a flush",
-    "decay": "its throughput holds only just after a load, so find what it accumulates",
-    "memory": "if that goes on it will run out, so look for a leak",
+    "decay": "find what the model accumulates, since its throughput holds only while it is fresh",
+    "memory": "look for a leak, since it will run out if that goes on",
 }
 
 
@@ -24,11 +27,11 @@ def on_soaks(run: Run, trials: Sequence[Trial], study: Study) -> Iterator[Caveat
         for fault, words in fault_words(trial).items():
             if fault not in named:
                 topic = "memory" if fault == "memory" else "throughput"
-                words += f": {ADVICE[fault]}"
+                caveat = Caveat(words=words, topic=topic, fix=ADVICE[fault])
                 if trial.trial in shown:
-                    yield Caveat(words=words, topic=topic, trial=trial.trial)
+                    yield caveat.but(trial=trial.trial)
                 else:  # the fault is the model's, so it bears on the winner too
-                    yield Caveat(words=f"trial {trial.trial}: {words}", topic=topic)
+                    yield caveat.but(words=f"trial {trial.trial}: {words}")
             named.add(fault)
     if not (run.front and (probe := confirming_probe(winner := run.front[0]))):
         return
@@ -41,43 +44,45 @@ def on_soaks(run: Run, trials: Sequence[Trial], study: Study) -> Iterator[Caveat
         fix = "mend the model, or set target.max_error_rate to what you can bear"
         if study.target.max_error_rate is not None:
             fix = "lower target.max_error_rate if that is too many"
-        words += f". The first said '{probe.first_error}': {fix}"
-        yield Caveat(words=words, topic="throughput", trial=winner.trial)
+        words += f". The first said '{probe.first_error}'"
+        yield Caveat(words=words, topic="throughput", trial=winner.trial, fix=fix)
     if study.budget.soak_s and not winner.is_soaked:
-        words = f"it held its rate for only {probe.seconds:.0f} s, with no time for a soak"
-        yield Caveat(words=f"{words}: raise budget.minutes", topic="throughput", trial=winner.trial)
+        words = f"it held its rate for only {probe.seconds:.0f} s, too briefly to show slow faults"
+        more_s = study.budget.soak_s + before_proof_s(winner)
+        yield short_of_time(words, "throughput", more_s, winner.trial)
 
 
 def on_overrun(trials: Sequence[Trial], seconds_left: float) -> Iterator[Caveat]:
     """Yield a warning if the proofs took the run past its budget."""
     misses = sum(trial.soak.attempts - trial.soak.passed for trial in trials if trial.soak)
     if -seconds_left > MEASURE.least_patience_s:
-        cause = f"since {misses} soak(s) missed" if misses else "to finish its proofs"
-        words = f"it ran {-seconds_left:.0f} s past its budget, {cause}"
-        yield Caveat(words=f"{words}: raise budget.minutes, or lower budget.soak_seconds")
+        repeated = f"since {counted(misses, 'soak')} missed the target"
+        why = repeated if misses else "to confirm its results"
+        yield short_of_time(f"it ran {-seconds_left:.0f} s past its budget, {why}", None, 0)
 
 
 def on_remembered(failed: Sequence[Trial]) -> Iterator[Caveat]:
     """Yield a warning if configs were left out for an earlier failure that might not recur."""
     if trial := next((each for each in failed if each.failure in UNSURE), None):
-        words = f"{trial.config} failed in an earlier run ({trial.failure}), so its like was not"
-        yield Caveat(words=f"{words} tried: pass --fresh to try it again", topic="config")
+        words = f"configs like {trial.config} were not tried, since it failed in an earlier run"
+        fix = "pass --fresh to try them again"
+        yield Caveat(words=f"{words} ({trial.failure})", topic="config", fix=fix)
 
 
-def on_gains(run: Run, study: Study) -> Iterator[tuple[str, str]]:
-    """Yield a topic and a warning for each reason to doubt the winner's gain."""
+def on_gains(run: Run, study: Study) -> Iterator[Caveat]:
+    """Yield a warning for each reason to doubt the winner's gain."""
     total = run.gains and run.gains.total
     if not total:
         return
-    if total.rounds < min(2, study.budget.rounds):
-        rounds = "one round" if total.rounds else "no round"
-        words = f"{rounds} of comparison fitted in the time, so the gain is only roughly known"
-        yield "gain", f"{words}: raise budget.minutes"
     winner, baseline = run.front[0], run.baseline
+    if (missing := min(2, study.budget.rounds) - total.rounds) > 0:
+        met = "ran side by side only once" if total.rounds else "never ran side by side"
+        words = f"the gain is rough, since the winner and the baseline {met}"
+        round_s = sum(visit_s(trial) for trial in (*run.front, baseline) if trial)
+        yield short_of_time(words, "gain", missing * round_s)
     if baseline and baseline.throughput_rps and winner.soak and winner.soak.attempts > 1:
         held = (winner.throughput_rps or 0) / baseline.throughput_rps
         if held < total.interval[0]:
-            words = (
-                f"the gain is from short probes, and in its soak the winner held {held:.2g} times"
-            )
-            yield "gain", f"{words} the baseline's throughput: plan by the throughput"
+            words = "the gain comes from short tests, and in a long one the winner held only"
+            words += f" {held:.2g} times the baseline's throughput"
+            yield Caveat(words=words, topic="gain", fix="plan by the throughput, not by the gain")

@@ -9,6 +9,7 @@ from autotune.records import MEASURE, SEARCH, Rejected, Run, Trial
 from autotune.search.sampler import GuidedSampler
 from autotune.tuning.caveats import caveats
 from autotune.tuning.findings import on_overrun, on_remembered
+from autotune.tuning.remedies import with_remedies
 from autotune.tuning.standings import Standings
 from autotune.tuning.task import Task
 
@@ -37,7 +38,9 @@ def with_result(run: Run, task: Task, standings: Standings, sampler: GuidedSampl
     doubtful = [trial for trial in standings.unconfirmed if trial.status == "measured"]
     found = caveats(run, trials, doubtful, task.study, task.pattern.cycle, standings.headroom)
     late = on_overrun(trials, standings.seconds_left)
-    return run.but(caveats=(*task.notes, *found, *late, *on_remembered(sampler.warm.failed)))
+    every = (*task.notes, *found, *late, *on_remembered(sampler.warm.failed))
+    spent_s = max(run.search_seconds, task.study.budget.minutes * 60 - standings.seconds_left)
+    return run.but(caveats=with_remedies(every, task.study, spent_s))
 
 
 def _rejected(trials: Sequence[Trial]) -> list[Rejected]:

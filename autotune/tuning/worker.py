@@ -12,6 +12,7 @@ from functools import partial
 from autotune.errors import AutotuneError
 from autotune.log import log
 from autotune.measure.bench import Bench, has_files
+from autotune.ranking.concerns import concerns
 from autotune.records import Caveat, Decision, Run, Trial, decided
 from autotune.search.forecast import Forecaster
 from autotune.search.history import History, history
@@ -158,5 +159,5 @@ class Worker(RunState):
             self.record(won, best)
         else:
             self.record(decided("no_winner"))
-        self.run = run.but(warnings=list(map(str, run.caveats)))
+        self.run = run.but(warnings=list(map(str, concerns(run))))
         self.save(status="finished", finished_at=datetime.now(UTC))

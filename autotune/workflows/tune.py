@@ -15,12 +15,12 @@ from autotune.log import log
 from autotune.measure.answering import kept_if_killed
 from autotune.ops.home import Home
 from autotune.ops.run_log import run_log
-from autotune.records import SEARCH, Caveat, Clock, Run, digest
+from autotune.records import SEARCH, Clock, Run, digest
 from autotune.store.store import Start, Store
 from autotune.study.spec import StudyFile
 from autotune.tuning.budget import Budget
 from autotune.tuning.progress import Progress
-from autotune.tuning.start import overrun_words, score_baseline
+from autotune.tuning.start import overrun_caveat, score_baseline
 from autotune.tuning.task import Task
 from autotune.tuning.worker import complete_run
 
@@ -82,7 +82,7 @@ def _tune(
             job.traits.simulated,
             partial(conditions, job),
             job.left_out,
-            [*job.notes, *(Caveat(words=overrun_words(each)) for each in overruns)],
+            [*job.notes, *map(overrun_caveat, overruns)],
             earlier=[(last, store.trials(last)) for last in earlier],
             deployed=partial(deployed_trial, job, bench, folder) if folder else None,
             deployed_from=_exported_from(folder, run.study) if folder else None,

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from autotune.load.schedule import Pattern
-from autotune.records import Insights, Run, Trial
+from autotune.measure.confirm import confirming_probe
+from autotune.records import Insights, Probe, Run, Trial
 from autotune.report.changes import change_words
 from autotune.report.page.summary import TrialRow, sides, trial_rows
-from autotune.report.text import figure, headline_bound, printable, trials_by_role
+from autotune.report.text import figure, headline_bound, printable, speed_rps, trials_by_role
 from autotune.simulation.batcher import Batcher
 from autotune.study.target import Bound, observed_ms
 
@@ -26,6 +27,7 @@ SYMBOLS = {
     "infeasible": "x-thin-open",
 }
 COLOURS = {"dominated": "--grey", "infeasible": "--grey", "front": "--winner"}
+NAMES = {"dominated": "off the front", "infeasible": "ruled out"}
 TIME_BARS = (
     ("queue", "--third", "/"),
     ("model", "--ink-soft", ""),
@@ -79,6 +81,7 @@ def charts(insights: Insights) -> dict[str, Any]:
     found = {
         "front": limited and {name: chart for name, chart in fronts.items() if chart},
         "lone": not limited and _lone(insights),
+        "tokens": _tokens(insights),
         "load": _load(run),
         "distribution": _distribution(run),
         "time": _time(run),
@@ -98,20 +101,70 @@ def _front(insights: Insights, name: str, value: Callable[[Trial], float | None]
             groups[row.standing].append(row)
     for role, own in groups.items():
         trace = {
-            "name": "off the front" if role == "dominated" else role,
+            "name": NAMES.get(role, role),
             "mode": "markers",
             "x": [value(row.trial) for row in own],
-            "y": [row.trial.limit_rps or 0 for row in own],
+            "y": [speed_rps(row.trial, insights.run) or 0 for row in own],
             "text": [_text(f"trial {r.trial.trial}: {r.trial.config}. {r.reason}") for r in own],
             "customdata": [row.trial.trial for row in own],
             "marker": _marker(role, 5 if len(own) > 100 else 10),
             "opacity": 0.5 if len(own) > 100 else 1,
             "cliponaxis": False,
-            "hovertemplate": "%{text}<br>limit %{y:,.4~r} requests/s<extra></extra>",
+            "hovertemplate": "%{text}<br>%{y:,.4~r} requests/s<extra></extra>",
         }
         traces.append(trace)
     free = {"rangemode": "normal" if "delta" in name else "tozero"}
-    return _chart(traces, name, "Limit, requests/s", xaxis=free, legend={"traceorder": "reversed"})
+    return _chart(
+        traces, name, "Throughput, requests/s", xaxis=free, legend={"traceorder": "reversed"}
+    )
+
+
+def _tokens(insights: Insights) -> Chart | None:
+    """Chart an LLM's tokens a second for each user against those for each GPU, or each device."""
+    traces, named = [], set[str]()
+    for row in reversed(trial_rows(insights)):  # the winner is drawn on top
+        is_given = row.trial.is_baseline and row.standing != "winner"
+        role = "baseline" if is_given else row.standing
+        if (trace := _token_curve(row.trial, role))["x"]:
+            name = trace["name"]
+            traces.append(trace | {"legendgroup": name, "showlegend": name not in named})
+            named.add(name)
+    device = "GPU" if any(trial.config.uses_gpu for trial in insights.trials) else "device"
+    titles = "Tokens/s for each user", f"Tokens/s for each {device}"
+    return _chart(traces, *titles, legend={"traceorder": "reversed"})
+
+
+def _token_curve(trial: Trial, role: str) -> Chart:
+    """Return one config's probes, by rising load. One that streamed no tokens is left out."""
+    points: list[tuple[Probe, float, float]] = [
+        (probe, 1000 / probe.tpot_ms.p50, probe.output_tokens_per_s / trial.config.devices)
+        for probe in sorted(trial.probes, key=lambda probe: probe.offered_rps)
+        if probe.tpot_ms and probe.tpot_ms.p50 and probe.output_tokens_per_s
+    ]
+    is_other, confirmed = role in NAMES, confirming_probe(trial)
+    shape, colour = "circle" if is_other else SYMBOLS[role], COLOURS.get(role, f"--{role}")
+    notes = [
+        f"trial {trial.trial}: {trial.config}. It {'met' if probe.met_target else 'missed'} the "
+        f"target at {figure(probe.offered_rps)} requests/s"
+        for probe, *_ in points
+    ]
+    return {
+        "name": "other trials" if is_other else role,
+        "mode": "lines+markers",
+        "x": [round(user, 2) for _, user, _ in points],
+        "y": [round(device, 2) for *_, device in points],
+        "text": list(map(_text, notes)),
+        "line": {"color": colour, "width": 0.7 if is_other else 1.5},
+        "marker": {
+            "symbol": [shape if probe.met_target else f"{shape}-open" for probe, *_ in points],
+            "size": [17 if probe is confirmed else 8 for probe, *_ in points],
+            "color": colour,
+            "opacity": 1,
+            "line": {"width": 1, "color": colour},
+        },
+        "cliponaxis": False,
+        "hovertemplate": "%{text}<br>%{x:,.3~r} for a user, %{y:,.4~r} for a device<extra></extra>",
+    }
 
 
 def _target(bound: Bound, place: str = "start") -> Chart:
@@ -156,15 +209,19 @@ def _load(run: Run) -> Chart | None:
         traces += [measured, curve | _simulated(run, trial, bound)]
     y = f"{bound.key.removesuffix('_ms').replace('_', ' ')}, ms"
     shapes = [_target(bound, "middle")]
+    for role, trial in sides(run).items():
+        if rps := trial.throughput_rps:
+            upright = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "x0": rps, "x1": rps}
+            shapes.append(upright | {"line": _line(role) | {"width": 1}, "layer": "below"})
     return _chart(traces, "Offered load, requests/s", y, yaxis={"range": [0, top]}, shapes=shapes)
 
 
 def _simulated(run: Run, trial: Trial, bound: Bound) -> Chart:
     """Return a trial's simulated latency against load, from the timing that its probes showed. The
-    curve is empty for a replayed trace, whose gaps are not stored."""
+    curve is empty for a replayed trace, whose gaps are not stored, and for an LLM."""
     arrivals = run.spec.get("workload", {}).get("arrivals", {})
     fitted = any(probe.limit_estimate_rps for probe in trial.probes)
-    if not (trial.timing and fitted) or arrivals.get("trace"):
+    if not (trial.timing and fitted) or arrivals.get("trace") or trial.config.continuous_batching:
         return {"x": []}
     batcher = Batcher(trial.config, trial.timing)
     pattern = Pattern(arrivals.get("burstiness", 1)).schedule(1, SIMULATED_REQUESTS, seed=0)

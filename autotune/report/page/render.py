@@ -10,8 +10,10 @@ import jinja2
 
 from autotune import __version__
 from autotune.model.pbtxt import config_diff
+from autotune.ranking.concerns import concerns
 from autotune.records import Insights, Run
 from autotune.report import text
+from autotune.report.answers import answers, sized_rps, standing_risks
 from autotune.report.changes import change_words
 from autotune.report.page import charts, summary
 from autotune.report.quality import rejected_words
@@ -21,8 +23,8 @@ DECISIONS_AT_EACH_END = 250  # a long run's page shows its first and its last de
 
 
 def page(insights: Insights, flags: Sequence[str] = ()) -> str:
-    """Return the report's HTML. Its export command gets `flags`, to find the run's store."""
-    run = insights.run
+    """Return the report's HTML. Its commands get `flags`, to find the run's store."""
+    run, flags = insights.run, ["--run", str(insights.run.run), *flags]
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(HERE),
         autoescape=True,
@@ -32,6 +34,7 @@ def page(insights: Insights, flags: Sequence[str] = ()) -> str:
         finalize=lambda value: text.printable(value) if type(value) is str else value,
     )
     templates.filters |= {"figure": text.figure, "change_words": change_words}
+    templates.filters["sentence"] = text.sentence
     scripts = [_plotly(), (HERE / "page.js").read_text(encoding="utf-8")]
     hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
     return templates.get_template("page.html").render(
@@ -41,13 +44,20 @@ def page(insights: Insights, flags: Sequence[str] = ()) -> str:
         target=text.run_target_words(run),
         tail=text.bound_head(text.headline_bound(run)),
         conditions=text.conditions_words(run.conditions),
-        answers=summary.answers(run),
+        conditions_line=text.conditions_line(run.conditions),
+        answers=answers(run),
+        concerns=concerns(run),
+        warnings_on=summary.warnings_on,
+        risks=standing_risks(run),
+        gain_parts=text.gain_facts(run),
+        knobs=summary.knob_rows(insights),
+        estimate_words=text.ESTIMATE_WORDS,
         sides=summary.sides(run),
         rows=summary.side_by_side(run),
         trials=summary.trial_rows(insights),
-        others=summary.other_warnings(run),
         diff=_diff(run).splitlines(),
-        command=text.export_command("autotune", run.study, ["--run", str(run.run), *flags]),
+        command=text.export_command("autotune", run.study, flags),
+        plan=run.front and text.plan_command("autotune", run.study, flags, sized_rps(run)[0]),
         charts=charts.charts(insights),
         ends=DECISIONS_AT_EACH_END,
         scripts=scripts,
