@@ -171,7 +171,7 @@ def test_a_native_export_says_that_it_was_not_measured(tuned, tmp_path, backend)
     )
     assert "was not measured" in manifest["warnings"][-1 - (backend == "openvino")]
     own = ["1/model.onnx"] if backend == "onnxruntime" else ["1/model.bin", "1/model.xml"]
-    served = [name for name in manifest["files"] if not name.startswith("autotune-client/")]
+    served = [name for name in manifest["files"] if not name.startswith("autotune-")]
     assert served == [*own, "config.pbtxt", "labels.txt"]
     assert (config.backend, config.max_batch_size) == (backend, 8)
     assert not any(key.startswith("runner") for key in config.parameters)

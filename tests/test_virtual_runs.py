@@ -399,11 +399,11 @@ def test_other_weights_start_cold(tmp_path):
 
 def test_the_explanation(plain):
     found = explain(plain.run, plain.trials, plain.decisions)
-    assert "compared side by side in 2 interleaved round(s)" in " ".join(found.winner)
+    assert "took turns with its rivals for 2 rounds" in " ".join(found.winner)
     assert (found.limited_by, list(found.rivals)) == ("compute", [0, 2, 3])
-    assert "of the winner's rate" in found.rivals[2] and "from the search" in found.rivals[2]
+    assert "of the winner's rate" in found.rivals[2] and "in a brief test" in found.rivals[2]
     [skipped] = found.skipped
-    assert "the best, onnxruntime fp32, batch" in skipped and "the front takes more" in skipped
+    assert "the best (onnxruntime fp32, batch" in skipped and "% of the speed needed" in skipped
 
 
 def test_under_a_tight_target_the_limit_is_put_down_to_queueing(tmp_path):

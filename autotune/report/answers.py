@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from autotune.measure.confirm import confirming_probe
 from autotune.ranking.concerns import counted
+from autotune.ranking.replicas import fleet_for
 from autotune.records import MAIN, Gain, Run, Trial
+from autotune.records.sizing import Demand, Fleet
 from autotune.report import text
 from autotune.report.quality import missable_words
 from autotune.report.text import LOWER_BOUND, figure, score_figure, sentence
 from autotune.study.target import observed_ms
 
-HOURS_A_MONTH = 730
 FEWEST_EXAMPLE_REPLICAS = 5  # with fewer, rounding up to whole replicas would distort the saving
 NOTABLE_GAP_FACTOR = 1.1  # between the gain and the ratio of the two throughputs
 QUESTIONS = {
@@ -127,9 +128,14 @@ def _gain(run: Run, winner: Trial, baseline: Trial) -> Words:
     return f"{times} the traffic ({interval})", detail
 
 
-def replicas(trial: Trial, rps: float) -> int:
-    """Return how many copies of a confirmed config it takes to carry a load."""
-    return math.ceil(rps / (trial.throughput_rps or rps))
+def fleet(run: Run, trial: Trial, rps: float) -> Fleet:
+    """Return the replicas of a confirmed config that a steady load takes, and a month's cost."""
+    demand, price = Demand(peak_rps=rps, mean_rps=rps, source=""), _price(run)
+    return fleet_for(demand, trial.throughput_rps or rps, trial.config.devices, 0, price)
+
+
+def _price(run: Run) -> float | None:
+    return run.conditions.hardware.get("price_per_hour")
 
 
 def sized_rps(run: Run) -> tuple[float, bool]:
@@ -142,18 +148,12 @@ def sized_rps(run: Run) -> tuple[float, bool]:
     return 10.0 ** math.ceil(math.log10(least)), False
 
 
-def monthly_cost(run: Run, trial: Trial, rps: float) -> float | None:
-    """Return what a month of a steady load costs on a config, if the study gives a price."""
-    price = run.conditions.hardware.get("price_per_hour")
-    return price * HOURS_A_MONTH * replicas(trial, rps) * trial.config.devices if price else None
-
-
 def _saving(run: Run, winner: Trial, baseline: Trial) -> Words:
     (rps, is_stated), sides = sized_rps(run), (winner, baseline)
     # Where a replica takes several GPUs, it is the GPUs that are paid for.
     unit = "GPU" if any(trial.config.devices > 1 for trial in sides) else "replica"
-    ours, theirs = (replicas(trial, rps) * trial.config.devices for trial in sides)
-    cost, before = (monthly_cost(run, trial, rps) for trial in sides)
+    new, old = (fleet(run, trial, rps) for trial in sides)
+    ours, theirs, cost, before = new.devices, old.devices, new.cost, old.cost
     load = (
         f"your {rps:,.10g} requests/s"
         if is_stated
@@ -161,7 +161,7 @@ def _saving(run: Run, winner: Trial, baseline: Trial) -> Words:
     )
     device = "GPU" if winner.config.uses_gpu else "machine"
     each = f" A replica is one {device} like the one measured." if unit == "replica" else ""
-    price = f"at {run.conditions.hardware.get('price_per_hour') or 0:g} an hour for each {device}"
+    price = f"at {_price(run) or 0:g} an hour for each {device}"
     if winner.is_baseline or not baseline.throughput_rps or ours == theirs:
         headline = "Nothing" if baseline.throughput_rps else "Not known, as the baseline fails"
         alike = (
@@ -176,7 +176,7 @@ def _saving(run: Run, winner: Trial, baseline: Trial) -> Words:
     if (ratio := text.gain_of(winner, run)) is None or _is_within_noise(winner.gain):
         detail.append("Do not count on that, since the gain is not established.")
     elif (winner.throughput_rps or 0) > NOTABLE_GAP_FACTOR * ratio * baseline.throughput_rps:
-        fewer = math.ceil(replicas(baseline, rps) / ratio) * winner.config.devices
+        fewer = math.ceil(old.replicas / ratio) * winner.config.devices
         detail.append(f"Going by the gain alone, which is lower, it would take {fewer:,}.")
     return f"{counted(ours, unit)} instead of {theirs:,}", detail
 

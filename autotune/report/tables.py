@@ -15,17 +15,18 @@ from autotune.records import (
     Decision,
     Explanation,
     LeftOut,
-    Plan,
     Probe,
     Run,
     Trial,
 )
 from autotune.records.backends import backend_row
 from autotune.records.changes import Comparison, Night
+from autotune.records.traffic import CheckedStudy
 from autotune.report import changes, text
 from autotune.report.answers import answers, standing_risks
 from autotune.report.quality import quality_words, rejected_words
 from autotune.report.text import facts, figure, plain
+from autotune.report.traffic import traffic_facts
 from autotune.study.target import observed_ms
 
 Page = Iterator[RenderableType]
@@ -275,7 +276,7 @@ def probe_page(probe: Probe, trial: Trial, conditions: Conditions, details: bool
     yield from (facts(rows), *_conditions(conditions, details))
 
 
-def plan_page(plan: Plan) -> Page:
+def plan_page(plan: CheckedStudy) -> Page:
     yield plain(f"{plan.study} is ready to run: the model as given loads and answers.", "bold")
     rows = {"baseline": str(plan.baseline), "variants": ", ".join(v.label for v in plan.variants)}
     if plan.left_out:
@@ -285,6 +286,7 @@ def plan_page(plan: Plan) -> Page:
             rows[name] = f"{len(values)} values from {values[0]} to {values[-1]}"
         elif values:
             rows[name] = ", ".join(map(str, values))
+    rows |= traffic_facts(plan.traffic) if plan.traffic else {}
     yield from (facts(rows), *_conditions(plan.conditions, details=True))
 
 

@@ -7,7 +7,7 @@ from autotune.ranking.concerns import Concern, counted
 from autotune.ranking.insights import Clarity, clarity
 from autotune.records import BASELINE, DEPLOYED, Effect, Insights, Percentiles, Run, Trial
 from autotune.report import text
-from autotune.report.answers import monthly_cost, replicas, sized_rps
+from autotune.report.answers import fleet, sized_rps
 from autotune.report.quality import sample_words, worst_slice_words
 from autotune.report.text import change, figure, score_figure
 from autotune.study.target import observed_ms
@@ -78,12 +78,12 @@ def _fleet(run: Run, trial: Trial) -> dict[tuple[str, str], Cell | None]:
     if not run.front:
         return {}
     rps, _ = sized_rps(run)
-    count, month = replicas(trial, rps), monthly_cost(run, trial, rps)
+    needed = fleet(run, trial, rps)
     devices = f"of {trial.config.devices} GPUs each" if trial.config.devices > 1 else ""
     load = f"{rps:,.10g} requests/s"
     cells = {
-        ("replicas", f"Replicas for {load}"): Cell(f"{count:,}", devices),
-        ("month", f"Cost of a month at {load}"): _number(month, ""),
+        ("replicas", f"Replicas for {load}"): Cell(f"{needed.replicas:,}", devices),
+        ("month", f"Cost of a month at {load}"): _number(needed.cost, ""),
     }
     return {name: cell if trial.throughput_rps else None for name, cell in cells.items()}
 
