@@ -4,10 +4,15 @@ from __future__ import annotations  # a bundle's host check imports this under o
 
 import contextlib
 import difflib
+import errno
 import importlib.metadata
 import importlib.util
+import io
 import os
 import re
+import shutil
+import tempfile
+import traceback
 from collections.abc import Iterable
 
 # What libraries put around their words: colours, stacks, places in their C++, and codes.
@@ -41,6 +46,31 @@ def described(error: BaseException) -> str:
     return f"{name}: {words}" if words else f"it raised {name}, and gave no reason"
 
 
+def _being_written(error: OSError) -> str | None:
+    """Return the path of the file that a failed write was for. Python's error does not name it, so
+    this looks for a file that was opened for writing in the innermost calls."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in reversed(frames[-2:]):
+        for value in frame.f_locals.values():
+            is_written = isinstance(value, io.IOBase) and getattr(value, "mode", "r") not in (
+                "r",
+                "rb",
+            )
+            if is_written and isinstance(name := getattr(value, "name", None), str):
+                return name
+    return None
+
+
+def _fullest_folder() -> str:
+    """Return the folder with the least free space, of those that autotune writes to unasked."""
+    state = os.environ.get("AUTOTUNE_HOME") or ".autotune"
+    free = {}
+    for folder in (state, ".", tempfile.tempdir or os.environ.get("TMPDIR", "/tmp"), "/dev/shm"):
+        with contextlib.suppress(OSError):
+            free[os.path.realpath(folder)] = shutil.disk_usage(folder).free
+    return min(free, key=free.__getitem__, default="autotune")
+
+
 class AutotuneError(Exception):
     exit_code = 1
     log: str | None = None  # the path of the log of the run that this error ended
@@ -56,7 +86,13 @@ class AutotuneError(Exception):
     @classmethod
     def of(cls, error: OSError) -> AutotuneError:
         fix = "check that path, its permissions, and the free space"
-        made = cls(error.filename or "autotune", error.strerror or str(error), fix)
+        place, cause = error.filename, error.strerror or str(error)
+        if isinstance(error, shutil.Error) and isinstance(error.args[0], list):
+            _, place, cause = error.args[0][0]  # the first file of a folder that was not copied
+        elif error.errno in (errno.ENOSPC, errno.EDQUOT):
+            place = error.filename2 or place or _being_written(error) or _fullest_folder()
+            fix = "free some space on that file system"
+        made = cls(place or "autotune", cause, fix)
         made.log = getattr(error, "log", None)
         return made
 

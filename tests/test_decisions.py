@@ -3,12 +3,12 @@
 import pytest
 
 from autotune.errors import BadInput
+from autotune.ops.challenge import challenge, concerns_of
 from autotune.ranking.comparison import compare_runs
 from autotune.ranking.pareto import front_trials
 from autotune.ranking.picking import picked
 from autotune.records.objectives import OBJECTIVES, Objective
-from autotune.report.changes import comparison_facts, difference_rows
-from autotune.workflows.nightly import challenge
+from autotune.report.changes import comparison_facts, difference_rows, outcome_words
 from tests import records
 from tests.records import trial
 from tests.stores import Store
@@ -42,6 +42,29 @@ def with_conditions(part, **values):
 )
 def test_comparisons(now, outcome):
     assert compare_runs(now, finished(trial(1, rps=100))).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("now", "words", "needs_a_person"),
+    [
+        (finished(trial(1, rps=3900)), "No change beyond noise.", False),
+        (finished(trial(1, rps=2317), drift=0.3), "went from 4,075 to 2,317 requests/s", True),
+        (finished(trial(1, rps=4075), drift=0.3), "Too noisy to tell", False),
+        (finished(trial(1, rps=5500), drift=0.3), "Too noisy to tell", False),
+        (finished(trial(1, rps=4075, delta=-0.05, margin=0.1)), "0.9000 to 0.8500", True),
+        (finished(trial(1, rps=4075, delta=0.05, margin=0.1)), "Too noisy to tell", False),
+        (finished(trial(1, rps=2317)), "A regression.", True),
+    ],
+)
+def test_noise_that_could_hide_much_is_not_called_no_change(now, words, needs_a_person):
+    found = compare_runs(now, finished(trial(1, rps=4075)))
+    assert words in outcome_words(found) and bool(list(concerns_of(now, found))) == needs_a_person
+
+
+def test_bad_weights_need_a_person_on_their_second_night_too():
+    run = finished(trial(1, delta=-0.852), deployed=trial(-1, delay=0))
+    [concern] = concerns_of(run, compare_runs(run, run))
+    assert concern == "trial 1 is worse than the deployed model on quality, 0.048 against 0.9"
 
 
 def test_a_looser_bar_is_listed_as_a_change():
@@ -92,6 +115,7 @@ def test_compare_exits_with_4_in_each_format(cli, tmp_path):
     [
         ([trial(1, rps=120)], trial(-1, delay=0), 1, "beats"),
         ([trial(1, rps=104)], trial(-1, delay=0), None, "within noise"),
+        ([trial(1, rps=170).but(limit_rps=110)], trial(-1, delay=0), None, "too noisy to tell"),
         ([trial(1, rps=80, memory=10)], trial(-1, delay=0), None, "loses"),
         ([trial(1, rps=900, delta=-0.5)], trial(-1, delay=0), None, "on quality"),
         ([trial(1, memory=50)], trial(-1, delay=0), 1, "on memory"),

@@ -5,7 +5,7 @@ import json
 import shutil
 import subprocess
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -14,6 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from autotune.model.files import files_under, hashes
 from autotune.ops.home import Home
 from autotune.serving.server import ConfigFailed
+from autotune.workflows import nightly
+from autotune.workflows.export import ExportOptions
+from autotune.workflows.rollback import hold, lift
 from tests.conftest import Cli
 from tests.models import known_data, known_model, write_study
 from tests.servers import QUALITY, eventually, running_triton
@@ -82,53 +85,113 @@ def test_one_failure_does_not_stop_the_rest(night):
     assert rate == winner["throughput_rps"]
 
 
-def test_the_next_night_keeps_it_and_a_rollback_restores_the_bytes(night, tmp_path):
-    cli, _, before = night
-    cli = Cli(shutil.copytree(cli.folder, tmp_path / "copy"))
-    inode = (cli.folder / "live" / "m").stat().st_ino
-    # No machine is slower than this. test_virtual_runs.py compares nights at their own speeds.
-    with Home(cli.folder / ".autotune").store() as store:
-        first = store.find(NAME)
-        Store.save(
-            store, first.but(front=[first.front[0].but(throughput_rps=0.01, limit_rps=0.01)])
-        )
-    [again] = cli.json("nightly", "s.yaml", "--export-to", "live")["studies"]
-    assert (again["action"], again["result"]["deployed"]["trial"]) == ("kept", 0)
-    assert (
-        again["comparison"]["changes"] == [] and (cli.folder / "live" / "m").stat().st_ino == inode
-    )
+def gauge(cli, name):
+    text = (cli.folder / ".autotune" / "nightly" / "autotune.prom").read_text()
+    found = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+    labelled = {(sample.name, sample.labels["study"]): sample.value for sample in found}
+    return labelled[f"autotune_nightly_{name}", NAME]
+
+
+def test_five_nights(night, tmp_path):
+    """Export, keep, bad weights, a rollback that holds, and the hold lifted."""
+    first, (*_, exported), original = night
+    assert (exported["action"], gauge(first, "needs_attention")) == ("exported", 0)
+    cli = Cli(shutil.copytree(first.folder, tmp_path / "copy"))
+    live, weights = cli.folder / "live" / "m", cli.folder / "m" / "1" / "model.py"
+    inode, good = live.stat().st_ino, weights.read_text()
+
+    def next_night(code=0):
+        # No machine is slower than this. test_virtual_runs.py compares nights at their own speeds.
+        with Home(cli.folder / ".autotune").store() as store:
+            last = store.find(NAME)
+            slow = last.front[0].but(throughput_rps=0.01, limit_rps=0.01, limit_interval_rps=None)
+            Store.save(store, last.but(front=[slow], drift=0))
+        return cli.json("nightly", "s.yaml", "--export-to", "live", code=code)["studies"][0]
+
+    kept = next_night()
+    assert (kept["action"], kept["result"]["deployed"]["trial"]) == ("kept", 0)
+    assert (kept["comparison"]["changes"], gauge(cli, "needs_attention")) == ([], 0)
     assert "run 2 against 1" in cli("compare", NAME).stdout
-    cli("rollback", "live/m")
-    assert hashes(files_under(cli.folder / "live" / "m")) == before
+
+    spoiled = "np.where(row[..., :1] > 0, -row, row)"  # about half of the answers
+    weights.write_text(good.replace('make("OUTPUT", row)', f'make("OUTPUT", {spoiled})'))
+    bad = next_night(code=4)
+    assert "worse than the deployed model on quality" in bad["reason"]
+    assert (gauge(cli, "success"), gauge(cli, "needs_attention")) == (1, 1)
+    assert live.stat().st_ino == inode
+    weights.write_text(good)
+
+    [model] = cli.json("status", "live")["models"]
+    assert (model["deployed"]["run"], model["rollback"]["run"], model["edits"]) == (1, None, [])
+    assert "autotune hold" in cli("rollback", "live/m", "--reason", "ticket 5").stdout
+    held = next_night()
+    assert (held["action"], held["hold"]["reason"]) == ("kept", "ticket 5")
+    assert "beats the deployed model" in held["reason"] and "on hold" in held["reason"]
+    assert (gauge(cli, "held"), gauge(cli, "needs_attention")) == (1, 1)
+    assert hashes(files_under(live)) == original
+
+    cli("hold", "live/m", "--lift")
+    assert next_night()["action"] == "exported"
+    assert (gauge(cli, "held"), gauge(cli, "needs_attention")) == (0, 0)
+    assert ", run 5, trial 0" in cli("status", "live").stdout
     assert cli.json("prune", "--keep", 0)["cache_entries"] >= 1  # the model that was deployed
-    cli("export", NAME, "live", "--run", 1)
+    cli("export", NAME, "live", "--run", 1, "--no-verify")
 
 
-def test_what_a_night_leaves_alone(night, tmp_path):
+@pytest.fixture
+def replay(night, tmp_path, monkeypatch):
+    """Give the first night's folder as it was before the export, and a function that plays that
+    night again from its stored run. `meanwhile` is called in the place of the measuring."""
     cli = Cli(shutil.copytree(night[0].folder, tmp_path / "copy"))
-    command = ["nightly", "s.yaml", "--export-to", "live"]
-    assert (
-        "an export of the study"
-        in cli.json(*command, "--set", "name=b", code=2)["studies"][0]["reason"]
+    home = Home(cli.folder / ".autotune")
+    cli("rollback", "live/m", "--no-hold")
+    with home.store() as store:
+        run = store.find(NAME)
+
+    def play(meanwhile=lambda: None, **options):
+        monkeypatch.setattr(nightly, "tune", lambda *_: (meanwhile(), run)[1])
+        monkeypatch.setattr(nightly, "report", lambda *_: None)
+        exporting, watching = ExportOptions(verify=False, **options), lambda: nullcontext(None)
+        given = nightly.NightlyOptions(
+            home, watching, (), cli.folder / "live", exporting, None, print
+        )
+        return next(nightly.nightly([cli.folder / "s.yaml"], given))
+
+    return cli, play
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_a_night_leaves_alone(replay, night):
+    cli, play = replay
+    live = cli.folder / "live" / "m"
+    dry = play(dry_run=True)
+    assert (dry.action, dry.would_export, dry.attention) == ("kept", True, ())
+    assert '-    string_value: "70"' in dry.diff
+    assert "was put on hold" in play(lambda: hold(live, None)).attention[0]
+    assert hashes(files_under(live)) == night[2]
+    lift(live)
+    assert "was changed while" in play((live / "hotfix").touch).attention[0]
+    assert (live / "hotfix").exists()
+
+    hold(live, None)
+    assert "nightly stays stopped" in cli("export", NAME, "live", "--no-verify").stderr
+    command, written = (
+        ["nightly", "s.yaml", "--export-to", "live"],
+        cli.folder / ".autotune/nightly",
     )
-    cli("rollback", "live/m")
+    before = hashes(files_under(written))
+    with webhook() as (url, posts):
+        flags = ["--set", "name=b", "--dry-run", "--webhook", url]
+        [other] = cli.json(*command, *flags, code=2)["studies"]
+    assert "an export of the study" in other["reason"] and other["needs_attention"]
+    assert posts == [] and hashes(files_under(written)) == before
     with subprocess.Popen(
         cli.command(*command), cwd=cli.folder, stderr=subprocess.PIPE, text=True
     ) as run:
-        assert any("measuring" in line for line in run.stderr)
+        assert any("server: " in line for line in run.stderr)
         run.terminate()
         assert run.wait() == 143
-    assert (
-        "stopped by a signal" in (cli.folder / ".autotune" / "nightly" / "summary.md").read_text()
-    )
-    with subprocess.Popen(
-        cli.command(*command), cwd=cli.folder, stderr=subprocess.PIPE, text=True
-    ) as run:
-        assert any("measuring" in line for line in run.stderr)
-        (cli.folder / "live" / "m" / "hotfix").touch()
-        run.communicate()
-    assert (cli.folder / "live" / "m" / "hotfix").exists()
-    assert "was changed while" in (cli.folder / ".autotune" / "nightly" / "summary.md").read_text()
+    assert "stopped by a signal" in (written / "summary.md").read_text()
 
 
 def test_a_dry_run_and_a_canary(night, tmp_path):
@@ -202,3 +265,5 @@ def test_a_reload_that_fails_is_undone(night, tmp_path):
         assert served_ms(triton) == "1"
     assert "was undone" in cli("export", NAME, tmp_path / "new", *flags, code=1).stderr
     assert list((tmp_path / "new").iterdir()) == []
+    with Home(cli.folder / ".autotune").store() as store:
+        assert store.last_export(NAME) == models / "m"

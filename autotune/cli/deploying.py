@@ -1,4 +1,4 @@
-"""The commands that change a model repository, or run unattended."""
+"""The commands that show or change a model repository, or run unattended."""
 
 from dataclasses import asdict
 from functools import partial
@@ -22,10 +22,14 @@ Headers = Annotated[
     list[str] | None,
     Option("--header", metavar="'NAME: ${VARIABLE}'", help="To send with --reload."),
 ]
+Model = Annotated[Path, Argument(metavar="REPOSITORY/MODEL")]
+Reason = Annotated[
+    str | None, Option(metavar="TEXT", help="Why it is on hold, for status and nightly to show.")
+]
 DryRun = Annotated[bool, Option("--dry-run", help="Show it, and change nothing.")]
 
 
-def _endpoint(url: str | None, headers: list[str] | None) -> "Endpoint | None":
+def live_endpoint(url: str | None, headers: list[str] | None) -> "Endpoint | None":
     """Return the live server that --reload and --header name, if any."""
     from autotune.serving.remote import live_server
 
@@ -65,7 +69,7 @@ def export(
     from autotune.cli.late import documents, find_home, output
     from autotune.workflows.export import ExportOptions, TrialChoice, export
 
-    server = _endpoint(reload, headers)
+    server = live_endpoint(reload, headers)
     options = ExportOptions(native, alias, dry_run, verify, server, overrides or (), wait * 60)
     done = export(name, repository, find_home(store), TrialChoice(run, trial, pick, rate), options)
     output.print_warnings(done.warnings)
@@ -89,24 +93,87 @@ def export(
 
 
 @app.command()
-def rollback(
-    model: Annotated[Path, Argument(metavar="REPOSITORY/MODEL")],
-    reload: ReloadUrl = None,
-    headers: Headers = None,
+def status(
+    repository: Annotated[
+        Path, Argument(metavar="REPOSITORY", help="A model repository, or one model's folder.")
+    ],
     as_json: opt.AsJson = False,
 ) -> None:
-    """Put back what the last export replaced."""
+    """Say what is deployed, from which run, and what a rollback would restore."""
     from autotune.cli.late import documents, find_home, output
-    from autotune.workflows.rollback import rollback
+    from autotune.report.deployment import status_commands, status_facts
+    from autotune.report.text import facts, plain
+    from autotune.workflows.status import status
 
-    done = rollback(model, find_home(), _endpoint(reload, headers))
-    restored, undone = list(map(str, done.restored)), done.undone and str(done.undone)
+    models = status(repository, find_home())
+    output.print_warnings(f"{model.name}: {words}" for model in models for words in model.warnings)
     if as_json:
-        output.print_json(documents.document(restored=restored, undone=undone))
+        output.print_json(documents.status(models))
+        return
+    if not models:
+        output.print_line(f"{repository} holds no model.")
+    for place, model in enumerate(models):
+        title = plain(f"\n{model.name}" if place else model.name, "bold")
+        output.print_page([title, facts(status_facts(model))])
+        for line in status_commands(model):
+            output.print_line(line)
+
+
+@app.command()
+def rollback(
+    model: Model,
+    reload: ReloadUrl = None,
+    headers: Headers = None,
+    hold: Annotated[bool, Option(help="Keep nightly from replacing it again.")] = True,
+    reason: Reason = None,
+    as_json: opt.AsJson = False,
+) -> None:
+    """Put back what the last export replaced, and put the model on hold."""
+    from autotune.cli.late import documents, find_home, output
+    from autotune.workflows.rollback import RollbackOptions, rollback
+
+    waiting = partial(output.print_note, "waiting for another command that has the repository")
+    options = RollbackOptions(live_endpoint(reload, headers), hold, reason, waiting)
+    done = rollback(model, find_home(), options)
+    restored, undone = list(map(str, done.restored)), done.undone and str(done.undone)
+    output.print_warnings(done.warnings)
+    if as_json:
+        shown = documents.document(restored=restored, undone=undone, warnings=done.warnings)
+        shown |= {"deployed": documents.contents(done.now), "hold": documents.hold(done.hold)}
+        output.print_json(shown)
         return
     output.print_line(f"Restored {', '.join(restored)}")
+    output.print_line(f"It is {done.now}")
     if undone:
         output.print_line(f"The export that it undid is now {undone}")
+    if done.hold:
+        output.print_line(f"Nightly will not replace it until you run: {done.hold.lift_command}")
+
+
+@app.command()
+def hold(
+    model: Model,
+    lift: Annotated[bool, Option("--lift", help="Let nightly replace it again.")] = False,
+    reason: Reason = None,
+    as_json: opt.AsJson = False,
+) -> None:
+    """Keep nightly from replacing a model, or lift that hold."""
+    from autotune.cli.late import documents, output
+    from autotune.workflows import rollback
+
+    if lift and reason:
+        raise BadInput("--reason", "it is kept with a hold", "leave out --lift or --reason")
+    held, lifted = (None, rollback.lift(model)) if lift else (rollback.hold(model, reason), None)
+    if as_json:
+        shown = documents.document(hold=documents.hold(held), lifted=documents.hold(lifted))
+        output.print_json(shown)
+    elif held:
+        output.print_line(str(held))
+        output.print_line(f"Nightly will not replace it until you run: {held.lift_command}")
+    elif lifted:
+        output.print_line(f"Lifted the hold, so the next nightly may replace {model}")
+    else:
+        output.print_line(f"{model} was not on hold")
 
 
 @app.command()
@@ -128,6 +195,9 @@ def nightly(
     reload: ReloadUrl = None,
     headers: Headers = None,
     overrides: opt.Overrides = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Measure, say what would be exported, and post nothing.")
+    ] = False,
     wait: opt.WaitMinutes = 60,
     ray: opt.RayAddress = None,
     store: opt.StoreUrl = None,
@@ -145,9 +215,12 @@ def nightly(
     if reload and not repository:
         raise BadInput("--reload", "nothing would be exported", "add --export-to REPOSITORY")
     home = find_home(store)
-    exporting = ExportOptions(reload=_endpoint(reload, headers), wait_s=wait * 60)
-    summary = summary or home.folder / "nightly" / "summary.md"
-    notices = Notices(summary, metrics or home.folder / "nightly" / "autotune.prom", webhook)
+    server = live_endpoint(reload, headers)
+    exporting = ExportOptions(dry_run=dry_run, reload=server, wait_s=wait * 60)
+    if not dry_run:  # which must not pass for a real night with those who watch these files
+        summary = summary or home.folder / "nightly" / "summary.md"
+        metrics = metrics or home.folder / "nightly" / "autotune.prom"
+    notices = Notices(summary, metrics, webhook, posts=not dry_run)
     done: list[Night] = []
 
     def stopped(night: Night) -> None:
@@ -161,6 +234,8 @@ def nightly(
         output.print_warnings(f"{night.study}: {warning}" for warning in night.warnings)
         if not as_json:
             output.print_page(tables.night_page(night))
+            if night.would_export and night.diff:
+                output.print_line(night.diff)
         notices.write(done)  # after each, in case this command is killed
     faults = notices.finish(done)
     output.print_warnings(faults)

@@ -12,18 +12,30 @@ from autotune.variants.rendering import without_runner
 FILES = ("model.onnx", "model.xml", "model.pt", "model.pt2")
 
 
-def make_native(folder: Path, config: Config) -> None:
+def _model_file(folder: Path) -> Path:
+    """Return the file that a native backend would load, in a model folder with one version."""
     [home] = (path for path in folder.iterdir() if path.name.isdecimal())
-    file = next((name for name in FILES if (home / name).exists()), "")
-    path, backend = folder / "config.pbtxt", backend_named(config.backend)
+    return next((home / name for name in FILES if (home / name).exists()), home)
+
+
+def native_obstacle(folder: Path, config: Config, measured: pbtxt.ModelConfig) -> str | None:
+    """Say why Triton's own backend cannot serve the runner's model in `folder`, if it cannot."""
+    if config.trim_padding:
+        return "only the runner trims a batch's padding"
+    if config.pad_batches:
+        return "only the runner pads requests into a batch"
+    return backend_named(config.backend).native_obstacle(config, _model_file(folder), measured)
+
+
+def make_native(folder: Path, config: Config) -> None:
+    path, file = folder / "config.pbtxt", _model_file(folder)
     measured = pbtxt.parse(path.read_text(encoding="utf-8"))
-    pads = "only the runner pads requests into a batch" if config.pad_batches else None
-    pads = "only the runner trims a batch's padding" if config.trim_padding else pads
-    if obstacle := pads or backend.native_obstacle(config, home / file, measured):
+    if obstacle := native_obstacle(folder, config, measured):
         raise BadInput("--native", obstacle, "export without it, or choose another --trial")
+    home, name = (file.parent, file.name) if file.is_file() else (file, "")
     (home / "model.py").unlink()
-    backend.lay_out_native(home)
-    path.write_text(pbtxt.text(without_runner(measured, config, file)), encoding="utf-8")
+    backend_named(config.backend).lay_out_native(home)
+    path.write_text(pbtxt.text(without_runner(measured, config, name)), encoding="utf-8")
 
 
 def native_warnings(config: Config) -> Iterator[str]:

@@ -1,20 +1,15 @@
 """Puts model folders into a repository, each in one step, and keeps what they replace.
 
-Triton loads every folder in a repository, hidden ones too, so the work is done beside it. A folder
-there is named by the time of its export, with an ending that says what it is:
-
-    .partial    being written
-    .in-INODE   the new folder, if it still has that inode; otherwise the one that it replaced
-    (none)      replaced by that export, and what a rollback puts back
-    .restored   put back
-    .undone     replaced by a rollback, or after a failed load
+Only an export writes data. An undo and a rollback rename, so they need no free space. Each step
+leaves names from which the next command can finish the work: `history.py` lists them.
 """
 
 import contextlib
 import ctypes
+import errno
 import fcntl
+import json
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,11 +17,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from autotune.errors import BadInput
-from autotune.records import digest
+from autotune.export.history import (
+    ASIDE,
+    NOTE,
+    STAMP_FORMAT,
+    Entry,
+    History,
+    entries_in,
+    entries_under,
+    is_folder,
+)
+from autotune.model.files import HISTORY
 
 AT_FDCWD = -100
 RENAME_EXCHANGE = 2
-STAMP = r"\d{8}T\d{6}\.\d{6}Z"
 
 
 def refuse_source(target: Path, source: Path) -> None:
@@ -43,84 +47,153 @@ def refuse_source(target: Path, source: Path) -> None:
 class Repository:
     """An open model repository and its history. No other command changes it while it is open."""
 
-    folder: Path
-    history: Path
-    beside: bool  # the history is beside the folder, so a rename can go between the two
+    history: History
+    beside: bool  # a rename can go between the repository and the history beside it
     stamp: str
+
+    @property
+    def folder(self) -> Path:
+        return self.history.repository
+
+    @property
+    def _outside(self) -> Path:
+        return self.history.beside if self.beside else self.history.spare
 
     def stage(self, name: str, write: Callable[[Path], None]) -> Path:
         """Have `write` fill a new model folder out of Triton's sight, and return its path."""
-        partial = self.history / name / f"{self.stamp}.partial"
+        partial = self._outside / name / f"{self.stamp}.partial"
         partial.parent.mkdir(parents=True, exist_ok=True)
         write(partial)
         return partial
 
     def swap(self, name: str, partial: Path, ending: str = "") -> Path | None:
         """Put a staged folder into the repository, and return where any old one is kept."""
-        target, kept = self.folder / name, self.history / name / f"{self.stamp}{ending}"
+        target = self.folder / name
         if not self.beside:
-            inside = self.folder / f".autotune-{name}-{self.stamp}.partial"
-            partial = Path(shutil.move(partial, inside))
+            partial = self._copy_in(name, partial)
+        if os.path.lexists(target) and not ending:
+            self._prepare_history(name, partial)
         _freshen(partial)
-        if not os.path.lexists(target):
-            partial.rename(target)
-            return None
-        mark = f"{ending}.in-{partial.lstat().st_ino}"
-        staged = partial.rename(partial.with_name(partial.name.replace(".partial", mark)))
-        _exchange(staged, target)
-        return Path(shutil.move(staged, kept))
+        return self._put(name, partial, f"{self.stamp}{ending}.in")
 
-    def replaced(self, name: str) -> list[Path]:
-        """List the folders that a rollback of this model could still put back, oldest first."""
-        found = (self.history / name).glob("*")
-        return sorted(path for path in found if re.fullmatch(STAMP, path.name))
+    def restore(self, name: str, kept: Path) -> Path | None:
+        """Put back a kept folder, and return where any that it replaced has gone."""
+        try:
+            _freshen(kept)
+            if _can_rename(kept.parent, self.folder):
+                return self._put(name, kept, f"{kept.name}.back")
+        except OSError as error:  # its files are another user's, or cannot be renamed
+            if error.errno not in (errno.EPERM, errno.EACCES, errno.EROFS, errno.EXDEV):
+                raise
+            if not os.path.lexists(kept):
+                raise
+        copy = self.stage(name, lambda partial: _copy(kept, partial)) if self.beside else kept
+        undone = self.swap(name, copy, ".undone")
+        with contextlib.suppress(OSError):  # the model is back, even if its history is read-only
+            kept.rename(kept.with_name(f"{kept.name}.restored"))
+        return undone
 
-    def restore(self, name: str, kept: Path | None) -> Path | None:
-        """Put back a kept folder, or given None remove the model. Return where the old one went."""
+    def undo(self, name: str, kept: Path | None) -> None:
+        """Take back a swap, given what it returned. The folder that it put in is deleted."""
         if kept is None:
-            undone = self.history / name / f"{self.stamp}.undone"
-            return Path(shutil.move(self.folder / name, undone))
+            self.remove(name)
+        elif refused := self.restore(name, kept):
+            _delete(refused)
 
-        def copy(partial: Path) -> None:
-            if kept.is_symlink():
-                partial.symlink_to(kept.readlink())
-            else:
-                shutil.copytree(kept, partial, symlinks=True)
-
-        replaced = self.swap(name, self.stage(name, copy), ".undone")
-        kept.rename(kept.with_name(f"{kept.name}.restored"))
-        return replaced
+    def remove(self, name: str) -> None:
+        """Take a model out of the repository in one step, and delete it."""
+        _delete((self.folder / name).rename(self._way(name, f"{self.stamp}.removed.partial")))
 
     def tidy(self) -> None:
         """Delete half-written folders and finish any half-done swap, even of a killed command."""
-        pattern = rf"\.autotune-(.+)-({STAMP}.*)"
-        inside = (re.fullmatch(pattern, path.name) for path in self.folder.iterdir())
-        found = [(self.folder / match[0], match[1], match[2]) for match in inside if match]
-        found += [(path, path.parent.name, path.name) for path in self.history.glob("*/*")]
-        for path, name, entry in found:
-            entry, marked, inode = entry.partition(".in-")
-            if entry.endswith(".partial") or (marked and inode == str(path.lstat().st_ino)):
-                path.unlink() if path.is_symlink() else shutil.rmtree(path)
-            elif marked:
-                (self.history / name).mkdir(parents=True, exist_ok=True)
-                shutil.rmtree(self.history / name / entry, ignore_errors=True)  # half a copy of it
-                shutil.move(path, self.history / name / entry)
-        for folder in (*self.history.glob("*"), self.history):
+        for entry in self.history.set_aside():
+            is_absent = not os.path.lexists(target := self.folder / entry.model)
+            entry.path.rename(target if is_absent else entry.path.with_suffix(""))
+        for entry in (*entries_under(self._outside), *self.history.passing()):
+            if entry.settled != entry.name:
+                self._settle(entry)
+        inside = (path / HISTORY for path in self.folder.iterdir() if is_folder(path))
+        for folder in (*inside, *self._outside.glob("*"), self._outside):
             with contextlib.suppress(OSError):
                 folder.rmdir()
 
+    def _way(self, name: str, entry: str) -> Path:
+        """Return the path of a folder on its way in or out: one rename from the model's place."""
+        if self.beside:
+            with contextlib.suppress(OSError):
+                (self._outside / name).mkdir(parents=True, exist_ok=True)
+                return self._outside / name / entry
+        return self.folder / f".autotune-{name}-{entry}"
+
+    def _put(self, name: str, folder: Path, mark: str) -> Path | None:
+        """Rename a folder into the model's place, and return where any old one is kept."""
+        if not os.path.lexists(target := self.folder / name):
+            folder.rename(target)
+            return None
+        entry = f"{mark}-{folder.lstat().st_ino}"
+        marked = folder.rename(self._way(name, entry))
+        _exchange(marked, target)
+        return self._settle(Entry(name, entry, marked))
+
+    def _settle(self, entry: Entry) -> Path | None:
+        """Give a folder that was part of a swap its lasting name and place, and return that."""
+        if (name := entry.settled) is None:
+            _delete(entry.path)
+            return None
+        live, outside = self.folder / entry.model, self._outside / entry.model
+        inside = live / HISTORY if is_folder(live) else outside
+        if is_folder(entry.path) and (carried := entry.path / HISTORY).is_dir():
+            _merge(carried, inside)
+        home = outside if self.beside else inside
+        home.mkdir(parents=True, exist_ok=True)
+        _move(entry.path, home / name)
+        return home / name
+
+    def _prepare_history(self, name: str, partial: Path) -> None:
+        """Write all that keeping the old folder takes, while a full disk can still stop a swap."""
+        if not self.beside:
+            (partial / HISTORY).mkdir(exist_ok=True)
+        used = [self.history.beside / name] if self.beside else []
+        spare = self.history.spare / name
+        used += [spare] if any(each.settled for each in entries_in(spare, name)) else []
+        if set(used) - set(noted := self.history.noted):
+            folders = list(map(str, dict.fromkeys([*noted, *used])))
+            note = self.folder / f".autotune-note-{self.stamp}.partial"
+            text = json.dumps({"inode": self.folder.stat().st_ino, "folders": folders}, indent=2)
+            note.write_text(text + "\n", encoding="utf-8")
+            note.replace(self.folder / NOTE)
+
+    def _copy_in(self, name: str, source: Path) -> Path:
+        """Copy a folder to the top of the repository. Triton passes over loose files there, so the
+        slow part is done as those, and a folder is made of them only at the end."""
+        partial, loose = self._way(name, f"{self.stamp}.partial"), dict[str, Path]()
+        for root, _, names in () if source.is_symlink() else os.walk(source):
+            for file in (Path(root, each) for each in names):
+                if not file.is_symlink():
+                    loose[str(file)] = self._way(name, f"{self.stamp}.{len(loose)}.partial")
+                    _freshen(Path(shutil.copy(file, loose[str(file)])))
+        _copy(source, partial, lambda file, to: loose[file].rename(to))
+        return partial
+
 
 @contextlib.contextmanager
-def opened(folder: Path, spare: Path) -> Iterator[Repository]:
-    """Lock and open a repository. Its history goes beside it if possible, or else under `spare`."""
+def opened(
+    folder: Path, spares: Path, on_wait: Callable[[], object] = lambda: None
+) -> Iterator[Repository]:
+    """Lock and open a repository. `on_wait` is called if another command has it. Where there is no
+    room beside it, new folders are staged under `spares`."""
     folder.mkdir(parents=True, exist_ok=True)
-    folder, descriptor = folder.resolve(), os.open(folder, os.O_RDONLY)
+    history, descriptor = History(folder.resolve(), spares), os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        beside, stamp = _beside(folder), datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
-        history = beside or spare / f"{folder.name}-{digest(folder)[:8]}"
-        repository = Repository(folder, history, beside is not None, stamp)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                on_wait()
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        near = history.beside if history.beside.is_dir() else history.beside.parent
+        beside = _can_rename(near, history.repository)
+        repository = Repository(history, beside, datetime.now(UTC).strftime(STAMP_FORMAT))
         repository.tidy()
         try:
             yield repository
@@ -130,30 +203,66 @@ def opened(folder: Path, spare: Path) -> Iterator[Repository]:
         os.close(descriptor)
 
 
-def _beside(repository: Path) -> Path | None:
-    """Make and return a history folder beside the repository, or None if folders cannot be renamed
-    from there: the repository is a mount of its own, or its parent is not writable."""
-    if repository.is_mount():
-        return None
-    folder = repository.with_name(f".{repository.name}.autotune")
+def _can_rename(source: Path, repository: Path) -> bool:
+    """Say whether what is in a folder can be renamed into a repository, and write nothing.
+
+    A bind mount looks like any folder until a rename tries to cross it. Linux refuses that before
+    it looks for the file, so a file that does not exist will do."""
     try:
-        folder.mkdir(exist_ok=True)
-        # A bind mount looks like any folder until a rename tries to cross it.
-        (folder / ".crossing").touch()
-        try:
-            (folder / ".crossing").rename(repository / ".autotune-crossing").unlink()
-        finally:
-            (folder / ".crossing").unlink(missing_ok=True)
+        (source / ".autotune-absent").rename(repository / ".autotune-absent")
+    except OSError as error:
+        if error.errno != errno.ENOENT:
+            return False
+    return source.stat().st_dev == repository.stat().st_dev and os.access(source, os.W_OK)
+
+
+def _copy(source: Path, to: Path, file: Callable[[str, str], object] = shutil.copy2) -> None:
+    """Copy a folder, or a link to one, with its links as they are."""
+    if source.is_symlink():
+        to.symlink_to(source.readlink())
+    else:
+        shutil.copytree(source, to, symlinks=True, copy_function=file)
+
+
+def _move(source: Path, to: Path) -> None:
+    """Move a folder. Across file systems, no half of it is ever under a name that is trusted."""
+    try:
+        source.rename(to)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        if not os.path.lexists(to):
+            _copy(source, partial := to.with_name(f"{to.name}.partial"))
+            partial.rename(to)
+        _delete(source)
+
+
+def _merge(source: Path, to: Path) -> None:
+    """Move what one folder holds into another, by one rename if that is absent or empty."""
+    try:
+        source.rename(to)
     except OSError:
-        return None
-    return folder
+        to.mkdir(parents=True, exist_ok=True)
+        for path in source.iterdir():
+            _move(path, to / path.name)
+        source.rmdir()
 
 
-def _freshen(folder: Path) -> None:
-    """Flush a folder to disk and update its times, by which Triton tells that it has changed."""
-    if folder.is_symlink():
+def _delete(path: Path) -> None:
+    """Delete an entry of a history, first giving it a name that says so."""
+    if not path.name.endswith(".partial"):
+        path = path.rename(path.with_name(f"{path.name}.partial"))
+    if is_folder(path):
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
+def _freshen(top: Path) -> None:
+    """Flush a folder or a file to disk, and update the times by which Triton sees a change."""
+    if top.is_symlink():
         return
-    for path in (*folder.rglob("*"), folder):
+    for path in (*top.rglob("*"), top):
         if not path.is_symlink():
             descriptor = os.open(path, os.O_RDONLY)
             try:
@@ -163,16 +272,13 @@ def _freshen(folder: Path) -> None:
                 os.close(descriptor)
 
 
-def _exchange(staged: Path, target: Path) -> None:
+def _exchange(marked: Path, target: Path) -> None:
     """Swap two folders, in one step where the file system can."""
     swap = getattr(ctypes.CDLL(None), "renameat2", None)
-    if swap and swap(AT_FDCWD, bytes(staged), AT_FDCWD, bytes(target), RENAME_EXCHANGE) == 0:
+    if swap and swap(AT_FDCWD, bytes(marked), AT_FDCWD, bytes(target), RENAME_EXCHANGE) == 0:
         return
     # This file system cannot swap, so for an instant the model is absent; never half there.
-    new = staged.rename(staged.with_name(f"{staged.name.partition('.in-')[0]}.partial"))
-    target.rename(staged)
-    try:
-        new.rename(target)
-    except BaseException:
-        staged.rename(target)
-        raise
+    # If a step fails, `tidy` puts back what was set aside.
+    aside = target.rename(marked.with_name(marked.name + ASIDE))
+    marked.rename(target)
+    aside.rename(marked)

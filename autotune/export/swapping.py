@@ -15,6 +15,10 @@ from autotune.serving.triton import Control, Endpoint
 LOAD_TIMEOUT_S = 1800
 
 
+class UndoFailed(AutotuneError):
+    """An export failed, and what it had swapped in could not be taken out."""
+
+
 def in_order(repository: Repository, folders: Mapping[str, Path]) -> list[str]:
     """Return the order in which to swap models in: that of `folders`, where callers come last. But
     an ensemble whose batch size shrinks goes first, since it may never exceed its steps'."""
@@ -42,20 +46,39 @@ def swap_in(
             told = True
             reload(server, repository.folder, order)
     except BaseException as error:
-        for name in reversed(replaced):
-            repository.restore(name, replaced[name])
+        _undo(repository, replaced, error)
         if server and told:
             for name in reversed(order):
-                verb = "load" if replaced[name] else "unload"
-                path = f"/v2/repository/models/{quote(name)}/{verb}"
                 with suppress(ConfigFailed):
-                    server.call(path, {}, "load", LOAD_TIMEOUT_S)
+                    _ask(server, name, "load" if replaced[name] else "unload")
         if isinstance(error, ConfigFailed):
             fix = "check that it serves this repository in explicit mode, and has the packages"
             cause = f"the server did not load it, so the export was undone: {error}"
             raise AutotuneError("--reload", cause, fix) from None
         raise
     return replaced
+
+
+def _undo(repository: Repository, replaced: Mapping[str, Path | None], why: BaseException) -> None:
+    """Take back the swaps of an export that failed, or raise UndoFailed."""
+    for name in reversed(list(replaced)):
+        try:
+            repository.undo(name, replaced[name])
+        except OSError as error:
+            target = repository.folder / name
+            cause = f"the export failed ({why}), and so did undoing it ({error.strerror or error})"
+            fix = "see what is there with 'autotune status', then use 'autotune rollback'"
+            raise UndoFailed(target, f"{cause}: the new model may be live", fix) from None
+
+
+def _ask(server: Endpoint, name: str, verb: str) -> None:
+    server.call(f"/v2/repository/models/{quote(name)}/{verb}", {}, "load", LOAD_TIMEOUT_S)
+
+
+def unload(server: Endpoint, names: Sequence[str]) -> None:
+    """Have a server unload these models, or raise ConfigFailed."""
+    for name in names:
+        _ask(server, name, "unload")
 
 
 def reload(server: Endpoint, folder: Path, names: Sequence[str]) -> None:

@@ -4,7 +4,10 @@ import hashlib
 import os
 from pathlib import Path
 
-SKIPPED = ("__pycache__", ".git", ".autotune")
+# What exports replaced, where it is kept in the model's folder. It has no dot before it, since
+# Triton looks for a model's file in whichever folder sorts first.
+HISTORY = "autotune-history"
+SKIPPED = ("__pycache__", ".git", ".autotune", HISTORY)
 
 
 def sha256(path: Path) -> str:

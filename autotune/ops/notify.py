@@ -29,9 +29,10 @@ UNREACHED = {
 
 @dataclass
 class Notices:
-    summary: Path
-    metrics: Path
+    summary: Path | None
+    metrics: Path | None
     webhook: str | None
+    posts: bool = True  # if not, the webhook is only checked
     _faults: dict[Path, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -42,6 +43,8 @@ class Notices:
         """Write the summary and the metrics. A failure is only noted, so that studies go on."""
         summary, metrics = markdown.nights(nights), metrics_text(nights, time.time())
         for path, text in {self.summary: summary, self.metrics: metrics}.items():
+            if path is None:
+                continue
             try:
                 write_whole(path, text)
                 self._faults.pop(path, None)
@@ -50,10 +53,18 @@ class Notices:
 
     def finish(self, nights: Sequence[Night]) -> list[str]:
         """Post the results to the webhook, and list what could not be written or posted."""
-        lines = (f"{night.study}: {night.action}: {night.reason}" for night in nights)
+        lines = []
+        for night in nights:
+            lines.append(f"{night.study}: {night.action}: {night.reason}")
+            if night.attention:
+                others = [words for words in night.attention if words != night.reason]
+                lines.append(
+                    f"{night.study} needs a person{': ' if others else ''}{'; '.join(others)}"
+                )
         # Chat services show `text`, and read <...> in it as a link or a mention.
         text = html.escape("\n".join(lines), quote=False)
-        fault = self.webhook and _post(self.webhook, documents.nights(nights) | {"text": text})
+        body = documents.nights(nights) | {"text": text}
+        fault = _post(self.webhook, body) if self.webhook and self.posts else None
         return [*self._faults.values(), *filter(None, [fault])]
 
 

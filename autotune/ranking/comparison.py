@@ -12,6 +12,8 @@ from autotune.records.changes import Outcome
 from autotune.records.objectives import OBJECTIVES
 
 ITSELF = Gain(ratio=1, interval=(1, 1), rounds=0)
+# A change of this share matters, so one that noise could hide is not called "no change".
+TELLING_SHARE = 0.15
 # Two runs can be compared only if these match. Other changes are what a comparison judges.
 MUST_MATCH = ("workload", "hardware", "evaluation")
 # Changes in these are not reported.
@@ -63,14 +65,30 @@ def _by_ratio(found: Difference, ratio: Gain) -> Difference:
     return found.but(outcome=outcome, gain=ratio, noise=noise)
 
 
+def _flagged(found: Difference, max_drop: float | None) -> Difference:
+    """Mark a difference as too noisy if it is within noise, yet it or the noise is large enough to
+    matter. For quality, that is a change of more than the study allows."""
+    if found.outcome != "same" or found.before is None or found.now is None:
+        return found
+    moved = abs(found.now - found.before)
+    if found.objective == "quality":
+        return found.but(too_noisy=moved > (max_drop or 0) + 1e-6 * abs(found.before))
+    return found.but(too_noisy=max(moved, found.noise or 0) > TELLING_SHARE * found.before)
+
+
+def rate_difference(new: Trial, old: Trial, run: Run) -> Difference:
+    """Compare the throughputs of two trials of one run, by their ratio if measured in turns."""
+    found, ratio = difference(new, old, "throughput", run.drift or 0), gain(new, old, run.drift)
+    return _flagged(_by_ratio(found, ratio) if ratio and ratio.rounds else found, None)
+
+
 def deciding(new: Trial, old: Trial, run: Run) -> Difference | None:
     """Return the first difference beyond noise between two trials of one run, in the order that
     picks the winner. Their rates are judged by their ratio, if they were measured in turns."""
-    ratio = gain(new, old, run.drift)
     for name in (n for n in (run.pick, "throughput", *TIE_BREAKS) if n in run.objectives):
         found = difference(new, old, name, run.drift or 0)
-        if found.objective == "throughput" and ratio and ratio.rounds:
-            found = _by_ratio(found, ratio)
+        if found.objective == "throughput":
+            found = rate_difference(new, old, run)
             if found.outcome == "better" and (found.now or 0) < (found.before or 0):
                 continue  # a higher limit is no use until a higher rate has been proven
         if found.outcome in ("better", "worse"):
@@ -130,6 +148,15 @@ def is_too_lossy(quality: Difference, bar: float) -> bool:
     return quality.outcome == "worse" and abs((quality.now or 0) - (quality.before or 0)) > bar
 
 
+def may_have_fallen(found: Difference, winner: Trial) -> bool:
+    """Say whether a difference that is too noisy to tell is, at face value, a loss that matters."""
+    lead = (found.now or 0) - (found.before or 0)
+    if found.objective == "quality":
+        return (lead < 0) == winner.quality.higher_is_better
+    loss = -lead if found.objective == "throughput" else lead
+    return loss > TELLING_SHARE * (found.before or 0)
+
+
 def changes_between(now: Run, before: Run) -> list[Change]:
     """List what changed in the conditions, the baseline, and the rules that choose a winner."""
     ours, theirs = _compared_facts(now), _compared_facts(before)
@@ -170,6 +197,7 @@ def compare_runs(now: Run, before: Run) -> Comparison:
         found = {name: difference(new, old, name, drift) for name in names}
         if "throughput" in found:
             found["throughput"] = _between_runs(found["throughput"], now, before)
+        found = {name: _flagged(each, new.quality.max_drop) for name, each in found.items()}
         outcome = found[_compared_as(now.pick)].outcome
         if is_too_lossy(found["quality"], new.quality.max_drop or 0):
             outcome = "worse"

@@ -13,6 +13,7 @@ from autotune.records.changes import (
 from autotune.records.clock import Clock
 from autotune.records.config import MAIN, Config, Variant
 from autotune.records.decision import Decision, decided
+from autotune.records.deployment import Contents, Hold, ModelStatus
 from autotune.records.policy import MEASURE, SEARCH
 from autotune.records.probe import GpuUse, LatencySplit, Observed, Percentiles, Probe, Stage, Tokens
 from autotune.records.proof import Gain, Gains, Soak, Speed, Stalls, Visit

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from autotune.records.base import Record
 from autotune.records.decision import Decision
+from autotune.records.deployment import Hold
+from autotune.records.objectives import OBJECTIVES
 from autotune.records.proof import Gain
 from autotune.records.run import Run
 from autotune.records.trial import Trial
@@ -21,6 +23,7 @@ class Difference(Record):
     noise: float | None
     outcome: Outcome
     gain: Gain | None = None  # where it was judged by a ratio from interleaved rounds
+    too_noisy: bool = False  # its outcome is "same" only because the noise could hide much
 
 
 class Change(Record):
@@ -38,6 +41,13 @@ class Comparison(Record):
     outcome: Outcome  # unknown where the runs cannot be compared
     differences: tuple[Difference, ...]  # between the two winners
     changes: tuple[Change, ...]
+
+    @property
+    def unclear(self) -> list[Difference]:
+        """The differences that could have decided the outcome, had they been less noisy."""
+        pick = "throughput" if OBJECTIVES[self.run.pick].by_rate else self.run.pick
+        deciding = (each for each in self.differences if each.objective in (pick, "quality"))
+        return [each for each in deciding if each.too_noisy and self.outcome == "same"]
 
     @property
     def joined(self) -> list[Trial]:
@@ -66,6 +76,16 @@ class Night(Record):
     diff: str | None = None  # between the exported config and the one that it replaced
     warnings: tuple[str, ...] = ()
     seconds: float = 0.0
+    hold: Hold | None = None
+    dry_run: bool = False
+    would_export: bool = False  # in a dry run
+    concerns: tuple[str, ...] = ()  # what a person should look at, though the study did not fail
+
+    @property
+    def attention(self) -> tuple[str, ...]:
+        """Why this night needs a person. It is empty if it does not."""
+        failure = (self.reason,) if self.action == "failed" else ()
+        return tuple(dict.fromkeys((*failure, *self.concerns)))
 
 
 @dataclass(frozen=True)

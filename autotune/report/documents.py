@@ -7,8 +7,11 @@ from typing import Any
 from autotune.records import (
     Comparison,
     Conditions,
+    Contents,
     Decision,
     Explanation,
+    Hold,
+    ModelStatus,
     Night,
     Probe,
     Record,
@@ -116,6 +119,7 @@ def comparison(found: Comparison) -> Document:
         **_fields(found.run, "study run"),
         against=found.against.run,
         regression=found.outcome == "worse",
+        too_noisy=bool(found.unclear),
         **_fields(found, "outcome differences changes"),
         winner={side: _winner(run) for side, run in sides.items()},
         joined_front=list(map(entry, found.joined)),
@@ -124,12 +128,40 @@ def comparison(found: Comparison) -> Document:
     )
 
 
+def hold(found: Hold | None) -> Document | None:
+    return _fields(found, "path since by reason") if found else None
+
+
+def contents(found: Contents | None) -> Document | None:
+    """Return what a model folder holds. One that is no export has nulls, but for its path."""
+    if found is None:
+        return None
+    shown = _fields(found, "path study run exported_at models canary_of as_measured conditions")
+    return shown | {"trial": found.trial, "measured": found.measured and entry(found.measured)}
+
+
+def status(models: Sequence[ModelStatus]) -> Document:
+    shown = "name edits replaced_at rollback_with rollbacks out_of_reach warnings"
+    return document(
+        models=[
+            _fields(model, shown)
+            | {"deployed": contents(model.deployed), "rollback": contents(model.rollback)}
+            | {"hold": hold(model.hold)}
+            for model in models
+        ]
+    )
+
+
 def nights(done: Sequence[Night]) -> Document:
     return document(studies=list(map(_night, done)))
 
 
 def _night(night: Night) -> Document:
-    return _fields(night, "study action reason exit_code path diff warnings seconds") | {
+    shown = "study action reason exit_code path diff warnings seconds dry_run would_export"
+    return _fields(night, shown) | {
+        "needs_attention": bool(night.attention),
+        "attention": list(night.attention),
+        "hold": hold(night.hold),
         "challenger": night.challenger and night.challenger.trial,
         "result": night.run and result(night.run),
         "comparison": night.comparison and comparison(night.comparison),

@@ -10,8 +10,10 @@ from autotune.records import Night
 from autotune.report.text import run_target_words, trials_by_role
 
 HELP = {
+    "autotune_nightly_needs_attention": "Whether a person should read the summary. Alert on this.",
     "autotune_nightly_success": "Whether the study found a winner, and any export went well.",
     "autotune_nightly_exported": "Whether the deployed model was replaced.",
+    "autotune_nightly_held": "Whether the deployed model is on hold.",
     "autotune_nightly_regression": "Whether the run was worse than the one before, beyond noise.",
     "autotune_nightly_duration_seconds": "How long the study took.",
     "autotune_nightly_timestamp_seconds": "When this file was written.",
@@ -27,8 +29,10 @@ Sample = tuple[str, dict[str, str], float | None]
 
 def _samples(night: Night, now: float) -> Iterator[Sample]:
     regressed = night.comparison is not None and night.comparison.outcome == "worse"
+    yield "autotune_nightly_needs_attention", {}, bool(night.attention)
     yield "autotune_nightly_success", {}, night.exit_code in (0, Regression.exit_code)
     yield "autotune_nightly_exported", {}, night.action == "exported"
+    yield "autotune_nightly_held", {}, night.hold is not None
     yield "autotune_nightly_regression", {}, regressed
     yield "autotune_nightly_duration_seconds", {}, night.seconds
     yield "autotune_nightly_timestamp_seconds", {}, round(now)

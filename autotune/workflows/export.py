@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,23 +11,30 @@ from pathlib import Path
 from autotune.errors import AutotuneError, BadInput, NothingMeetsStudy
 from autotune.export.client import usage_words
 from autotune.export.folder import Package, read_manifest
-from autotune.export.native import native_warnings
+from autotune.export.holds import hold_on
+from autotune.export.native import native_obstacle, native_warnings
 from autotune.export.repository import opened, refuse_source
-from autotune.export.swapping import swap_in
+from autotune.export.swapping import UndoFailed, swap_in
 from autotune.kinds import kind_of
 from autotune.model import pbtxt
 from autotune.ops.home import Home
 from autotune.ops.rehearsal import rehearse
 from autotune.ranking.picking import picked
-from autotune.records import MAIN, Run, Trial
+from autotune.records import MAIN, Hold, Run, Trial
+from autotune.report.deployment import canary_words
 from autotune.serving.triton import Endpoint
 from autotune.store.store import Store
 from autotune.variants.backends import backend_named
+from autotune.variants.cache import variant_folder
 from autotune.variants.launch import LAUNCH
 
 
 class DeployedModelChanged(AutotuneError):
     """Someone changed the model that an export was to replace."""
+
+
+class OnHold(AutotuneError):
+    """An unattended export met a hold."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ class ExportOptions:
     overrides: Sequence[str] = ()  # of the scratch server's keys
     wait_s: float = 0
     unchanged: Callable[[], bool] = lambda: True  # of the deployed model, just before the swap
+    unattended: bool = False  # a hold stops it, where a person would get a warning
 
 
 @dataclass(frozen=True)
@@ -94,18 +102,47 @@ def export(
                     if not options.unchanged():
                         cause = "the deployed model was changed while the study ran"
                         raise DeployedModelChanged(target, cause, "run the study again")
-                    # First, so that no kill can leave an export that a prune does not know of.
-                    store.note_export(run, trial, target.absolute(), options.alias is not None)
-                    replaced = swap_in(into, staged, options.reload)[target.name]
+                    if options.unattended and (held := holds_on(package, repository)):
+                        raise OnHold(target, str(held[0]), held[0].lift_command)
+                    with _recorded(store, package, target):
+                        replaced = swap_in(into, staged, options.reload)[target.name]
         except OSError as error:
-            fix = "check the permissions and the free space there, then export again"
-            raise AutotuneError(target, f"cannot write it: {error}", fix) from None
+            failed = AutotuneError.of(error)
+            cause = f"cannot write it: {failed.place}: {failed.cause}"
+            raise AutotuneError(target, cause, f"{failed.fix}; then export again") from None
+    for hold in holds_on(package, repository):
+        words = "an export by hand goes ahead, and nightly stays stopped until you run"
+        of_the_live.append(f"{hold}: {words} {hold.lift_command}")
     unconverted = [own for part, own in package.artifacts.items() if not package.converts(part)]
     as_measured, members = len(unconverted) == len(package.artifacts), list(parts)[:-1]
     pins = tuple(sorted({pin for artifact in unconverted for pin in artifact.requirements}))
     warnings = tuple(dict.fromkeys((*_warnings(package), *of_the_live)))
     usage = (*(() if options.dry_run else usage_words(target)), *_runner_words(package))
+    if options.alias and not options.dry_run and LAUNCH not in package.artifacts[MAIN].texts:
+        usage += (canary_words(str(target)),)
     return Exported(run, trial, target, replaced, as_measured, members, diff, pins, warnings, usage)
+
+
+def holds_on(package: Package, repository: Path) -> list[Hold]:
+    """List the holds on the models that an export would replace, the study's own first."""
+    folders = (repository.absolute() / package.name(part) for part in reversed(package.artifacts))
+    return list(filter(None, map(hold_on, folders)))
+
+
+@contextmanager
+def _recorded(store: Store, package: Package, target: Path) -> Iterator[None]:
+    """Store an export's row, and take it out again if the block fails and is undone. The row comes
+    first, so that no kill can leave an export that a prune does not know of."""
+    run, trial = package.run, package.trial
+    row = store.note_export(run, trial, target.absolute(), package.alias is not None)
+    try:
+        yield
+    except UndoFailed:
+        raise
+    except (AutotuneError, OSError):
+        with suppress(AutotuneError):  # a row that is left is not trusted without the repository
+            store.forget_export(row)
+        raise
 
 
 def _runner_words(package: Package) -> Iterator[str]:
@@ -114,7 +151,9 @@ def _runner_words(package: Package) -> Iterator[str]:
         if config.executes and config.runtime == "runner" and not package.converts(part):
             words = f"{package.name(part)} runs {config.backend} in Triton's Python backend"
             advice = "--native suits a Triton with that backend, above all for requests under 1 ms"
-            is_bound = config.pad_batches or config.trim_padding
+            artifact = package.artifacts[part]
+            files = variant_folder(package.cache, artifact.variant_key)
+            is_bound = native_obstacle(files, config, pbtxt.parse(artifact.config_pbtxt))
             yield f"{words}, as it was measured" + ("." if is_bound else f": {advice}.")
 
 

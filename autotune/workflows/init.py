@@ -40,7 +40,9 @@ def init(
 ) -> Written:
     """Write a first study for a model. The model is loaded, so the study is known to run."""
     folder = output.parent if output else Path()
-    if repository := repository_of(model, Path(), "MODEL"):
+    if "://" in model and not _is_on_the_hub(model):  # an LLM server may read such a URL itself
+        name, source = model.rstrip("/").rpartition("/")[2].removesuffix(".gguf"), model
+    elif repository := repository_of(model, Path(), "MODEL"):
         name, source = repository.name, model
     else:
         given = Path(model).expanduser()
@@ -79,6 +81,13 @@ def init(
         examples["search_space"] = "  precision: [fp32, fp16, int8]    # once quality is checked"
     warnings = tuple(note.words for note in job.notes if note.topic == "config")
     return _write(Written(output or path, warnings, (), study_text(values, heading, examples)))
+
+
+def _is_on_the_hub(url: str) -> bool:
+    try:
+        return repository_of(url, Path(), "MODEL") is not None
+    except BadInput:  # opening the model says this again, if its kind takes no other URL
+        return False
 
 
 def from_model_analyzer(

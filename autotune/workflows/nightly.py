@@ -8,29 +8,34 @@ from functools import partial
 from pathlib import Path
 
 from autotune.errors import AutotuneError, BadInput, NothingMeetsStudy, Regression
+from autotune.export.contents import contents_of
 from autotune.export.folder import read_manifest
+from autotune.export.holds import hold_on
 from autotune.export.repository import refuse_source
 from autotune.kinds import open_study
 from autotune.log import log
 from autotune.model import pbtxt
 from autotune.model.files import files_under, hashes
+from autotune.ops.challenge import UNMEASURED, challenge, concerns_of, export_obstacle, regressions
 from autotune.ops.home import Home
 from autotune.ops.isolation import in_own_process
-from autotune.ranking.comparison import deciding, difference, is_too_lossy
-from autotune.ranking.faults import errs_more
-from autotune.records import Night, Run, Trial
-from autotune.report.text import gain_words
+from autotune.records import Hold, Night
 from autotune.study.reader import read_study
 from autotune.study.spec import StudyFile
 from autotune.tuning.progress import Progress
 from autotune.workflows.compare import compare_with_last
-from autotune.workflows.export import DeployedModelChanged, ExportOptions, TrialChoice, export
+from autotune.workflows.export import (
+    DeployedModelChanged,
+    ExportOptions,
+    OnHold,
+    TrialChoice,
+    export,
+)
 from autotune.workflows.fleet import tune_on_ray
 from autotune.workflows.report import report
 from autotune.workflows.tune import RunOptions, tune
 
 SLACK_MINUTES = 30
-UNMEASURED = ("load", "crash", "hang")
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,8 @@ def nightly(paths: Sequence[Path], options: NightlyOptions) -> Iterator[Night]:
             options.on_stop(Night(study=name, action="failed", reason=reason, exit_code=1))
             raise
         names.add(name)
-        yield night.but(seconds=round(time.monotonic() - began, 1))
+        seconds = round(time.monotonic() - began, 1)
+        yield night.but(seconds=seconds, dry_run=options.exporting.dry_run)
 
 
 def _failed(night: Night, error: AutotuneError) -> Night:
@@ -93,9 +99,12 @@ def _night(file: StudyFile, options: NightlyOptions, progress: Progress) -> Nigh
     with suppress(OSError):  # the summary will fail too, and say so
         report(run.study, run.run, None, home)
     challenger, reason = challenge(run, live is not None)
+    is_stuck = export_obstacle(run) is not None  # no later night will export either
     if challenger and others:
-        challenger, reason = None, "the cluster has several kinds of GPU, each with its own winner"
+        reason = "the cluster has several kinds of GPU, each with its own winner"
+        challenger, is_stuck = None, True
     exit_code = Regression.exit_code if comparison and comparison.outcome == "worse" else 0
+    stuck = [reason] if is_stuck and (options.repository or not run.front) else []
     night = Night(
         study=run.study,
         action="kept",
@@ -106,6 +115,8 @@ def _night(file: StudyFile, options: NightlyOptions, progress: Progress) -> Nigh
         challenger=challenger,
         path=target and str(target),
         warnings=run.warnings,
+        hold=_hold(target),
+        concerns=[*stuck, *concerns_of(run, comparison)],
     )
     if run.deployed and run.deployed.failure in UNMEASURED and not challenger:
         return night.but(action="failed", exit_code=AutotuneError.exit_code)
@@ -113,28 +124,52 @@ def _night(file: StudyFile, options: NightlyOptions, progress: Progress) -> Nigh
         return night
     if options.repository is None:
         return night.but(reason=f"{reason}; without --export-to, it is not exported")
+    if night.hold:
+        return _blocked(night, f"{reason}, but {night.hold}")
     if live and (lost := _versions_lost(live, run.conditions.model["version"])):
         words = f"but clients may ask for the deployed version {lost[0]}: export once by hand"
-        return night.but(reason=f"{reason}, {words}")
-    exporting = replace(options.exporting, unchanged=lambda: _file_hashes(target) == before)
+        return _blocked(night, f"{reason}, {words}")
+    exporting = replace(
+        options.exporting, unchanged=lambda: _file_hashes(target) == before, unattended=True
+    )
     choice = TrialChoice(run.run, challenger.trial)
     try:
         done = export(run.study, options.repository, home, choice, exporting)
-    except DeployedModelChanged as error:
-        return night.but(reason=error.cause)
+    except (DeployedModelChanged, OnHold) as error:
+        return _blocked(night.but(hold=_hold(target)), f"{reason}, but {error.cause}")
     except AutotuneError as error:
         return _failed(night, error)
-    return night.but(action="exported", diff=done.diff, warnings=(*run.warnings, *done.warnings))
+    night = night.but(diff=done.diff, warnings=(*run.warnings, *done.warnings))
+    if exporting.dry_run:
+        return night.but(
+            reason=f"{reason}; without --dry-run, it would be exported", would_export=True
+        )
+    # What was amiss with the deployed model has been mended.
+    return night.but(action="exported", concerns=list(regressions(comparison)))
+
+
+def _blocked(night: Night, reason: str) -> Night:
+    """Return a night whose challenger won, and stays out until a person acts."""
+    return night.but(reason=reason, concerns=(reason, *night.concerns))
+
+
+def _hold(target: Path | None) -> Hold | None:
+    """Return any hold on a deployed model, or on one that was exported with it."""
+    if target is None:
+        return None
+    others = (target.with_name(name) for name in contents_of(target).models)
+    return next(filter(None, map(hold_on, (target, *others))), None)
 
 
 def _target(file: StudyFile, repository: Path | None, home: Home) -> Path | None:
     """Return the folder where the study's model is deployed, or would be, if that is known."""
+    name = file.study.name
     if repository is None:
         with home.store() as store:
-            return store.last_export(file.study.name)
+            return store.last_export(name)
     _, model = open_study(file)
     refuse_source(target := repository / model.name, model.path)
-    if (owner := read_manifest(target).get("study", file.study.name)) != file.study.name:
+    if (owner := read_manifest(target).get("study", name)) != name:
         fix = "name one of the two models otherwise; or, to take its place, export once by hand"
         raise BadInput(target, f"this is an export of the study '{owner}'", fix)
     return target.absolute()
@@ -153,50 +188,3 @@ def _versions_lost(live: Path, exported: int) -> list[str]:
     if not (path.exists() and pbtxt.read(path).HasField("version_policy")):
         return []
     return sorted(p.name for p in live.iterdir() if p.name.isdecimal() and int(p.name) != exported)
-
-
-def challenge(run: Run, is_deployed: bool) -> tuple[Trial | None, str]:
-    """Return the trial that should replace the deployed model, if any, and why or why not."""
-    if run.nearest_miss:
-        return None, f"no config meets the study: {run.nearest_miss.relax}"
-    best, deployed = next(filter(_passes, run.front), None), run.deployed
-    if best is None:
-        verdict = run.front[0].quality.verdict.replace("pass", "inconclusive when batched")
-        more = "set quality.data" if verdict == "unchecked" else "give more evaluation rows"
-        more = run.front[0].quality.cause or more
-        return None, f"the winner's quality is {verdict}, and only a pass is exported: {more}"
-    bears_errors = (run.spec.get("target") or {}).get("max_error_rate") is not None
-    if run.baseline and errs_more(best, run.baseline) and not bears_errors:
-        words = (
-            f"{best.error_rate:.2%} of trial {best.trial}'s requests fail, more than the baseline's"
-        )
-        return None, f"{words}: set target.max_error_rate to what you can bear"
-    if not is_deployed:
-        return best, "nothing was deployed"
-    if deployed is None:
-        return None, "another worker ended the run, and did not measure the deployed model"
-    if deployed.trial == best.trial:
-        return None, "the deployed config is still the best"
-    if deployed.failure in UNMEASURED:
-        why = str(deployed.reason).splitlines()[0][:300]
-        words = f"the deployed model could not be measured here ({why})"
-        return None, f"{words}: export once by hand to replace it"
-    # New weights are their own baseline, so only the deployed model can show that they are worse.
-    if is_too_lossy(loss := difference(best, deployed, "quality", 0), best.quality.max_drop or 0):
-        figures = f"{loss.now:.4g} against {loss.before:.4g}"
-        return None, f"trial {best.trial} is worse than the deployed model on quality, {figures}"
-    if not deployed.feasible:
-        return best, f"the deployed model no longer meets the study: {deployed.reason}"
-    found = deciding(best, deployed, run)
-    if found is None:
-        return None, f"trial {best.trial} is within noise of the deployed model"
-    figures = f"{found.objective}, {found.now:.4g} against {found.before:.4g}"
-    if found.gain:
-        figures = f"{found.objective}, at {gain_words(found.gain)}"
-    if found.outcome == "worse":
-        return None, f"trial {best.trial} loses to the deployed model on {figures}"
-    return best, f"trial {best.trial} beats the deployed model on {figures}"
-
-
-def _passes(trial: Trial) -> bool:
-    return trial.quality.worst_verdict == "pass"
