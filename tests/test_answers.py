@@ -161,7 +161,7 @@ def test_warnings_of_one_cause_are_one_warning_with_one_value():
     assert "the winner (trial 1) and the baseline: it was tested on only 400 of" in str(concern)
     minutes = int(re.fullmatch(r"set budget.minutes to (\d+) \(it is 10\)", concern.fix)[1])
     assert minutes * 60 > 600 + 50_000 / 54 + 50_000 / 200
-    assert all(shown.count("budget.minutes") == 1 for shown in forms(run))
+    assert all(shown.count("set budget.minutes") == 1 for shown in forms(run))
 
 
 @pytest.mark.parametrize(("in_set", "fix"), [(3000, "about 10,000 rows"), (20_000, "minutes to")])

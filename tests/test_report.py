@@ -83,7 +83,7 @@ def shown(page):
 
 
 def assert_the_stores_figures(page, cli):
-    headroom = "record->>'$.conditions.measurement.headroom'"
+    headroom = "conditions->>'$.measurement.headroom'"
     [(kept,)] = stored(cli, f"SELECT 1 - {headroom} FROM autotune_runs ORDER BY run DESC LIMIT 1")
     speed = f"coalesce(throughput_rps, (record->>'limit_rps') * {kept})"
     columns = f"{speed}, record->>'$.latency_ms.p90', quality_delta, host_memory_mb"
