@@ -147,7 +147,14 @@ Knobs: &knobs
   priority: With the rate limiter, a model at 4 gets a quarter of the turns of one at 1.
   kv_precision: The precisions of an LLM's KV cache, by its preset's names.
   max_batched_tokens: The most tokens in one step of an LLM server.
-  tensor_parallel: The GPUs of one replica of an LLM.
+  tensor_parallel: The GPUs over which each layer of an LLM is split.
+  pipeline_parallel: The stages into which an LLM's layers are split, each on GPUs of its own.
+  data_parallel: The copies of an LLM within one server, each on GPUs of its own.
+  expert_parallel: Whether an LLM's experts are shared out among the GPUs that it has anyway.
+  memory_share: The shares of a GPU's memory that an LLM server may take.
+  context: The most tokens that an LLM server allows a request, with its answer.
+  chunked_prefill: Whether an LLM server may read a prompt over several steps.
+  speculation: The ways of speculative decoding, by the preset's names. It needs real prompts.
   prefix_caching: Whether an LLM server reuses what it computed for a prompt's beginning.
   precision: The precisions to try.
   quantization: The kinds of int8 to try on the CPU. By default both.
@@ -168,6 +175,8 @@ Recipe:
   ready: A path that answers 200 once the server is ready. By default /health.
   stop: A command to run afterwards, however autotune ends.
   version: A command that prints the server's version.
+  help: For each of the commands, one that lists its flags.
+  memory_share_of: Whether memory_share is of the whole device, or of what the weights leave free.
   forcing: More fields for a request of forced length, as JSON text.
   image: The image for the exported Compose file.
   model: This server's own form of the model.
@@ -182,6 +191,7 @@ Effect: &effect
 Knob:
   <<: *effect
   values: The values that the knob takes, each with an effect of its own.
+  default: The value of tuned configs, where the study lists none.
 Range:
   min: The lowest value to try.
   max: The highest value to try.

@@ -1,6 +1,6 @@
 # llama.cpp's server, for a GGUF file. To edit it, copy this file and name the copy in search_space.
 backend: llamacpp
-max_batch_size: [1, 2, 4, 8]
+max_batch_size: [1, 2, 4, 8, 16, 32]
 servers:
   llamacpp:
     commands:
@@ -10,6 +10,7 @@ servers:
          --cache-ram, 0]
     ready: /health
     version: [llama-server, --version]
+    help: [[llama-server, --help]]
     devices: [cpu, gpu]
     knobs:
       precision:
@@ -24,4 +25,6 @@ servers:
       tensor_parallel: [--split-mode, row]
       prefix_caching:
         values: {"true": [--cache-prompt], "false": [--no-cache-prompt]}
-      context: [--ctx-size, "{value}"]
+      context: [--ctx-size, "{value}"] # of all its slots together
+      speculation:
+        values: {none: [], ngram: [--spec-type, ngram-simple], mtp: [--spec-type, draft-mtp]}

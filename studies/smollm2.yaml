@@ -5,17 +5,18 @@ target:
   ttft_p90_ms: 3000
   tpot_p90_ms: 600
 workload:
-  prompt_tokens: {min: 4, max: 12}
+  prompt_tokens: {min: 34, max: 42} # with the 30 of its chat template
   output_tokens: 8
 quality:
-  data: smollm2/prompts.jsonl # with no labels, so the score is agreement with f16's greedy text
+  data: smollm2/prompts.jsonl
+  metric: kl_divergence
   max_tokens: 8
-  max_drop: 0.35
+  max_drop: 0.02
 search_space:
   backend: llamacpp
   precision: [f16, q8_0, q4_0]
-  max_batch_size: [1, 2, 4] # its slots
+  max_batch_size: [1, 2, 4, 8] # its slots
 server:
   protocol: openai
 budget:
-  minutes: 18
+  minutes: 7

@@ -150,9 +150,10 @@ def test_a_running_endpoint_is_measured_and_keeps_its_secret(cli, tmp_path, monk
     [
         ("vllm", "--max-num-seqs 8 --kv-cache-dtype fp8 --no-enable-prefix-caching"),
         ("sglang", "--max-running-requests 8 --kv-cache-dtype fp8_e4m3 --disable-radix-cache"),
-        ("trtllm", "--max_batch_size 8 --kv_cache_dtype fp8 --config"),
+        ("trtllm", "--max_batch_size 8 --enable_chunked_prefill --extra_llm_api_options"),
         ("dynamo", "--max-num-seqs 8 --kv-cache-dtype fp8 --no-enable-prefix-caching"),
         ("nim", "--max-num-seqs 8 --kv-cache-dtype fp8 --no-enable-prefix-caching"),
+        ("nim-sglang", "--max-running-requests 8 --kv-cache-dtype fp8_e4m3 --disable-radix-cache"),
     ],
 )
 def test_each_preset_starts_with_its_flags(tmp_path, monkeypatch, preset, expected):
@@ -164,6 +165,7 @@ def test_each_preset_starts_with_its_flags(tmp_path, monkeypatch, preset, expect
         "kv_precision=FP8",
         "prefix_caching=false",
         "max_batched_tokens=",
+        "memory_share=",
         f"servers.{preset}.devices=[cpu]",
     ]
     job = prepare(
@@ -174,7 +176,7 @@ def test_each_preset_starts_with_its_flags(tmp_path, monkeypatch, preset, expect
     launch = Launch.model_validate_json(texts["launch.json"])
     assert expected in " ".join([*launch.commands[-1], *launch.environment.values()])
     assert preset != "trtllm" or yaml.safe_load(texts["options.yaml"]) == {
-        "kv_cache_config": {"enable_block_reuse": False}
+        "kv_cache_config": {"dtype": "fp8", "enable_block_reuse": False}
     }
     with nothing_left(), bench.open(config) as session:
         assert session.probe(20, 5, 0, "measure")[0].tokens.output == 4
@@ -256,11 +258,9 @@ def test_smollm2_on_the_real_llama_server_in_short(cli, tmp_path, monkeypatch):
     (tmp_path / "s.yaml").write_text((ROOT / "studies" / "smollm2.yaml").read_text())
     short = {
         "target": "{ttft_p50_ms: 20000, tpot_p50_ms: 20000}",
-        "workload": "{prompt_tokens: 2, output_tokens: 2}",
+        "workload": "{prompt_tokens: 5, output_tokens: 2}",
         "server.endpoint": "completions",
         "quality.max_tokens": 3,
-        "quality.max_drop": 1,
-        "quality.min_score": 0,
         "search_space.precision": "q8_0",
         "search_space.max_batch_size": 2,
         "budget.minutes": 0.1,
@@ -272,7 +272,8 @@ def test_smollm2_on_the_real_llama_server_in_short(cli, tmp_path, monkeypatch):
     result = cli.json("run", "s.yaml", *(f"--set={key}={value}" for key, value in short.items()))
     baseline, built = cli.json("trials", "s")["trials"]
     assert (baseline["config"]["precision"], built["config"]["precision"]) == ("f16", "q8_0")
-    assert built["quality"]["delta"] is not None and result["front"][0]["tokens"]["output"] == 2
+    assert built["quality"]["metric"] == "kl_divergence" and 0 < built["quality"]["score"] < 0.02
+    assert [result["front"][0]["tokens"][key] for key in ("prompt", "output")] == [5, 2]
     cli("export", "s", "out", "--trial", 1)
     with served(tmp_path / "out" / "SmolLM2-135M-Instruct-f16" / "serve.sh") as endpoint:
         question = [{"role": "user", "content": "What is the capital of France?"}]

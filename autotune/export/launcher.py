@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from autotune.serving.process import NO_TELEMETRY
-from autotune.study.recipe import OF_A_START, PLACEHOLDER
+from autotune.study.recipe import OF_A_START
 from autotune.variants.launch import Launch, filled
 
 PORT = 8000
@@ -51,11 +51,10 @@ def launchers(launch: Launch) -> dict[str, str]:
 
 def _word(template: str) -> str:
     """Quote a word for the shell, and turn its placeholders into the script's variables."""
-    parts = PLACEHOLDER.split(template)
+    variables = {name: name for name in OF_A_START} | {"gpu_numbers": "gpus"}
+    parts = filled(template, {name: f"\0{own}\0" for name, own in variables.items()}).split("\0")
     quoted = (
-        (f'"${part}"' if part in OF_A_START else shlex.quote(f"{{{part}}}"))
-        if index % 2
-        else part and shlex.quote(part)
+        f'"${part}"' if index % 2 else part and shlex.quote(part)
         for index, part in enumerate(parts)
     )
     return "".join(quoted) or "''"
@@ -109,6 +108,7 @@ def _compose(launch: Launch) -> str:
         port = PORT + number + 1 if launch.replicas > 1 else PORT
         values = {"folder": "/model", "scratch": "/scratch", "host": "127.0.0.1", "port": port}
         values |= {"gpus": ",".join(gpus), "id": f"replica{number}"}
+        values["gpu_numbers"] = ",".join(map(str, range(launch.gpus)))  # as its container has them
         for part, command in enumerate(launch.commands):
             service = _service(launch, [_literal(word, values) for word in command], values)
             service["volumes"] = [".:/model:ro", f"scratch{number}:/scratch"]

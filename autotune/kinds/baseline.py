@@ -54,7 +54,7 @@ def as_settled(job: ModelKind, bench: ServerBench) -> ModelKind:
     """Return the job with the judge that scoring the baseline has settled, and its notes."""
     judge = bench.scorer.judge
     notes = (Caveat(words=words, topic="quality") for words in (judge.notes if judge else ()))
-    return replace(job, judge=judge, notes=(*job.notes, *notes))
+    return replace(job, judge=judge, notes=(*job.notes, *notes, *job.baseline_notes(bench)))
 
 
 def stored_deployer(job: ModelKind, trial: Trial, cache: Path) -> Deployer:

@@ -68,7 +68,7 @@ class ModelKind(ABC):
     left_out: tuple[LeftOut, ...]
     notes: tuple[Caveat, ...]
     members: dict[str, Member] = field(default_factory=dict)
-    implied: dict[str, Any] = field(default_factory=dict)  # keys of `quality` that the model gave
+    implied: dict[str, Any] = field(default_factory=dict)  # keys of `quality` for `init` to write
 
     adapt_wire: ClassVar[Callable[[Wire], Wire] | None] = None  # for its requests to a Triton
 
@@ -126,6 +126,10 @@ class ModelKind(ABC):
     def check_baseline(self, bench: ServerBench) -> None:
         """Make any further check that the model as given can serve the workload."""
         return
+
+    def baseline_notes(self, bench: ServerBench) -> list[Caveat]:
+        """List what `check_baseline` has learnt that the user should know."""
+        return []
 
     def explain(self, error: ConfigFailed) -> AutotuneError | None:
         """Return this kind's own error for a failure of the baseline, or None for the usual one."""

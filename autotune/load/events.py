@@ -17,6 +17,7 @@ from autotune.load.http import READ_BYTES, connection_limit, error_message
 from autotune.load.transport import Address, Ledger, Stream
 
 LINE_END = re.compile(rb"\r\n|\n|\r(?=.)", re.DOTALL)
+SEPARATOR = b"\xff"  # between an answer's text and its log-probabilities; no UTF-8 has it
 _turns = count()
 
 
@@ -43,6 +44,7 @@ class _Call:
     unread: bytes = b""
     data: list[bytes] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
+    logprobs: list[Any] = field(default_factory=list)
     finished: bool = False
 
 
@@ -114,8 +116,12 @@ class EventTransport:
         except BlockingIOError:
             pass
         except _Failed as error:
-            self.ledger.refused.add(call.index)
-            self._end(call, str(error))
+            if (plain := getattr(call.payload, "plain", None)) and "logprob" in str(error).lower():
+                self._release(call)
+                self._send(call.index, plain, call.address, reuse=False)
+            else:
+                self.ledger.refused.add(call.index)
+                self._end(call, str(error))
         except (OSError, h11.ProtocolError) as error:
             if call.reused and not call.status:  # the server had closed it while it was idle
                 self._release(call)
@@ -158,7 +164,8 @@ class EventTransport:
         if error:
             ledger.errors[call.index] = self._access.scrubbed(error)[:2000]
         elif ledger.answers is not None:
-            ledger.answers[call.index] = "".join(call.text).encode(errors="replace")
+            logprobs = SEPARATOR + json.dumps(call.logprobs).encode() if call.logprobs else b""
+            ledger.answers[call.index] = "".join(call.text).encode(errors="replace") + logprobs
         self._release(call)
 
     def _release(self, call: _Call) -> None:
@@ -194,6 +201,27 @@ def _read_lines(call: _Call, now: float) -> None:
                     raise _Failed(f"the stream has a malformed event: {data[:200]!r}") from None
 
 
+def _positions(logprobs: dict[str, Any]) -> list[Any]:
+    """List each token of a chunk with the likeliest in its place, and their log-probabilities.
+    Chat and completions write them in two ways, and llama.cpp answers both in the first."""
+    if "content" in logprobs:
+        found = [
+            (
+                each["token"],
+                [(top["token"], top["logprob"]) for top in each.get("top_logprobs") or ()],
+            )
+            for each in logprobs["content"] or ()
+        ]
+    else:
+        pairs = zip(logprobs.get("tokens") or (), logprobs.get("top_logprobs") or (), strict=False)
+        found = [(token, list((top or {}).items())) for token, top in pairs]
+    # JSON has no minus infinity, so a token of no chance may have null.
+    known = (
+        (token, [(t, min(0.0, float(p))) for t, p in top if p is not None]) for token, top in found
+    )
+    return [(token, top) for token, top in known if top]
+
+
 def _read_chunk(call: _Call, chunk: dict[str, Any], now: float) -> None:
     stream = call.stream
     if chunk.get("error") or chunk.get("object") == "error":
@@ -220,6 +248,8 @@ def _read_chunk(call: _Call, chunk: dict[str, Any], now: float) -> None:
         if answer:
             stream.answered = stream.answered or now
             call.text.append(answer)
+        if logprobs := choice.get("logprobs"):
+            call.logprobs += _positions(logprobs)
         if choice.get("finish_reason") in ("abort", "error"):
             raise _Failed(f"the server gave up on it: {choice['finish_reason']}")
         call.finished |= bool(choice.get("finish_reason"))

@@ -1,6 +1,6 @@
 """Chooses which request is sent at each time of a schedule."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -27,6 +27,9 @@ class Mix:
 
     def traffic(self, pattern: Pattern, rate: float, requests: int, seed: int) -> Traffic:
         return Traffic(pattern.schedule(rate, requests, seed), self.unscheduled(requests))
+
+    def fit(self, counted: Callable[[bytes], int | None]) -> None:
+        """Fit the requests to a server, given a way to have it count a prompt's tokens."""
 
     def unscheduled(self, requests: int) -> Payloads:
         return self.own(requests)

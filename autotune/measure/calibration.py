@@ -9,6 +9,7 @@ from scipy.special import ndtri
 from autotune.load.generator import Timestamps
 from autotune.load.summary import quantile, timings
 from autotune.measure.session import Session
+from autotune.measure.steps import with_steps
 from autotune.measure.warmup import warm_up
 from autotune.records import MEASURE, Timing
 from autotune.simulation.batcher import Batcher
@@ -35,6 +36,7 @@ class Ramp:
     rps: float
     client_limited: bool
     concurrency: int  # the requests in flight at that rate
+    loops: tuple[Timestamps, ...] = ()  # one for each level
 
 
 def idle(session: Session) -> Idle:
@@ -55,6 +57,7 @@ def idle(session: Session) -> Idle:
         # Triton reports only means, so the spread is taken from outside, by the quartiles.
         jitter=round(min(MEASURE.most_jitter, (high - low) / (2 * ndtri(0.75)) / executing), 3),
     )
+    timing = with_steps(timing, session, [times])
     medians, own = _medians(times), (b for b in session.load.target.bounds if not b.model)
     missed = [(b, medians[b.measure]) for b in own if medians.get(b.measure, 0) > b.ms]
     return Idle(float(median), timing, medians, min(missed, key=lambda m: m[0].ms, default=None))
@@ -74,22 +77,22 @@ def ramp(session: Session) -> Ramp:
     # It ends when the watched latency is far over its bound, or a gap between tokens is over.
     ceilings = [(target.watched.measure, MEASURE.ramp_latency_factor * target.watched.ms)]
     ceilings += [(b.measure, b.ms) for b in target.bounds if b.measure in ("tpot", "itl")]
-    best_level = instances
+    best_level, loops = instances, []
     for level in sorted({min(instances * 2**power, top) for power in range(top.bit_length() + 1)}):
-        times = session.closed([level] * traits.ramp_rounds * level)
+        loops.append(times := session.closed([level] * traits.ramp_rounds * level))
         rate, medians = len(times.ended) / float(times.ended.max()), _medians(times)
         saturated = times.cpu_s > MEASURE.busy_client_share * times.ended.max()
         best_level = level if rate > best else best_level
         best, flat = max(best, rate), flat + 1 if rate < MEASURE.ramp_gain_factor * best else 0
         if flat >= traits.flat_levels or any(medians.get(m, 0) > ms for m, ms in ceilings):
             break
-    return Ramp(best, saturated, best_level)
+    return Ramp(best, saturated, best_level, tuple(loops))
 
 
 def loaded(session: Session, lone: Timing) -> tuple[Timing, Ramp]:
     """Ramp the load on a deployment, and return its time for each batch size and its best rate."""
     reached = ramp(session)
-    ramped = lone.but(batch_ms=session.batches())
+    ramped = with_steps(lone, session, reached.loops).but(batch_ms=session.batches())
     instances, lone_ms = session.config.instance_count, lone.batch_ms[1][0]
     # One request for each instance, too far apart to merge, and all within a lone one's time.
     openers = np.arange(instances) * lone_ms / (4 * instances)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from autotune.load.evidence import allowed_misses
 from autotune.measure.prober import Prober
@@ -83,8 +84,9 @@ def informed_rate(prober: Prober, failed: Probe, target: Target, share_s: float)
     if not failed.limit_estimate_rps:
         return math.inf
     requests = confirm_looks(failed.offered_rps, target, share_s, share_s)[-1]
-    stricter = {}
-    for quantile, ms in target.bounds_ms.items():
-        misses = MEASURE.provable_share * max(1, allowed_misses(requests, quantile))
-        stricter[1 - misses / max(requests, 1 / (1 - quantile))] = ms
+    stricter = []
+    for bound in target.bounds:
+        misses = MEASURE.provable_share * max(1, allowed_misses(requests, bound.quantile))
+        share = misses / max(requests, 1 / (1 - bound.quantile))
+        stricter.append(replace(bound, quantile=1 - share))
     return prober.predicted_limit(stricter)

@@ -13,6 +13,7 @@ import numpy as np
 import tritonclient.utils as triton
 
 from autotune.data.rows import Rows
+from autotune.load.generating import without_logprobs
 from autotune.load.sequences import steps
 from autotune.model.source import CLIENT
 from autotune.records import MEASURE, digest
@@ -35,10 +36,10 @@ def keep_examples(
     beside them."""
     models = []
     for name, first in rows.items():
-        requests = list(map(first.request, range(len(first))))
+        requests = [without_logprobs(first.request(row)) for row in range(len(first))]
         sequences = None if first.sequences is None else first.sequences.tolist()
-        once, again = (_ask(up, name, requests, sequences, stall_s) for _ in range(2))
-        answers = None if any(map(_differing, once, again)) else list(map(_packed, once))
+        once, again = (ask_each(up, name, requests, sequences, stall_s) for _ in range(2))
+        answers = None if any(map(differing_output, once, again)) else list(map(_packed, once))
         asked = {"model": name, "sequences": sequences, "requests": list(map(_packed, requests))}
         models.append(asked | {"answers": answers})
     key = digest([models, {n: hashlib.sha256(data).hexdigest() for n, data in client.items()}])[:20]
@@ -56,23 +57,23 @@ def read_examples(cache: Path, key: str) -> list[dict[str, Any]]:
 
 
 def first_request(examples: Sequence[dict[str, Any]]) -> Tensors:
-    return _unpacked(examples[0]["requests"][0])
+    return unpacked(examples[0]["requests"][0])
 
 
 def check_examples(examples: Sequence[dict[str, Any]], name: str, deployment: Deployment) -> None:
     """Resend the kept requests, and raise ConfigFailed unless each model gives its kept answers.
     The first model is served under `name`."""
     for number, model in enumerate(examples):
-        requests = list(map(_unpacked, model["requests"]))
+        requests = list(map(unpacked, model["requests"]))
         served = model["model"] if number else name
-        answers = _ask(deployment, served, requests, model["sequences"], deployment.patience_s)
+        answers = ask_each(deployment, served, requests, model["sequences"], deployment.patience_s)
         for answer, right in zip(answers, model["answers"] or (), strict=False):
-            if output := _differing(answer, _unpacked(right)):
+            if output := differing_output(answer, unpacked(right)):
                 words = f"the output '{output}' of {served} is not what it was when it was scored"
                 raise ConfigFailed("quality", words)
 
 
-def _ask(
+def ask_each(
     up: Deployment, model: str, requests: list[Tensors], sequences: list[int] | None, stall_s: float
 ) -> list[Tensors]:
     wire, count = up.wire, len(requests)
@@ -81,10 +82,10 @@ def _ask(
     ledger = up.client.closed_loop(payloads, [1] * count, stall_s, keep=True).ledger
     if ledger.errors or ledger.answers is None:
         raise ConfigFailed("crash", next(iter(ledger.errors.values())))
-    return [_unpacked(_packed(wire.decode(ledger.answers[index]))) for index in range(count)]
+    return [unpacked(_packed(wire.decode(ledger.answers[index]))) for index in range(count)]
 
 
-def _differing(answer: Tensors, right: Tensors) -> str | None:
+def differing_output(answer: Tensors, right: Tensors) -> str | None:
     """Name the first output in which an answer differs from the right one, beyond rounding."""
     return next((name for name in right if not _alike(answer.get(name), right[name])), None)
 
@@ -106,7 +107,7 @@ def _packed(tensors: Tensors) -> dict[str, Any]:
     return packed
 
 
-def _unpacked(packed: dict[str, Any]) -> Tensors:
+def unpacked(packed: dict[str, Any]) -> Tensors:
     def unpack(kind: str, shape: list[int], text: str) -> Any:
         data = base64.b64decode(text)
         if kind == "BYTES":

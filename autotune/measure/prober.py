@@ -1,13 +1,18 @@
 """Probes a config, and learns its timing from each probe by replaying it in the simulation."""
 
+from collections.abc import Sequence
+
 from autotune.load.evidence import Rule
+from autotune.load.generator import Timestamps
 from autotune.load.summary import Purpose
 from autotune.log import log
 from autotune.measure.session import Session
+from autotune.measure.steps import step_scale
 from autotune.records import MEASURE, Probe, Timing
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.curve import BatchTimes, pace, pooled
-from autotune.simulation.limit import Bounds, fit_scale, simulated_limit
+from autotune.simulation.limit import fit_scale, simulated_limit
+from autotune.study.target import Bound
 from autotune.variants.backends import backend_named
 
 
@@ -19,10 +24,16 @@ class Prober:
         self.cycle = pattern.cycle
         self._schedule = pattern.schedule(1, max(MEASURE.simulated_requests, pattern.cycle), seed=0)
         self._bounds = session.load.target.bounds_ms
+        self._tokens = session.load.token_simulation() if timing.steps else None
+        self.simulates = session.simulated or self._tokens is not None
 
-    def predicted_limit(self, bounds: Bounds | None = None) -> float:
-        batcher = Batcher(self._session.config, self.timing)
-        return round(simulated_limit(batcher, self._schedule, bounds or self._bounds), 2)
+    def predicted_limit(self, bounds: Sequence[Bound] = ()) -> float:
+        """Return the simulated limit under the target, or under these other bounds."""
+        config = self._session.config
+        if self._tokens:
+            return round(self._tokens.limit(config, self.timing, bounds=bounds), 3)
+        allowed = {bound.quantile: bound.ms for bound in bounds} or self._bounds
+        return round(simulated_limit(Batcher(config, self.timing), self._schedule, allowed), 2)
 
     def probe(self, rate: float, requests: int, seed: int, purpose: Purpose, rule: Rule) -> Probe:
         """Probe one rate, and add an estimate of the limit if the simulation reproduces it."""
@@ -31,8 +42,23 @@ class Prober:
         probe, times = session.probe(rate, requests, seed, purpose, rule)
         outcome = "met" if probe.met_target else "missed"
         log.debug("  %d requests at %.5g a second %s the target", probe.requests, rate, outcome)
-        if not session.simulated:
+        if not self.simulates:
             return probe
+        if self._tokens:
+            warmup = probe.warmup_requests
+            scale, fits = step_scale(self._tokens, session.config, self.timing, times, warmup)
+        else:
+            probe, (scale, fits) = self._by_batches(probe, times, rate)
+        if not fits:
+            return probe
+        self.timing = self.timing.but(scale=round(scale, 4))
+        return probe.but(limit_estimate_rps=self.predicted_limit())
+
+    def _by_batches(
+        self, probe: Probe, times: Timestamps, rate: float
+    ) -> tuple[Probe, tuple[float, bool]]:
+        """Learn the batch times of a probe. Return it with its pace, and the scale that fits it."""
+        session = self._session
         # Batch times are of no use where they include waits for the device.
         if not (self.timing.contention or backend_named(session.config.backend).overlaps_batches):
             ran = session.batches()
@@ -44,8 +70,4 @@ class Prober:
             self.timing = self.timing.but(batch_ms=pooled(self.timing.batch_ms, ran))
         batcher = Batcher(session.config, self.timing)
         warmup = probe.warmup_requests
-        scale, fits = fit_scale(batcher, times.scheduled, times.latency_ms, warmup, self._bounds)
-        if not fits:
-            return probe
-        self.timing = self.timing.but(scale=round(scale, 4))
-        return probe.but(limit_estimate_rps=self.predicted_limit())
+        return probe, fit_scale(batcher, times.scheduled, times.latency_ms, warmup, self._bounds)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from scipy.special import bdtrc
@@ -12,6 +12,7 @@ from autotune.load.evidence import Rule
 from autotune.load.generator import Timestamps
 from autotune.load.mix import Mix, Traffic
 from autotune.load.processes import Senders
+from autotune.load.prompts import Prompts
 from autotune.load.schedule import Pattern
 from autotune.load.stacking import Stacker
 from autotune.load.summary import Purpose, summarize
@@ -21,6 +22,7 @@ from autotune.records import MAIN, MEASURE, Clock, Config, Failure, Probe
 from autotune.serving.causes import causes_in
 from autotune.serving.server import ConfigFailed, Deployment, RequestRefused, Totals
 from autotune.simulation.curve import BatchTimes, pooled
+from autotune.simulation.token_limit import MOST_REQUESTS, TokenSimulation
 from autotune.study.arrays import Array
 from autotune.study.target import Target
 
@@ -30,6 +32,7 @@ class Traits:
     """How one kind of model must be measured. The defaults suit requests that take milliseconds."""
 
     simulated: bool = True  # the queue simulation models it, and its traffic
+    by_steps: bool = False  # or else the simulation of continuous batching does
     warms_itself: bool = False  # its server warms up, so a request for each instance is enough
     lone_requests: tuple[int, int] = (5, 40)  # the fewest and the most that time it when idle
     ramp_rounds: int = 3  # requests for each one in flight, at each level of a ramp
@@ -52,6 +55,15 @@ class Load:
     traits: Traits = Traits()
     senders: Senders = field(default_factory=Senders)
     stacker: Stacker | None = None  # where a request may be repeated within a larger one
+    cache_tokens: Callable[[Config], float] = lambda _: math.inf  # what an LLM's KV cache holds
+
+    def token_simulation(self) -> TokenSimulation | None:
+        """Return the simulation of this traffic on an LLM server, or None if it is of no use."""
+        if not (self.traits.by_steps and isinstance(self.mix, Prompts)):
+            return None
+        lengths, cycle = self.mix.sample(self.pattern), self.pattern.cycle
+        schedule = self.pattern.schedule(1, max(MOST_REQUESTS, cycle), seed=0)
+        return TokenSimulation(schedule, cycle, self.target.bounds, *lengths, self.cache_tokens)
 
 
 class Session:
@@ -95,6 +107,11 @@ class Session:
         requests for the study's own model."""
         mix, count = self.load.mix, len(concurrency)
         return self._closed(mix.own(count) if own else mix.unscheduled(count), concurrency)
+
+    def counted(self, payload: bytes) -> int | None:
+        """Send one request to an LLM, and return the tokens of its prompt, if the server tells."""
+        stream = self._closed([payload], [1]).ledger.streams.get(0)
+        return stream.prompt_tokens if stream else None
 
     def one_by_one(self, payloads: Payloads) -> None:
         """Send requests one at a time, so that none merge and the instances take turns."""

@@ -4,8 +4,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from autotune.data.rows import Rows
+from autotune.load.generating import LOGPROBS, TOP_LOGPROBS
 from autotune.measure.session import Session
+from autotune.model.signature import Tensor
 from autotune.model.source import Model
 from autotune.quality.embeddings import pooled
 from autotune.quality.evaluation import Evaluation
@@ -41,10 +45,14 @@ class Sheets:
         self.varying: Collection[str] = ()  # outputs that need not have the baseline's shapes
         self._pooling = evaluation and evaluation.spec.pooling
         self._judged = evaluation.output if evaluation else ""
+        self._absent: Outputs = {}  # what stands for each output that a server may leave out
         self._declared = [
             replace(t, shape=(-1, -1)) if self._pooling and t.name == self._judged else t
             for t in model.outputs
         ]
+        if TOP_LOGPROBS in rows.columns and evaluation and evaluation.of_texts:
+            self._declared.append(Tensor(LOGPROBS, "BYTES", (1,)))
+            self._absent = {LOGPROBS: np.array([b""], object)}
         self._sheets: dict[object, Sheet] = {}
         self.baseline: Sheet | None = None
 
@@ -116,7 +124,7 @@ class Sheets:
             known = (first.rows if is_scored else first.corpus).outputs
             reference = {name: own[chosen.start :] for name, own in known.items()}
         try:
-            decoded = [session.load.wire.decode(answer) for answer in raw]
+            decoded = [self._absent | session.load.wire.decode(answer) for answer in raw]
             for row, answer in zip(chosen, decoded, strict=True):
                 if self._pooling and self._judged in answer:
                     tokens = answer[self._judged]

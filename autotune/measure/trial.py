@@ -77,7 +77,7 @@ class TrialRunner:
         reached = profile.ramp
         assert reached
         prober, target, probes = Prober(session, profile.timing), self.study.goal, list[Probe]()
-        predicted = prober.predicted_limit() if session.simulated else None
+        predicted = prober.predicted_limit() if prober.simulates else None
         most_s = self.allotted_s
         allowed_s = math.inf if session.simulated else MEASURE.unsimulated_probe_lengths * most_s
         first = _first_rate(reached, predicted, session.load.senders.most)

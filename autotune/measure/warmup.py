@@ -15,6 +15,7 @@ def warm_up(session: Session) -> None:
     """
     if session.warm:
         return
+    session.load.mix.fit(session.counted)
     began = session.clock.now()
     if session.load.traits.warms_itself:
         session.closed([1] * (session.config.instance_count + 1))

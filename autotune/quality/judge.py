@@ -9,6 +9,7 @@ import numpy as np
 from autotune.quality.boxes import box_outputs
 from autotune.quality.classification import decoder_for
 from autotune.quality.collapse import collapsed
+from autotune.quality.divergence import has_logprobs
 from autotune.quality.evaluation import Evaluation, Metric, Scoring
 from autotune.quality.extraction import span_outputs
 from autotune.quality.movement import flipped_share, movement, verdict_of
@@ -35,6 +36,7 @@ class Judge:
     # The baseline's answers on an earlier pass. An LLM's greedy text depends on its batch-mates, so
     # the baseline agrees with itself only in part, and a variant is held to that.
     earlier: Answers | None = None
+    fallback: "Judge | None" = None  # for a variant whose server gives no log-probabilities
 
     @property
     def first_rows(self) -> int:
@@ -67,6 +69,8 @@ class Judge:
 
     def assess(self, answers: Answers, baseline: Answers, is_exact: bool = False) -> Quality:
         """Judge answers to the first rows against the baseline's. May raise MetricFailed."""
+        if self.fallback and not has_logprobs(answers):
+            return self.fallback.assess(answers, baseline, is_exact)
         count, spec = len(answers), self.evaluation.spec
         baseline, truth = (side.take(slice(count)) for side in (baseline, self.earlier or baseline))
 

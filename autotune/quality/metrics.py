@@ -13,6 +13,7 @@ from autotune.errors import BadInput, require, suggest
 from autotune.quality import (
     classification,
     detection,
+    divergence,
     embeddings,
     extraction,
     regression,
@@ -33,6 +34,13 @@ METRICS = (
     Metric("mae", partial(regression.error, power=1), higher_is_better=False, is_bounded=False),
     Metric("rmse", partial(regression.error, power=2), higher_is_better=False, is_bounded=False),
     Metric("agreement", classification.agreement, against_baseline=True),
+    Metric(
+        divergence.KL_DIVERGENCE,
+        divergence.kl_divergence,
+        higher_is_better=False,
+        against_baseline=True,
+        is_bounded=False,
+    ),
     Metric("cosine", embeddings.cosine, against_baseline=True, ignores_scale=True),
     Metric("spearman", embeddings.spearman, ignores_scale=True),
     Metric("span_f1", spans.span_f1, task="spans", library="seqeval"),

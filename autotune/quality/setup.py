@@ -11,6 +11,7 @@ from autotune.errors import BadInput, suggest
 from autotune.model.source import Model
 from autotune.quality.boxes import PACKED
 from autotune.quality.classes import class_names
+from autotune.quality.divergence import KL_DIVERGENCE, USUAL_BAR, has_logprobs
 from autotune.quality.evaluation import Evaluation, Metric, shown
 from autotune.quality.judge import Judge
 from autotune.quality.metrics import BUILT_IN, guess_note, inferred_metric
@@ -20,9 +21,11 @@ from autotune.quality.texts import answers, counts_from_one
 from autotune.quality.units import Units
 from autotune.quality.verdict import MetricFailed, computing
 from autotune.records import MEASURE
+from autotune.study.quality import MaxDrop
 from autotune.study.spec import StudyFile
 
 MOST_SLICES, FEWEST_GROUPS = 500, 30
+AGREEMENT_BAR = "5%"  # where agreement stands in for a divergence
 
 
 def make_judge(
@@ -55,15 +58,58 @@ def make_judge(
     if metric.name == "multiple_choice" and counts_from_one(evaluation.labels):
         cause = "choices are numbered from 0, and no label is 0"
         raise BadInput(place("labels"), cause, "give them as letters")
+    if any(each.name == KL_DIVERGENCE for each in (metric, *report)):
+        evaluation = _for_divergence(evaluation, metric)
     check_bar(evaluation, metric)
     notes += _notes(evaluation, metric, report)
     return Judge(evaluation, metric, report, Units(rows), tuple(notes))
 
 
+def _for_divergence(evaluation: Evaluation, metric: Metric) -> Evaluation:
+    """Refuse a study in which a divergence means nothing, and give it its usual bar."""
+    spec, is_judged = evaluation.spec, metric.name == KL_DIVERGENCE
+    if not evaluation.of_texts:
+        place = evaluation.place("metric" if is_judged else "report")
+        raise BadInput(place, f"{KL_DIVERGENCE} is for an LLM", "use agreement or cosine")
+    if is_judged and "max_drop" not in spec.model_fields_set:
+        return _with_bar(evaluation, USUAL_BAR)
+    if is_judged and spec.max_drop.relative:
+        cause = f"the baseline's {KL_DIVERGENCE} is about 0, so a share of it allows nothing"
+        raise BadInput(evaluation.place("max_drop"), cause, f"write a number such as {USUAL_BAR}")
+    return evaluation
+
+
+def _with_bar(evaluation: Evaluation, bar: float | str, **more: None) -> Evaluation:
+    changes = {"max_drop": MaxDrop.model_validate(bar), **more}
+    return replace(evaluation, spec=evaluation.spec.model_copy(update=changes))
+
+
+def _by_agreement(judge: Judge) -> Judge:
+    """Return a judge that needs no log-probabilities."""
+    judge = replace(judge, report=tuple(m for m in judge.report if m.name != KL_DIVERGENCE))
+    if judge.metric.name != KL_DIVERGENCE:
+        return judge
+    evaluation = _with_bar(judge.evaluation, AGREEMENT_BAR, min_score=None)
+    return replace(judge, evaluation=evaluation, metric=BUILT_IN["agreement"])
+
+
 def settle(judge: Judge, baseline: Answers, unrepeatable: Collection[str] = ()) -> Judge:
     """Return a judge whose choices are made, for all variants, on the baseline's answers. Raise
     BadInput if those show the study to be wrong; where they are to a few rows, note it instead."""
-    evaluation, judge = judge.evaluation, _fitted(judge, baseline, unrepeatable)
+    judge = _fitted(judge, baseline, unrepeatable)
+    if any(each.name == KL_DIVERGENCE for each in (judge.metric, *judge.report)):
+        fallback = _settled(_by_agreement(judge), baseline)
+        if has_logprobs(baseline):
+            return _settled(replace(judge, fallback=fallback), baseline)
+        words = f"the server gives no log-probabilities, so there is no {KL_DIVERGENCE}"
+        if fallback.metric is not judge.metric:
+            words += f": quality is judged by agreement, which may drop by {AGREEMENT_BAR}"
+        return replace(fallback, notes=(*fallback.notes, words))
+    return _settled(judge, baseline)
+
+
+def _settled(judge: Judge, baseline: Answers) -> Judge:
+    evaluation = judge.evaluation
     documents = 0 if baseline.corpus is None else len(baseline.corpus)
     has_corpus = not evaluation.corpus or len(evaluation.corpus) == documents
     is_whole, scorings = has_corpus and len(baseline) >= judge.first_rows, []

@@ -65,7 +65,8 @@ def _scoring(
     evaluation: Evaluation, baseline: Answers, is_right: Callable[[Array, Array], Array]
 ) -> Scoring:
     def tally(found: Answers, _: Answers, truth: Array) -> Tally:
-        return shares(is_right(found.outputs[evaluation.output], truth))
+        right = is_right(found.outputs[evaluation.output], truth)
+        return shares(right, answers=right)  # so a flip is from right to wrong, or back
 
     labels = evaluation.labels
     counts = Counter(map(_plain, _texts(labels[: len(baseline)])))

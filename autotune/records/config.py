@@ -107,7 +107,21 @@ class Config(Variant):
     def devices(self) -> int:
         """Return the number of devices that the config takes. Only an LLM may take several."""
         several = self.continuous_batching and self.on_gpu
-        return self.instance_count * (self.tensor_parallel or 1) if several else 1
+        return self.schedulers * self.shards if several else 1
+
+    @property
+    def shards(self) -> int:
+        """Return the GPUs over which one copy of an LLM is split."""
+        return (self.tensor_parallel or 1) * self._count("pipeline_parallel")
+
+    @property
+    def schedulers(self) -> int:
+        """Return the copies of an LLM that each form batches of their own, over all replicas."""
+        return self.instance_count * self._count("data_parallel")
+
+    def _count(self, setting: str) -> int:
+        value = dict(self.fields).get(setting, "") if self.fields else ""
+        return max(1, int(value)) if value.isdecimal() else 1
 
     @property
     def most_merged(self) -> int:

@@ -27,6 +27,7 @@ WORDING = {
         "{optimistic_rps} requests/s at most, and the front takes more than {rate_to_beat}",
         "ruled_out": "skip {count} config(s), such as {config}: {by} failed ({failure})",
         "too_large": "skip {count} config(s), such as {config}, that would not fit in memory",
+        "cannot_fit": "skip {count} config(s), such as {config}: {why}",
         # No run makes these, and stores hold them.
         "forecasts_miss": "measure {config} near the front, since the forecasts keep missing",
         "setting_varied": "measure {config}, which changes one setting of a config on the front",

@@ -10,15 +10,17 @@ class Knob:
     """One serving knob. If `Config` has no field of its name, `Config.fields` holds its value."""
 
     name: str
-    type: Literal["switch", "count", "microseconds", "sizes", "word"]
+    type: Literal["switch", "count", "microseconds", "sizes", "word", "share"]
     limits: tuple[int, int] = (1, 2**31)  # the least and the greatest number that a study may give
     affects: tuple[Literal["queue", "execution", "answers"], ...] = ()
     pbtxt_path: str | None = None  # where its value goes, unless code has to write it
     simulated: bool = False  # the queue simulation models it; the other knobs are "settings"
     taken_by: Literal["all", "listing backends", "presets"] = "all"
+    usual: int | None = None  # a search begins at the value nearest to this, or else at the first
 
 
 MOST_BATCH = 4096
+USUAL_STEP_TOKENS = 8192  # about what an LLM server reads in one step, unless it is told
 _POLICY = "dynamic_batching.default_queue_policy"
 _TIMEOUT = f"{_POLICY}.default_timeout_microseconds"
 KNOBS = [
@@ -35,10 +37,17 @@ KNOBS = [
     Knob("response_cache", "switch", affects=("execution",)),
     Knob("rate_limiter", "switch"),
     Knob("priority", "count", (1, 1000)),
-    Knob("kv_precision", "word", affects=("answers",), taken_by="presets"),
-    Knob("max_batched_tokens", "count", (1, 2**24), taken_by="presets"),
-    Knob("tensor_parallel", "count", (1, 64), ("answers",), taken_by="presets"),
-    Knob("prefix_caching", "switch", taken_by="presets"),
+    Knob("kv_precision", "word", affects=("execution", "answers"), taken_by="presets"),
+    Knob("max_batched_tokens", "count", (1, 2**24), taken_by="presets", usual=USUAL_STEP_TOKENS),
+    Knob("tensor_parallel", "count", (1, 64), ("execution", "answers"), taken_by="presets"),
+    Knob("prefix_caching", "switch", affects=("execution",), taken_by="presets"),
+    Knob("memory_share", "share", taken_by="presets"),
+    Knob("context", "count", (1, 2**24), taken_by="presets"),
+    Knob("chunked_prefill", "switch", taken_by="presets"),
+    Knob("speculation", "word", affects=("execution", "answers"), taken_by="presets"),
+    Knob("data_parallel", "count", (1, 64), taken_by="presets"),
+    Knob("pipeline_parallel", "count", (1, 64), ("execution", "answers"), taken_by="presets"),
+    Knob("expert_parallel", "switch", affects=("execution", "answers"), taken_by="presets"),
 ]
 
 

@@ -201,6 +201,7 @@ class SearchPolicy(Record):
     miss_factor: float = 1.25  # a forecast that is out by this much has missed
     excused_deviations: int = 2  # this many times the drift is excused in a forecast's error
     equal_factor: float = 1.02  # a forecast must be this much higher to beat a simpler config's
+    llm_gain_factor: float = 1.07  # and an LLM's this much, since its trial takes minutes
     telling_load_failures: int = 2  # after so many at one instance count, fewer are tried first
     forecast_tests: int = 2  # the search ends after this many in a row gave no gain, as forecast
     mixes: int = 5  # of an int8 variant that fails its bar, each tried if the last has failed
@@ -208,6 +209,7 @@ class SearchPolicy(Record):
     grid_values: tuple[int, ...] = (32, 3, 8, 3)  # the most of each simulated knob to forecast
     flat_grid_values: tuple[int, ...] = (6, 3, 6, 3)  # the same, where there is no simulation
     setting_values: int = 4  # at most this many of each numeric setting are tried
+    modelled_values: int = 8  # or this many of a setting that is simulated
     setting_combinations: int = 128  # at most this many are forecast on each config of the front
     remembered_runs: int = 5  # a run starts from so many earlier ones, so failures are retried
 

@@ -16,6 +16,20 @@ LimitedBy = Literal["target", "client", "budget"]
 Failure = Literal["load", "crash", "hang", "quality", "batching", "target", "constraint", "errors"]
 
 
+class StepTime(Record):
+    """How long one step of an LLM server takes: a base, and more for each token that it handles."""
+
+    overhead_ms: float  # what a request spends outside the queue and the steps
+    base_ms: float
+    prompt_token_ms: float  # on average, where some of each prompt is cached
+    request_ms: float  # for each request that is decoding
+    default_slots: int | None = None  # the most that ran at once, where the config sets no number
+
+    def scaled(self, factor: float) -> Self:
+        terms = ("base_ms", "prompt_token_ms", "request_ms")
+        return self.model_copy(update={term: factor * getattr(self, term) for term in terms})
+
+
 class Timing(Record):
     """The measured batch times and overheads from which the simulation models a config."""
 
@@ -24,6 +38,7 @@ class Timing(Record):
     jitter: float = 0.0  # the relative standard deviation of an execution's time
     contention: float = 0.0  # the share of a batch's time in which no other can have the device
     scale: float = 1.0  # stretches batch_ms so that a replayed probe matches the measured one
+    steps: StepTime | None = None  # an LLM's, which `scale` stretches in the place of batch_ms
 
 
 class Artifact(Record):

@@ -5,10 +5,12 @@ from collections.abc import Container, Sequence
 from operator import attrgetter
 
 from autotune.load.schedule import Pattern
+from autotune.measure.session import Load
 from autotune.ranking.pareto import Point, point_of
 from autotune.records import SEARCH, Config, Timing, Trial
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.limit import simulated_limit
+from autotune.simulation.token_limit import MODELLED, TokenSimulation
 from autotune.study.target import Target
 
 
@@ -94,6 +96,9 @@ def _distance(config: Config, anchor: Trial, suffers: bool) -> tuple[float, ...]
 class Forecaster:
     """Simulates configs' limits. It simulates no more than it must, and caches the results."""
 
+    modelled: frozenset[str] = frozenset()  # the settings whose effect it simulates
+    least_gain = 1.0  # the factor by which a config must promise to lead, to be worth a trial
+
     def __init__(self, target: Target, pattern: Pattern) -> None:
         self._bounds = target.bounds_ms
         self._schedule = pattern.schedule(1, max(SEARCH.simulated_requests, pattern.cycle), seed=0)
@@ -105,7 +110,63 @@ class Forecaster:
         key = (anchor.config, anchor.timing.scale, anchor.timing.overhead_ms, config)
         limit, below = self._known.get(key, (0.0, math.inf))
         if not limit and above < below:
-            batcher = Batcher(config, _carried_over(anchor.timing, anchor.config, config))
-            limit = simulated_limit(batcher, self._schedule, self._bounds, above)
+            limit = self._simulate(config, anchor, anchor.timing, above)
             self._known[key] = limit, above
         return limit if limit > above else 0.0
+
+    def anchor(self, config: Config, measured: Sequence[Trial], too_large: Container[int]) -> Trial:
+        """Return the one of its variant's trials that can best forecast a config."""
+        return anchor_of(config, measured, too_large)
+
+    def speaks_for(self, anchor: Config, config: Config) -> bool:
+        """Say whether an anchor's timing tells anything of a config: none of larger batches."""
+        return config.variants == anchor.variants and config.largest_batch <= anchor.largest_batch
+
+    def unmodelled(self, config: Config) -> Config:
+        """Return a config without the settings that are simulated."""
+        kept = {k: v for k, v in config.settings.items() if k not in self.modelled}
+        return config if len(kept) == len(config.settings) else config.with_settings(kept)
+
+    def _simulate(self, config: Config, anchor: Trial, timing: Timing, above: float) -> float:
+        batcher = Batcher(config, _carried_over(timing, anchor.config, config))
+        return simulated_limit(batcher, self._schedule, self._bounds, above)
+
+
+class StepForecaster(Forecaster):
+    """Simulates an LLM server's configs, on the step time of a measured one."""
+
+    modelled, least_gain = MODELLED, SEARCH.llm_gain_factor
+
+    def __init__(self, simulation: TokenSimulation) -> None:
+        self._simulation, self._known = simulation, {}
+
+    def anchor(self, config: Config, measured: Sequence[Trial], too_large: Container[int]) -> Trial:
+        # A step takes as long whatever the scheduler's limits, and the fastest config saw the most.
+        def distance(trial: Trial) -> tuple[float, ...]:
+            known, lacks_steps = trial.config, not (trial.timing and trial.timing.steps)
+            copies = abs(math.log(known.schedulers / config.schedulers))
+            return lacks_steps, known.execution != config.execution, copies, -(trial.limit_rps or 0)
+
+        return min(measured, key=distance)
+
+    def speaks_for(self, anchor: Config, config: Config) -> bool:
+        return config.variants == anchor.variants
+
+    def _simulate(self, config: Config, anchor: Trial, timing: Timing, above: float) -> float:
+        if timing.steps is None:  # it was stored by a version that fitted none
+            return anchor.limit_rps or 0.0
+        # Assume the best: more GPUs, or more of the cores, speed a step up in full.
+        known = anchor.config
+        speedup = (
+            config.shards / known.shards if config.on_gpu else known.schedulers / config.schedulers
+        )
+        return self._simulation.limit(
+            config, timing.but(scale=timing.scale / max(1, speedup)), above
+        )
+
+
+def forecaster_for(load: Load) -> Forecaster | None:
+    """Return what forecasts the configs that serve a load, or None if no simulation can."""
+    if simulation := load.token_simulation():
+        return StepForecaster(simulation)
+    return Forecaster(load.target, load.pattern) if load.traits.simulated else None

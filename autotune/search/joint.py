@@ -3,12 +3,13 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from autotune.records import MAIN, SEARCH, Config
+from autotune.records.knobs import KNOBS
 from autotune.search.choices import KnobChoices
 from autotune.search.space import Space, spread
 
@@ -35,6 +36,9 @@ class JointSpace:
                     known = self._values.setdefault(_key(name, knob), {})
                     known |= dict.fromkeys(map(_plain, values))
         self._firsts = {key: next(iter(known)) for key, known in self._values.items()}
+        for knob in KNOBS:
+            if knob.usual and all(type(v) is int for v in self._values.get(knob.name, [None])):
+                self._firsts[knob.name] = _nearest(list(self._values[knob.name]), knob.usual)
         self._configs: dict[tuple[Any, ...], Config] = {}
 
     @property
@@ -97,6 +101,13 @@ class JointSpace:
         keys, base = [_key(name, knob) for knob in knobs], around | {_key(name, VARIANT): label}
         return (base | dict(zip(keys, chosen, strict=True)) for chosen in itertools.product(*lines))
 
+    def setting_grid(self, around: Params, label: str, names: Container[str]) -> Iterator[Params]:
+        """Yield parameters at each combination of these settings of the main model's variant."""
+        own = self._choices[MAIN][label].settings if label in self._choices[MAIN] else {}
+        lines = {k: spread(v, SEARCH.modelled_values) for k, v in own.items() if k in names}
+        for chosen in itertools.product(*lines.values()):
+            yield around | dict(zip(lines, chosen, strict=True))
+
     def setting_combinations(self, around: Params, seed: int) -> Iterator[Params]:
         """Yield parameters with other settings: each changed alone, and then their combinations,
         or a sample of those."""
@@ -139,7 +150,8 @@ class JointSpace:
             own = limiter if "rate_limiter" in self._choices[name][part.label].settings else None
             fitted[name] = part.but(rate_limiter=own, priority=part.priority if own else None)
         if (whole := fitted[MAIN]).devices > (gpus := self.parts[MAIN].gpus) > 0:
-            fitted[MAIN] = whole.but(instance_count=max(1, gpus // (whole.tensor_parallel or 1)))
+            replicas = gpus // (whole.devices // whole.instance_count)
+            fitted[MAIN] = whole.but(instance_count=max(1, replicas))
         # Triton refuses an ensemble that takes more rows than one of its steps does.
         for name, steps in self._steps.items():
             given = self.parts[name].baseline.max_batch_size

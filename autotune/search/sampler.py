@@ -106,9 +106,11 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         """List the configs to choose from: around each config of the front, a grid over each
         model's variants and knobs, and the combinations of all the settings."""
         space, found = self.space, list[Params]()
+        modelled = self._forecaster.modelled if self._forecaster else ()
         for around in self._centres(trials):
             for name, variant in self._variants(trials):
-                found += space.grid(around, name, variant.label, self._most)
+                for each in space.setting_grid(around, variant.label, modelled):
+                    found += space.grid(each, name, variant.label, self._most)
             found += space.setting_combinations(around, self._study.seed)
         return list(dict.fromkeys(map(self._config, found)))
 
@@ -149,6 +151,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         queue delay is not, since that trial will tell of it."""
         delayed = (other.but(queue_delay_us=config.queue_delay_us) for other in pending)
         is_new = is_open(config, trials) and config not in delayed
+        is_new = is_new and not self.space.parts[MAIN].obstacle(config)
         return is_new and not ruled_out_by(config, self.warm.failed)
 
     def _centres(self, trials: Sequence[Trial]) -> list[Params]:
@@ -191,8 +194,9 @@ class GuidedSampler(optuna.samplers.BaseSampler):
                 yield config
         timed = [t for t in (*trials, *self.warm.measured) if t.timing and t.limit_rps is not None]
         # The baseline opens its variant only if the simulation can go on from it.
-        opens = self._forecaster and not any(
-            c.settings for c in space.parts[MAIN].by_variant.values()
+        opens = self._forecaster and all(
+            c.settings.keys() <= self._forecaster.modelled
+            for c in space.parts[MAIN].by_variant.values()
         )
         begun += [t.config for t in timed if t.config != space.baseline or (opens and t.feasible)]
         wanted = self._variants(trials)
@@ -209,10 +213,28 @@ class GuidedSampler(optuna.samplers.BaseSampler):
             ordered = self._in_opening_order(around, name, variant.label, trials)
             # It may be the first value of a setting that fails.
             ordered += space.setting_combinations(ordered[0], self._study.seed)
+            ordered[:0] = self._best_on_known_steps(around, variant, trials)
             configs = (c for c in map(self._config, ordered) if self._is_open(c, trials, pending))
             if opening := next(configs, None):
                 begun.append(opening)
                 yield opening
+
+    def _best_on_known_steps(
+        self, around: Params, variant: Variant, trials: Sequence[Trial]
+    ) -> list[Params]:
+        """Return an LLM variant's best parameters, were its steps as fast as the leader's. Steps
+        can be learnt on any config, so its opening may as well be that one."""
+        forecaster, known = self._forecaster, [t for t in trials if t.timing and t.timing.steps]
+        if not (forecaster and known):
+            return []
+        leader, best, to_beat = max(known, key=lambda t: t.limit_rps or 0), [], 0.0
+        for each in self.space.setting_grid(around, variant.label, forecaster.modelled):
+            # The most slots come first, since a faster variant can fill more.
+            for params in self._in_opening_order(each, MAIN, variant.label, trials):
+                is_open = self._is_open(config := self._config(params), trials, ())
+                if is_open and (limit := forecaster.limit(config, leader, to_beat)):
+                    best, to_beat = [params], limit * SEARCH.equal_factor
+        return best
 
     def _by_estimate(
         self, trials: Sequence[Trial], pending: Sequence[Config]
@@ -247,10 +269,15 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         front. Most are ruled out by one simulation, or none."""
         best, to_beat = None, 0.0
         for each in sorted(filter(self.fits, found), key=lambda each: _simplest_first(each.config)):
-            needed = max(to_beat, rate_to_beat(each.point, measured, self._study.objectives))
+            needed = max(to_beat, self.needed_rps(each, measured))
             if limit := each.optimistic_rps(above=needed):
                 best, to_beat = each, limit * SEARCH.equal_factor
         return best
+
+    def needed_rps(self, estimate: Estimate, measured: Sequence[Point]) -> float:
+        """Return the limit that a config must promise, to be worth a trial."""
+        gain = self._forecaster.least_gain if self._forecaster else 1
+        return gain * rate_to_beat(estimate.point, measured, self._study.objectives)
 
     def _forecast_trial(self, estimate: Estimate, trials: Sequence[Trial]) -> Trial:
         anchor, config = estimate.anchor, estimate.config

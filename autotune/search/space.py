@@ -1,7 +1,7 @@
 """The configs that a run may try."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -22,6 +22,7 @@ class Space:
     gpus: int = 0  # for an LLM's replicas to share out
     members: dict[str, "Space"] = field(default_factory=dict)
     steps: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by ensemble, inner first
+    obstacle: Callable[[Config], str | None] = lambda _: None  # why a config cannot even start
 
     @property
     def variants(self) -> tuple[Variant, ...]:

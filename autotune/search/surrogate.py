@@ -1,6 +1,6 @@
 """Estimates untried configs: a prior, times a correction that is learnt from the trials.
 
-The prior is the queue simulation, or where that does not apply a constant. So where the simulation
+The prior is a simulation of the server, or where none applies a constant. So where the simulation
 is wrong or absent the correction takes over, and there is one search for every kind of model.
 """
 
@@ -68,7 +68,7 @@ def estimates(
     groups: dict[int, list[tuple[Config, Trial]]] = defaultdict(list)
     for config in configs:
         if alike := by_variants.get(config.variants) or (None if forecaster else known):
-            anchor = anchor_of(config, alike, too_large)
+            anchor = (forecaster.anchor if forecaster else anchor_of)(config, alike, too_large)
             groups[id(anchor) if forecaster else 0].append((config, anchor))
     drifted, remembered = drift(trials) or 0, set(map(id, earlier))
     return [
@@ -96,16 +96,16 @@ def _corrected(
     """Estimate configs that share one prior, by how far that prior is out on the known trials."""
     anchor, priors = group[0][1], [1.0] * len(known)
     least = SEARCH.least_limit_share * max(1e-3, *(trial.limit_rps or 0 for trial in known))
-    if forecaster:  # an anchor's timing says nothing of another variant, or of larger batches
-        own = (trial for trial in known if trial.config.variants == anchor.config.variants)
-        known = [t for t in own if t.config.largest_batch <= anchor.config.largest_batch]
+    if forecaster:
+        known = [trial for trial in known if forecaster.speaks_for(anchor.config, trial.config)]
         priors = [max(least, forecaster.limit(trial.config, anchor)) for trial in known]
+    unmodelled = forecaster.unmodelled if forecaster else lambda config: config
     means, deviations = corrections(
-        [trial.config for trial in known],
+        [unmodelled(trial.config) for trial in known],
         [math.log(max(least, _likely_limit(t)) / p) for t, p in zip(known, priors, strict=True)],
         [math.hypot(_own_error(trial), drifted) for trial in known],
         [id(trial) in remembered for trial in known],
-        [config for config, _ in group],
+        [unmodelled(config) for config, _ in group],
         SEARCH.simulated_deviations if forecaster else SEARCH.flat_deviations,
     )
     for (config, own_anchor), mean, deviation in zip(group, means, deviations, strict=True):

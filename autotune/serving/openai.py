@@ -19,11 +19,17 @@ from autotune.load.client import SocketClient
 from autotune.load.generating import openai_wire
 from autotune.load.transport import Address, Wire
 from autotune.serving.launched import LOOPBACK, PORT_TRIES, free_ports
-from autotune.serving.process import Guarded, scratch_folder, server_environment, summarize
+from autotune.serving.process import (
+    NO_TELEMETRY,
+    Guarded,
+    scratch_folder,
+    server_environment,
+    summarize,
+)
 from autotune.serving.remote import UNKNOWN_HOST, reach
 from autotune.serving.server import ConfigFailed, Deployment, Files, RequestRefused, Servable
 from autotune.serving.triton import Endpoint, check_holds_gpu
-from autotune.study.recipe import Recipe
+from autotune.study.recipe import OF_A_START, Recipe
 from autotune.study.server import ServerSpec
 from autotune.study.site import Site
 from autotune.variants.launch import LAUNCH, Launch, filled
@@ -123,8 +129,7 @@ class StartedOpenAi:
         deadline = began + up.patience_s
         for number, address in enumerate(addresses):
             own = cards[number * launch.gpus : (number + 1) * launch.gpus]
-            gpus = ",".join(str(card.gpu.uuid) for card in own)
-            up.processes += _replica(stack, launch, files, address, gpus)
+            up.processes += _replica(stack, launch, files, address, own)
         model = launch.model
         for address in addresses:
             while words := _unready(Endpoint(address), launch.ready):
@@ -168,7 +173,7 @@ class AttachedOpenAi:
 
 
 def _replica(
-    stack: ExitStack, launch: Launch, files: Files, address: Address, gpus: str
+    stack: ExitStack, launch: Launch, files: Files, address: Address, cards: Sequence[Card]
 ) -> list[Guarded]:
     """Start one replica's commands. They share a folder, which is removed with the first one."""
     scratches = [scratch_folder() for _ in launch.commands]
@@ -179,7 +184,9 @@ def _replica(
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).symlink_to(file.absolute())
     values = {"folder": folder, "scratch": work, "host": address[0], "port": address[1]}
-    values |= {"gpus": gpus, "id": f"autotune_{uuid.uuid4().hex}"}
+    gpus = ",".join(str(card.gpu.uuid) for card in cards)
+    numbers = ",".join(str(card.gpu.uuid if card.gpu.mig else card.number) for card in cards)
+    values |= {"gpus": gpus, "gpu_numbers": numbers, "id": f"autotune_{uuid.uuid4().hex}"}
     own = {name: filled(text, values) for name, text in launch.environment.items()}
     environment = os.environ | server_environment(gpus) | own
     stop = [filled(word, values) for word in launch.stop]
@@ -213,12 +220,18 @@ def _served_name(endpoint: Endpoint, given: str) -> str:
     return given
 
 
+def printed(command: Sequence[str], variables: Mapping[str, str]) -> list[str]:
+    """Return the lines that a server prints for its version or its help, or none if that fails."""
+    folder = scratch_folder()
+    unset = dict.fromkeys(OF_A_START, "") | {"scratch": folder, "folder": folder, "host": LOOPBACK}
+    own = {name: filled(text, unset) for name, text in variables.items() if "{gpu" not in text}
+    # It may see the GPUs, since vLLM cannot list its flags without one; and wide lines cut no flag.
+    with Guarded(command, folder, os.environ | NO_TELEMETRY | own | {"COLUMNS": "500"}) as process:
+        lines = process.output(whole=True) if process.exit_code(VERSION_TIMEOUT_S) == 0 else []
+    return [line.strip() for line in lines if line.strip()]
+
+
 def _version(recipe: Recipe) -> str:
-    if not recipe.version:
-        return "of an unknown version"
-    environment = os.environ | server_environment(None) | recipe.environment
-    with Guarded(recipe.version, scratch_folder(), environment) as process:
-        lines = process.output() if process.exit_code(VERSION_TIMEOUT_S) == 0 else []
-    lines = [line.strip() for line in lines if line.strip()]
+    lines = printed(recipe.version, recipe.environment) if recipe.version else []
     named = (x.partition(":")[2].strip() for x in lines if x.lower().startswith("version:"))
     return next(named, lines[-1] if lines else "of an unknown version")[:100]

@@ -94,5 +94,7 @@ def inline_servers(values: dict[str, Any], places: dict[str, str], study: Path) 
 def _merged(preset: dict[str, Any], own: Any) -> Any:
     if not isinstance(own, dict):
         return own
+    if "commands" in own:  # the preset's help is that of its own commands
+        preset = preset | {"help": []}
     both = (key for key in ("environment", "knobs") if isinstance(own.get(key), dict))
     return preset | own | {key: preset.get(key, {}) | own[key] for key in both}

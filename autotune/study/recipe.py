@@ -11,17 +11,21 @@ from autotune.errors import suggest
 from autotune.study.server import SECRET_HEADER
 from autotune.study.values import Invalid, Lowercase, Section
 
-PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_]+)\}")
+# A placeholder; or, in double braces, a word that stands for itself in single ones. `{{value}}` has
+# always been a value in braces.
+PLACEHOLDER = re.compile(r"\{(?P<literal>\{(?!value\})[a-z_]+\})\}|(?<!\$)\{(?P<name>[a-z_]+)\}")
 # The placeholders that a config fills in, and those known only when its server starts.
-OF_A_CONFIG = ("model", "name", "value", "knobs", "threads", "output")
-OF_A_START = ("folder", "scratch", "host", "port", "gpus", "id")
+OF_A_CONFIG = ("model", "name", "value", "knobs", "threads", "output", "tensor_parallel")
+OF_A_START = ("folder", "scratch", "host", "port", "gpus", "gpu_numbers", "id")
+OF_TEXT = re.compile(r"(?i)(^|_)(bos|eos|pad|stop|unk)_token$")
 SECRET_FIX = "export it where autotune runs, and the server inherits it"
 
 
 def _template(text: str) -> str:
-    for name in PLACEHOLDER.findall(text):
-        if name not in (known := (*OF_A_CONFIG, *OF_A_START)):
-            raise Invalid(f"{{{name}}} stands for nothing", suggest(name, known))
+    for _, name in PLACEHOLDER.findall(text):
+        if name and name not in (known := (*OF_A_CONFIG, *OF_A_START)):
+            fix = f"write {{{{{name}}}}} for the word itself in braces, or {suggest(name, known)}"
+            raise Invalid(f"{{{name}}} stands for nothing", fix)
     if "\0" in text:
         raise Invalid("this holds a NUL character", "remove it")
     return text
@@ -37,11 +41,20 @@ def _arguments(value: Any) -> Any:
     return value
 
 
+def _is_harmless(name: str, value: str) -> bool:
+    """Say whether a variable that is named like a secret is only a switch, or counts tokens."""
+    if not name.upper().endswith("TOKEN"):
+        return value.lower() in ("", "0", "1", "true", "false")
+    return bool(
+        re.fullmatch(r"[0-9]{0,8}|\{value\}|true|false", value.lower()) or OF_TEXT.search(name)
+    )
+
+
 def _variables(variables: dict[str, str]) -> dict[str, str]:
-    for name in variables:
+    for name, value in variables.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise Invalid("a variable's name is malformed", "write each as NAME: VALUE")
-        if SECRET_HEADER.fullmatch(name.rpartition("_")[2]):
+        if SECRET_HEADER.fullmatch(name.rpartition("_")[2]) and not _is_harmless(name, value):
             raise Invalid(f"the value of {name} would be stored with each run", SECRET_FIX)
     return variables
 
@@ -77,6 +90,7 @@ class PresetKnob(Effect, title="Knob"):
     """A knob of an LLM server. If `values` lists its choices, each adds its own effect too."""
 
     values: dict[Lowercase, Effect] = Field(default_factory=dict)
+    default: str | None = None  # for tuned configs, where the study lists no values
 
     def effects(self, value: str) -> list[Effect]:
         return [self, self.values[value.lower()]] if self.values else [self]
@@ -88,10 +102,12 @@ class Recipe(Section):
     ready: Annotated[str, Field(pattern=r"^/[!-~]*$")] = "/health"
     stop: Command = ()
     version: Command = ()
+    help: tuple[Annotated[Command, Field(min_length=1)], ...] = ()  # for each of `commands`
     forcing: str = "{}"  # more fields for a request whose length is forced, as JSON
     image: str | None = None
     model: str | None = None
     devices: tuple[Device, ...] = ("gpu",)
+    memory_share_of: Literal["device", "free"] = "device"
     knobs: dict[str, PresetKnob] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -100,7 +116,14 @@ class Recipe(Section):
             dict(json.loads(self.forcing).items())
         except (AttributeError, ValueError):
             raise Invalid("'forcing' is not a JSON object", """write '{"key": true}'""") from None
+        if self.help and len(self.help) != len(self.commands):
+            raise Invalid("'help' needs one command for each of 'commands'", "or write 'help: []'")
         return self
+
+    @property
+    def knobs_command(self) -> int:
+        """Return the place among `commands` of the one that takes the knobs' arguments."""
+        return next((n for n, command in enumerate(self.commands) if "{knobs}" in command), -1)
 
     def at(self, folder: Path) -> Self:
         """Return a copy in which programs given by relative paths are taken from that folder."""
@@ -109,6 +132,6 @@ class Recipe(Section):
             relative = command and "/" in command[0] and "{" not in command[0]
             return (str(folder.absolute() / command[0]), *command[1:]) if relative else command
 
-        commands = tuple(map(placed, self.commands))
-        own = {"commands": commands, "stop": placed(self.stop), "version": placed(self.version)}
-        return self.model_copy(update=own)
+        several = {key: tuple(map(placed, getattr(self, key))) for key in ("commands", "help")}
+        single = {"stop": placed(self.stop), "version": placed(self.version)}
+        return self.model_copy(update=several | single)

@@ -131,6 +131,9 @@ def knob_type(knob: Knob) -> Any:
         return Annotated[tuple[bool, ...] | None, BeforeValidator(listed), AfterValidator(distinct)]
     if knob.type == "word":
         return Annotated[tuple[str, ...] | None, named()]
+    if knob.type == "share":
+        shares = BeforeValidator(listed), AfterValidator(distinct)
+        return Annotated[tuple[Fraction, ...] | None, *shares]
     if knob.type == "sizes":
         sizes = BeforeValidator(lambda value: _size_lists(value, knob))
         return Annotated[tuple[tuple[int, ...], ...] | None, sizes]

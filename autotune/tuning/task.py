@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from autotune.load.schedule import Pattern
 from autotune.records import Caveat, Conditions, Decision, LeftOut, Run, Trial
+from autotune.search.forecast import Forecaster
 from autotune.search.space import Space
 from autotune.study.spec import Study
 
@@ -14,7 +15,7 @@ class Task:
     study: Study
     space: Space
     pattern: Pattern
-    simulated: bool  # the queue simulation can forecast its configs
+    forecaster: Forecaster | None  # the search's prior, if a simulation gives one
     conditions: Callable[[str, float], Conditions]  # given the probes' duration and the headroom
     left_out: Sequence[LeftOut] = ()
     notes: Sequence[Caveat] = ()

@@ -14,7 +14,6 @@ from autotune.log import log
 from autotune.measure.bench import Bench, has_files
 from autotune.ranking.concerns import concerns
 from autotune.records import Caveat, Decision, Run, Trial, decided
-from autotune.search.forecast import Forecaster
 from autotune.search.history import History, history
 from autotune.search.joint import JointSpace
 from autotune.search.openings import needs_batching_check
@@ -86,15 +85,14 @@ class Worker(RunState):
         for last in task.earlier[0][0].front if task.earlier else ():
             if joint.holds(last.config):  # its mix is in the cache, and worth starting from
                 self.build_on_demand(last.config)
-        forecaster = Forecaster(task.study.target, task.pattern) if task.simulated else None
 
         def is_as_built(trial: Trial) -> bool:
             return trial.config.parts.keys() == joint.parts.keys() and has_files(self.bench, trial)
 
-        self._warm = warm_start(self.run, task.earlier, is_as_built, forecaster)
+        self._warm = warm_start(self.run, task.earlier, is_as_built, task.forecaster)
         if count := len(self._warm.measured) + len(self._warm.failed):
             self.record(decided("warm_start", trials=count, run=task.earlier[0][0].run))
-        return GuidedSampler(joint, task.study, forecaster, self._warm)
+        return GuidedSampler(joint, task.study, task.forecaster, self._warm)
 
     def _take(
         self, step: Step, snapshot: RunSnapshot, search: SearchState, told: History
@@ -147,7 +145,7 @@ class Worker(RunState):
                 self.progress.began(self.status(winner))
                 self.keep(self.runner(winner).stress(winner), release=False)
         run = with_result(self.run, self.task, self.standings, sampler)
-        for decision in skipped(sampler, self.trials, run.objectives):
+        for decision in skipped(sampler, self.trials):
             self.record(decision)
         told.reconcile(self.trials)
         if told.fault:

@@ -2,7 +2,11 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import chain
 from typing import Any
+
+import yaml
 
 from autotune.records import Config, Record
 from autotune.study.recipe import PLACEHOLDER, Effect, Recipe
@@ -26,11 +30,18 @@ class Launch(Record):
 
 
 def filled(template: str, values: Mapping[str, object]) -> str:
-    return PLACEHOLDER.sub(lambda match: str(values.get(match[1], match[0])), template)
+    """Return the final text of a template."""
+    return PLACEHOLDER.sub(lambda m: m["literal"] or str(values.get(m["name"], m[0])), template)
+
+
+def _partly_filled(template: str, values: Mapping[str, object]) -> str:
+    """Return a template with these values in it, and the rest left for a server's start."""
+    return PLACEHOLDER.sub(lambda match: str(values.get(match["name"], match[0])), template)
 
 
 def spelt(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    """Write a knob's value as a server reads it. A config holds some of its switches as text."""
+    return str(value).lower() if str(value) in ("True", "False") else str(value)
 
 
 def _effects(recipe: Recipe, config: Config, as_given: bool) -> Iterator[tuple[Effect, str]]:
@@ -47,21 +58,27 @@ def launch_files(
 ) -> dict[str, str]:
     """Return an LLM server's launch files for a config. With `as_given`, no precision is set."""
     known = {"model": model, "name": name, "threads": max(1, cores // config.instance_count)}
-    environment = {key: filled(text, known) for key, text in recipe.environment.items()}
-    arguments, files = list[str](), dict[str, str]()
+    known["tensor_parallel"] = config.tensor_parallel or 1
+    environment = {key: _partly_filled(text, known) for key, text in recipe.environment.items()}
+    groups, files = list[list[str]](), dict[str, str]()
     for effect, value in _effects(recipe, config, as_given):
         values = known | {"value": value}
-        arguments += (filled(text, values) for text in effect.arguments)
+        # Knobs that write to one file each name it.
+        if (group := [_partly_filled(text, values) for text in effect.arguments]) not in groups:
+            groups.append(group)
         for key, text in effect.environment.items():
-            environment[key] = f"{environment.get(key, '')} {filled(text, values)}".strip()
+            added = _partly_filled(text, values)
+            environment[key] = f"{environment.get(key, '')} {added}".strip()
         for path, text in effect.files.items():
-            files[path] = files.get(path, "") + filled(text, values).rstrip("\n") + "\n"
+            files[path] = _joined(
+                path, files.get(path, ""), filled(text, values).rstrip("\n") + "\n"
+            )
     commands = [list(command) for command in recipe.commands]
     if commands and not any("{knobs}" in command for command in commands):
         commands[-1].append("{knobs}")
 
     def words(text: str) -> list[str]:
-        return arguments if text == "{knobs}" else [filled(text, known)]
+        return list(chain(*groups)) if text == "{knobs}" else [_partly_filled(text, known)]
 
     launch = Launch(
         model=name,
@@ -72,10 +89,26 @@ def launch_files(
         forcing=json.loads(recipe.forcing),
         image=recipe.image,
         replicas=config.instance_count,
-        gpus=(config.tensor_parallel or 1) if config.on_gpu else 0,
+        gpus=config.devices // config.instance_count if config.on_gpu else 0,
         weights=model if model.startswith("/") else None,
     )
     return files | {LAUNCH: launch.model_dump_json(indent=2) + "\n"}
+
+
+def _joined(path: str, text: str, more: str) -> str:
+    """Add one knob's text to a file. In YAML, a key that both have must be written only once."""
+    if text and path.endswith((".yaml", ".yml")):
+        with suppress(yaml.YAMLError):
+            first, second = yaml.safe_load(text), yaml.safe_load(more)
+            if isinstance(first, dict) and isinstance(second, dict) and first.keys() & second:
+                return yaml.safe_dump(_merged(first, second), sort_keys=False)
+    return text + more
+
+
+def _merged(first: Any, second: Any) -> Any:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first | {key: _merged(first.get(key), value) for key, value in second.items()}
+    return second
 
 
 def engine_file(

@@ -16,6 +16,7 @@ from autotune.measure.answering import kept_if_killed
 from autotune.ops.home import Home
 from autotune.ops.run_log import run_log
 from autotune.records import SEARCH, Clock, Run, digest
+from autotune.search.forecast import forecaster_for
 from autotune.store.store import Start, Store
 from autotune.study.spec import StudyFile
 from autotune.tuning.budget import Budget
@@ -29,6 +30,9 @@ LATER_KEYS: dict[str, object] = {"columns": (), "serve": False}
 LATER_KEYS |= {"trust_remote_code": False, "allow_pickle": False}
 LATER_KEYS |= dict.fromkeys(("trim_padding", "mixed_precision", "compiled"))
 LATER_KEYS |= dict.fromkeys(("transport", "http_threads", "pinned_memory_mb"))
+LATER_KEYS |= dict.fromkeys(("memory_share", "context", "chunked_prefill", "speculation"))
+LATER_KEYS |= dict.fromkeys(("data_parallel", "pipeline_parallel", "expert_parallel", "default"))
+LATER_KEYS |= {"help": (), "memory_share_of": "device"}
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ def _tune(
             job.study,
             job.space,
             job.pattern,
-            job.traits.simulated,
+            forecaster_for(bench.deployer.load),
             partial(conditions, job),
             job.left_out,
             [*job.notes, *map(overrun_caveat, overruns)],

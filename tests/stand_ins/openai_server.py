@@ -1,7 +1,8 @@
 """An OpenAI server of known timing, which streams in the awkward ways that real ones do.
 
 Its first token takes FIRST_S, and each further one GAP_S. A prompt that is a key of SCRIPTS gets
-that stream. As a program it takes any preset's flags, and tells them at /launch.
+that stream. As a program it takes any preset's flags, and tells them at /launch; its help is the
+variable FLAGS.
 """
 
 import json
@@ -35,6 +36,16 @@ def ending(tokens, **counts):
 
 def words(*texts):
     return [part for text in texts for part in (GAP_S, delta(content=text))]
+
+
+def with_logprobs(token, is_chat):
+    likeliest = {token: -0.1, "other": -3.0}
+    if is_chat:
+        top = [{"token": text, "logprob": value} for text, value in likeliest.items()]
+        given = {"content": [{"token": token, "logprob": -0.1, "top_logprobs": top}]}
+        return event(choices=[{"delta": {"content": token}, "logprobs": given}])
+    given = {"tokens": [token], "token_logprobs": [-0.1], "top_logprobs": [likeliest]}
+    return event(choices=[{"text": token, "logprobs": given}])
 
 
 FOUR = [FIRST_S, *words(*"abcd")]
@@ -108,9 +119,13 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, {"error": {"message": "no such model"}})
         if prompt == "too long" or len(prompt.split()) > 4096:
             return self.reply(400, {"error": {"message": "it exceeds the context"}})
+        if request.get("logprobs") and server.logprobs == "refused":
+            return self.reply(400, {"error": {"message": "logprobs is not supported"}})
         count = request["max_tokens"] if request.get("ignore_eos") else 1
         answer = "wrong" if "q4" in sys.argv else prompt.split()[-1]
         usual = [FIRST_S, *words(*[answer] * count), *ending(count, prompt=len(prompt.split()))]
+        if request.get("logprobs") and server.logprobs == "given":
+            usual[2] = with_logprobs(answer, "messages" in request)
         self.send_response(200)
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
@@ -127,6 +142,7 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 512
+    logprobs = "given"  # or ignored, or refused
 
     def __init__(self, port=0, slots=64, too_early=0):
         super().__init__(("127.0.0.1", port), Handler)
@@ -147,6 +163,9 @@ if __name__ == "__main__":
     flags = dict(zip(sys.argv, sys.argv[1:], strict=False))
     published = [word.split(":")[1] for word in sys.argv if word.startswith("--publish=")]
     port = flags.get("--port") or flags.get("--http-port") or next(iter(published), None)
+    if any(word.startswith("--help") for word in sys.argv):
+        print(os.environ.get("FLAGS", ""))
+        sys.exit()
     if "dynamo.vllm" in sys.argv:
         time.sleep(3600)
     if "crash" in sys.argv:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -172,6 +173,7 @@ def _load_of(model):
         traits = Traits(simulated=False)
     elif model.is_llm:
         lengths = workload.prompt_tokens, workload.output_tokens
-        mix, traits = Prompts([b"4 2"], encode_prompt, (), *lengths), Llm.traits
+        mix = Prompts([b"4 2"], encode_prompt, (), *lengths)
+        traits = replace(Llm.traits, by_steps=model.has_prior)
     pattern = Pattern(workload.arrivals.burstiness)
     return Load(None, mix, pattern, study.goal, study.timeout_ms / 1e3, traits)

@@ -151,6 +151,51 @@ UNSEEN = {
     ),
 }
 
+# LLM servers with 252 configs. Each knob's first value is its server's default.
+SERVER = Stage(
+    base_ms=24,
+    row_ms=0.35,
+    prompt_token_ms=0.12,
+    context_token_ms=0.0004,
+    cache_tokens=200_000,
+    weight_share=0.4,
+    given_batch=0,
+    precisions={"fp16": Precision(), "fp8": Precision(1.35, -0.002), "int4": Precision(1.6, -0.04)},
+)
+SERVER_SPACE = {
+    "max_batch_size": [4, 8, 16, 32, 64, 128, 256],
+    "max_batched_tokens": [8192, 64, 128, 256, 512, 2048],
+    "memory_share": [0.9, 0.95],
+}
+
+
+def _server(stage, target, prompt, output):
+    return LLM.but(stages={MAIN: stage}, load_s=60).with_keys(
+        target=target,
+        workload={"prompt_tokens": prompt, "output_tokens": output},
+        search_space=SERVER_SPACE,
+        budget={"minutes": 240, "trials": 40},
+    )
+
+
+LONG, SHORT = {"mean": 1500, "std": 1000, "max": 6000}, {"mean": 40, "std": 15}
+LLM_SERVERS = {
+    "chat": _server(
+        SERVER, {"ttft_p95_ms": 800, "tpot_p95_ms": 50}, {"mean": 400, "std": 300}, SHORT
+    ),
+    "smooth stream": _server(SERVER, {"ttft_p90_ms": 2000, "itl_p99_ms": 65}, LONG, SHORT),
+    "documents": _server(SERVER, {"ttft_p90_ms": 4000, "tpot_p90_ms": 45}, LONG, SHORT),
+    "quick reader": _server(
+        replace(SERVER, row_ms=1.2), {"ttft_p90_ms": 3000, "tpot_p90_ms": 36}, 200, SHORT
+    ),
+    "small cache": _server(
+        replace(SERVER, cache_tokens=30_000, weight_share=0.7),
+        {"ttft_p90_ms": 1500, "itl_p95_ms": 80},
+        {"min": 200, "max": 1200},
+        {"min": 20, "max": 80},
+    ),
+}
+
 FAULTY = {
     "stalls": PLAIN.but(stall_every_s=20, stall_ms=450),
     "decays": PLAIN.but(decay_per_minute=0.1),

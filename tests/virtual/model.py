@@ -33,6 +33,10 @@ class Stage:
     base_ms: float
     row_ms: float
     prompt_token_ms: float = 0.0
+    # An LLM server with `cache_tokens` is of the kind that `paged_batches` describes.
+    cache_tokens: int = 0  # that fill its whole memory
+    weight_share: float = 0.0  # of that memory, at the first precision
+    context_token_ms: float = 0.0
     lanes: int = 4  # how many batches its hardware runs at once
     given_batch: int = 1  # the baseline's
     instance_mb: float = 100.0
@@ -57,6 +61,7 @@ class VirtualModel:
     stages: dict[str, Stage]  # in order; a plain model or an LLM has one, named MAIN
     keys: dict
     is_llm: bool = False
+    has_prior: bool = True  # an LLM's search may be denied its simulation
     device: str = "cpu"
     backend: str = "onnxruntime"
     accuracy: float = 0.9

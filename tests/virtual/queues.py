@@ -52,3 +52,43 @@ def continuous_batches(arrivals, lengths, stage, part, finish):
             heappop(last_steps)
         now = end
     return steps, first_steps
+
+
+def paged_batches(arrivals, lengths, stage, part, finish):
+    """Do as `continuous_batches`, for a server with chunked prefill and a KV cache of limited size.
+
+    It has what the search's prior leaves out: attention costs more as contexts grow, a batch is
+    padded to a captured size, the first prompt tokens of a step are free, and the cache is granted
+    as it fills. Nothing is let in while it is nearly full.
+    """
+    weights = stage.weight_share / stage.precision_of(part).speed
+    capacity = stage.cache_tokens * (float(part.settings.get("memory_share", 0.9)) - weights)
+    slots, most_tokens = part.batch_rows, part.max_batched_tokens or 8192
+    steps, first_steps, ending, now = [], [], [], 0.0
+    taken, unread, cached, count = 0, 0, 0, len(arrivals)
+    while len(first_steps) < count or ending:
+        if not (ending or unread):
+            now = max(now, arrivals[taken])
+        step, size, read = len(steps), len(ending), 0
+        while read < most_tokens - size:
+            if not unread:
+                if taken == count or arrivals[taken] > now or len(ending) >= slots:
+                    break
+                if ending and cached + lengths[taken][0] > 0.95 * capacity:
+                    break
+                unread, taken = lengths[taken][0], taken + 1
+            chunk = min(unread, most_tokens - size - read)
+            read, unread, cached = read + chunk, unread - chunk, cached + chunk
+            if not unread:
+                prompt, output = lengths[taken - 1]
+                first_steps.append(step)
+                heappush(ending, (step + output - 1, prompt + output - 1))
+        cached += size
+        padded = size if size < 8 else -(-size // 8) * 8
+        ms = stage.base_ms + stage.row_ms * padded + stage.context_token_ms * cached
+        end = finish(now, ms + stage.prompt_token_ms * max(0, read - 32), step)
+        steps.append((now, end, max(1, len(ending))))
+        while ending and ending[0][0] == step:
+            cached -= heappop(ending)[1]
+        now = end
+    return steps, first_steps

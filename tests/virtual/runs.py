@@ -12,6 +12,7 @@ from autotune.measure.bench import has_files
 from autotune.ops.home import Home
 from autotune.records import DEPLOYED, SEARCH, Run, Trial, digest
 from autotune.records.decision import Decision
+from autotune.search.forecast import forecaster_for
 from autotune.tuning.budget import Budget
 from autotune.tuning.progress import Progress
 from autotune.tuning.start import score_baseline
@@ -94,7 +95,7 @@ def tune(model, folder, seed=0, deployed=None, progress=None):
             study,
             space,
             bench.load.pattern,
-            bench.load.traits.simulated,
+            forecaster_for(bench.load),
             conditions,
             earlier=[(last, store.trials(last)) for last in earlier],
             deployed_from=deployed and (deployed.run.run, deployed.winner.trial),

@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from autotune.records import MAIN
-from tests.virtual.queues import continuous_batches, dynamic_batches
+from tests.virtual.queues import continuous_batches, dynamic_batches, paged_batches
 
 TRANSPORT_S = 0.0004
 DRIFT_S = 60  # the machine forgets its speed over about this long
@@ -91,7 +91,8 @@ class VirtualServer:
 
     def _decode(self, arrivals, lengths):
         stage, part, finish = self.model.stages[MAIN], self.parts[MAIN], self._finishers[MAIN]
-        steps, firsts = continuous_batches(arrivals.tolist(), lengths, stage, part, finish)
+        batches = paged_batches if stage.cache_tokens else continuous_batches
+        steps, firsts = batches(arrivals.tolist(), lengths, stage, part, finish)
         ends = [end + TRANSPORT_S for _, end, _ in steps]
         times = [ends[first : first + n] for first, (_, n) in zip(firsts, lengths, strict=True)]
         steps, ended = np.array(steps), np.array([own[-1] for own in times]) - TRANSPORT_S

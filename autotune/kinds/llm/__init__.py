@@ -1,24 +1,22 @@
 """An LLM, whose requests are prompts that each take seconds, and whose server batches by itself."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
-
-import numpy as np
 
 from autotune.errors import AutotuneError, BadInput
 from autotune.export.folder import read_manifest
 from autotune.hardware.nvml import choose_cards
 from autotune.kinds.kind import DEPLOYED_NAME, ROOM_TO_QUEUE, FirstStudy, ModelKind, as_caveats
 from autotune.kinds.llm.build import build_llm, llm_pbtxt
+from autotune.kinds.llm.memory import Room
 from autotune.kinds.llm.model import VLLM_BACKEND, LanguageModel, open_llm
 from autotune.kinds.llm.servers import IN_TRITON, find_llm_server
 from autotune.kinds.llm.space import fit_llm_space
-from autotune.kinds.llm.workload import check_llm_keys, read_prompts, traced_lengths
+from autotune.kinds.llm.workload import check_llm_keys, prompts_for, read_prompts, traced_lengths
 from autotune.load.generating import triton_wire
-from autotune.load.payloads import MOST_ROTATION_ROWS
 from autotune.load.prompts import Prompts
 from autotune.load.schedule import Pattern
 from autotune.measure.bench import ServerBench
@@ -26,6 +24,7 @@ from autotune.measure.calibration import Idle
 from autotune.measure.session import Load, Traits
 from autotune.model.files import files_under, hashes
 from autotune.model.source import EXPORT_FILES, Model
+from autotune.quality.divergence import KL_DIVERGENCE, USUAL_BAR
 from autotune.quality.metrics import named_metrics, needs_of
 from autotune.quality.setup import make_judge
 from autotune.records import MAIN, Caveat, Config, Run, Trial, Variant
@@ -53,9 +52,11 @@ class Llm(ModelKind):
     models: dict[Variant, Model]  # as each backend is given it, and the user's variants
     prompt_tokens: Lengths | Array  # an array is a trace's
     output_tokens: Lengths | Array
+    room: Room
 
     traits: ClassVar[Traits] = Traits(
         simulated=False,
+        by_steps=True,
         warms_itself=True,
         lone_requests=(5, 5),
         ramp_rounds=1,
@@ -87,16 +88,18 @@ class Llm(ModelKind):
         found = find_llm_server(file, model)
         models, recipes = found.models, found.recipes or {"openai": Recipe()}
         model = next(iter(models.values()))
+        metrics = named_metrics(file)
+        diverges = any(each and each.name == KL_DIVERGENCE for each in (metrics[0], *metrics[1]))
+        data = read_prompts(file, model, needs_of(file, *metrics), diverges)
         asked = (file.study.search_space if found.recipes else None) or SearchSpace()
-        space, lacking, more = fit_llm_space(file, asked, recipes, models, found.server.site)
+        site, is_real = found.server.site, data.workload.source != "generated"
+        space, lacking, more = fit_llm_space(file, asked, recipes, models, site, is_real)
         if not space.by_variant:
             place = file.place("search_space.precision")
             raise BadInput(place, "no variant is left", "list one that a preset has")
         if "energy" in study.objectives and not space.baseline.on_gpu:
             cause = "energy is measured on a GPU alone"
             raise BadInput(file.place("objectives"), cause, "remove it")
-        metrics = named_metrics(file)
-        data = read_prompts(file, model, needs_of(file, *metrics))
         notes: list[str | Caveat] = [*found.notes, *more, *data.notes]
         notes += (note for rows in (data.workload, data.evaluation) if rows for note in rows.notes)
         usual = traced_lengths(file) or USUAL_LENGTHS
@@ -111,9 +114,25 @@ class Llm(ModelKind):
             notes.append(Caveat(words=words, topic="quality"))
         judge = make_judge(file, model, data, metrics, of_texts=True)
         own = {variant: each for variant, each in models.items() if variant.name}
+        longest = prompts_for(study, data, found.server, model, **lengths).fewest_in_longest()
+        room = Room(space.baseline, models, recipes, site, longest)
+        space = replace(space, obstacle=room.obstacle)
         shared = file, model, own, data, pattern, judge, found.server, found.launch, space
         left_out = (*found.left_out, *lacking)
-        return cls(*shared, left_out, as_caveats(*notes), recipes=recipes, models=models, **lengths)
+        job = cls(
+            *shared,
+            left_out,
+            as_caveats(*notes),
+            recipes=recipes,
+            models=models,
+            room=room,
+            **lengths,
+        )
+        if (spec := study.quality) and not (
+            spec.has_labels or spec.metric or "max_drop" in spec.model_fields_set
+        ):
+            return replace(job, implied={"metric": KL_DIVERGENCE, "max_drop": USUAL_BAR})
+        return job
 
     @classmethod
     def scratch_server(cls, file: StudyFile, model: Folder, config: Config) -> Server | None:
@@ -131,15 +150,9 @@ class Llm(ModelKind):
             yield "the weights are not in it: its command names them"
 
     def load(self) -> Load:
-        def encode(prompt: str, tokens: int) -> bytes:
-            tensors = {"prompt": np.array([prompt], object), "tokens": np.array([tokens])}
-            return self.server.wire.encode(self.model.name, tensors)
-
-        rows, shared = self.data.workload, self.study.workload.shared_prefix or 0
-        kept = range(0 if rows.source == "generated" else min(len(rows), MOST_ROTATION_ROWS))
-        texts = [rows.request(row)["prompt"].item().decode(errors="replace") for row in kept]
-        first, lengths = [encode("Count to ten.", 2)], (self.prompt_tokens, self.output_tokens)
-        return self._load(Prompts(first, encode, texts, *lengths, shared))
+        lengths = self.prompt_tokens, self.output_tokens
+        mix = prompts_for(self.study, self.data, self.server, self.model, *lengths)
+        return replace(self._load(mix), cache_tokens=self.room.cache_tokens)
 
     def build(self, cache: Path, member: str, variant: Variant, timeout_s: float) -> Built:
         models = {(v.backend, v.name): model for v, model in self.models.items()}
@@ -166,7 +179,8 @@ class Llm(ModelKind):
         if "tpot" in ms:
             target = {"ttft_p90_ms": ROOM_TO_QUEUE * ms["ttft"], "tpot_p90_ms": 3 * ms["tpot"]}
         workload = "workload:\n  prompt_tokens: 512\n  output_tokens: 128"
-        quality = "quality:\n  data: eval.jsonl    # with: prompt\n  max_drop: 5%"
+        quality = "quality:\n  data: eval.jsonl    # with: prompt"
+        quality += f"\n  metric: {KL_DIVERGENCE}\n  max_drop: {USUAL_BAR}"
         return FirstStudy(target, 60, {"workload": workload, "quality": quality})
 
     def check_baseline(self, bench: ServerBench) -> None:
@@ -174,12 +188,18 @@ class Llm(ModelKind):
         with bench.open(self.space.baseline) as session:
             mix = session.load.mix
             assert isinstance(mix, Prompts)
+            mix.fit(session.counted)
             try:
                 session.answers([mix.longest()], [1])
             except RequestRefused as error:
                 is_cut, cause = "cut_answer" in error.causes, f"its longest request fails: {error}"
                 fix = "use a server that takes ignore_eos" if is_cut else TOO_LONG_FIX
                 raise BadInput(self.file.place("workload"), cause, fix) from None
+
+    def baseline_notes(self, bench: ServerBench) -> list[Caveat]:
+        mix = bench.deployer.load.mix
+        assert isinstance(mix, Prompts)
+        return [Caveat(words=words) for words in mix.notes()]
 
     def explain(self, error: ConfigFailed) -> AutotuneError | None:
         if isinstance(error, FellBack):

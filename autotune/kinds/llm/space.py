@@ -1,5 +1,6 @@
 """Fits a study's search space to the presets of its LLM servers."""
 
+import math
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import BadInput, suggest
+from autotune.kinds.llm.flags import Help, knobs_help
 from autotune.kinds.llm.model import VLLM_BACKEND
 from autotune.model.source import Model
 from autotune.records import Config, LeftOut, Variant
@@ -21,6 +23,8 @@ from autotune.variants.launch import spelt
 
 PRESET_KNOBS = knob_names(taken_by="presets")
 TAKEN = {"precision", "max_batch_size", "instance_count", "device", "config", *PRESET_KNOBS}
+SPLITS = ("tensor_parallel", "pipeline_parallel", "data_parallel")  # each multiplies the GPUs
+NO_SPECULATION = "none"
 FINDS = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
 
 
@@ -40,7 +44,9 @@ def start_obstacle(recipe: Recipe, devices: Sequence[str] | None, has_gpu: bool)
 
 def most_gpus(asked: SearchSpace, backends: Mapping[str, Recipe]) -> int:
     own = (asked.of(name) for name in backends)
-    return max(max(each.tensor_parallel or [1]) * max(each.instance_count or [1]) for each in own)
+    return max(
+        math.prod(max(getattr(each, n) or [1]) for n in (*SPLITS, "instance_count")) for each in own
+    )
 
 
 def default_config(backend: str, model: Model, on_gpu: bool, name: str | None = None) -> Config:
@@ -65,6 +71,7 @@ def fit_llm_space(
     recipes: Mapping[str, Recipe],
     models: Mapping[Variant, Model],
     site: Site,
+    has_real_prompts: bool,
 ) -> tuple[Space, list[LeftOut], list[str]]:
     """Return an LLM's search space, the variants left out, and notes. `models` has each server's
     model as given, the baseline's first, and the user's variants."""
@@ -77,34 +84,73 @@ def fit_llm_space(
         given = default_config(variant.backend, model, variant.on_gpu).but(**dict(variant))
         wanted = {name: getattr(knobs, name) for name in ("max_batch_size", *PRESET_KNOBS)}
         wanted |= knobs.config
-        if knobs.tensor_parallel:
-            wanted["tensor_parallel"] = tuple(n for n in knobs.tensor_parallel if n <= max(1, gpus))
-            if wanted["tensor_parallel"] != knobs.tensor_parallel:
-                notes.append(f"tensor_parallel is kept to the {gpus} GPU(s) that there are to use")
-        settings = {}
+        notes += _keep_to_the_site(wanted, knobs, gpus, has_real_prompts)
+        place = file.place(f"search_space.servers.{variant.backend}")
+        listed, unchecked = knobs_help(variant.backend, recipe, place)
+        notes += unchecked
+        settings: dict[str, tuple[Any, ...]] = {
+            n: (own.default,) for n, own in recipe.knobs.items() if own.default
+        }
         for name, values in ((name, values) for name, values in wanted.items() if values):
-            if kept := tuple(value for value in values if _takes(recipe, name, value)):
-                settings[name] = kept
+            kept = tuple(value for value in values if _takes(recipe, name, value))
             if len(kept) < len(values):
                 lacking = [value for value in values if value not in kept]
                 _refuse_unknown(file, recipes, name, lacking)
                 what = f"{name} {', '.join(map(spelt, lacking))}" if kept else name
                 notes.append(f"the preset of {variant.backend} has no {what}, so that is not tuned")
+            settings[name] = kept
+        for name, values in settings.items():
+            faults = {value: _unlisted(listed, recipe, name, value) for value in values}
+            notes += (f"{name} is not tuned in full: {why}" for why in faults.values() if why)
+            settings[name] = tuple(value for value, why in faults.items() if not why)
+        settings = {name: values for name, values in settings.items() if values}
         counts = None if model.backend == VLLM_BACKEND else knobs.instance_count
         chosen = {"max_batch_size": settings.pop("max_batch_size", None), "instance_count": counts}
         values_of = {name: chosen.get(name) or (None,) for name in SIMULATED}
         precisions = None if variant.name else knobs.precision
         for precision in precisions or [variant.precision]:
             own = variant.but(precision=precision)
-            if precision == variant.precision or _takes(recipe, "precision", precision):
-                config, limits = given.but(precision=precision), VariantLimits(batches_itself=True)
-                by_variant[own] = KnobChoices(config, values_of, settings, limits)
+            if precision == variant.precision:
+                why = None
+            elif _takes(recipe, "precision", precision):
+                why = _unlisted(listed, recipe, "precision", precision)
             else:
                 _refuse_unknown(file, recipes, "precision", [precision])
-                left_out.append(LeftOut(variant=own, reason="its preset has no such precision"))
+                why = "its preset has no such precision"
+            if why:
+                left_out.append(LeftOut(variant=own, reason=why))
+            else:
+                config, limits = given.but(precision=precision), VariantLimits(batches_itself=True)
+                by_variant[own] = KnobChoices(config, values_of, settings, limits)
     first, model = next(iter(models.items()))
     baseline = default_config(first.backend, model, first.on_gpu).but(device=first.device)
     return Space(baseline, by_variant, 0, model.name, gpus=gpus), left_out, notes
+
+
+def _keep_to_the_site(
+    wanted: dict[str, Any], knobs: Knobs, gpus: int, has_real_prompts: bool
+) -> list[str]:
+    """Take from `wanted` the values that cannot be measured here, and return a note on each."""
+    notes = []
+    for name in SPLITS:
+        if (counts := getattr(knobs, name)) and max(counts) > max(1, gpus):
+            wanted[name] = tuple(count for count in counts if count <= max(1, gpus))
+            notes.append(f"{name} is kept to the {gpus} GPU(s) that there are to use")
+    if set(knobs.speculation or ()) - {NO_SPECULATION} and not has_real_prompts:
+        wanted["speculation"] = ()
+        words = "speculation is not tuned, since its gain on made-up prompts would mean nothing"
+        notes.append(f"{words}: give real ones in workload.inputs")
+    return notes
+
+
+def _unlisted(listed: Help | None, recipe: Recipe, name: str, value: object) -> str | None:
+    """Say which flags of a knob's value the installed server lacks, or return None if none."""
+    arguments = (
+        word for each in recipe.knobs[name].effects(spelt(value)) for word in each.arguments
+    )
+    if listed and (lacking := listed.lacks(arguments)):
+        return f"'{listed.command}' does not list {', '.join(lacking)}"
+    return None
 
 
 def _takes(recipe: Recipe, name: str, value: object) -> bool:

@@ -10,11 +10,17 @@ from autotune.data.rows import Rows
 from autotune.data.sets import DataSets, Needs, for_scoring, scored_columns
 from autotune.data.trace import read_lengths
 from autotune.errors import BadInput
+from autotune.load.generating import TOP_LOGPROBS
+from autotune.load.payloads import MOST_ROTATION_ROWS
+from autotune.load.prompts import Prompts
 from autotune.model.source import Model
+from autotune.serving.server import Server
 from autotune.study.arrays import Array
-from autotune.study.spec import StudyFile
+from autotune.study.lengths import Lengths
+from autotune.study.spec import Study, StudyFile
 
 SCORED_TOKENS = 64  # of each answer, unless quality.max_tokens is set
+LIKELIEST_TOKENS = 20  # at each position; vLLM gives no more
 TENSOR_KEYS = {"pooling", "normalize", "pairs", "corpus", "annotations", "detection"}
 
 
@@ -37,12 +43,13 @@ def check_llm_keys(file: StudyFile) -> None:
         raise BadInput(file.place("workload.prompt_tokens"), cause, "keep one")
 
 
-def read_prompts(file: StudyFile, model: Model, needs: Needs) -> DataSets:
+def read_prompts(file: StudyFile, model: Model, needs: Needs, with_logprobs: bool) -> DataSets:
+    """Read the study's prompts, each with the most tokens that its answer may have."""
     study, spec, evaluation = file.study, file.study.quality, None
 
-    def limited(rows: Rows, tokens: int) -> Rows:
+    def limited(rows: Rows, tokens: int, name: str = "most_tokens") -> Rows:
         most = column_of(np.full((len(rows), 1), tokens))
-        return replace(rows, columns=rows.columns | {"most_tokens": most})
+        return replace(rows, columns=rows.columns | {name: most})
 
     if spec:
         place = file.place("quality.data")
@@ -60,7 +67,30 @@ def read_prompts(file: StudyFile, model: Model, needs: Needs) -> DataSets:
     else:
         workload = limited(Rows.of("generated", {"prompt": np.array([[b"One"], [b"Two"]])}), 4)
         workload = workload.shuffled(study.seed)
+    if evaluation is not None and with_logprobs:
+        evaluation = limited(evaluation, LIKELIEST_TOKENS, TOP_LOGPROBS)
     return DataSets(workload, evaluation, None, ())
+
+
+def prompts_for(
+    study: Study,
+    data: DataSets,
+    server: Server,
+    model: Model,
+    prompt_tokens: Lengths | Array,
+    output_tokens: Lengths | Array,
+) -> Prompts:
+    """Return what makes a study's requests for that server."""
+
+    def encode(prompt: str, tokens: int) -> bytes:
+        tensors = {"prompt": np.array([prompt], object), "tokens": np.array([tokens])}
+        return server.wire.encode(model.name, tensors)
+
+    rows, shared = data.workload, study.workload.shared_prefix or 0
+    kept = range(0 if rows.source == "generated" else min(len(rows), MOST_ROTATION_ROWS))
+    texts = [rows.request(row)["prompt"].item().decode(errors="replace") for row in kept]
+    first = [encode("Count to ten.", 2)]
+    return Prompts(first, encode, texts, prompt_tokens, output_tokens, shared)
 
 
 def traced_lengths(file: StudyFile) -> tuple[Array, Array] | None:

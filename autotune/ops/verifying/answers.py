@@ -9,7 +9,7 @@ import numpy as np
 
 from autotune.errors import BadInput
 from autotune.export.manifest import Manifest
-from autotune.measure.examples import Tensors, _ask, _differing, _unpacked
+from autotune.measure.examples import Tensors, ask_each, differing_output, unpacked
 from autotune.model.files import sha256
 from autotune.model.source import EXAMPLES
 from autotune.records import MEASURE
@@ -32,7 +32,7 @@ class Examples:
         """Send the requests one at a time, to their own model or another, or raise ConfigFailed."""
         name, patience_s = model or self.model, deployment.patience_s
         try:
-            return _ask(deployment, name, self.requests, self.sequences, patience_s)
+            return ask_each(deployment, name, self.requests, self.sequences, patience_s)
         except ValueError as error:
             raise ConfigFailed("crash", f"its answer cannot be read: {error}") from None
 
@@ -46,9 +46,9 @@ def exported_examples(folder: Path, manifest: Manifest) -> list[Examples]:
         return [
             Examples(
                 each["model"],
-                list(map(_unpacked, each["requests"])),
+                list(map(unpacked, each["requests"])),
                 each["sequences"],
-                each["answers"] and list(map(_unpacked, each["answers"])),
+                each["answers"] and list(map(unpacked, each["answers"])),
             )
             for each in json.loads(path.read_text())
         ]
@@ -82,7 +82,7 @@ def check_answers(examples: Sequence[Examples], deployment: Deployment) -> Check
             return Check(name="answers", outcome="differs", words=words)
         for answer, right in zip(answers, own.answers or (), strict=False):
             sent, farthest = sent + 1, max(farthest, distance(answer, right))
-            if output := _differing(answer, right):
+            if output := differing_output(answer, right):
                 wrong += 1
                 faults[f"'{output}' of {own.model}"] = None
     if not sent:
@@ -102,7 +102,7 @@ def check_answers(examples: Sequence[Examples], deployment: Deployment) -> Check
 def _best_of_two(own: Examples, deployment: Deployment) -> list[Tensors]:
     """Ask again if an answer differs, since a batch shared with other traffic can sway it."""
     answers = own.ask(deployment)
-    if not own.answers or not any(map(_differing, answers, own.answers)):
+    if not own.answers or not any(map(differing_output, answers, own.answers)):
         return answers
     tries = zip(answers, own.ask(deployment), own.answers, strict=True)
-    return [second if _differing(first, right) else first for first, second, right in tries]
+    return [second if differing_output(first, right) else first for first, second, right in tries]
