@@ -23,6 +23,10 @@ QUESTIONS = {
     "What colour is a {}?": "banana lemon tomato carrot crow swan plum lime",
     "What is the opposite of {}?": "hot tall early heavy open rich loud wet",
     "Name one use of a {}.": "hammer spoon ladder pencil rope candle needle bucket",
+    "Where does a {} live?": "camel penguin rabbit whale bee lion frog owl",
+    "What does a {} do?": "nurse pilot baker judge farmer dentist tailor teacher",
+    "How do I cook {}?": "rice eggs pasta beans fish onions lentils potatoes",
+    "Why is {} important?": "sleep water reading exercise honesty rain music practice",
 }
 
 

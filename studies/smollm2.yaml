@@ -10,7 +10,7 @@ workload:
 quality:
   data: smollm2/prompts.jsonl
   metric: kl_divergence
-  max_tokens: 8
+  max_tokens: 16
   max_drop: 0.02
 search_space:
   backend: llamacpp

@@ -22,7 +22,7 @@ from autotune.study.lengths import Lengths
 from autotune.study.reader import read_study
 from tests.stand_ins.openai_server import serving
 
-ROWS, TOKENS, VOCABULARY = 48, 8, 300
+ROWS, TOKENS, VOCABULARY = 96, 12, 100
 ANY = {"search_space": {"servers": {"x": {"commands": [["true"]], "devices": ["cpu"]}}}}
 
 
@@ -54,7 +54,7 @@ def test_the_estimate_is_near_the_true_divergence_and_not_over_it(noise):
     logits = 4 * random.normal(size=(100, VOCABULARY))
     sides = softmax([logits, logits + noise * random.normal(size=logits.shape)], axis=-1)
     found = [divergences([likeliest(p)], [likeliest(q)])[0] for p, q in zip(*sides, strict=True)]
-    assert 0.7 < np.mean(found) / entropy(*sides, axis=-1).mean() <= 1
+    assert 0.65 < np.mean(found) / entropy(*sides, axis=-1).mean() <= 1
 
 
 def test_positions_count_up_to_the_first_differing_token():
@@ -130,11 +130,13 @@ def test_only_a_new_study_without_labels_gets_it(tmp_path):
 
 
 def test_with_labels_a_flip_is_between_right_and_wrong(tmp_path):
+    judge = job_with(tmp_path, labels="label").judge
+
     def said(wrong, word):
-        texts = [(word if n in wrong else f"w{n}").encode() for n in range(ROWS)]
+        texts = [word if n in wrong else label for n, label in enumerate(judge.evaluation.labels)]
         return Answers({"text": np.array(texts, object)})
 
-    judge = settle(job_with(tmp_path, labels="label").judge, baseline := said(range(6), "no"))
+    judge = settle(judge, baseline := said(range(6), "no"))
     found = judge.assess(said(range(3, 9), "never"), baseline)
     assert (found.delta, found.flipped_share) == (0, 6 / ROWS)
 

@@ -62,8 +62,8 @@ def named(tmp_path):
 @pytest.mark.parametrize(
     ("preset", "words"),
     [
-        ("vllm", "--data-parallel-size 2 --pipeline-parallel-size 3 --enable-expert-parallel"),
-        ("sglang", "--tp-size 4 --dp-size 2 --pp-size 3 --ep-size 4"),
+        ("vllm", "--data-parallel-size 2 --enable-expert-parallel --pipeline-parallel-size 3"),
+        ("sglang", "--tp-size 4 --dp-size 2 --ep-size 4 --pp-size 3"),
     ],
 )
 def test_each_split_multiplies_the_gpus_and_experts_add_none(named, preset, words):
