@@ -90,6 +90,19 @@ def test_what_would_overflow_fp16_stays_in_fp32(tmp_path):
         half.convert(chain(source, np.ones(64, "f")), tmp_path / "mixed", "fp16", ROWS)
 
 
+def test_a_mix_keeps_a_masks_cast_and_a_weight_that_overflows(tmp_path):
+    nodes = [node("Mul", ["x", "small"], ["a"]), node("Cast", ["mask"], ["shown"], to=FLOAT)]
+    nodes += [node("Mul", ["a", "huge"], ["b"]), node("Mul", ["b", "large"], ["c"])]
+    nodes += [node("Mul", ["c", "shown"], ["d"]), node("Mul", ["d", "small"], ["y"])]
+    weights = {"small": np.float32(1e-3), "huge": np.float32(1e6), "large": np.float32(100)}
+    inputs = [("x", FLOAT, ["b", 64]), ("mask", TensorProto.INT64, ["b", 64])]
+    source = save_graph(tmp_path / "m.onnx", nodes, inputs, [("y", FLOAT, ["b", 64])], weights)
+    rows = [ROWS[0] | {"mask": np.ones((1, 64), np.int64)}]
+    half.convert(source, tmp_path / "mixed", "fp16", rows)
+    found = session_of(tmp_path / "mixed").run(None, rows[0])[0]
+    assert np.allclose(found, 100 * rows[0]["x"], rtol=0.01, atol=0.05)
+
+
 @pytest.mark.parametrize(
     ("change", "mixes", "winner", "tried"),
     [
@@ -163,6 +176,21 @@ def test_where_padding_may_be_trimmed(tmp_path, length, by_token, trimmed):
     assert {config.backend for config in space.configs() if config.trim_padding} == trimmed
 
 
+def test_an_input_that_is_only_as_wide_as_the_request_is_not_trimmed():
+    inputs = [{"name": "mask", "dims": ["-1"]}, {"name": "extra", "dims": ["4"]}]
+    engine = runner.trimmed(lambda feed: [feed["mask"], feed["extra"]], "mask", inputs)
+    found = engine({"mask": np.array([[1, 1, 0, 0]]), "extra": np.ones((1, 4))})
+    assert [each.shape for each in found] == [(1, 2), (1, 4)]
+
+
+@pytest.mark.parametrize("shapes", [[(4, 40), (4, 32)], [(4, 32), (3, 32)], [(65, 32), (65, 32)]])
+def test_a_package_refuses_shapes_that_it_was_not_compiled_for(shapes):
+    compiled = [[["s0", 1, 64], ["32", 32, 32]]] * 2
+    runner.check_shapes({"ids": (1, 32), "mask": (1, 32)}, compiled)
+    with pytest.raises(RuntimeError, match="not compiled for"):
+        runner.check_shapes(dict(zip(("ids", "mask"), shapes, strict=True)), compiled)
+
+
 def test_a_batch_is_replayed_in_the_next_bucket():
     """A function that is called again stands in for a CUDA graph."""
     settings = {"runner_mask": {"string_value": "mask"}, "runner_longest": {"string_value": "40"}}
@@ -197,6 +225,12 @@ def test_a_compiled_variant_needs_no_compiler_to_serve(tmp_path, monkeypatch):
     rows = {"x": RANDOM.normal(size=(5, 32)).astype("f")}
     ours, theirs = (answer_of(bench, config, rows)["scores"] for config in (compiled, baseline))
     assert np.allclose(ours, theirs, atol=1e-3)
+    folder = bench.deployer.built[MAIN][compiled.variant].folder / "1"
+    served = {"input": [{"name": "x"}], "output": [{"name": "scores", "data_type": "TYPE_FP32"}]}
+    with pytest.raises(RuntimeError, match=r"not compiled for 'x' of the shape \[5, 40\]"):
+        runner.load_pytorch(runner.Instance(folder, "fp32", 0, None, served))(
+            {"x": np.ones((5, 40), "f")}
+        )
     assert bench.artifact(compiled).files != bench.artifact(baseline).files
 
 

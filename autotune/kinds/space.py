@@ -16,6 +16,7 @@ from autotune.model.source import Model
 from autotune.records import Caveat, Variant
 from autotune.records.backends import selectable_backends
 from autotune.records.knobs import knob_names
+from autotune.records.backends import INDUCTOR
 from autotune.search.choices import KnobChoices, VariantLimits, make_choices
 from autotune.search.space import Space
 from autotune.study.site import Site
@@ -83,6 +84,8 @@ def _without_effect(asked: ModelSpace, by_variant: dict[Variant, KnobChoices]) -
     trims = any("trim_padding" in each.settings for each in by_variant.values())
     if asked.trim_padding == (True,) and not trims:
         yield "trim_padding is not tuned, since it takes the runner, a mask, and padded requests"
+    if asked.compiled == (True,) and not any(v.provider == INDUCTOR for v in by_variant):
+        yield "nothing is compiled, since that is for a PyTorch model"
     if asked.provider and not any(variant.provider for variant in by_variant):
         yield "provider is not tuned, since it is for ONNX Runtime on a GPU"
     named = {*(asked.backend or ()), *(variant.backend for variant in by_variant)}

@@ -103,9 +103,11 @@ class TensorModel(ModelKind):
             cause = f"no variant is left ({reasons})"
             raise BadInput(file.place("search_space"), cause, "; ".join(fixes))
         is_static = any(v.quantization == "static" and is_converted(v, model) for v in variants)
-        data = calibrated if is_static or asked.mixed_precision else data
+        mixes = mixes_of(variants, model, asked)
+        if is_static or any(asked.of(mix.backend).mixed_precision for mix in mixes):
+            data = calibrated
         if data.calibration is not None and data.evaluation is not None:
-            variants += mixes_of(variants, model, asked)
+            variants += mixes
         space, knob_notes = fit_space(file, asked, main, variants, own, site, data)
         sets = [rows for rows in (data.workload, *data.scored, data.calibration) if rows]
         notes = [*choice.notes, *(note for each in (main, *own) for note in each.notes)]

@@ -20,7 +20,7 @@ MOST_CONNECTIONS = 4096
 SPARE_DESCRIPTORS = 128
 READ_BYTES = 65536
 SO_TIMESTAMPNS, STAMP = 35, struct.Struct("ll")
-MOST_UNREAD_S = 0.001
+MOST_UNREAD_S = 0.004
 MOST_UNREAD_BYTES = 16384  # a larger answer might wait for room in the socket's buffer
 
 

@@ -19,6 +19,7 @@ from autotune.quality.verdict import MetricFailed, more_rows_may_decide, surely_
 from autotune.records import MEASURE, SEARCH, BatchedCheck, Config, Quality
 from autotune.serving.server import ConfigFailed
 
+ROUNDING_SHARE = 0.01  # of an output's norm; at one precision, rounding moves it by less
 FEWEST_MORE_SHARE = 0.25  # fewer more rows than this are not worth two loads
 
 
@@ -94,6 +95,7 @@ class Scorer:
                 if done in looks and surely_fails(found := self._assessed(sheet)):
                     return found
         if self.judge is None:
+            self._check_padding(sheet)
             return Quality()
         if is_first and not self.judge.scorings:
             self._settle(session, self.sheets.answers(sheet))
@@ -102,6 +104,19 @@ class Scorer:
         except MetricFailed as error:
             raise ConfigFailed("quality", str(error)) from None
         return found
+
+    def _check_padding(self, sheet: Sheet) -> None:
+        """Raise if a config that changes its requests' padding answers unlike the baseline. It is
+        tried unasked, so it must be safe in a study that has no metric."""
+        first, config = self.sheets.baseline, sheet.config
+        if first is None or sheet is first or not any(p.repads for p in config.parts.values()):
+            return
+        ours, theirs = (self.sheets.answers(each).outputs for each in (sheet, first))
+        is_exact = (config.precision, config.name) == (first.config.precision, first.config.name)
+        for name, rows in ours.items():
+            found = movement(rows, theirs[name])
+            if verdict_of(found) == "fail" or (is_exact and (found.drift or 0) > ROUNDING_SHARE):
+                raise ConfigFailed("quality", f"the output '{name}' depends on a request's padding")
 
     def extend_baseline(self, session: Session, count: int) -> None:
         assert self.sheets.baseline

@@ -155,7 +155,12 @@ class Config(Variant):
     @property
     def answers(self) -> object:
         """Return a key that is equal for configs that should answer a lone request alike."""
-        return tuple((part.label, part._affecting("answers")) for part in self.parts.values())
+        return tuple((p.label, p._affecting("answers"), p.repads) for p in self.parts.values())
+
+    @property
+    def repads(self) -> bool:
+        """Say whether the runner may change even a lone request's padding."""
+        return bool(self.trim_padding or (self.cuda_graphs and self.runtime == "runner"))
 
     @property
     def execution(self) -> object:

@@ -131,9 +131,10 @@ class GuidedSampler(optuna.samplers.BaseSampler):
     def _variants(self, trials: Sequence[Trial]) -> list[tuple[str, Variant]]:
         """List each model's variants, with each mix whose forerunner has failed its bar."""
         failed = [t.config.parts for t in (*trials, *self.warm.failed) if t.failure == "quality"]
+        passed = [t.config.parts for t in trials if t.timing]  # so a setting was to blame
         found = []
         for name, part in self.space.parts.items():
-            gone = {parts[name].variant for parts in failed}
+            gone = {p[name].variant for p in failed} - {p[name].variant for p in passed}
             due = (mix for mix in part.mixes if mix.but(mix=(mix.mix or 1) - 1 or None) in gone)
             found += [(name, v) for v in (*part.variants, *due) if v not in self.unbuildable]
         return found

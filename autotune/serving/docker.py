@@ -124,6 +124,8 @@ class DockerServer(LaunchedServer):
         device = f"--gpus=device={gpu}" if gpu else "--env=NVIDIA_VISIBLE_DEVICES=void"
         run = ["docker", "run", "--rm", "--pull=never", f"--name={name}", device, *options]
         removal = ["docker", "rm", "--force", name]  # killing the client leaves it running
+        if "--ipc=host" in options:  # only Triton itself can remove its regions from the host
+            removal = ["docker", "stop", name]
         return Guarded([*run, self._id, *command], folder, cleanup=removal)
 
     def _family(self, process: Guarded, start: Start) -> list[psutil.Process]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, create_model
+from pydantic import AfterValidator, BeforeValidator, Field, create_model
 
 from autotune.records.backends import PROVIDERS, selectable_backends
 from autotune.records.knobs import KNOBS
@@ -66,7 +66,9 @@ class Knobs(_TableKeys):
     device: Annotated[tuple[str, ...] | None, several("cpu", "gpu")] = None
     provider: Annotated[tuple[str, ...] | None, several(*PROVIDERS)] = None
     mixed_precision: bool | None = None
-    compiled: Annotated[tuple[bool, ...] | None, BeforeValidator(listed)] = None
+    compiled: Annotated[
+        tuple[bool, ...] | None, BeforeValidator(listed), AfterValidator(distinct)
+    ] = None
     config: Annotated[dict[str, tuple[str, ...]], _once(_paths)] = Field(default_factory=dict)
 
 

@@ -34,10 +34,11 @@ def convert(source: Path, target: Path, precision: str, rows: Feeds | None = Non
     for value in [value for value in model.graph.input if value.name in names]:
         model.graph.input.remove(value)  # old exporters list weights as inputs
     model.ir_version = max(model.ir_version, 4)
+    own = {node.name for node in model.graph.node}
     model = convert_float_to_float16(
         model, keep_io_types=True, disable_shape_infer=is_large(model), node_block_list=kept
     )
-    _join_casts(model.graph, set(kept))
+    _join_casts(model.graph, set(kept), own)
     OnnxModel.graph_topological_sort(model.graph)  # it appends its casts
     if precision == "bf16":
         for name, tensor in constants(model):
@@ -49,15 +50,18 @@ def convert(source: Path, target: Path, precision: str, rows: Feeds | None = Non
     save(model, target)
 
 
-def _join_casts(graph: onnx.GraphProto, kept: set[str]) -> None:
-    """Let a kept node read another's result directly. The converter casts it to fp16 and back."""
+def _join_casts(graph: onnx.GraphProto, kept: set[str], own: set[str]) -> None:
+    """Let a kept node read another's result directly. The converter casts it to fp16 and back.
+    `own` names the model's own nodes, whose casts stay."""
     makers = {name: node for node in graph.node for name in node.output}
     outputs = {value.name for value in graph.output}
 
     def uncast(name: str) -> str:
         up = makers.get(name)
         down = makers.get(up.input[0]) if up and up.op_type == "Cast" else None
-        if not (down and down.op_type == "Cast" and down.attribute[0].i == TensorProto.FLOAT16):
+        if down is None or down.name in own:
+            return name
+        if not (down.op_type == "Cast" and down.attribute[0].i == TensorProto.FLOAT16):
             return name
         first = makers.get(down.input[0])
         return str(down.input[0]) if first is None or first.name in kept else name

@@ -17,6 +17,23 @@ from autotune.records import Variant
 from autotune.variants.backend import Unbuildable
 
 
+def _shapes(program: Any) -> list[list[tuple[str, int, int | None]]]:
+    """List each input's axes as the runner checks them: a name, a least and a greatest size."""
+    ranges = {str(symbol): sizes for symbol, sizes in program.range_constraints.items()}
+
+    def axis(size: Any) -> tuple[str, int, int | None]:
+        if isinstance(size, int):
+            return str(size), size, size
+        if (known := ranges.get(str(size))) is None:
+            return str(size), 1, None
+        # A free axis is traced from 2 up, and takes 1 all the same.
+        least = int(known.lower) if known.lower > 2 else 1
+        return str(size), least, int(known.upper) if known.upper < 2**62 else None
+
+    traced = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    return [list(map(axis, traced[name].shape)) for name in program.graph_signature.user_inputs]
+
+
 def compile_program(source: Path, target: Path, variant: Variant) -> None:
     device = "cuda:0" if variant.on_gpu else "cpu"
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(str(variant.precision))
@@ -38,7 +55,8 @@ def compile_program(source: Path, target: Path, variant: Variant) -> None:
         module = program.module(check_guards=False).to(dtype)
         program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
     program.example_inputs = example
-    settings = {"aot_inductor.metadata": {"inputs": json.dumps(names)}, "cpp.dynamic_threads": True}
+    metadata = {"inputs": json.dumps(names), "shapes": json.dumps(_shapes(program))}
+    settings = {"aot_inductor.metadata": metadata, "cpp.dynamic_threads": True}
     settings["aot_inductor.precompile_headers"] = False  # each build has a cache of its own
     with torch.no_grad():
         torch._inductor.aoti_compile_and_package(

@@ -5,6 +5,7 @@ import bisect
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -96,10 +97,12 @@ def overflowing(model: onnx.ModelProto, path: Path, rows: Feeds) -> list[str]:
     values = (*inferred.input, *inferred.value_info, *inferred.output)
     names = [v.name for v in values if v.type.tensor_type.elem_type == onnx.TensorProto.FLOAT]
     session, large = tapped(path, names), set[str]()
-    for feed in rows[:MOST_ROWS]:
-        for name, tensor in zip(names, session.run(names, feed), strict=True):
-            sizes = np.abs(tensor)  # a mask's huge value is clamped with no harm
-            large |= {name} if ((sizes > SAFE_FP16) & (sizes < 1e30)).any() else set()
+    floats = (t for t in model.graph.initializer if t.data_type == onnx.TensorProto.FLOAT)
+    weights = ((tensor.name, onnx.numpy_helper.to_array(tensor)) for tensor in floats)
+    seen = (zip(names, session.run(names, feed), strict=True) for feed in rows[:MOST_ROWS])
+    for name, tensor in chain(weights, chain.from_iterable(seen)):
+        sizes = np.abs(tensor)  # a mask's huge value is clamped with no harm
+        large |= {name} if ((sizes > SAFE_FP16) & (sizes < 1e30)).any() else set()
     if not large:
         raise Unbuildable("no value overflows fp16 on the calibration rows")
     return [node.name for node in model.graph.node if large & {*node.input, *node.output}]

@@ -192,6 +192,16 @@ def _script(path: Path, device: Any, dtype: Any, inputs: list[str]) -> Callable[
     return lambda tensors: module(*(tensors[name] for name in order))
 
 
+def check_shapes(given: dict[str, Any], compiled: list[list[Any]]) -> None:
+    """Refuse shapes that a package was not compiled for, since it would read the wrong memory.
+    Each axis there is a name, which like axes share, with its least and its greatest size."""
+    sizes: dict[str, int] = {}
+    for (name, shape), axes in zip(given.items(), compiled, strict=False):
+        for size, (axis, least, most) in zip(shape, axes, strict=True):
+            if not least <= size <= (most or size) or sizes.setdefault(axis, size) != size:
+                raise RuntimeError(f"it was not compiled for '{name}' of the shape {list(shape)}")
+
+
 def _program(
     path: Path, device: Any, dtype: Any, inputs: list[str], captures: bool
 ) -> Callable[[Arrays], Any]:
@@ -203,7 +213,11 @@ def _program(
     with zipfile.ZipFile(path) as archive:
         compiled = any("aotinductor/" in name for name in archive.namelist())
     if compiled:  # its device and its precision are built in
-        module = torch._inductor.aoti_load_package(str(path), run_single_threaded=captures)
+        on_another = {"device_index": device.index} if device.index else {}
+        module = torch._inductor.aoti_load_package(
+            str(path), run_single_threaded=captures, **on_another
+        )
+        shapes = json.loads(module.get_metadata().get("shapes", "[]"))
         arguments = json.loads(module.get_metadata().get("inputs", "[]"))
         built_for = module.get_metadata().get("AOTI_DEVICE_KEY", device.type)
         if built_for != device.type:
@@ -212,13 +226,14 @@ def _program(
     else:
         program = move_to_device_pass(torch.export.load(str(path)), device)
         module, arguments = program.module(), list(program.graph_signature.user_inputs)
-        layout = program.call_spec.in_spec
+        layout, shapes = program.call_spec.in_spec, []
         if dtype:
             module.to(dtype)
     args, kwargs = pytree.tree_unflatten(list(range(layout.num_leaves)), layout)
     order = _ordered(inputs, arguments, list(_leaves(args, "ARGS") | _leaves(kwargs, "KWARGS")))
 
     def call(tensors: Arrays) -> Any:
+        check_shapes({name: tensors[name].shape for name in order}, shapes)
         args, kwargs = pytree.tree_unflatten([tensors[name] for name in order], layout)
         return module(*args, **kwargs)
 
@@ -346,13 +361,17 @@ def load_pytorch(instance: Instance) -> Engine:
 ENGINES = {"onnxruntime": load_onnxruntime, "openvino": load_openvino, "pytorch": load_pytorch}
 
 
-def trimmed(engine: Engine, mask: str) -> Engine:
-    """Return an engine that first cuts off the places that the mask hides in every row."""
+def trimmed(engine: Engine, mask: str, inputs: list[dict[str, Any]]) -> Engine:
+    """Return an engine that first cuts off the places that the mask hides in every row. Of the
+    config's `inputs`, only those are cut whose length is declared as the mask's is."""
+    lengths = {tensor["name"]: list(map(int, tensor["dims"][:1])) for tensor in inputs}
+    sequences = {name for name, own in lengths.items() if own == lengths[mask]}
 
     def infer(feed: Arrays) -> list[Array]:
         length, shown = feed[mask].shape[1], np.flatnonzero(feed[mask].any(axis=0))
         end = int(shown[-1]) + 1 if len(shown) else length
-        cut = {n: a[:, :end].copy() for n, a in feed.items() if a.shape[1:2] == (length,)}
+        alike = (n for n in sequences & feed.keys() if feed[n].shape[1:2] == (length,))
+        cut = {name: feed[name][:, :end].copy() for name in alike}
         return engine(feed | cut)
 
     return infer
@@ -392,7 +411,7 @@ class TritonPythonModel:
         self.outputs = instance.names("output")
         self.engine = ENGINES[setting["runner_backend"]](instance)
         if instance.setting("trims") == "true":
-            self.engine = trimmed(self.engine, instance.setting("mask"))
+            self.engine = trimmed(self.engine, instance.setting("mask"), config["input"])
 
     def execute(self, requests: list[Any]) -> list[Any]:
         feeds = [{t.name(): self._array(t) for t in request.inputs()} for request in requests]
