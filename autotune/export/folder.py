@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import shutil
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,7 +25,7 @@ from autotune.records import MAIN, Artifact, Run, Trial
 from autotune.variants.cache import variant_folder
 from autotune.variants.launch import LAUNCH, Launch
 
-__all__ = ["MANIFEST", "Package", "read_manifest", "write_manifest"]
+__all__ = ["MANIFEST", "Package", "read_manifest", "write_promoted"]
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,6 @@ class Package:
     def name(self, part: str = MAIN) -> str:
         if self.alias:
             return self.alias if part == MAIN else f"{self.alias}_{part}"
-        return self.live_name(part)
-
-    def live_name(self, part: str) -> str:
-        """Return a model's name when it is not a canary."""
         return str(self.run.conditions.model["name"]) if part == MAIN else part
 
     def converts(self, part: str) -> bool:
@@ -73,18 +70,16 @@ class Package:
             write_client(self.cache, artifact.examples, folder / CLIENT)
             with contextlib.suppress(FileNotFoundError):  # --no-verify exports without them
                 (folder / EXAMPLES).write_text(self._examples(artifact.examples))
-        # This file stops Python from writing bytecode, which would make a polling Triton reload.
-        for place in {path.parent for path in folder.rglob("*.py")}:
-            (place / "__pycache__").touch()
+        _stop_bytecode(folder)
         if requirements:
             taken = "requirements.txt" in artifact.files
             pins = "autotune-requirements.txt" if taken else "requirements.txt"
             (folder / pins).write_text("".join(f"{pin}\n" for pin in requirements))
         run, internal = self.run, {"artifact", "timing"}
-        manifest = {
+        manifest: dict[str, Any] = {
             "schema_version": MANIFEST_VERSION,
             "autotune": __version__,
-            "exported_at": datetime.now(UTC).isoformat(timespec="seconds"),
+            "exported_at": _now(),
             "study": run.study,
             "run": run.run,
             "member": None if part == MAIN else part,
@@ -96,11 +91,12 @@ class Package:
             "conditions": run.conditions.model_dump(mode="json"),
             "warnings": [*run.warnings, *(native_warnings(config) if convert else ())],
             "requirements": requirements,
-            "canary_of": self.live_name(part) if self.alias else None,
             "batch_ms": self._batch_ms(),
             "contention": self.trial.timing.contention if self.trial.timing else 0.0,
         }
-        write_manifest(folder, manifest)
+        if self.alias:  # so that a promotion, which needs no store, spares them too
+            manifest["model_paths"] = [run.model_path, *run.member_paths]
+        _write_manifest(folder, manifest)
 
     def is_in(self, target: Path) -> bool:
         """Say whether `target`, and its members beside it, already hold these files and configs."""
@@ -117,9 +113,7 @@ class Package:
 
     def _examples(self, key: str) -> str:
         """Return the kept requests and answers as JSON, under the names that the models get."""
-        main, *others = read_examples(self.cache, key)
-        renamed = (other | {"model": self.name(other["model"])} for other in others)
-        return json.dumps([main | {"model": self.name()}, *renamed])
+        return _renamed_examples(read_examples(self.cache, key), self.name(), self.name)
 
     def _batch_ms(self) -> dict[int, tuple[float, int]]:
         """Return the measured batch times. Those of several models are pooled, so are left out."""
@@ -133,11 +127,8 @@ class Package:
         artifact = self.artifacts[part]
         if not (self.alias and artifact.config_pbtxt):
             return artifact.configs
-        config = pbtxt.parse(artifact.config_pbtxt)
-        config.name = self.name(part)
-        for step in config.ensemble_scheduling.step:
-            step.model_name = self.name(step.model_name)
-        return artifact.configs | {"config.pbtxt": pbtxt.text(config)}
+        config = _renamed_config(artifact.config_pbtxt, self.name(part), self.name)
+        return artifact.configs | {"config.pbtxt": config}
 
     def _copy(self, artifact: Artifact, folder: Path) -> None:
         source = variant_folder(self.cache, artifact.variant_key)
@@ -152,9 +143,51 @@ class Package:
             raise AutotuneError(source, cause, fix)
 
 
-def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+def _renamed_config(text: str, name: str, rename: Callable[[str], str]) -> str:
+    """Return a config under another name, with each model that it calls renamed too."""
+    config = pbtxt.parse(text)
+    config.name = name
+    for step in config.ensemble_scheduling.step:
+        step.model_name = rename(step.model_name)
+    return pbtxt.text(config)
+
+
+def _renamed_examples(examples: list[Any], name: str, rename: Callable[[str], str]) -> str:
+    main, *others = examples
+    renamed = (other | {"model": rename(other["model"])} for other in others)
+    return json.dumps([main | {"model": name}, *renamed])
+
+
+def write_promoted(canary: Path, live_names: Mapping[str, str], folder: Path) -> None:
+    """Copy one of a canary's folders as it would have been exported under the live names."""
+    manifest, name, rename = read_manifest(canary), live_names[canary.name], live_names.__getitem__
+    folder.mkdir()
+    for file in manifest["files"]:
+        if (canary / file).is_file():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(canary / file, folder / file)
+    _stop_bytecode(folder)
+    if (path := folder / "config.pbtxt").is_file():
+        path.write_text(_renamed_config(path.read_text("utf-8"), name, rename), "utf-8")
+    if (path := folder / EXAMPLES).is_file():
+        path.write_text(_renamed_examples(json.loads(path.read_text()), name, rename))
+    manifest.pop("model_paths", None)
+    renamed = {"models": list(map(rename, manifest["models"])), "exported_at": _now()}
+    _write_manifest(folder, manifest | renamed | {"promoted_from": canary.name})
+
+
+def _stop_bytecode(folder: Path) -> None:
+    """Add the files that stop Python from writing bytecode, on which a polling Triton reloads."""
+    for place in {path.parent for path in folder.rglob("*.py")}:
+        (place / "__pycache__").touch()
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     """Finish an exported folder: write its alert rules, then its manifest with each file's hash."""
-    (folder / MANIFEST).unlink(missing_ok=True)
     path = folder / "config.pbtxt"
     config = path.read_text(encoding="utf-8") if path.is_file() else ""
     manifest = manifest | {"config_pbtxt": config, "files": {}}

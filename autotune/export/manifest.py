@@ -40,6 +40,7 @@ class Manifest(Record):
     config_pbtxt: str | None = None
     batch_ms: dict[int, tuple[float, int]] = Field(default_factory=dict)  # as in Timing
     contention: float = 0.0  # likewise
+    model_paths: tuple[str, ...] = ()  # a canary's: where the study's own models are
 
     @property
     def name(self) -> str:

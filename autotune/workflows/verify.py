@@ -39,9 +39,9 @@ TIMING_PASSES = 3  # a cold or briefly disturbed model is slow in one pass; a sl
 
 @dataclass(frozen=True)
 class VerifyOptions:
-    rps: float | None = None  # of load to send
-    seconds: float | None = None  # of that load, or else of watching the server's own traffic
-    most_slowdown: float = 1.5
+    rps: float | None  # of load to send
+    seconds: float | None  # of that load, or else of watching the server's own traffic
+    most_slowdown: float
 
     def __post_init__(self) -> None:
         if self.rps is not None and not 0 < self.rps <= MOST_RPS:
