@@ -37,7 +37,7 @@ def sides_table(done: CanaryComparison) -> Table:
         "quality": _quality,
         "traffic since loaded": _traffic,
         "one request alone": lambda s: f"{figure(s.lone_ms)} ms" if s.lone_ms else None,
-        "under --rate": lambda s: s.probe and _load(s.probe),
+        "under --rate": lambda s: _load(s.probe) if s.probe else None,
     }
     table, sides = Table(box=None, padding=(0, 2), pad_edge=False), (done.canary, done.incumbent)
     table.add_column(style="bold", no_wrap=True)
@@ -94,7 +94,7 @@ def _agreement_words(found: Agreement) -> str:
 
 
 def _probe(probe: Probe | None) -> Document | None:
-    return probe and probe.model_dump(mode="json", include=set(MEASUREMENT.split()))
+    return probe.model_dump(mode="json", include=set(MEASUREMENT.split())) if probe else None
 
 
 def verification_document(done: Verification) -> Document:

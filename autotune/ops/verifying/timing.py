@@ -94,8 +94,9 @@ def check_latency(samples: Sequence[Statistics], target: Target, span: str) -> C
         return Check(name="latency", outcome="unchecked", words=words)
     mean_ms, requests = median(means), sum(done.requests for done in samples)
     bound = max((b for b in target.bounds if b.measure == "latency"), key=lambda b: b.ms)
-    words = f"{requests:,} requests {span} took a mean of {figure(mean_ms)} ms in the server"
-    figures = {"mean_ms": round(mean_ms, 3), "requests": requests}
+    taken = f"a {'median' if len(means) > 1 else 'mean'} of {figure(mean_ms)} ms in the server"
+    words = f"{requests:,} requests {span} took {taken}"
+    figures = {"ms": round(mean_ms, 3), "requests": requests}
     if mean_ms > bound.ms:
         words += f", which misses {bound}"
         return Check(name="latency", outcome="differs", words=words, figures=figures)
