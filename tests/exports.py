@@ -21,7 +21,8 @@ def exported(project, study, repository, alias=None, run=None, trial=None):
 
 
 def replace_in(path, old, new):
-    assert old in (text := path.read_text())
+    text = path.read_text()
+    assert old in text
     path.write_text(text.replace(old, new))
 
 

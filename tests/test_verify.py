@@ -151,7 +151,8 @@ def test_the_alerts_name_series_that_triton_has(production):
     ]
     rules = yaml.safe_load((production.folder / "ours" / "edited" / ALERTS).read_text())
     expressions = " ".join(rule["expr"] for rule in rules["groups"][0]["rules"])
-    assert len(selectors := re.findall(r"(nv_\w+)\{(.*?)\}", expressions)) == 5
+    selectors = re.findall(r"(nv_\w+)\{(.*?)\}", expressions)
+    assert len(selectors) == 5
     for name, matchers in selectors:
         wanted = dict(re.findall(r'(\w+)="(.*?)"', matchers)).items()
         assert any(own == name and wanted <= labels.items() for own, labels in series), name
