@@ -19,7 +19,7 @@ from autotune.model import pbtxt
 from autotune.model.source import ALERTS, EXAMPLES
 from autotune.ops.verifying.connection import Connection
 from autotune.ops.verifying.contents import check_files, config_differences, exported_models
-from autotune.ops.verifying.timing import check_latency, check_speed, judge_load
+from autotune.ops.verifying.timing import StopWhenSwamped, check_latency, check_speed, judge_load
 from autotune.serving.live import Statistics
 from autotune.workflows.verify import VerifyOptions, verify
 from tests import records
@@ -232,7 +232,13 @@ THREADS = 'parameters { key: "threads" value { string_value: "%d" } }'
         (THREADS % 1, THREADS % 2, "parameters.threads is 2, not 1"),
         ("", THREADS % 2, "parameters.threads is 2, not unset"),
         ("", "instance_group { count: 1 }", "instance_group is a list of 2, not a list of 1"),
-        ("", "response_cache { enable: true }", "response_cache is set, not unset"),
+        ("", "response_cache { enable: true }", "response_cache.enable is True, not unset"),
+        ("", "model_transaction_policy {}", None),
+        (
+            "ensemble_scheduling {}",
+            "ensemble_scheduling {} model_transaction_policy { decoupled: true }",
+            None,
+        ),
         (
             "",
             "optimization { cuda { graphs: true } }",
@@ -287,6 +293,12 @@ def test_latency_and_load_are_judged_by_the_target(sound):
     assert over.outcome == "differs"
     assert judge_load(missed, manifest, is_sure=False).outcome == "unchecked"
     assert judge_load(missed.but(client_limited=True), manifest, True).outcome == "unchecked"
+
+
+def test_load_stops_on_a_swamped_server_but_not_after_a_stall():
+    rule = StopWhenSwamped(0.1, False, allowed_share=0.1, most_excess=200)
+    assert rule.decide(300, 300) == "hopeless"
+    assert rule.decide(150, 150) is rule.decide(100_000, 12_000) is None
 
 
 @pytest.mark.parametrize(

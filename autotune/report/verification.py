@@ -7,7 +7,8 @@ from rich.table import Table
 from autotune.records import Probe
 from autotune.records.verification import Agreement, CanaryComparison, Side, Verification
 from autotune.report.documents import MEASUREMENT, Document, document
-from autotune.report.text import change, figure, percentiles, plain, target_words
+from autotune.report.text import change, figure, plain, target_words
+from autotune.study.target import Target, observed_ms
 
 OUTCOMES = {"ok": "ok", "differs": "DIFFERS", "unchecked": "not checked"}
 
@@ -31,13 +32,14 @@ def verdict_words(done: Verification) -> str:
 
 def sides_table(done: CanaryComparison) -> Table:
     """Return a table with a column for the canary, and one for the incumbent."""
+    target = Target.model_validate(done.verification.target)
     rows: dict[str, Callable[[Side], str | None]] = {
         "export": lambda s: s.config and f"run {s.run}, trial {s.trial}: {s.config}",
         "promised": _promise,
         "quality": _quality,
         "traffic since loaded": _traffic,
         "one request alone": lambda s: f"{figure(s.lone_ms)} ms" if s.lone_ms else None,
-        "under --rate": lambda s: _load(s.probe) if s.probe else None,
+        "under --rate": lambda s: _load(s.probe, target) if s.probe else None,
     }
     table, sides = Table(box=None, padding=(0, 2), pad_edge=False), (done.canary, done.incumbent)
     table.add_column(style="bold", no_wrap=True)
@@ -69,8 +71,19 @@ def _traffic(side: Side) -> str | None:
     return f"{side.requests:,} answered{mean}, {side.failures:,} failed"
 
 
-def _load(probe: Probe) -> str:
-    return f"{percentiles(probe.latency_ms)} ms; {probe.errors:,} of {probe.requests:,} failed"
+def probe_words(probe: Probe, target: Target) -> str:
+    """Give a probe's median, and its figure for each bound of the target."""
+    seen = {"p50": probe.latency_ms.p50}
+    seen |= {
+        b.key.removesuffix("_ms").replace("_", " "): observed_ms(probe, b) for b in target.bounds
+    }
+    return ", ".join(
+        f"{name} {'unanswered' if ms is None else f'{figure(ms)} ms'}" for name, ms in seen.items()
+    )
+
+
+def _load(probe: Probe, target: Target) -> str:
+    return f"{probe_words(probe, target)}; {probe.errors:,} of {probe.requests:,} failed"
 
 
 def comparison_lines(done: CanaryComparison) -> Iterator[str]:

@@ -50,15 +50,15 @@ class Connection:
             fix = "give its key as --header 'Authorization: Bearer ${TOKEN}'"
         return BadInput("--url", f"cannot use {self.url}: {error}", fix)
 
-    def triton_version(self) -> str | None:
+    def triton_version(self) -> str:
         """Return the server's version, or raise BadInput unless it answers as Triton does."""
         try:
             about = self.remote.http.json("/v2")
         except ConfigFailed as error:
             raise self.unusable(error) from None
-        if not isinstance(about, dict):
+        if not isinstance(about, dict) or "version" not in about:
             raise self.unusable(ConfigFailed("crash", "its answer to /v2 is not Triton's"))
-        return about.get("version")
+        return str(about["version"])
 
     def model(self, name: str) -> LiveModel:
         return LiveModel(self.remote.http, name)

@@ -37,6 +37,8 @@ FILLED_IN = (
     "sequence_batching.oldest.preferred_batch_size",
     "sequence_batching.max_sequence_idle_microseconds",
 )
+# These act even when they are empty. Any other part is then as if it were absent.
+SCHEDULERS = ("dynamic_batching", "sequence_batching", "sequence_batching.oldest")
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,9 @@ def config_differences(exported: pbtxt.ModelConfig, served: pbtxt.ModelConfig) -
     exported, served = pbtxt.copy(exported), pbtxt.copy(served)
     if exported.max_batch_size <= 1 and not exported.HasField("dynamic_batching"):
         served.ClearField("dynamic_batching")  # some backends add one, which then merges nothing
+    if pbtxt.is_ensemble(exported):
+        for config in (exported, served):
+            config.ClearField("model_transaction_policy")  # Triton takes it from the steps
     if not exported.instance_group:
         served.ClearField("instance_group")
     for config in (exported, served):
@@ -173,7 +178,7 @@ def _differences(ours: Any, theirs: Any, path: str, field: str) -> Iterator[str]
     """Compare two parts of a config. `field` is their `path` without the places in lists."""
     if ours == theirs or (ours is None and field in FILLED_IN):
         return
-    if field == "parameters" or field.startswith("optimization"):  # absent and empty are alike
+    if field not in SCHEDULERS:
         ours, theirs = _alike_if_empty(ours, theirs), _alike_if_empty(theirs, ours)
     if isinstance(ours, dict) and isinstance(theirs, dict):
         for key in ours | theirs:

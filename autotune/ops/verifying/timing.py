@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import median
 
 import numpy as np
 from scipy.special import bdtrc
 
 from autotune.export.manifest import Manifest
-from autotune.load.evidence import DOUBT, Sequential, fewest_requests
+from autotune.load.evidence import DOUBT, EarlyEnd, fewest_requests
 from autotune.load.mix import Traffic
 from autotune.load.schedule import Pattern
 from autotune.load.summary import summarize, timings
 from autotune.records import Probe
 from autotune.records.verification import Check, Outcome
-from autotune.report.text import figure, percentiles
+from autotune.report.text import figure
+from autotune.report.verification import probe_words
 from autotune.serving.live import LiveModel, Statistics
 from autotune.serving.server import ConfigFailed, Deployment
 from autotune.simulation.curve import curve_ms
@@ -22,7 +24,21 @@ from autotune.study.target import Target
 
 FEWEST_REQUESTS = 20  # for a mean in which a slow first request does not count for too much
 LEAST_SLOWDOWN_MS = 0.5  # a lone request can lose this much by finding the processor idle
-HOPELESS = 10  # load is cut short once it has this many times the misses that the target allows
+SWAMPED_S = 2.0  # load stops once its misses exceed their allowance by so many seconds of requests
+
+
+@dataclass(frozen=True)
+class StopWhenSwamped:
+    """Ends load that the server plainly cannot carry, since it may be serving users too."""
+
+    late_s: float
+    to_first: bool
+    allowed_share: float
+    most_excess: float
+
+    def decide(self, judged: int, late: int) -> EarlyEnd | None:
+        # Half as many again are allowed, so that a long, narrow miss is seen to its end.
+        return "hopeless" if late - 1.5 * self.allowed_share * judged > self.most_excess else None
 
 
 def time_one(model: LiveModel, deployment: Deployment, payload: bytes) -> Statistics:
@@ -109,8 +125,8 @@ def send_load(
     """Send open-loop load and judge it by the target. It stops early if the server is swamped."""
     target, watched = manifest.target, manifest.target.watched
     timeout_s = manifest.conditions.workload.get("timeout_ms", 10 * target.longest_ms) / 1e3
-    most_late = max(FEWEST_REQUESTS, math.ceil(HOPELESS * count * (1 - watched.quantile)))
-    rule = Sequential(watched.ms / 1e3, most_late, [], watched.measure == "ttft")
+    late_s, excess = watched.ms / 1e3, max(FEWEST_REQUESTS, SWAMPED_S * rps)
+    rule = StopWhenSwamped(late_s, watched.measure == "ttft", 1 - watched.quantile, excess)
     traffic = Traffic(_pattern(manifest).schedule(rps, count, 0), payloads)
     in_flight = min(64, math.ceil(rps * watched.ms / 1e3))
     times = deployment.client.open_loop(traffic, timeout_s, rule, 0, 1, in_flight)
@@ -125,7 +141,7 @@ def send_load(
 def judge_load(probe: Probe, manifest: Manifest, is_sure: bool) -> Check:
     """Word a probe as a check. `is_sure` says that it has too many misses to be chance."""
     target, rps = manifest.target, probe.offered_rps
-    words = f"{probe.requests:,} requests at {figure(rps)}/s: {percentiles(probe.latency_ms)} ms"
+    words = f"{probe.requests:,} requests at {figure(rps)}/s: {probe_words(probe, target)}"
     if probe.errors:
         words += f", and {probe.errors:,} failed ({probe.first_error})"
     outcome: Outcome = "unchecked"
