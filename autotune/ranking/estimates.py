@@ -22,8 +22,10 @@ from autotune.study.target import Bound
 
 SIMULATED_REQUESTS = 15_000
 MOST_RESCALING = 2.0  # a simulation that must be stretched by more does not model the config
-SPEED_ERROR_SHARE = 0.04  # a range allows this much error in a config's speed, beside the drift
-EXTRAPOLATION_ERROR_SHARE = 0.2  # and this much of the estimate's distance from what was measured
+CLOSED_LOOP_FACTOR = 1.2  # full batches carry at most this times what a short closed loop did
+SPEED_ERROR_SHARE = 0.05  # a range allows this much error in a config's speed, beside the drift
+SEARCH_ERROR_SHARE = 0.1  # or this much, for a config that had only the search's short probes
+EXTRAPOLATION_ERROR_SHARE = 0.25  # and this much of the estimate's distance from what was measured
 Bounds = tuple[Bound, ...]
 
 
@@ -48,10 +50,13 @@ class Estimator:
     def _is_tighter(self) -> bool:
         return all(_implies(self.wanted, bound) for bound in self.measured_at)
 
-    def rps(self, trial: Trial) -> float | None:
-        """Return a trial's likeliest throughput, or None if the run cannot tell."""
-        found = self._estimate(trial, 0)
-        return None if found is None else found[0]
+    def rps(self, trial: Trial, at_worst: bool = False) -> float | None:
+        """Return a trial's likeliest throughput or the bottom of its range, or None if the run
+        cannot tell."""
+        if (key := (trial.trial, at_worst)) not in self._rates:
+            found = self._estimate(trial, -1 if at_worst else 0)
+            self._rates[key] = None if found is None else found[0]
+        return self._rates[key]
 
     def throughput(self, trial: Trial) -> Throughput | None:
         """Return a trial's throughput with its range, or None if the run cannot tell."""
@@ -80,7 +85,8 @@ class Estimator:
             return trial.throughput_rps, "measured"
         if not trial.probes:
             return None
-        error = side * math.hypot(SPEED_ERROR_SHARE, 2 * (self.run.drift or 0))
+        share = SPEED_ERROR_SHARE if trial.throughput_rps else SEARCH_ERROR_SHARE
+        error = side * math.hypot(share, 2 * (self.run.drift or 0))
         basis: Basis
         if self.is_as_measured:
             limit, basis = (trial.limit_rps or 0) * math.exp(error), "searched"
@@ -124,7 +130,12 @@ class Estimator:
         assert batcher is not None
         slowed = Batcher(trial.config, batcher.timing.but(scale=batcher.scale * slowdown))
         schedule = _schedule(self.expected or self.measured_under)
-        return simulated_limit(slowed, schedule, {b.quantile: b.ms for b in self.wanted})
+        limit = simulated_limit(slowed, schedule, {b.quantile: b.ms for b in self.wanted})
+        return min(limit, _ceiling_rps(trial) / slowdown)
+
+    @cached_property
+    def _rates(self) -> dict[tuple[int, bool], float | None]:
+        return {}
 
     @cached_property
     def _batchers(self) -> dict[int, Batcher | None]:
@@ -135,6 +146,16 @@ class Estimator:
             schedule = _schedule(self.measured_under)
             self._batchers[trial.trial] = _anchored(trial, self.measured_at, schedule)
         return self._batchers[trial.trial]
+
+
+def _ceiling_rps(trial: Trial) -> float:
+    """Return the most that a trial can carry at any target. A simulation that is fitted to a tail
+    can overstate that, so it is taken from the batch times and the speed as they were measured."""
+    assert trial.timing is not None
+    most = Batcher(trial.config, trial.timing.but(scale=1)).capacity_rps
+    if trial.speed and trial.speed.readings_rps:
+        most = min(most, CLOSED_LOOP_FACTOR * float(np.mean(trial.speed.readings_rps)))
+    return max(most, trial.limit_rps or 0)
 
 
 def _implies(bounds: Bounds, other: Bound) -> bool:

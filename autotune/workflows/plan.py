@@ -20,7 +20,7 @@ from autotune.ops.study_file import UNKNOWN, study_arguments, yaml_value
 from autotune.ranking.estimates import Estimator
 from autotune.ranking.pareto import front_trials
 from autotune.ranking.replicas import HOUR_S, demand_of, option_of
-from autotune.records import MEASURE, SEARCH, Run, Trial
+from autotune.records import DEPLOYED, MEASURE, Run, Trial
 from autotune.records.sizing import Demand, Option, Sizing
 from autotune.report.text import figure, target_words
 from autotune.report.traffic import span_words
@@ -226,13 +226,13 @@ def _front(run: Run, trials: Sequence[Trial], estimator: Estimator) -> list[Tria
     """Return the front at the target that is asked for, as the run would have ranked it."""
     if estimator.is_as_measured:
         return list(run.front)
-    proven = {trial.trial for trial in run.front}
-    # The search's best figures are flattered, so a config off the front must lead beyond noise.
-    doubt = 1 + SEARCH.rival_share + (run.drift or 0)
+    # The best of many short trials is flattered, so one off the front counts at its worst.
+    proven, tried = {trial.trial for trial in run.front}, [t for t in trials if t.trial != DEPLOYED]
+    rates = {t.trial: estimator.rps(t, at_worst=t.trial not in proven) for t in tried}
+    if not any(rates.values()):
+        rates = {trial.trial: estimator.rps(trial) for trial in tried}
     anew = [
-        trial.but(status="measured", throughput_rps=rps / (1 if trial.trial in proven else doubt))
-        for trial in trials
-        if trial.trial >= 0 and (rps := estimator.rps(trial))
+        t.but(status="measured", throughput_rps=rates[t.trial]) for t in tried if rates[t.trial]
     ]
     by_number = {trial.trial: trial for trial in trials}
     return [by_number[each.trial] for each in front_trials(anew, run.objectives, run.pick, 0)]
@@ -313,11 +313,19 @@ def _on_choice(
         yield f"the quality of trial {best.trial} is {best.quality_verdict}: see 'autotune front'"
     if best.throughput and best.throughput.at_least:
         yield f"the throughput of trial {best.trial} is a lower bound, so fewer replicas may do"
-    if best.trial not in {trial.trial for trial in run.front}:
+    if best.trial not in (proven := {trial.trial for trial in run.front}):
         words = (
             f"trial {best.trial} is not on the run's front, so it was neither compared nor soaked"
         )
         yield f"{words}: run the study at this target before you deploy it"
+    if best.throughput and best.throughput.range_rps:
+        rates = {
+            t.trial: estimator.rps(t) or 0 for t in trials if t.trial not in (*proven, DEPLOYED)
+        }
+        number = max(rates, key=rates.__getitem__, default=best.trial)
+        if rates.get(number, 0) > best.throughput.range_rps[1]:
+            words = f"trial {number} may carry more, about {figure(rates[number])} requests/s"
+            yield f"{words}, but had only short probes: run the study at this target to tell"
     untold = [t for t in trials if t.failure == "target" and estimator.rps(t) is None]
     if untold:
         words = f"{len(untold)} config(s) were too slow for the run's target to be put under load"
