@@ -16,8 +16,10 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from autotune.errors import AutotuneError, BadInput
+from autotune.ops.home import Home
 from autotune.records import Artifact, Trial
 from autotune.store import connect, database, tables
+from autotune.store.address import parse_url
 from autotune.store.lease import WorkerLease
 from autotune.store.optuna_tables import optuna_storage, study_name
 from autotune.store.pruning import prune_store
@@ -194,12 +196,50 @@ def test_a_file_that_is_no_store_is_left_alone(tmp_path):
     [
         "nosuchdatabase://me:secret@localhost/db",
         "postgresql://me@/db?host=/nowhere&password=secret",
+        "postgresql://me:p@secret@/db?host=/nowhere",
+        "nosuchdatabase://me:p@ss/secret@localhost/db",
+        "nosuchdatabase:///?odbc_connect=DRIVER%3Dx%3BPWD%3Dsecret",
+        "host=/nowhere user=me password=secret",
+        "host=/nowhere password='secret",
+        "postgresql:/me:secret@localhost/db",
+        "postgresql//me:secret@localhost/db",
+        "jdbc:postgresql://localhost/db?password=secret",
+        "Server=localhost;Database=db;Password=secret",
+        "Host=localhost;Username=me;Password=secret",
     ],
 )
-def test_a_password_stays_out_of_errors(url):
+def test_a_password_stays_out_of_errors_and_no_file_is_made(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(BadInput) as error:
         Store(url, create=True)
-    assert "secret" not in str(error.value)
+    assert "secret" not in str(error.value) and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("address", "password"),
+    [
+        ("postgres://me:p@s/s@db.example:5433/runs", "p@s/s"),
+        ("postgresql://me:p%40ss@db.example:5433/runs", "p@ss"),
+        (r"host=db.example port=5433 dbname = runs user=me password='it\'s @ b'", "it's @ b"),
+    ],
+)
+def test_an_address_as_people_write_it(address, password, tmp_path):
+    assert parse_url(address).password == password
+    printed = "postgresql+psycopg://me@db.example:5433/runs"
+    assert Home(tmp_path, address).flags == ["--store", printed]
+
+
+def test_a_store_that_is_cut_short_or_damaged_is_refused_and_left_alone(tmp_path):
+    path = tmp_path / "runs.db"
+    with Store(str(path), create=True) as store:
+        store.join(records.run(), store.start("s", False))
+    whole = path.read_bytes()
+    spoilt = whole.replace(b'"model_path"', b"\0" * 12)
+    for data in (whole[:-100], whole[:-4096], whole[:50], spoilt):
+        path.write_bytes(data)
+        with pytest.raises(BadInput, match="restore it"), Store(str(path), create=True) as store:
+            store.runs()
+        assert path.read_bytes() == data
 
 
 def test_a_prune_spares_what_fronts_exports_and_other_stores_refer_to(store, tmp_path):

@@ -15,6 +15,7 @@ from autotune.errors import BadInput, require
 from autotune.model.conversion import TOKENIZER, Conversion
 from autotune.model.files import files_under, hashes
 from autotune.model.hub import Repository, commit_of, repository_of
+from autotune.study.sizes import small
 
 CONFIG = "config.json"
 PLAIN = (".json", ".txt", ".model", ".spm", ".codes", ".tiktoken")
@@ -115,7 +116,7 @@ def _linked(names: list[str], fetch: Fetch, scratch: Path) -> Path:
 def _read(path: Path | None, kind: type) -> Any:
     assert path
     try:
-        found = json.loads(path.read_bytes())
+        found = json.loads(small(path, "a checkpoint's config").read_bytes())
     except ValueError as error:
         raise BadInput(path, f"this is not JSON: {error}", "restore the file") from None
     if not isinstance(found, kind) or (isinstance(found, list) and {*map(type, found)} - {dict}):

@@ -25,11 +25,13 @@ from autotune.model.conversion import Conversion
 from autotune.model.signature import Tensor
 from autotune.study.arrays import Array
 from autotune.study.functions import load_function
+from autotune.study.sizes import small
 from autotune.study.spec import PreprocessSpec
 
 Row = dict[str, Any]
 DEFAULT_TOKENS = 512
 BILINEAR = 2
+MOST_FILE_BYTES = 2**30
 # These are made beside the inputs.
 WORD_STARTS = "first token of each word"  # -1 for a word that is cut off
 CONTEXT = "the second text"  # with the position of its first token, and each token's offsets
@@ -112,7 +114,7 @@ class Preprocess:
         return made
 
     def from_file(self, file: Path | bytes, tensor: Tensor) -> Any:
-        data = file if isinstance(file, bytes) else file.read_bytes()
+        data = file if isinstance(file, bytes) else _read(file)
         if tensor.datatype == "BYTES":
             return data
         if data.startswith(np.lib.format.MAGIC_PREFIX):
@@ -188,9 +190,13 @@ def _words(cell: Any) -> list[str]:
     return words
 
 
+def _read(file: Path) -> bytes:
+    return small(file, "one request's file", MOST_FILE_BYTES).read_bytes()
+
+
 def _text(cell: Any) -> str:
     if isinstance(cell, Path):
-        with open_text(cell) as file:
+        with open_text(small(cell, "one request's text")) as file:
             return file.read()
     if isinstance(cell, bytes):
         return cell.decode(errors="replace")

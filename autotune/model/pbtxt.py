@@ -12,6 +12,7 @@ from tritonclient.grpc import model_config_pb2
 
 from autotune.errors import BadInput
 from autotune.records.backends import backend_row
+from autotune.study.sizes import small
 
 ModelConfig: TypeAlias = Any
 Group = model_config_pb2.ModelInstanceGroup
@@ -28,7 +29,7 @@ def parse(given: str) -> ModelConfig:
 
 def read(path: Path) -> ModelConfig:
     try:
-        given = path.read_text(encoding="utf-8-sig")
+        given = small(path, "a model's config").read_text(encoding="utf-8-sig")
         return parse(given)
     except (OSError, UnicodeError) as error:
         raise BadInput(path, f"cannot read it: {error}", "save it as readable UTF-8 text") from None

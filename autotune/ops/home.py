@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from autotune.errors import AutotuneError
 from autotune.hardware.locks import holding_all
 from autotune.records import digest
-from autotune.store.connect import parse_url, shown
+from autotune.store.address import for_commands, parse_url, sqlite_file
 from autotune.store.store import Store
 from autotune.study.site import state_folder
 
@@ -43,8 +43,15 @@ class Home:
     @property
     def flags(self) -> list[str]:
         """List the flags with which another command finds this store, less any password."""
-        url = self.store_url
-        return ["--store", shown(parse_url(url)) if "://" in url else url] if url else []
+        if not self.store_url:
+            return []
+        url = parse_url(self.store_url)
+        return ["--store", self.store_url if sqlite_file(url) else for_commands(url)]
+
+    @property
+    def is_shared(self) -> bool:
+        """Say whether the store is a database server, which other machines can reach."""
+        return parse_url(self.store_url or "").get_backend_name() != "sqlite"
 
     def store(self, create: bool = False) -> Store:
         return Store(self.store_url or str(self.folder / "autotune.db"), create, self.patient)

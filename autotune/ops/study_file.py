@@ -17,9 +17,10 @@ MOST_FILES, MOST_BYTES = 50, 100_000
 NOT_PRINTED = ("server.headers", "server.url", "server.env")  # they may hold a secret
 
 
-def study_arguments(run: Run) -> list[str]:
-    """Return the path of a run's study, and a --set for each key that the run had otherwise. The
-    store does not keep the path, so it is looked for here and near the model."""
+def study_arguments(run: Run, ignored: tuple[str, ...] = ()) -> list[str]:
+    """Return the path of a run's study, and a --set for each key that the run had otherwise, but
+    for those that begin as one of `ignored`. The store does not keep the path, so it is looked for
+    here and near the model."""
     found = [
         (list(_differences(spec, run.spec)), path)
         for path, spec in _studies(run)
@@ -31,7 +32,7 @@ def study_arguments(run: Run) -> list[str]:
         found, key=lambda each: (any(k.startswith("name=") for k in each[0]), len(each[0]))
     )
     shortest = min(relpath(path), str(path), key=len)
-    flags = (word for key in keys for word in ("--set", key))
+    flags = (word for key in keys if not key.startswith(ignored) for word in ("--set", key))
     return [f"./{shortest}" if shortest.startswith("-") else shortest, *flags]
 
 

@@ -10,6 +10,7 @@ from autotune.errors import BadInput, suggest
 from autotune.model.source import Model
 from autotune.quality.evaluation import shown
 from autotune.quality.labels import respelt
+from autotune.study.sizes import small
 from autotune.study.spec import StudyFile
 
 
@@ -21,7 +22,7 @@ def class_names(file: StudyFile, model: Model) -> tuple[str, ...]:
     if not path and (asked or listed not in model.files):
         return asked or (model.conversion.classes if model.conversion else ())
     try:
-        with open_text(path or model.files[listed]) as text:
+        with open_text(small(path or model.files[listed], "a list of classes")) as text:
             return tuple(line.strip() for line in text.read().rstrip().splitlines())
     except OSError as error:
         cause, place = f"cannot read {path}: {error.strerror}", file.place("quality.classes")

@@ -6,7 +6,7 @@ measured. `scripts/benchmark_plan.py` measures its error, and how often the rang
 
 import math
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 from scipy.optimize import brentq
@@ -18,7 +18,7 @@ from autotune.records.sizing import Basis, Throughput
 from autotune.simulation.batcher import Batcher
 from autotune.simulation.limit import simulated_limit
 from autotune.study.arrays import Array
-from autotune.study.target import Bound
+from autotune.study.target import Bound, observed_ms
 
 SIMULATED_REQUESTS = 15_000
 MOST_RESCALING = 2.0  # a simulation that must be stretched by more does not model the config
@@ -26,6 +26,7 @@ CLOSED_LOOP_FACTOR = 1.2  # full batches carry at most this times what a short c
 SPEED_ERROR_SHARE = 0.05  # a range allows this much error in a config's speed, beside the drift
 SEARCH_ERROR_SHARE = 0.1  # or this much, for a config that had only the search's short probes
 EXTRAPOLATION_ERROR_SHARE = 0.25  # and this much of the estimate's distance from what was measured
+SURE_SHARE = 0.8  # a confirmation within this much of a bound is the bottom of the range too
 Bounds = tuple[Bound, ...]
 
 
@@ -40,11 +41,6 @@ class Estimator:
     @property
     def is_as_measured(self) -> bool:
         return set(self.wanted) == set(self.measured_at) and self.expected is None
-
-    @cached_property
-    def _is_looser(self) -> bool:
-        """Say whether whatever met the run's target meets this one."""
-        return all(_implies(self.measured_at, bound) for bound in self.wanted)
 
     @cached_property
     def _is_tighter(self) -> bool:
@@ -100,9 +96,16 @@ class Estimator:
             distance = abs(math.log(limit / trial.limit_rps))
             limit *= math.exp(side * EXTRAPOLATION_ERROR_SHARE * distance)
         rps = 0.0 if self._stalls_too_long(trial) else limit * self._share_of_limit(trial)
-        if trial.throughput_rps and self._is_looser and self.expected is None:
-            rps = max(rps, trial.throughput_rps)
+        if rps < (held := self._held_rps(trial, SURE_SHARE if side < 0 else 1)):
+            return held, "observed"
         return float(f"{rps:.4g}"), basis
+
+    def _held_rps(self, trial: Trial, share: float) -> float:
+        """Return a trial's throughput if its confirmation also kept within that share of each new
+        bound, or else 0."""
+        new = (bound for bound in self.wanted if not _implies(self.measured_at, bound))
+        is_met = all((observed_ms(trial, bound) or math.inf) <= share * bound.ms for bound in new)
+        return trial.throughput_rps or 0 if is_met and self.expected is None else 0
 
     def _share_of_limit(self, trial: Trial) -> float:
         """Return the share of its limit at which a trial was confirmed, or would have been."""
@@ -163,7 +166,7 @@ def _implies(bounds: Bounds, other: Bound) -> bool:
     return any(b.quantile >= other.quantile and b.ms <= other.ms for b in alike)
 
 
-@cache
+@lru_cache(maxsize=2)
 def _schedule(pattern: Pattern) -> Array:
     return pattern.schedule(1, max(SIMULATED_REQUESTS, pattern.cycle), seed=0)
 

@@ -13,7 +13,8 @@ from autotune.study.target import Bound, observed_ms
 
 # Under light load a tail is this many times a lone request's time: at worst, likeliest and at best.
 # A request that just misses a batch waits for all of it.
-LIGHT_TAIL_FACTORS = {-1: 2.0, 0: 1.5, 1: 1.0}
+LIGHT_TAIL_FACTORS = {-1: 3.0, 0: 2.0, 1: 1.3}
+LIGHT_SHARE = 0.05  # of the capacity, is a light load
 LIGHT_GAP_FACTORS = {-1: 1.1, 0: 1.0, 1: 0.85}  # the same for the gaps between tokens
 CAPACITY_FACTORS = {-1: 0.95, 0: 1.0, 1: 1.15}  # a short closed loop shows a capacity only roughly
 LEAST_ROOM_FACTOR = 1.05  # the capacity is at least this times the limit
@@ -39,14 +40,17 @@ def _limit(trial: Trial, measured_at: tuple[Bound, ...], bound: Bound, side: int
     rates = np.array(
         [np.average(rates[inverses == v], weights=weights[inverses == v]) for v in levels]
     )
-    light = max(1 / _light_ms(trial, bound, side), 1.05 * levels[-1])
+    lone = max(1 / _lone_ms(trial, bound, side), 1.1 * levels[-1])
     capacity = _capacity_rps(trial) * CAPACITY_FACTORS[side]
     capacity = max(capacity, LEAST_ROOM_FACTOR * (trial.limit_rps or 0))
     if bound.measure in ("tpot", "itl"):  # they do not include the queue, so never grow without end
-        end = rates[0] * light / (light - levels[0])
+        curve = [0, *levels, lone], [rates[0] * lone / (lone - levels[0]), *rates, 0]
     else:
-        end = max(capacity, rates[0])
-    return min(capacity, float(np.interp(1 / bound.ms, [0, *levels, light], [end, *rates, 0])))
+        factor = LIGHT_TAIL_FACTORS[side] if bound.quantile > 0.5 else 1.01
+        light, light_rps = max(lone / factor, 1.05 * levels[-1]), LIGHT_SHARE * capacity
+        ends = [max(capacity, rates[0]), *rates, min(light_rps, rates[-1]), 0]
+        curve = [0, *levels, light, lone], ends
+    return min(capacity, float(np.interp(1 / bound.ms, *curve)))
 
 
 def _points(
@@ -78,8 +82,8 @@ def _binding(trial: Trial, bounds: tuple[Bound, ...]) -> Bound | None:
     return max(bounds, key=lambda bound: (observed_ms(probe, bound) or 0) / bound.ms)
 
 
-def _light_ms(trial: Trial, bound: Bound, side: int) -> float:
-    """Return a bound's latency under the lightest load."""
+def _lone_ms(trial: Trial, bound: Bound, side: int) -> float:
+    """Return what a lone request would show of a bound's measure."""
     median = Bound(bound.measure, 0.5, 0, bound.model)
     seen = (observed_ms(probe, each) for probe in trial.probes for each in (median, bound))
     lone = min(filter(None, seen))
@@ -90,8 +94,8 @@ def _light_ms(trial: Trial, bound: Bound, side: int) -> float:
         elif bound.measure != "ttft" and tokens:
             return min(lone, trial.idle_latency_ms / tokens) * LIGHT_GAP_FACTORS[side]
     if bound.measure == "latency" and not bound.model and trial.idle_latency_ms:
-        return lone * (LIGHT_TAIL_FACTORS[side] if bound.quantile > 0.5 else 1)
-    return lone * LIGHT_TAIL_FACTORS[side] / LIGHT_TAIL_FACTORS[-1]  # a median under load, halved
+        return lone
+    return lone / 2  # only its median under load is known
 
 
 def _capacity_rps(trial: Trial) -> float:

@@ -7,9 +7,10 @@ from autotune.records.config import Config
 from autotune.records.run import Run
 from autotune.records.traffic import Traffic
 
-# How a throughput is known: it was confirmed; it is below the limit that the search found; the
-# queue was simulated on the config's measured timing; or it was read between the config's probes.
-Basis = Literal["measured", "searched", "simulated", "interpolated"]
+# How a throughput is known: it was confirmed; that confirmation also met this target; it is below
+# the limit that the search found; the queue was simulated on the config's measured timing; or it
+# was read between the config's probes.
+Basis = Literal["measured", "observed", "searched", "simulated", "interpolated"]
 
 
 class Throughput(Record):

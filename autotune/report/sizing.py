@@ -15,6 +15,7 @@ from autotune.report.text import facts, figure, plain
 from autotune.report.traffic import traffic_facts
 
 BASES = {
+    "observed": "the rate that it held in the run, where it also met this target",
     "searched": "taken from the limit that the search found",
     "simulated": "simulated on the config's measured timing",
     "interpolated": "read from the config's probes at other rates",
@@ -31,6 +32,8 @@ def sizing_page(found: Sizing) -> Iterator[RenderableType]:
     options = (best, found.baseline, *found.others)
     if any(option.throughput and option.throughput.is_estimate for option in options):
         yield plain("~ is an estimate, with its range in brackets.", "dim")
+    if any(option.throughput and option.throughput.at_least for option in options):
+        yield plain("+ is a lower bound, set by the load generator or the budget.", "dim")
     if found.demand and len(found.demand.hours) > 1:
         yield from ("", *_hourly(found, found.demand))
     yield from ("", facts(_assumptions(found)))
@@ -54,6 +57,8 @@ def _ranged(option: Option, read: Callable[[Fleet], float | None], gap: str = " 
     def shown(number: float | None) -> str:
         return f"{number:,}" if isinstance(number, int) else _money(number or 0)
 
+    if option.throughput and option.throughput.at_least:
+        return f"at most {'~' if option.smallest_fleet else ''}{shown(value)}"
     if not option.smallest_fleet:
         return shown(value)
     least = shown(read(option.smallest_fleet))
@@ -90,13 +95,16 @@ def _answer(found: Sizing) -> dict[str, str]:
     elif base.fleet:
         rows["replicas"] += f"; the baseline needs {_ranged(base, _replicas)}"
     elif base.throughput:
-        rows["replicas"] += "; the baseline meets this target at no rate"
+        meets = "is expected to meet" if base.throughput.is_estimate else "meets"
+        rows["replicas"] += f"; the baseline {meets} this target at no rate"
     if best.fleet.cost is None:
         return rows | {"a month": "give --price, for one device an hour, to see the cost"}
     rows["a month"] = _ranged(best, lambda fleet: fleet.cost)
     if base.fleet and base.fleet.cost and best.trial != base.trial:
         saved = base.fleet.cost - best.fleet.cost
         about = "about " if best.smallest_fleet or base.smallest_fleet else ""
+        if base.throughput and base.throughput.at_least:
+            about = "up to " if saved > 0 else "at least "
         words = f"{about}{_money(abs(saved))} ({abs(saved) / base.fleet.cost:.0%})"
         change = f"{words} {'less' if saved > 0 else 'more'} than" if saved else "the same as"
         rows["a month"] += f": {change} the baseline"

@@ -1,5 +1,6 @@
 """Opens a database, and brings its tables up to this release."""
 
+import re
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -8,31 +9,14 @@ from typing import Any
 import sqlalchemy as sa
 
 from autotune.errors import BadInput, install_command
+from autotune.store.address import URL_FIX, shown, sqlite_file, without_secrets
 from autotune.store.tables import REVISION, VERSION_TABLE
 
-URL_FIX = "give a SQLAlchemy URL such as sqlite:///results.db, or a file's path"
 # Without these, a network that drops packets would hold a command for a quarter of an hour.
 LIBPQ = {"connect_timeout": 10, "tcp_user_timeout": 30_000, "keepalives_idle": 20}
+DAMAGED_FIX = "restore it from a backup; or move it aside, and the next run begins a new store"
 MIGRATING = 0x6175746F  # the number of a PostgreSQL lock
 SCRIPTS = Path(__file__).with_name("migrations")
-
-
-def parse_url(text: str) -> sa.URL:
-    try:
-        url = sa.make_url(text) if "://" in text else sa.URL.create("sqlite", database=text)
-    except (sa.exc.ArgumentError, ValueError):
-        raise BadInput("--store", "this is not a database URL", URL_FIX) from None
-    plain = url.drivername in ("postgres", "postgresql")
-    return url.set(drivername="postgresql+psycopg") if plain else url
-
-
-def shown(url: sa.URL) -> str:
-    """Return a database URL as text without its password, which may also be in its query."""
-    return str(url.difference_update_query(["password", "sslpassword"]))
-
-
-def sqlite_file(url: sa.URL) -> Path | None:
-    return Path(url.database) if url.get_backend_name() == "sqlite" and url.database else None
 
 
 def connect_limits(url: sa.URL) -> dict[str, int]:
@@ -48,13 +32,14 @@ def connect(url: sa.URL, to_tune: bool = True) -> sa.Engine:
         fix = f"install its driver, or {URL_FIX}"
         fix = install_command("postgres") if url.get_backend_name() == "postgresql" else fix
         cause = f"this kind of database is not available: {error}"
-        raise BadInput(shown(url), cause, fix) from None
+        raise BadInput(shown(url), without_secrets(cause, url), fix) from None
     if url.get_backend_name() == "sqlite":
         _make_transactional(engine)
     found = None
     try:
         with engine.begin() as connection:
             found = _revision(connection, url)
+            _check_whole(connection, url)
         if found != REVISION:
             with engine.execution_options(begin="BEGIN IMMEDIATE").begin() as connection:
                 _migrate(connection, url)
@@ -63,7 +48,8 @@ def connect(url: sa.URL, to_tune: bool = True) -> sa.Engine:
             return engine
         engine.dispose()
         fix = "check that it is a database, within reach and writable; or name another with --store"
-        cause = f"cannot open the store: {getattr(error, 'orig', error)}"
+        fix = DAMAGED_FIX if re.search("malformed|already exists", str(error)) else fix
+        cause = without_secrets(f"cannot open the store: {getattr(error, 'orig', error)}", url)
         raise BadInput(shown(url), cause, fix) from error
     return engine
 
@@ -91,6 +77,16 @@ def _revision(connection: sa.Connection, url: sa.URL) -> str | None:
         cause = f"a newer autotune wrote this store (format {found}; this one reads {REVISION})"
         raise BadInput(shown(url), cause, "upgrade autotune")
     return found
+
+
+def _check_whole(connection: sa.Connection, url: sa.URL) -> None:
+    """Refuse a SQLite file that ends within a page. SQLite would read the rest of it as zeros."""
+    file = sqlite_file(url)
+    if file and file.is_file():
+        page_bytes = connection.exec_driver_sql("PRAGMA page_size").scalar_one()
+        if file.stat().st_size % page_bytes:
+            cause = "the store is cut short, as by a full disk or a copy that did not finish"
+            raise BadInput(shown(url), cause, DAMAGED_FIX)
 
 
 def _migrate(connection: sa.Connection, url: sa.URL) -> None:

@@ -3,13 +3,16 @@
 import math
 import time
 from collections.abc import Callable
+from json import JSONDecodeError
 from typing import TypeVar
 
 import sqlalchemy as sa
+from pydantic import ValidationError
 
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, BadInput
 from autotune.log import log
-from autotune.store.connect import connect, shown
+from autotune.store.address import shown, without_secrets
+from autotune.store.connect import DAMAGED_FIX, connect
 from autotune.store.tables import VERSION_TABLE
 
 T = TypeVar("T")
@@ -36,11 +39,18 @@ class Database:
                         connection.exec_driver_sql(lock)
                     return work(connection)
             except sa.exc.DBAPIError as error:
-                words = " ".join(str(error.orig).split())
+                words = without_secrets(" ".join(str(error.orig).split()), self.url)
+                if "malformed" in words or "Could not decode" in words:
+                    raise self.damaged(words) from None
                 fix = "check the database and the disk space; the same command carries on"
                 raise AutotuneError(shown(self.url), f"the store failed: {words}", fix) from error
+            except (JSONDecodeError, UnicodeError, ValidationError):
+                raise self.damaged("one of its records cannot be read") from None
 
         return self._patiently(attempt)
+
+    def damaged(self, words: str) -> BadInput:
+        return BadInput(shown(self.url), f"the store is damaged: {words}", DAMAGED_FIX)
 
     def _patiently(self, attempt: Callable[[], T]) -> T:
         began, failed = time.monotonic(), False

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from autotune.records import Trial
 from autotune.store import optuna_tables
-from autotune.store.connect import sqlite_file
+from autotune.store.address import sqlite_file
 from autotune.store.lease import attended
 from autotune.store.rows import read_runs
 from autotune.store.store import Store

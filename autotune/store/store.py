@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from autotune.errors import BadInput, suggest
 from autotune.records import Decision, Run, Trial, digest
-from autotune.store.connect import parse_url, shown, sqlite_file
+from autotune.store.address import parse_url, shown, sqlite_file
 from autotune.store.database import Database
 from autotune.store.lease import attended
 from autotune.store.rows import read_runs, read_trials, run_row
@@ -97,7 +97,10 @@ class Store:
         raise BadInput(study, f"there is no study of this name in {shown(self.url)}", fix)
 
     def studies(self) -> list[str]:
-        return self._transact(lambda c: sorted(c.scalars(sa.select(runs.c.study).distinct())))
+        names = self._transact(lambda c: list(c.scalars(sa.select(runs.c.study).distinct())))
+        if not all(names):  # a page of zeros reads as rows of nulls
+            raise self.database.damaged("one of its runs has no name")
+        return sorted(names)
 
     def trials(self, run: Run) -> list[Trial]:
         """List a run's trials. After a prune, only its baseline and its front are left."""

@@ -52,7 +52,7 @@ def tune_on_ray(
 ) -> list[Run]:
     """Tune on a Ray cluster, and return a run for each kind of hardware, the fastest first."""
     require("ray", "ray", "--ray")
-    if "://" not in (home.store_url or "") or str(home.store_url).startswith("sqlite"):
+    if not home.is_shared:
         fix = "give --store postgresql://HOST/DATABASE, as every node can reach it"
         raise BadInput("--ray", "its workers cannot share a SQLite file", fix)
     if file.study.server.url or file.study.server.gpus:

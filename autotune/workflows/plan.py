@@ -48,7 +48,6 @@ class Question:
 
 
 def plan(study: str, home: Home, number: int | None, asked: Question) -> Sizing:
-    _check(asked)
     with home.store() as store:
         run = store.find(study, number)
         trials = store.trials(run)
@@ -62,6 +61,7 @@ def plan_for(
     run: Run, trials: Sequence[Trial], asked: Question, flags: Sequence[str] = ()
 ) -> Sizing:
     """Answer a question from a finished run. `flags` tell a command where its store is."""
+    _check(asked)
     target, own_trace = _target(run, asked), _own_trace(run)
     trace = read_trace(asked.trace, asked.column, "--trace", "--column") if asked.trace else None
     estimator = _estimator(run, target, own_trace, trace)
@@ -242,9 +242,8 @@ def _study_command(run: Run, target: Target, command: str) -> list[str]:
     """Return the start of a command that takes the run's study, with this target."""
     bounds = {key: getattr(target, key) for key in BOUND_KEYS}
     spec = run.spec | {"target": run.spec.get("target", {}) | bounds}
-    if command == "measure":
-        spec = {key: value for key, value in spec.items() if key != "budget"}
-    arguments = study_arguments(run.but(spec=spec))
+    ignored = ("budget.", "quality.metric=") if command == "measure" else ()
+    arguments = study_arguments(run.but(spec=spec), ignored)
     if arguments == [UNKNOWN]:
         own = run.conditions.workload["target"]
         changed = (f"target.{k}={yaml_value(ms)}" for k, ms in bounds.items() if ms != own.get(k))

@@ -90,7 +90,7 @@ def _rows(path: Path, file: TextIO, delimiter: str) -> Iterator[Row]:
             stripped = [cell.strip("\ufeff\u200b\x1a").strip() for cell in cells]
             while stripped and not stripped[-1]:
                 stripped.pop()
-            if stripped and not re.fullmatch(r"sep=.?", stripped[0]):
+            if stripped and stripped[0] not in ("sep=", "sep=,", "sep=;"):
                 yield reader.line_num, stripped
     except csv.Error as error:
         cause = f"this is not CSV: {error}"
@@ -119,7 +119,11 @@ def _with_header(path: Path, rows: Iterator[Row], delimiter: str) -> Table:
     def data(rows: Iterator[Row]) -> Iterator[Row]:
         for line, cells in rows:
             if cells != header and not cells[0].startswith("#"):  # joined files repeat the header
-                yield line, _fitted(cells, len(header), f"{path}:{line}", delimiter)
+                fits = len(cells) == len(header)
+                yield (
+                    line,
+                    cells if fits else _fitted(cells, len(header), f"{path}:{line}", delimiter),
+                )
 
     sample = list(data(iter(body)))
     return Table(path, named, delimiter, sample, chain(sample, data(rows)))

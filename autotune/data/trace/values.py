@@ -62,7 +62,8 @@ def read_values(table: Table, columns: Columns, lengths: list[int]) -> Values:
                 amounts.append(_amount(cells[value], mark, f"{table.path}:{line}"))
             except BadInput as error:
                 fault = error
-        tokens.extend(_tokens(cells[at], f"{table.path}:{line}") for at in lengths)
+        if lengths:
+            tokens.extend(_tokens(cells[at], f"{table.path}:{line}") for at in lengths)
     # Read with day and month swapped, a trace leaps a month at each midnight.
     seconds = min((np.array(times) for times in readings.values()), key=np.ptp)
     counts = np.array(tokens).reshape(len(seconds), len(lengths))
