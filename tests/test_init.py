@@ -10,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.errors import BadInput
+from autotune.ops.home import Home
 from autotune.study.document import parse_document
 from autotune.study.presets import presets
 from autotune.study.reader import read_study
 from autotune.study.writer import study_text
-from autotune.workflows.init import from_model_analyzer
+from autotune.workflows.init import from_model_analyzer, init
 from scripts.write_schema import schema
 from tests.models import classifier, known_model
 
@@ -59,6 +60,18 @@ def test_init_writes_a_study_that_needs_no_change(cli, tmp_path):
     study = read_study(tmp_path / "models" / "s.yaml").study
     assert (study.model, study.search_space.max_batch_size) == ("../slow", None)
     assert study.target.p99_ms >= 500
+
+
+@pytest.mark.parametrize("source", ["s3://bucket/models/llama/", "hf://org/llama"])
+def test_a_url_reaches_the_models_kind_as_it_was_given(source, tmp_path, monkeypatch):
+    def stop(file):
+        raise BadInput(file.path.name, file.study.model, "")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("autotune.workflows.init.prepare", stop)
+    with pytest.raises(BadInput) as raised:
+        init(source, None, [], Home(tmp_path), 0)
+    assert (raised.value.place, raised.value.cause) == ("llama.yaml", source)
 
 
 def test_model_analyzers_yaml(tmp_path, monkeypatch):

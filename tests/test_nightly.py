@@ -5,12 +5,14 @@ import json
 import shutil
 import subprocess
 import threading
-from contextlib import contextmanager, nullcontext
+from contextlib import chdir, contextmanager, nullcontext
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from typer.testing import CliRunner
 
+from autotune.cli.commands import app
 from autotune.model.files import files_under, hashes
 from autotune.ops.home import Home
 from autotune.serving.server import ConfigFailed
@@ -20,6 +22,7 @@ from autotune.workflows.rollback import hold, lift
 from tests.conftest import Cli
 from tests.models import known_data, known_model, write_study
 from tests.servers import QUALITY, eventually, running_triton
+from tests.short_runs import short_runs
 from tests.stores import Store
 
 pytestmark = pytest.mark.slow
@@ -92,6 +95,7 @@ def gauge(cli, name):
     return labelled[f"autotune_nightly_{name}", NAME]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_five_nights(night, tmp_path):
     """Export, keep, bad weights, a rollback that holds, and the hold lifted."""
     first, (*_, exported), original = night
@@ -106,7 +110,10 @@ def test_five_nights(night, tmp_path):
             last = store.find(NAME)
             slow = last.front[0].but(throughput_rps=0.01, limit_rps=0.01, limit_interval_rps=None)
             Store.save(store, last.but(front=[slow], drift=0))
-        return cli.json("nightly", "s.yaml", "--export-to", "live", code=code)["studies"][0]
+        with chdir(cli.folder), short_runs():
+            done = CliRunner().invoke(app, ["nightly", "s.yaml", "--export-to", "live", "--json"])
+        assert done.exit_code == code, done.output
+        return json.loads(done.stdout)["studies"][0]
 
     kept = next_night()
     assert (kept["action"], kept["result"]["deployed"]["trial"]) == ("kept", 0)

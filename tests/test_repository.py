@@ -15,14 +15,17 @@ import pytest
 from autotune.errors import AutotuneError, BadInput
 from autotune.export import repository, swapping
 from autotune.export.contents import was_exported
-from autotune.export.folder import MANIFEST
+from autotune.export.folder import MANIFEST, Package
 from autotune.export.history import History
 from autotune.export.repository import opened, refuse_source
 from autotune.export.swapping import swap_in
 from autotune.model.files import files_under, hashes
 from autotune.ops.home import Home
+from autotune.records import Artifact
 from autotune.report.deployment import status_facts
 from autotune.serving.server import ConfigFailed
+from autotune.variants.cache import variant_folder
+from autotune.workflows.export import _runner_words
 from autotune.workflows.rollback import RollbackOptions, hold, lift, rollback
 from autotune.workflows.status import status
 from tests import records
@@ -151,6 +154,21 @@ def test_an_undo_that_fails_says_so(plain, monkeypatch):
     assert (text_of(plain), history_of(plain)) == ("two", ["one"])
 
 
+def test_a_signal_in_the_middle_of_a_swap_undoes_all_of_an_export(target, monkeypatch):
+    install(target, "one", ["stage"])
+    exchange, calls = repository._exchange, itertools.count()
+
+    def interrupted(*paths):
+        exchange(*paths)
+        if next(calls) == 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(repository, "_exchange", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        install(target, "two", ["stage"])
+    assert (text_of(target), text_of(target.with_name("stage"))) == ("one", "one")
+
+
 class Killed(BaseException):
     pass
 
@@ -277,6 +295,23 @@ def test_status_names_edits_canaries_and_other_peoples_models(plain):
         "edited": f"{MANIFEST} is damaged",
         "rollback": "nothing to restore",
     }
+
+
+@pytest.mark.parametrize(
+    ("knobs", "is_advised"),
+    [
+        ({}, True),
+        ({"pad_batches": True}, False),
+        ({"backend": "openvino"}, True),
+        ({"backend": "openvino", "precision": "fp16"}, False),
+    ],
+)
+def test_native_is_advised_only_where_it_would_not_be_refused(tmp_path, knobs, is_advised):
+    (variant_folder(tmp_path, "key") / "1").mkdir(parents=True)
+    artifact = Artifact.model_construct(variant_key="key", config_pbtxt="", members={})
+    trial = records.trial(1, runtime="runner", **knobs).model_copy(update={"artifact": artifact})
+    [words] = _runner_words(Package(records.run(), trial, tmp_path))
+    assert ("--native" in words) == is_advised
 
 
 def test_a_full_disks_message_names_the_file(tmp_path):

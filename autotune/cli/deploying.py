@@ -97,6 +97,9 @@ def status(
     repository: Annotated[
         Path, Argument(metavar="REPOSITORY", help="A model repository, or one model's folder.")
     ],
+    repair: Annotated[
+        bool, Option("--repair", help="First finish a killed export's or rollback's swap.")
+    ] = False,
     as_json: opt.AsJson = False,
 ) -> None:
     """Say what is deployed, from which run, and what a rollback would restore."""
@@ -105,7 +108,7 @@ def status(
     from autotune.report.text import facts, plain
     from autotune.workflows.status import status
 
-    models = status(repository, find_home())
+    models = status(repository, find_home(), repair)
     output.print_warnings(f"{model.name}: {words}" for model in models for words in model.warnings)
     if as_json:
         output.print_json(documents.status(models))

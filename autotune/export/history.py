@@ -78,19 +78,24 @@ class History:
         """Where such a repository's exports are staged. Version 0.1.0 kept its history there."""
         return self.spares.absolute() / f"{self.repository.name}-{digest(self.repository)[:8]}"
 
-    @property
-    def noted(self) -> list[Path]:
-        """The histories that the repository names. A copy of it has another inode, and no claim."""
+    def _note(self) -> tuple[list[Path], bool]:
+        """Return the histories that the repository names, and whether it is no mere copy."""
         try:
             note = json.loads((self.repository / NOTE).read_text(encoding="utf-8"))
-            is_own = note["inode"] == self.repository.stat().st_ino
-            return list(map(Path, note["folders"])) if is_own else []
+            return list(map(Path, note["folders"])), note["inode"] == self.repository.stat().st_ino
         except (OSError, KeyError, TypeError, ValueError):
-            return []
+            return [], False
+
+    @property
+    def noted(self) -> list[Path]:
+        """The histories that the repository names. A copy of it may not take from them."""
+        folders, is_own = self._note()
+        return folders if is_own else []
 
     def out_of_reach(self, model: str) -> list[Path]:
         """List the folders that were given some of a model's history, and cannot be read here."""
-        lost = (path for path in self.noted if path.name == model and not os.access(path, os.R_OK))
+        named = (path for path in self._note()[0] if path.name == model)
+        lost = (path for path in named if not os.access(path, os.R_OK))
         return [path for path in lost if path != self.beside / model or os.path.lexists(path)]
 
     def entries(self, model: str) -> Iterator[Entry]:

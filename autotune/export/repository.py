@@ -93,11 +93,10 @@ class Repository:
             kept.rename(kept.with_name(f"{kept.name}.restored"))
         return undone
 
-    def undo(self, name: str, kept: Path | None) -> None:
-        """Take back a swap, given what it returned. The folder that it put in is deleted."""
-        if kept is None:
-            self.remove(name)
-        elif refused := self.restore(name, kept):
+    def undo(self, name: str) -> None:
+        """Take back this command's swap of a model, if it made one, and delete the new folder."""
+        own = [entry for entry in self.history.replaced(name) if entry.stamp == self.stamp]
+        if own and (refused := self.restore(name, own[0].path)):
             _delete(refused)
 
     def remove(self, name: str) -> None:

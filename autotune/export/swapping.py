@@ -1,5 +1,6 @@
 """Swaps the folders of one export together, and has a running server load them."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -38,19 +39,19 @@ def swap_in(
     repository: Repository, staged: Mapping[str, Path], server: Endpoint | None
 ) -> dict[str, Path | None]:
     """Swap all staged folders in, or on failure none. Return where each old one is kept."""
-    order, replaced, told = in_order(repository, staged), dict[str, Path | None](), False
+    order, told = in_order(repository, staged), False
+    absent = {name for name in order if not os.path.lexists(repository.folder / name)}
     try:
-        for name in order:
-            replaced[name] = repository.swap(name, staged[name])
+        replaced = {name: repository.swap(name, staged[name]) for name in order}
         if server:
             told = True
             reload(server, repository.folder, order)
     except BaseException as error:
-        _undo(repository, replaced, error)
+        _undo(repository, order, absent, error)
         if server and told:
             for name in reversed(order):
                 with suppress(ConfigFailed):
-                    _ask(server, name, "load" if replaced[name] else "unload")
+                    _ask(server, name, "unload" if name in absent else "load")
         if isinstance(error, ConfigFailed):
             fix = "check that it serves this repository in explicit mode, and has the packages"
             cause = f"the server did not load it, so the export was undone: {error}"
@@ -59,16 +60,22 @@ def swap_in(
     return replaced
 
 
-def _undo(repository: Repository, replaced: Mapping[str, Path | None], why: BaseException) -> None:
-    """Take back the swaps of an export that failed, or raise UndoFailed."""
-    for name in reversed(list(replaced)):
-        try:
-            repository.undo(name, replaced[name])
-        except OSError as error:
-            target = repository.folder / name
-            cause = f"the export failed ({why}), and so did undoing it ({error.strerror or error})"
-            fix = "see what is there with 'autotune status', then use 'autotune rollback'"
-            raise UndoFailed(target, f"{cause}: the new model may be live", fix) from None
+def _undo(repository: Repository, order: list[str], absent: set[str], why: BaseException) -> None:
+    """Take back whichever swaps of a failed export were made, or raise UndoFailed. The history says
+    which, since a signal may have come in the middle of one."""
+    try:
+        repository.tidy()
+        for name in reversed(order):
+            if name not in absent:
+                repository.undo(name)
+            elif os.path.lexists(repository.folder / name):
+                repository.remove(name)
+    except OSError as error:
+        failed = str(why) or "it was stopped"
+        cause = f"the export failed ({failed}), and so did undoing it ({error.strerror or error})"
+        fix = "see what is there with 'autotune status', then use 'autotune rollback'"
+        target = repository.folder / order[-1]
+        raise UndoFailed(target, f"{cause}: the new model may be live", fix) from None
 
 
 def _ask(server: Endpoint, name: str, verb: str) -> None:

@@ -1,6 +1,7 @@
 """autotune export: a run's winner into a model repository."""
 
 import re
+import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from autotune.export.repository import opened, refuse_source
 from autotune.export.swapping import UndoFailed, swap_in
 from autotune.kinds import kind_of
 from autotune.model import pbtxt
+from autotune.model.source import ALERTS
 from autotune.ops.home import Home
 from autotune.ops.rehearsal import rehearse
 from autotune.ranking.picking import picked
@@ -117,9 +119,9 @@ def export(
     as_measured, members = len(unconverted) == len(package.artifacts), list(parts)[:-1]
     pins = tuple(sorted({pin for artifact in unconverted for pin in artifact.requirements}))
     warnings = tuple(dict.fromkeys((*_warnings(package), *of_the_live)))
-    usage = (*(() if options.dry_run else usage_words(target)), *_runner_words(package))
-    if options.alias and not options.dry_run and LAUNCH not in package.artifacts[MAIN].texts:
-        usage += (canary_words(str(target)),)
+    usage = tuple(_runner_words(package))
+    if not options.dry_run:
+        usage = (*usage_words(target), *usage, *_next_steps(package, target))
     return Exported(run, trial, target, replaced, as_measured, members, diff, pins, warnings, usage)
 
 
@@ -143,6 +145,19 @@ def _recorded(store: Store, package: Package, target: Path) -> Iterator[None]:
         with suppress(AutotuneError):  # a row that is left is not trusted without the repository
             store.forget_export(row)
         raise
+
+
+def _next_steps(package: Package, target: Path) -> Iterator[str]:
+    """Say how to check and watch an export once Triton serves it."""
+    if LAUNCH in package.artifacts[MAIN].texts:
+        return
+    if package.alias:
+        yield canary_words(str(target))
+        return
+    command = shlex.join(["autotune", "verify", str(target), "--url", "URL"])
+    yield f"To check it, once it is served: {command}"
+    if (target / ALERTS).exists():
+        yield f"Its alert rules for Prometheus are in {target / ALERTS}"
 
 
 def _runner_words(package: Package) -> Iterator[str]:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from autotune.errors import AutotuneError, BadInput, NothingMeetsStudy, Regression
-from autotune.export.contents import contents_of
+from autotune.export.contents import contents_of, was_exported
 from autotune.export.folder import read_manifest
 from autotune.export.holds import hold_on
 from autotune.export.repository import refuse_source
@@ -166,7 +166,7 @@ def _target(file: StudyFile, repository: Path | None, home: Home) -> Path | None
     name = file.study.name
     if repository is None:
         with home.store() as store:
-            return store.last_export(name)
+            return store.last_export(name, partial(was_exported, name, home.replaced))
     _, model = open_study(file)
     refuse_source(target := repository / model.name, model.path)
     if (owner := read_manifest(target).get("study", name)) != name:

@@ -1,4 +1,4 @@
-"""autotune status: what a repository holds, and what a rollback would restore. It only reads."""
+"""autotune status: what a repository holds, and what a rollback would restore."""
 
 from pathlib import Path
 
@@ -6,12 +6,14 @@ from autotune.errors import BadInput
 from autotune.export.contents import contents_of, edits_in, is_model, model_names, rollback_of
 from autotune.export.history import History
 from autotune.export.holds import held_in, hold_on
+from autotune.export.repository import opened
 from autotune.ops.home import Home
 from autotune.records import Contents, ModelStatus
 
 
-def status(path: Path, home: Home) -> list[ModelStatus]:
-    """Describe each model of a repository, or the one model whose folder is given."""
+def status(path: Path, home: Home, repair: bool = False) -> list[ModelStatus]:
+    """Describe each model of a repository, or the one model whose folder is given. Nothing is
+    written, but with `repair`, which first finishes the work of any command that was killed."""
     if not path.is_dir():
         cause = "this is a file" if path.exists() else "there is no such folder"
         raise BadInput(path, cause, "name a model repository, or a model's folder in one")
@@ -21,6 +23,9 @@ def status(path: Path, home: Home) -> list[ModelStatus]:
         repository, names = path.parent, [path.name]
     else:
         repository, names = path, sorted({*model_names(path), *held_in(path)})
+    if repair:
+        with opened(repository, home.replaced):
+            return status(path, home)
     history = History(repository.resolve(), home.replaced)
     if repository == path:  # a killed swap may have left a model's place empty
         names = sorted({*names, *(entry.model for entry in history.set_aside())})
@@ -56,5 +61,5 @@ def _warnings(model: Path, now: Contents, history: History) -> list[str]:
     for entry in dict.fromkeys([*passing, *history.set_aside()]):
         if entry.model == model.name:
             words = f"a command is changing it, or was killed and left {entry.path}"
-            warnings.append(f"{words}: the next export or rollback finishes that work")
+            warnings.append(f"{words}: run this again with --repair")
     return warnings
