@@ -11,6 +11,7 @@ from autotune.ranking import insights
 from autotune.ranking.concerns import concerns
 from autotune.ranking.explanation import explain
 from autotune.records import Caveat, ExpectedLoad, Gain, Gains, Insights, Percentiles, Quality
+from autotune.records.proof import Soak
 from autotune.report import markdown, tables
 from autotune.report.answers import answers
 from autotune.report.page import charts, render
@@ -98,8 +99,8 @@ def test_a_config_of_several_gpus_is_counted_in_gpus():
 
 def test_a_gain_within_noise_promises_no_saving():
     run = finished(confirmed(1, 65), interval=(0.6, 2.4))
-    assert answer(run, "gain")[0].startswith("No clear change in traffic: 1.20x")
-    assert "Do not count on that" in answer(run, "saving")[1]
+    assert answer(run, "gain")[0].startswith("No clear gain: 1.20x")
+    assert answer(run, "saving")[0] == "Perhaps 16 replicas instead of 19"
 
 
 def test_throughputs_that_are_further_apart_than_the_gain_say_so():
@@ -112,6 +113,13 @@ def test_a_baseline_that_fails_gives_no_gain_and_no_saving():
     run = finished(baseline=records.trial(0).failed("target", "it is slow"), gains=Gains())
     assert answer(run, "gain")[1] == "The baseline does not meet the study: it is slow."
     assert answer(run, "saving")[0].startswith("Not known")
+
+
+@pytest.mark.parametrize(("soaked_rps", "may_tie"), [(240, True), (150, False)])
+def test_a_baseline_that_missed_only_above_the_winners_rate_may_be_no_worse(soaked_rps, may_tie):
+    soak, probes = Soak(seconds=60, attempts=1, passed=False), [records.probe(soaked_rps, False)]
+    baseline = records.trial(0).but(soak=soak, probes=probes).failed("target", "it missed")
+    assert ("may be no worse" in answer(finished(baseline=baseline), "gain")[1]) == may_tie
 
 
 @pytest.mark.parametrize(
@@ -158,7 +166,7 @@ def test_warnings_of_one_cause_are_one_warning_with_one_value():
     run = run.but(caveats=with_remedies(found, study, 600))
     [concern] = concerns(run)
     assert len(found) == 6 and len(concern.effects) == 4
-    assert "the winner (trial 1) and the baseline: it was tested on only 400 of" in str(concern)
+    assert "the winner (trial 1), like the baseline: it was tested on only 400 of" in str(concern)
     minutes = int(re.fullmatch(r"set budget.minutes to (\d+) \(it is 10\)", concern.fix)[1])
     assert minutes * 60 > 600 + 50_000 / 54 + 50_000 / 200
     assert all(shown.count("set budget.minutes") == 1 for shown in forms(run))
@@ -175,7 +183,9 @@ def test_too_few_rows_ask_for_rows_unless_they_went_unscored(in_set, fix):
     run = run.but(front=[doubtful(1, 4100), doubtful(2, 9935)], conditions=conditions)
     found = list(caveats(run, [run.baseline], [], study, 0, 0.2))
     [concern] = concerns(run.but(caveats=with_remedies(found, study, 0)))
-    assert fix in concern.fix and concern.title.startswith("the winner (trial 1) and trial 2: its")
+    assert fix in concern.fix and concern.title.startswith(
+        "the winner (trial 1), like trial 2: its"
+    )
 
 
 def test_the_gravest_warning_is_first_and_users_text_stays_text():

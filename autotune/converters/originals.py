@@ -108,7 +108,8 @@ def _transformer(job: Job, architecture: str, is_timm: bool) -> Original:
     about = Conversion(library=f"transformers {transformers.__version__}", output=outputs[0])
     about = _with_classes(about.but(task=task), model.config)
     if not head and takes == "input_ids":
-        about = about.but(notes=["it has no head and no pooling, so it gives each token's vector"])
+        note = "the model has no head and no pooling, so it answers with a vector for each token"
+        about = about.but(notes=[note])
 
     def call(model: Any, given: Tensors) -> Any:
         return model(**given)

@@ -143,7 +143,7 @@ def _with_profile(trial: Trial, profile: Profile) -> Trial:
     bound, ms = profile.idle.missed
     takes = " takes" if bound.measure == "latency" else f"'s {bound.measure} is"
     trial = trial.but(limit_rps=0.0, limited_by="target", missed_ms={bound.key: round(ms, 3)})
-    words = f"it meets the target at no rate: a lone request{takes} {ms:.3g} ms"
+    words = f"it meets the target at no rate: a lone request{takes} {_short(ms)} ms"
     return trial.failed("target", words)
 
 
@@ -194,13 +194,18 @@ def _never_met(trial: Trial, target: Target) -> Trial:
     found = {bound: ms for bound in target.bounds if (ms := observed_ms(slowest, bound))}
     if len(found) == len(target.bounds) or (found and not slowest.errors):
         worst = max(found, key=lambda bound: found[bound] / bound.ms)
-        seen = f"{str(worst).partition(' <=')[0]} was {found[worst]:.3g} ms"
+        seen = f"{str(worst).partition(' <=')[0]} was {_short(found[worst])} ms"
         least = min(filter(None, (observed_ms(probe, worst) for probe in soaks or trial.probes)))
         missed = {".".join(filter(None, (worst.model, worst.key))): least}
     words = "it missed the target in each soak" if soaks else "it met the target at no rate"
-    words += f": at {slowest.offered_rps:.3g} requests/s, {seen}"
+    words += f": at {_short(slowest.offered_rps)} requests/s, {seen}"
     trial = trial.but(limit_rps=0.0, limit_interval_rps=None, missed_ms=missed)
     return trial.failed("target", words)
+
+
+def _short(value: float) -> str:
+    """Format a figure with three digits or more, and never with an exponent for its thousands."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _quality_failure(quality: Quality, found: Quality | BatchedCheck) -> str:
@@ -208,13 +213,14 @@ def _quality_failure(quality: Quality, found: Quality | BatchedCheck) -> str:
         return found.cause
     if found.deciding_slice is None:
         change = f"{quality.metric} changes by {found.delta:+.3g}"
-        return f"{change}, and the bar is {quality.max_drop:.3g}"
+        return f"{change}, and the study allows a loss of {quality.max_drop:.3g}"
     name = found.deciding_slice
     words = f"in the slice '{name}', {quality.metric}"
     if isinstance(found, BatchedCheck):
-        return f"{words} is beyond the bar"
+        return f"{words} loses more than the study allows"
     part = found.slices[name]
-    return f"{words} changes by {part.delta:+.3g}, and the bar is {part.max_drop:.3g}"
+    allowed = f"the study allows a loss of {part.max_drop:.3g}"
+    return f"{words} changes by {part.delta:+.3g}, and {allowed}"
 
 
 def _with_probes(trial: Trial, more: list[Probe]) -> Trial:

@@ -54,13 +54,17 @@ def _effects(group: Sequence[Caveat], winner: int | None) -> tuple[str, ...]:
     trials: dict[str, list[int]] = {}
     for caveat in group:
         trials.setdefault(caveat.words, []).extend([] if caveat.trial is None else [caveat.trial])
-    return tuple(
-        f"{listed([trial_name(n, winner) for n in numbers])}: {words}" if numbers else words
-        for words, numbers in trials.items()
-    )
+    return tuple(_subject(numbers, winner) + words for words, numbers in trials.items())
 
 
-def trial_name(number: int, winner: int | None) -> str:
+def _subject(numbers: Sequence[int], winner: int | None) -> str:
+    if not numbers:
+        return ""
+    first, *others = (_trial_name(number, winner) for number in numbers)
+    return f"{first}, like {listed(others)}: " if others else f"{first}: "
+
+
+def _trial_name(number: int, winner: int | None) -> str:
     if number == BASELINE:
         return "the baseline"
     return f"the winner (trial {number})" if number == winner else f"trial {number}"

@@ -102,10 +102,14 @@ def _gain(run: Run, winner: Trial, baseline: Trial) -> Words:
     rate, before = winner.throughput_rps or 0, baseline.throughput_rps
     carries = f"It carries {figure(rate)} requests/s within the target"
     if winner.is_baseline:
-        return "Nothing", [f"{carries}, and no other config did better by {run.pick}."]
+        return "No gain", [f"{carries}, and no other config did better by {run.pick}."]
     if not before:
         why = f"does not meet the study: {baseline.reason}" if baseline.reason else "is unconfirmed"
-        return f"{figure(rate)} requests/s within the target", [f"The baseline {why}."]
+        detail = [f"The baseline {why}."]
+        soaks = baseline.probes[-baseline.soak.attempts :] if baseline.soak else ()
+        if baseline.failure == "target" and soaks and all(p.offered_rps > rate for p in soaks):
+            detail.append("It had no soak at the winner's rate, so it may be no worse.")
+        return f"{figure(rate)} requests/s within the target", detail
     detail = [f"{carries}, and the baseline {figure(before)}."]
     if run.pick == "memory":
         ours, theirs = figure(winner.memory_mb), figure(baseline.memory_mb)
@@ -124,7 +128,7 @@ def _gain(run: Run, winner: Trial, baseline: Trial) -> Words:
     low, times, high = (_times(r, found.interval[0]) for r in sorted([ratio, *found.interval]))
     interval = f"95% interval {low} to {high}"
     if _is_within_noise(found):
-        return f"No clear change in traffic: {times} ({interval})", detail
+        return f"No clear gain: {times} the traffic ({interval})", detail
     return f"{times} the traffic ({interval})", detail
 
 
@@ -163,7 +167,7 @@ def _saving(run: Run, winner: Trial, baseline: Trial) -> Words:
     each = f" A replica is one {device} like the one measured." if unit == "replica" else ""
     price = f"at {_price(run) or 0:g} an hour for each {device}"
     if winner.is_baseline or not baseline.throughput_rps or ours == theirs:
-        headline = "Nothing" if baseline.throughput_rps else "Not known, as the baseline fails"
+        headline = "No saving" if baseline.throughput_rps else "Not known, as the baseline fails"
         alike = (
             ", as does the baseline" if baseline.throughput_rps and not winner.is_baseline else ""
         )
@@ -171,14 +175,18 @@ def _saving(run: Run, winner: Trial, baseline: Trial) -> Words:
         return headline, detail + ([f"A month costs {figure(cost)}, {price}."] if cost else [])
     change = f"{abs(ours / theirs - 1):.0%} {'less' if ours < theirs else 'more'}"
     detail = [f"That is {change} hardware, for {load}.{each}"]
+    headline = f"{counted(ours, unit)} instead of {theirs:,}"
     if cost and before:
         detail.append(f"A month costs {figure(cost)} instead of {figure(before)}, {price}.")
     if (ratio := text.gain_of(winner, run)) is None or _is_within_noise(winner.gain):
         detail.append("Do not count on that, since the gain is not established.")
+        return f"Perhaps {headline}", detail
+    if baseline.limited_by in LOWER_BOUND:
+        detail.append("The baseline may carry more than was measured, and so may need fewer.")
     elif (winner.throughput_rps or 0) > NOTABLE_GAP_FACTOR * ratio * baseline.throughput_rps:
         fewer = math.ceil(old.replicas / ratio) * winner.config.devices
         detail.append(f"Going by the gain alone, which is lower, it would take {fewer:,}.")
-    return f"{counted(ours, unit)} instead of {theirs:,}", detail
+    return headline, detail
 
 
 def _loss(winner: Trial, baseline: Trial) -> Words:
@@ -190,10 +198,10 @@ def _loss(winner: Trial, baseline: Trial) -> Words:
         return "Not checked", ["The study has no evaluation set.", risk]
     score = score_figure(found.score)
     if winner.is_baseline:
-        return "Nothing", [f"Its {found.metric} is {score}, on {found.rows:,} rows."]
+        return "No loss", [f"Its {found.metric} is {score}, on {found.rows:,} rows."]
     is_passed = found.worst_verdict == "pass"
     if is_passed and found.interval == (0, 0) and not found.missable_share:
-        return "Nothing", [f"It gives the baseline's answers on all {found.rows:,} rows."]
+        return "No loss", [f"It gives the baseline's answers on all {found.rows:,} rows."]
     low, high = found.interval if found.higher_is_better else [-end for end in found.interval[::-1]]
     way = "" if found.higher_is_better else " (lower is better)"
     scores = f"{score}, and the baseline's {score_figure(found.score - found.delta)}"
@@ -227,6 +235,9 @@ def _evidence(run: Run, winner: Trial) -> Words:
         )
     if winner.gain:
         detail.append(f"The gain was {text.rounds_words(winner.gain)}.")
+    given = None if winner.is_baseline or not run.baseline else confirming_probe(run.baseline)
+    if given and not given.proven:
+        detail.append("The baseline's throughput is not proven, so the saving is rough.")
     if probe and not probe.proven:
         return "Not proven", [*detail, "That is not enough to prove the target."]
     if cause := LOWER_BOUND.get(winner.limited_by or ""):

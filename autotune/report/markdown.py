@@ -78,7 +78,7 @@ def _conditions(run: Run) -> str:
 
 def comparison(found: Comparison) -> str:
     title = f"## {escaped(found.run.study)}: run {found.run.run} against {found.against.run}\n"
-    outcome = f"**{changes.OUTCOMES[found.outcome]}**\n"
+    outcome = f"**{escaped(changes.outcome_words(found))}**\n"
     return "\n".join([title, outcome, *_compared(found), _conditions(found.run)])
 
 

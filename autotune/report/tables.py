@@ -299,7 +299,7 @@ def _reasons(left_out: Sequence[LeftOut]) -> str:
 
 def comparison_page(found: Comparison, details: bool = False) -> Page:
     title = f"{found.run.study}, run {found.run.run} against {found.against.run}."
-    yield plain(f"{title} {changes.OUTCOMES[found.outcome]}", "bold")
+    yield plain(f"{title} {changes.outcome_words(found)}", "bold")
     if rows := changes.difference_rows(found):
         yield _table(changes.DIFFERENCE_HEADS, rows)
     yield from ("", facts(changes.comparison_facts(found)))

@@ -100,7 +100,7 @@ def speed_rps(trial: Trial, run: Run) -> float | None:
     its limit less the run's safety margin, which is the rate that would be tried first."""
     if trial.throughput_rps is not None or trial.limit_rps is None:
         return trial.throughput_rps
-    return round(trial.limit_rps * (1 - float(run.conditions.measurement.get("headroom", 0))), 2)
+    return trial.limit_rps * (1 - float(run.conditions.measurement.get("headroom", 0)))
 
 
 def speed_figure(trial: Trial, run: Run) -> str:
@@ -112,8 +112,9 @@ def speed_figure(trial: Trial, run: Run) -> str:
 
 def sentence(words: str) -> str:
     """Give words a capital and a full stop. A key or a file's name at the start is kept."""
+    words = " ".join(words.split())
     is_word = re.match(r"[a-z]+ ", words)
-    return (words[0].upper() + words[1:] if is_word else words).rstrip(".") + "."
+    return (words[0].upper() + words[1:] if is_word else words).rstrip(". ") + "."
 
 
 def concern_lines(concern: Concern) -> list[str]:

@@ -136,12 +136,12 @@ def _tokens(insights: Insights) -> Chart | None:
 
 def _token_curve(trial: Trial, role: str) -> Chart:
     """Return one config's probes, by rising load. One that streamed no tokens is left out."""
-    points: list[tuple[Probe, float, float]] = [
-        (probe, 1000 / probe.tpot_ms.p50, probe.output_tokens_per_s / trial.config.devices)
-        for probe in sorted(trial.probes, key=lambda probe: probe.offered_rps)
-        if probe.tpot_ms and probe.tpot_ms.p50 and probe.output_tokens_per_s
-    ]
-    is_other, confirmed = role in NAMES, confirming_probe(trial)
+    points, confirmed = list[tuple[Probe, float, float]](), confirming_probe(trial)
+    for probe in sorted(trial.probes, key=lambda probe: probe.offered_rps):
+        output = (trial if probe is confirmed else probe).output_tokens_per_s  # as in the tables
+        if output and probe.tpot_ms and probe.tpot_ms.p50:
+            points.append((probe, 1000 / probe.tpot_ms.p50, output / trial.config.devices))
+    is_other = role in NAMES
     shape, colour = "circle" if is_other else SYMBOLS[role], COLOURS.get(role, f"--{role}")
     notes = [
         f"trial {trial.trial}: {trial.config}. It {'met' if probe.met_target else 'missed'} the "
