@@ -19,4 +19,4 @@ search_space:
 server:
   protocol: openai
 budget:
-  minutes: 7
+  minutes: 9

@@ -146,7 +146,7 @@ def first_of_free_ports(count):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 600
     while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.05)

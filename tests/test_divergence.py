@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -94,8 +93,12 @@ def test_the_baseline_against_itself_is_the_floor(tmp_path):
     random = np.random.default_rng(2)
     logits = 3 * random.normal(size=(ROWS, TOKENS, VOCABULARY))
     first, second, third = (answers(logits + 0.2 * random.normal(size=logits.shape)) for _ in "123")
-    judge = settle(replace(job_with(tmp_path, metric="kl_divergence").judge, earlier=first), second)
-    found = judge.assess(third, second)
+    judge = settle(job_with(tmp_path, metric="kl_divergence").judge, second)
+    few, alike = slice(ROWS // 4), answers(logits)
+    assert judge.repeats(alike.take(few), alike) and not judge.repeats(first.take(few), second)
+    assert not judge.fallback.repeats(alike.take(few), alike)
+    assert judge.assess(third, second).verdict == "fail"
+    found = judge.held_to(first).assess(third, second)
     assert found.score > 0.02 and abs(found.delta) < 0.01 and found.verdict == "pass"
 
 

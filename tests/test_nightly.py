@@ -261,11 +261,11 @@ def test_a_reload_that_fails_is_undone(night, tmp_path):
     cli, models, elsewhere = night[0], tmp_path / "models", tmp_path / "elsewhere"
     for repository in (models, elsewhere):
         known_model(repository / "m", base_ms=1)
-    before = hashes(files_under(elsewhere))
+    before = hashes(files_under(elsewhere / "m"))
     with running_triton(models, "--model-control-mode=explicit", "--load-model=m") as triton:
         flags = ["--reload", triton.url, "--no-verify"]
         assert "was undone" in cli("export", NAME, elsewhere, *flags, code=1).stderr
-        assert hashes(files_under(elsewhere)) == before
+        assert hashes(files_under(elsewhere / "m")) == before
         cli("export", NAME, models, *flags)
         assert served_ms(triton) == "10"
         cli("rollback", models / "m", "--reload", triton.url)

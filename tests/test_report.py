@@ -321,6 +321,6 @@ def test_gauges_keep_any_name_and_leave_out_what_was_not_measured():
     name = 'a "b"\\\nc'
     text = metrics_text([Night(study=name, action="failed", reason="", exit_code=1)], 1.8e9)
     found = {family.name: family.samples for family in text_string_to_metric_families(text)}
-    assert len(found) == 5 and all(each.startswith("autotune_nightly_") for each in found)
+    assert len(found) == 7 and all(each.startswith("autotune_nightly_") for each in found)
     [written] = found["autotune_nightly_timestamp_seconds"]
     assert (written.labels, written.value) == ({"study": name}, 1.8e9)

@@ -148,7 +148,7 @@ def test_a_shared_prefix_needs_no_spaces():
 
 
 def test_a_traces_lengths_stay_with_their_arrivals(tmp_path):
-    rows = [f"{n * n};{n};{2 * n}" for n in reversed(range(1, 121))]
+    rows = [f"{n * n};{n};{2 * n}" for n in reversed(range(3, 123))]
     (path := tmp_path / "t.csv").write_text("\n".join(["time; Prompt Tokens;output_tokens", *rows]))
     pattern = Pattern(trace=read_trace(path, None, "").gaps)
     traffic = prompts(lengths=read_lengths(path, None, "")).traffic(pattern, 1, 30, seed=3)
@@ -156,7 +156,7 @@ def test_a_traces_lengths_stay_with_their_arrivals(tmp_path):
     assert (counts[:, 1] == 2 * counts[:, 0]).all()
     assert np.ptp(np.diff(traffic.schedule, prepend=0) / (2 * counts[:, 0] - 1)) < 1e-9
     path.write_text(path.read_text().replace(";7;", ";1.234;"))
-    with pytest.raises(BadInput, match=r"t\.csv:115: '1\.234' is not a number of tokens"):
+    with pytest.raises(BadInput, match=r"t\.csv:117: '1\.234' is not a number of tokens"):
         read_lengths(path, None, "")
 
 

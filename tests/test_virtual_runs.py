@@ -122,8 +122,8 @@ def test_a_pipeline(tmp_path):
 
 def test_an_llm(tmp_path):
     done = tune(LLM, tmp_path, seed=1)
-    assert story(done).startswith("baseline opening opening forecast")
-    assert (len(done.trials), done.run.stopped_by) == (7, "converged")
+    assert story(done).startswith("baseline opening forecast")
+    assert (len(done.trials), done.run.stopped_by) == (6, "converged")
     winner = done.winner
     assert str(winner.config) == "vllm fp8, 64 sequences"
     assert winner.ttft_ms.p90 < 500 and winner.tpot_ms.p90 < 50

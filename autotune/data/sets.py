@@ -65,8 +65,8 @@ class DataSets:
         if len(calibration) == 0:
             return self
         note = (
-            f"{held} evaluation rows are held out to calibrate static int8, and do not score; "
-            "set calibration.data to keep them"
+            f"{held} evaluation rows are held out to calibrate int8, so they do not count toward "
+            "quality: set calibration.data to keep them"
         )
         return replace(
             self,

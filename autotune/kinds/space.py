@@ -14,9 +14,8 @@ from autotune.model import pbtxt
 from autotune.model.fields import set_field
 from autotune.model.source import Model
 from autotune.records import Caveat, Variant
-from autotune.records.backends import selectable_backends
+from autotune.records.backends import INDUCTOR, selectable_backends
 from autotune.records.knobs import knob_names
-from autotune.records.backends import INDUCTOR
 from autotune.search.choices import KnobChoices, VariantLimits, make_choices
 from autotune.search.space import Space
 from autotune.study.site import Site

@@ -85,7 +85,7 @@ class ServerBench:
 
     @contextmanager
     def open(self, config: Config, cold: bool = False) -> Iterator[Session]:
-        activity.debug("loading")
+        activity.debug("loading %s", config)
         with self.deployer.deployed(config, cold) as session:
             wants_own = session.load.traits.knobs_change_answers and config.answers in self._scores
             if wants_own and config not in self._examples:

@@ -74,14 +74,27 @@ class Scorer:
         is_first, judge, level = sheet is self.sheets.baseline, self.judge, self._level(session)
         is_loaded = session.load.traits.scored_under_load
         metrics = (judge.metric, *judge.report) if judge and is_first and is_loaded else ()
-        if judge and any(metric.against_baseline for metric in metrics):
-            lighter = max(1, level // MEASURE.rescoring_load_divisor)
-            earlier = self._answers_to(session, range(self.first_rows), lighter)
-            self.judge = replace(judge, earlier=earlier)
         found = self.further(session, self.first_rows)
+        if any(metric.against_baseline for metric in metrics):
+            self._find_floor(session, sheet, max(1, level // MEASURE.rescoring_load_divisor))
+            found = self.further(session, self.first_rows)
         if is_loaded:
             return found.but(batched=_as_batched(found, level, found.rows or len(self.rows)))
         return found
+
+    def _find_floor(self, session: Session, baseline: Sheet, level: int) -> None:
+        """Have the baseline answer again under a lighter load, to learn how far it differs from
+        itself. If its first answers are all but the same, it is taken not to differ at all, which
+        can only make a verdict stricter."""
+        assert self.judge
+        rows = range(self.first_rows)
+        few = rows[: self.rows.cut(math.ceil(MEASURE.rescored_share * len(rows)))]
+        raw = ask(session, self.name, self.rows, few, [level])
+        if self.judge.repeats(self.sheets.read(session, few, raw), self.sheets.answers(baseline)):
+            return
+        if rest := rows[len(few) :]:
+            raw += ask(session, self.name, self.rows, rest, [level])
+        self.judge = self.judge.held_to(self.sheets.read(session, rows, raw))
 
     def further(self, session: Session, count: int) -> Quality:
         """Go on scoring a variant up to so many rows, unless it surely fails before."""
@@ -89,6 +102,8 @@ class Scorer:
         assert sheet
         is_first = sheet is self.sheets.baseline
         early = MEASURE.early_fail_rows if self.judge and not is_first else ()
+        if early and session.load.traits.scored_under_load:
+            early += MEASURE.early_fail_prompts
         looks = {self.rows.cut(n) for n in early if n <= count / 2} - {count}
         for done in self._filling(session, sheet, count, sorted(looks)):
             with contextlib.suppress(MetricFailed):  # these rows may lack a class

@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from autotune.quality.boxes import box_outputs
 from autotune.quality.classification import decoder_for
 from autotune.quality.collapse import collapsed
-from autotune.quality.divergence import has_logprobs
+from autotune.quality.divergence import KL_DIVERGENCE, has_logprobs
 from autotune.quality.evaluation import Evaluation, Metric, Scoring
 from autotune.quality.extraction import span_outputs
 from autotune.quality.movement import flipped_share, movement, verdict_of
@@ -33,7 +33,7 @@ class Judge:
     notes: tuple[str, ...] = ()
     scorings: tuple[Scoring, ...] = ()  # once it is settled: the metric's, and then the report's
     unrepeatable: frozenset[str] = frozenset()  # outputs that the baseline does not give twice
-    # The baseline's answers on an earlier pass. An LLM's greedy text depends on its batch-mates, so
+    # The baseline's answers on another pass. An LLM's greedy text depends on its batch-mates, so
     # the baseline agrees with itself only in part, and a variant is held to that.
     earlier: Answers | None = None
     fallback: "Judge | None" = None  # for a variant whose server gives no log-probabilities
@@ -66,6 +66,18 @@ class Judge:
         """List the outputs that need not have the baseline's shapes."""
         lists_boxes = self.metric.task == "boxes"
         return [*self.evaluation.spec.ignore_outputs, *(self.read_outputs if lists_boxes else ())]
+
+    def repeats(self, again: Answers, baseline: Answers) -> bool:
+        """Say whether the baseline's second answers have its texts and all but its chances."""
+        if self.metric.name != KL_DIVERGENCE:
+            return False  # a few equal texts say little of the rest
+        output, found = self.evaluation.output, self.assess(again, baseline)
+        is_same = np.array_equal(again.outputs[output], baseline.outputs[output][: len(again)])
+        return is_same and (found.score or 0) < MEASURE.nil_floor_share * (found.max_drop or 0)
+
+    def held_to(self, again: Answers) -> "Judge":
+        """Return the judge for a baseline that gave these answers on another pass."""
+        return replace(self, earlier=again, fallback=self.fallback and self.fallback.held_to(again))
 
     def assess(self, answers: Answers, baseline: Answers, is_exact: bool = False) -> Quality:
         """Judge answers to the first rows against the baseline's. May raise MetricFailed."""

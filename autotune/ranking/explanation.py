@@ -12,7 +12,7 @@ from autotune.ranking.pareto import TIE_BREAKS, point_of, ties_or_beats
 from autotune.records import SEARCH, Decision, Explanation, Run, Trial
 from autotune.records.objectives import OBJECTIVES
 
-SKIPS = ("left_out", "too_slow", "ruled_out", "too_large")
+SKIPS = ("left_out", "too_slow", "ruled_out", "too_large", "cannot_fit")
 # Why a config was tried. Its forecast is left out, or it would be one more speed for that config.
 WHY_TRIED = {
     "opening": "It was one of the search's starting points.",

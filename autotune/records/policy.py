@@ -111,11 +111,14 @@ class MeasurePolicy(Record):
     min_rows: int = 5000  # of a larger set; a sound variant passes a bar of 1% on fewer
     more_rows_budget_share: float = 0.2  # a variant that is undecided may take this for more rows
     early_fail_rows: tuple[int, ...] = (128, 512, 2048, 8192, 32768)  # stop if it surely fails
+    early_fail_prompts: tuple[int, ...] = (16, 48)  # also, for an LLM, whose rows are slow
     batched_rows: int = 5000  # at most this many are scored again in real batches
     brief_batched_rows: int = 256  # the search tries so many, and leaves the rest to confirmation
     rising_rows_share: float = 0.25  # of those rows, sent at rising concurrency, the rest at full
     rising_rows_factor: int = 8  # none are, with fewer rows than this times the full concurrency
     rescoring_load_divisor: int = 3  # divides the concurrency of a baseline's self-comparison
+    rescored_share: float = 0.25  # of the rows, which may show that comparison to be needless
+    nil_floor_share: float = 0.1  # it is, if their divergence is under this share of the bar
     most_scored_at_once: int = 32  # requests in flight, for a model that is scored under load
     moved_length_share: float = 0.25  # an answer that changes by this much of its norm has moved
     least_moved_share: float = 0.02  # or by this much, if that is more than rows differ by

@@ -211,9 +211,8 @@ def _loss(winner: Trial, baseline: Trial) -> Words:
         f"With 95% confidence it is {worst}, and the study allows {found.max_drop:.2g}.",
     ]
     if found.flipped_share:
-        is_llm = winner.config.continuous_batching
-        how = "turn from right to wrong, or back" if is_llm else "differ from the baseline's"
-        detail.append(f"{figure(100 * found.flipped_share)}% of its answers {how}.")
+        changed = figure(100 * found.flipped_share)
+        detail.append(f"{changed}% of its answers change, for better or worse.")
     if not is_passed:
         return "Inconclusive: the loss may be too large", detail
     return "No measurable loss" if high >= 0 else "A loss that the study allows", detail

@@ -255,7 +255,7 @@ def _workload(load: dict[str, Any]) -> str:
     if not (tokens := load.get("tokens")):
         shapes = ", ".join(f"{name} {shape}" for name, shape in load["shapes"].items())
         return "; ".join([f"{rows}, {arrivals}", shapes, *_traffic(load)])
-    prompts = f"prompts of {tokens['prompt']} words" if tokens["prompt"] else rows
+    prompts = f"prompts of {tokens['prompt']} tokens" if tokens["prompt"] else rows
     shared = tokens["shared_prefix"]
     prefix = f"the first {shared:.0%} shared" if shared else "each with a new beginning"
     endpoint = f", to {tokens['endpoint']}" if tokens["endpoint"] else ""

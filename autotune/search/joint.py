@@ -36,9 +36,9 @@ class JointSpace:
                     known = self._values.setdefault(_key(name, knob), {})
                     known |= dict.fromkeys(map(_plain, values))
         self._firsts = {key: next(iter(known)) for key, known in self._values.items()}
-        for knob in KNOBS:
-            if knob.usual and all(type(v) is int for v in self._values.get(knob.name, [None])):
-                self._firsts[knob.name] = _nearest(list(self._values[knob.name]), knob.usual)
+        for name, usual in ((each.name, each.usual) for each in KNOBS):
+            if usual and all(type(v) is int for v in self._values.get(name, [None])):
+                self._firsts[name] = _nearest(list(self._values[name]), usual)
         self._configs: dict[tuple[Any, ...], Config] = {}
 
     @property

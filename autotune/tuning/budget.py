@@ -98,8 +98,16 @@ class Budget:
         reserve *= SEARCH.new_variant_reserve_share if new_variant else 1
         typical = statistics.median(trial.seconds for trial in trials)
         if new_variant:
-            typical = max(typical, self.scoring_s + min(trial.seconds for trial in trials))
+            typical = max(typical, self._first_trial_s(trials))
         return "minutes" if self.left() < reserve + typical else None
+
+    def _first_trial_s(self, trials: Sequence[Trial]) -> float:
+        """Return how long a new variant's first trial should take, with its scoring. Other new
+        variants tell that better than the baseline, which may be far slower."""
+        firsts = {trial.config.answers: trial for trial in reversed(trials)}.values()
+        scored = (t for t in firsts if t.feasible and not (t.is_baseline or t.quality.from_run))
+        by_baseline_s = self.scoring_s + min(trial.seconds for trial in trials)
+        return min(by_baseline_s, max((trial.seconds for trial in scored), default=math.inf))
 
     def proofs_s(self, waiting: Sequence[Trial]) -> float:
         """Return the time to keep to soak the first of these trials, confirm the rest, and time a

@@ -44,7 +44,10 @@ def with_result(run: Run, task: Task, standings: Standings, sampler: GuidedSampl
 
 
 def _rejected(trials: Sequence[Trial]) -> list[Rejected]:
-    first = {t.config.answers: t for t in reversed(trials) if t.failure == "quality"}
+    """List the variants that failed on quality, but for any that passed with other knobs."""
+    passed = {t.config.variants for t in trials if t.quality and t.quality.worst_verdict == "pass"}
+    failed = (t for t in reversed(trials) if t.failure == "quality")
+    first = {t.config.answers: t for t in failed if t.config.variants not in passed}
     return [
         Rejected(trial=t.trial, config=t.config, quality=t.quality, reason=str(t.reason))
         for t in sorted(first.values(), key=lambda trial: trial.trial)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import stdtrit
 
-from autotune.measure.examples import Tensors, _differing
+from autotune.measure.examples import Tensors, differing_output
 from autotune.model import pbtxt
 from autotune.model.source import CLIENT
 from autotune.ops.verifying.answers import distance
@@ -54,7 +54,7 @@ def agreement(ours: Sequence[Tensors], theirs: Sequence[Tensors], folder: Path) 
         same_class = sum(np.array_equal(*pair) for pair in best)
     return Agreement(
         examples=len(pairs),
-        alike=sum(_differing(*pair) is None for pair in pairs),
+        alike=sum(differing_output(*pair) is None for pair in pairs),
         largest_difference=round(max(distance(*pair) for pair in pairs), 6),
         same_class=same_class,
     )

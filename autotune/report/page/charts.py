@@ -221,7 +221,7 @@ def _simulated(run: Run, trial: Trial, bound: Bound) -> Chart:
     curve is empty for a replayed trace, whose gaps are not stored, and for an LLM."""
     arrivals = run.spec.get("workload", {}).get("arrivals", {})
     fitted = any(probe.limit_estimate_rps for probe in trial.probes)
-    if not (trial.timing and fitted) or arrivals.get("trace") or trial.config.continuous_batching:
+    if not (trial.timing and fitted) or arrivals.get("trace") or trial.timing.steps:
         return {"x": []}
     batcher = Batcher(trial.config, trial.timing)
     pattern = Pattern(arrivals.get("burstiness", 1)).schedule(1, SIMULATED_REQUESTS, seed=0)

@@ -82,7 +82,7 @@ class PyTorch(Backend):
         if config.provider == INDUCTOR:
             device = "GPU" if config.on_gpu else "CPU"
             yield f"it loads only with the torch that compiled it, on this kind of {device}"
-            yield "an index out of range, such as a token's id, may end its instance: check requests"
+            yield "an index out of range, such as a token's id, may end its instance: check inputs"
 
     def obstacle(self, variant: Variant, model: Model, site: Site) -> str | None:
         precision = variant.precision
