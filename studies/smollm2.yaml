@@ -19,4 +19,4 @@ search_space:
 server:
   protocol: openai
 budget:
-  minutes: 9
+  minutes: 8

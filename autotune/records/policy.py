@@ -111,7 +111,7 @@ class MeasurePolicy(Record):
     min_rows: int = 5000  # of a larger set; a sound variant passes a bar of 1% on fewer
     more_rows_budget_share: float = 0.2  # a variant that is undecided may take this for more rows
     early_fail_rows: tuple[int, ...] = (128, 512, 2048, 8192, 32768)  # stop if it surely fails
-    early_fail_prompts: tuple[int, ...] = (16, 48)  # also, for an LLM, whose rows are slow
+    early_fail_prompts: tuple[int, ...] = (16, 32)  # also, for an LLM, whose rows are slow
     batched_rows: int = 5000  # at most this many are scored again in real batches
     brief_batched_rows: int = 256  # the search tries so many, and leaves the rest to confirmation
     rising_rows_share: float = 0.25  # of those rows, sent at rising concurrency, the rest at full
