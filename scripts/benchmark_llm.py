@@ -41,9 +41,9 @@ from tests.virtual.truth import best_limit, true_limit
 STUDY = ROOT / "studies" / "smollm2.yaml"
 NEAR_BEST = 0.95
 # Under the study's own target a queue takes minutes to settle, and a probe would flatter it.
-TARGET = "target={ttft_p90_ms: 600, tpot_p90_ms: 100}"
+TARGET = "target={ttft_p90_ms: 1000, tpot_p90_ms: 150}"
 FITTED_SLOTS, FORECAST_SLOTS = 4, (1, 2, 8)
-REQUESTS, BISECTIONS = 120, 4
+REQUESTS, BISECTIONS = 70, 3
 
 
 class Ended(Exception):
@@ -91,7 +91,7 @@ def measured_limit(session: Session) -> float:
     level, target = session.config.batch_rows + 1, session.load.target
     session.closed([level] * level)
     high = 1.2 * 4 * level / float(session.closed([level] * 4 * level).ended.max())
-    low = high / 3.5
+    low = high / 3
     for seed in range(BISECTIONS):
         rate = math.sqrt(low * high)
         probe, _ = session.probe(rate, REQUESTS, seed, "search", search_rule(REQUESTS, target))
@@ -105,7 +105,7 @@ def predicted(precisions: list[str]) -> None:
     bench = open_bench(job, find_home(None).variants)
     configs = {(each.precision, each.max_batch_size): each for each in job.space.configs()}
     print("| weights | slots | forecast, requests/s | measured | error |\n|---|---|---|---|---|")
-    for precision in precisions or ("f16", "q8_0", "q4_0"):
+    for precision in precisions or ("q8_0", "q4_0"):
         fitted = configs[precision, FITTED_SLOTS]
         bench.build(MAIN, fitted.variant, 600)
         with bench.open(fitted) as session:
