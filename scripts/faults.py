@@ -36,6 +36,7 @@ import psutil
 import sqlalchemy as sa
 
 from autotune import cli
+from autotune.cli.signals import ending_on_signals
 from autotune.export.contents import edits_in
 from autotune.export.folder import MANIFEST
 from autotune.export.history import History
@@ -94,8 +95,13 @@ def _command(arguments: Sequence[str], folder: Path, at: AtWrite | None, ready: 
         _watch_writes(at)
     sys.argv = ["__main__.py", *arguments]
     with short_runs():
-        ready.close()
-        cli.main()
+        try:
+            with ending_on_signals():  # a command that is started anew takes longer to get so far
+                ready.close()
+                cli.main()
+        finally:  # multiprocessing's own ending would turn a late signal into the exit code 1
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
 
 
 def _watch_writes(at: AtWrite) -> None:

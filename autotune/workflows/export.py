@@ -259,7 +259,7 @@ def _warnings(package: Package) -> Iterator[str]:
         yield f"trial {trial.trial} was not confirmed on a fresh schedule"
     if trial.config.most_merged > 1 and not trial.quality.is_checked_in_batches:
         yield "its own answers were not all checked under concurrent load"
-    if (verdict := trial.quality.worst_verdict) != "pass":
+    if (verdict := trial.quality.worst_verdict) != "pass" and not trial.is_baseline:
         yield f"its quality is {verdict}, so it is not confirmed to answer as well as the baseline"
     for setting in run.spec.get("server", {}).get("backend_config", ()):
         yield f"it was measured with --backend-config={setting}"
