@@ -177,6 +177,8 @@ Recipe:
   version: A command that prints the server's version.
   help: For each of the commands, one that lists its flags.
   memory_share_of: Whether memory_share is of the whole device, or of what the weights leave free.
+  context_of: Whether context is of each request, or is shared by all the slots.
+  needs_whole_steps: Whether it refuses a max_batched_tokens under max_batch_size, or without chunked prefill under the context.
   forcing: More fields for a request of forced length, as JSON text.
   image: The image for the exported Compose file.
   model: This server's own form of the model.

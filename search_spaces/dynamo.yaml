@@ -16,6 +16,7 @@ servers:
       DYN_TCP_RESPONSE_STREAM_HOST: "{host}"
       VLLM_NO_USAGE_STATS: 1
       DO_NOT_TRACK: 1
+    needs_whole_steps: true
     ready: /health # it passes early, and then a request is tried until it is answered
     version: [python3, -c, "import importlib.metadata as m; print(m.version('ai-dynamo'))"]
     help: [[python3, -m, dynamo.frontend, --help], [python3, -m, dynamo.vllm, --help]]

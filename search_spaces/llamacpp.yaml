@@ -12,6 +12,7 @@ servers:
     version: [llama-server, --version]
     help: [[llama-server, --help]]
     devices: [cpu, gpu]
+    context_of: slots
     knobs:
       precision:
         build: [llama-quantize, "{model}", "{output}", "{value}"]
@@ -19,7 +20,7 @@ servers:
       kv_precision:
         arguments: [--cache-type-k, "{value}", --cache-type-v, "{value}"]
         values: {f32: [], f16: [], bf16: [], q8_0: [], q5_0: [], q4_0: []}
-      # Its slots. With one cache for all, their number does not shorten each one's context.
+      # Its slots. They share one context, of which a long request may take more than its part.
       max_batch_size: [--parallel, "{value}", --kv-unified]
       max_batched_tokens: [--batch-size, "{value}", --ubatch-size, "{value}"]
       tensor_parallel: [--split-mode, row]

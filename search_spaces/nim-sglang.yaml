@@ -18,6 +18,15 @@ servers:
       profile: {environment: {NIM_MODEL_PROFILE: "{value}"}}
       tensor_parallel: {environment: {NIM_TENSOR_PARALLEL_SIZE: "{value}"}}
       pipeline_parallel: {environment: {NIM_PIPELINE_PARALLEL_SIZE: "{value}"}}
+      data_parallel: {environment: {NIM_PASSTHROUGH_ARGS: "--dp-size {value}"}}
+      expert_parallel:
+        values:
+          "true": {environment: {NIM_PASSTHROUGH_ARGS: "--ep-size {tensor_parallel}"}}
+          "false": []
+      speculation:
+        values:
+          none: []
+          ngram: {environment: {NIM_PASSTHROUGH_ARGS: "--speculative-algorithm NGRAM"}}
       kv_precision:
         values:
           auto: []

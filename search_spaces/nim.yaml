@@ -20,10 +20,16 @@ servers:
     stop: [docker, rm, --force, "{id}"]
     environment: {NIM_TELEMETRY_MODE: 0, VLLM_NO_USAGE_STATS: 1}
     ready: /v1/health/ready
+    needs_whole_steps: true
     knobs:
       profile: {environment: {NIM_MODEL_PROFILE: "{value}"}}
       tensor_parallel: {environment: {NIM_TENSOR_PARALLEL_SIZE: "{value}"}}
       pipeline_parallel: {environment: {NIM_PIPELINE_PARALLEL_SIZE: "{value}"}}
+      data_parallel: {environment: {NIM_PASSTHROUGH_ARGS: "--data-parallel-size {value}"}}
+      expert_parallel:
+        values:
+          "true": {environment: {NIM_PASSTHROUGH_ARGS: "--enable-expert-parallel"}}
+          "false": []
       kv_precision:
         values:
           auto: []

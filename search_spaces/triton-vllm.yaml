@@ -6,6 +6,7 @@ max_batched_tokens: [8192, 512, 1024, 2048, 4096, 16384, 32768]
 memory_share: [0.9, 0.95]
 servers:
   triton-vllm:
+    needs_whole_steps: true
     knobs:
       precision:
         values:

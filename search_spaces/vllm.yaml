@@ -12,6 +12,7 @@ servers:
     ready: /health
     version: [vllm, --version]
     help: [[vllm, serve, --help=all]]
+    needs_whole_steps: true
     image: vllm/vllm-openai
     knobs:
       precision:

@@ -64,6 +64,8 @@ def test_positions_count_up_to_the_first_differing_token():
     )
     ended = entropy([0.9, 0.1], [0.5, 0.5])
     assert divergences([same] * 4, [same]) == pytest.approx([0, ended], abs=1e-6)
+    for drafted in ([same], [same, other]):  # the server left out some of an equal answer's
+        assert divergences([same] * 4, drafted, True) == pytest.approx([0], abs=1e-6)
 
 
 def test_lists_with_no_token_in_common_are_far_apart():

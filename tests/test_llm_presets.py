@@ -182,6 +182,20 @@ def test_a_config_whose_weights_and_cache_cannot_fit_is_skipped(tmp_path):
     assert replace(room, site=site(1, gb=8)).obstacle(config(model, memory_share=0.6)) is None
 
 
+def test_a_config_that_its_server_would_refuse_or_overflow_is_skipped(named):
+    recipes = {name: preset_recipe(name) for name in ("vllm", "sglang", "llamacpp")}
+    room = Room(config(named), {}, recipes, site(1), 100, 80)
+    small = {"max_batched_tokens": 512}
+    assert "refuses" in room.obstacle(config(named, **small).but(max_batch_size=1024))
+    assert room.obstacle(config(named, "sglang", **small).but(max_batch_size=1024)) is None
+    assert room.obstacle(config(named, context=2048, **small)) is None
+    whole = config(named, context=2048, chunked_prefill=False, **small)
+    assert "without chunked_prefill" in room.obstacle(whole)
+    shared = config(named, "llamacpp", context=256)
+    assert room.cache_tokens(shared) == 256 and room.obstacle(shared.but(max_batch_size=3)) is None
+    assert "need 320 tokens" in room.obstacle(shared.but(max_batch_size=4))
+
+
 @pytest.mark.parametrize(
     ("keys", "bits", "values"),
     [

@@ -68,6 +68,12 @@ class Prompts(Mix):
         row = max(range(len(self.texts)), key=lambda row: len(self.texts[row]), default=0)
         return self.encode(self._prompt(row, int(prompts[at])), int(outputs[at]))
 
+    def fewest_in_usual(self) -> int:
+        """Return how many tokens an average request has at the least, with its answer."""
+        prompts, outputs = self._drawn()
+        words = [len(text.split()) for text in self.texts]
+        return int(np.mean(words or prompts) + outputs.mean())
+
     def fewest_in_longest(self) -> int:
         """Return how many tokens the longest request has at the least, with its answer."""
         prompts, outputs = self._drawn()

@@ -7,6 +7,7 @@ likeliest tokens, and each estimate here is the least divergence that those allo
 
 import json
 import math
+from operator import eq
 
 import numpy as np
 from scipy.special import rel_entr
@@ -36,8 +37,9 @@ def kl_divergence(evaluation: Evaluation, baseline: Answers) -> Scoring:
     """Score by the mean divergence, in nats, over all positions that can be compared."""
 
     def tally(answers: Answers, reference: Answers, _: Array) -> Tally:
-        pairs = zip(reference.outputs[LOGPROBS].flat, answers.outputs[LOGPROBS].flat, strict=True)
-        rows = [divergences(_positions(theirs), _positions(ours)) or [0] for theirs, ours in pairs]
+        theirs, ours = (map(_positions, s.outputs[LOGPROBS].flat) for s in (reference, answers))
+        texts = (side.outputs[evaluation.output].flat for side in (reference, answers))
+        rows = [found or [0] for found in map(divergences, theirs, ours, map(eq, *texts))]
         weights = np.array(list(map(len, rows)), float)
 
         def ruin(score: float, drop: float) -> float:
@@ -49,14 +51,19 @@ def kl_divergence(evaluation: Evaluation, baseline: Answers) -> Scoring:
     return Scoring(tally, no_labels(evaluation))
 
 
-def divergences(baseline: list[Position], variant: list[Position]) -> list[float]:
-    """Return the divergence at each position, up to the first where the answers part."""
+def divergences(
+    baseline: list[Position], variant: list[Position], is_same_text: bool = False
+) -> list[float]:
+    """Return the divergence at each position, up to the first where the answers part. A server may
+    leave out the positions that it drafted, so equal texts may have unequal numbers of them."""
     found = []
     for (theirs, p), (ours, q) in zip(baseline, variant, strict=False):
+        if ours != theirs and is_same_text:
+            break
         found.append(_divergence(p, q))
         if ours != theirs:
             return found
-    if len(baseline) != len(variant):
+    if len(baseline) != len(variant) and not is_same_text:
         # One ended here, and tells nothing: but it gave the other's next token half at most.
         token, chances = max(baseline, variant, key=len)[len(found)]
         sure = np.array(

@@ -108,6 +108,8 @@ class Recipe(Section):
     model: str | None = None
     devices: tuple[Device, ...] = ("gpu",)
     memory_share_of: Literal["device", "free"] = "device"
+    context_of: Literal["request", "slots"] = "request"
+    needs_whole_steps: bool = False
     knobs: dict[str, PresetKnob] = Field(default_factory=dict)
 
     @model_validator(mode="after")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -101,6 +102,9 @@ class Llm(ModelKind):
             cause = "energy is measured on a GPU alone"
             raise BadInput(file.place("objectives"), cause, "remove it")
         notes: list[str | Caveat] = [*found.notes, *more, *data.notes]
+        if found.recipes and list(islice(space.configs(), 2)) in ([], [space.baseline]):
+            words = "only the server's defaults will be measured: list knobs under search_space"
+            notes.append(f"{words}, or take a preset's ranges with 'search_space: PRESET'")
         notes += (note for rows in (data.workload, data.evaluation) if rows for note in rows.notes)
         usual = traced_lengths(file) or USUAL_LENGTHS
         lengths: dict[str, Any] = {}
@@ -114,8 +118,9 @@ class Llm(ModelKind):
             notes.append(Caveat(words=words, topic="quality"))
         judge = make_judge(file, model, data, metrics, of_texts=True)
         own = {variant: each for variant, each in models.items() if variant.name}
-        longest = prompts_for(study, data, found.server, model, **lengths).fewest_in_longest()
-        room = Room(space.baseline, models, recipes, site, longest)
+        mix = prompts_for(study, data, found.server, model, **lengths)
+        tokens = mix.fewest_in_longest(), mix.fewest_in_usual()
+        room = Room(space.baseline, models, recipes, site, *tokens)
         space = replace(space, obstacle=room.obstacle)
         shared = file, model, own, data, pattern, judge, found.server, found.launch, space
         left_out = (*found.left_out, *lacking)

@@ -33,6 +33,7 @@ class Size:
     weight_bytes: int
     bits: int | None  # of each weight; None if it is quantized, and served so
     cached_values: int  # for each token, over all layers; 0 if that is not known
+    context: int | None = None  # that it was trained for
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Room:
     recipes: Mapping[str, Recipe]
     site: Site
     longest_tokens: int  # of a request with its answer, or fewer
+    usual_tokens: int = 0  # the same, of an average one
 
     def obstacle(self, config: Config) -> str | None:
         """Say why a config cannot serve the workload here, or return None if it may."""
@@ -52,13 +54,40 @@ class Room:
             return f"it needs {config.devices} GPUs, of the {gpus} that there are to use"
         if context and context < self.longest_tokens:
             return f"the longest request has {self.longest_tokens:,} tokens or more"
+        if why := self._overflow(config) or self._small_step(config):
+            return why
         # A server that runs the baseline against our reckoning keeps some of it elsewhere.
         return None if self._shortfall(self.baseline) else self._shortfall(config)
 
     def cache_tokens(self, config: Config) -> float:
         """Return about how many tokens the KV cache of one copy of the model holds."""
         _, token_bytes, spare = self._bytes(config)
-        return spare / token_bytes if token_bytes and spare > 0 else math.inf
+        fitting = spare / token_bytes if token_bytes and spare > 0 else math.inf
+        return min(fitting, self._shared_context(config))
+
+    def _shared_context(self, config: Config) -> float:
+        """Return how many tokens all the slots have between them, where a server bounds that."""
+        if self.recipes[config.backend].context_of != "slots":
+            return math.inf
+        size = self._sizes.get((config.backend, config.name))
+        return _number(config, "context") or (size and size.context) or math.inf
+
+    def _overflow(self, config: Config) -> str | None:
+        needed, context = config.max_batch_size * self.usual_tokens, self._shared_context(config)
+        if needed <= context:
+            return None
+        return f"its slots need {needed:,} tokens when full, and share a context of {context:,.0f}"
+
+    def _small_step(self, config: Config) -> str | None:
+        step = _number(config, "max_batched_tokens")
+        if not (step and self.recipes[config.backend].needs_whole_steps):
+            return None
+        if step < config.max_batch_size:
+            return "its server refuses a max_batched_tokens that is under max_batch_size"
+        is_chunked = str(config.settings.get("chunked_prefill")).lower() != "false"
+        if not is_chunked and step < (_number(config, "context") or self.longest_tokens):
+            return "without chunked_prefill, its server needs a max_batched_tokens of the context"
+        return None
 
     def _shortfall(self, config: Config) -> str | None:
         weights, token_bytes, spare = self._bytes(config)
@@ -122,7 +151,8 @@ def _gguf_size(model: Model) -> Size:
             values = counts["block_count"] * counts["attention.head_count_kv"] * sum(widths)
     bits = _bits(model.precision)
     # A block of quantized weights has its scale too, which is up to one more bit for each.
-    return Size(model.path.stat().st_size, bits and bits + (bits < USUAL_BITS), values)
+    bits = bits and bits + (bits < USUAL_BITS)
+    return Size(model.path.stat().st_size, bits, values, counts.get("context_length"))
 
 
 def _checkpoint_size(folder: Path) -> Size:

@@ -43,10 +43,11 @@ def start_obstacle(recipe: Recipe, devices: Sequence[str] | None, has_gpu: bool)
 
 
 def most_gpus(asked: SearchSpace, backends: Mapping[str, Recipe]) -> int:
-    own = (asked.of(name) for name in backends)
-    return max(
-        math.prod(max(getattr(each, n) or [1]) for n in (*SPLITS, "instance_count")) for each in own
-    )
+    def gpus(knobs: Knobs, recipe: Recipe) -> int:
+        names = ["instance_count", *(name for name in SPLITS if name in recipe.knobs)]
+        return math.prod(max(getattr(knobs, name) or [1]) for name in names)
+
+    return max(gpus(asked.of(name), recipe) for name, recipe in backends.items())
 
 
 def default_config(backend: str, model: Model, on_gpu: bool, name: str | None = None) -> Config:
