@@ -259,6 +259,8 @@ def test_findings_rest_on_trials_that_differ_in_one_knob():
     words = " ".join(insights.findings(run, trials, effects))
     assert "A second instance gained nothing" in words and "generator was the limit" in words
     assert "delay" not in words
+    threaded = records.trial(4, rps=200, delay=0, threads_per_instance=2)
+    assert [e.knob for e in insights.effects([trials[0], threaded])] == ["batch size, threads"]
     [together] = insights.effects([trials[0], trials[3]])
     assert (together.knob, together.factor, together.alone) == ("batch size, queue delay", 2, False)
     assert insights.reasons(run, trials)[2] == "not clearly better than trial 1"

@@ -200,6 +200,8 @@ def test_a_file_that_is_no_store_is_left_alone(tmp_path):
         "nosuchdatabase://me:p@ss/secret@localhost/db",
         "nosuchdatabase:///?odbc_connect=DRIVER%3Dx%3BPWD%3Dsecret",
         "host=/nowhere user=me password=secret",
+        "connect_timeout=5 host=/nowhere password=secret",
+        "me:secret@127.0.0.1:9",
         "host=/nowhere password='secret",
         "postgresql:/me:secret@localhost/db",
         "postgresql//me:secret@localhost/db",

@@ -9,6 +9,7 @@ from autotune.errors import BadInput
 from tests.conftest import SHARED_DATA
 
 SECONDS = np.cumsum([0.25, 0.25, 2.5] * 50 + [0.25])
+POISSON = np.random.default_rng(0).exponential(0.1, 300).cumsum()
 GAPS = np.diff(SECONDS)
 DATES = [datetime(2026, 3, 1) + timedelta(seconds=second) for second in SECONDS]
 
@@ -133,6 +134,8 @@ def prometheus(*every):
         series("minute,count", lambda at, r: f"{at},{r * 60:.0f}"),
         series("Time,increase(requests_total[5m])", lambda at, r: f"{at},{r * 300}"),
         [*series("time,requests_total", "{},{}".format, TOTALS), f"2026-03-02 00:20,{TOTALS[-1]}"],
+        series("time,rps", lambda at, r: f"{at:%Y%m%d%H%M},{r}"),
+        series("time,requests,hit rate pct", lambda at, r: f"{at},{r * 60:.0f},40"),
         prometheus("a"),
     ],
 )
@@ -148,6 +151,23 @@ def test_a_missing_rate_is_unknown_and_a_missing_count_is_none(tmp_path):
     assert rates.traffic.mean_rps == 20 and "1 row(s)" in rates.notes[0]
     counts = understood(tmp_path, ["time,count", "0,600", "120,1800", "180,1200", "240,1200"])
     assert (counts.traffic.mean_rps, counts.traffic.peak_rps) == (16, 30)
+
+
+def test_a_series_may_have_holes_and_late_scrapes(tmp_path):
+    kept = [n for n in range(400) if n % 5]
+    lines = ["time,value", *(f"{60 * n + n % 3},{RATES[n % 4]}" for n in kept)]
+    assert understood(tmp_path, lines).traffic.peak_rps == max(RATES)
+    values = [[1772408400 + n * n, "2000"] for n in kept]
+    answer = json.dumps({"data": {"result": [{"metric": {}, "values": values}]}})
+    assert understood(tmp_path, [answer]).traffic.peak_rps == 2000
+    quick = understood(tmp_path, ["time,value", *(f"{n / 2},{RATES[n % 4]}" for n in kept)])
+    assert "'value' is passed over" in quick.notes[0]
+
+
+def test_naming_a_column_says_whether_uneven_rows_are_rates(tmp_path):
+    lines = ["time,tps", *(f"{s},40" for s in POISSON)]
+    assert understood(tmp_path, lines, "tps").traffic.peak_rps == 40
+    assert understood(tmp_path, lines, "time").traffic.mean_rps == pytest.approx(10, rel=0.15)
 
 
 def test_one_of_several_series_can_be_named(tmp_path):
@@ -182,6 +202,19 @@ def test_slow_swings_are_a_peak_and_not_burstiness(tmp_path):
         (["time,rps", '0,"1,250"', '60,"1,300"'], "may part thousands or decimals"),
         (["time,pod,rps", "0,a,1", "0,b,1", "60,a,1", "60,b,1"], "more than one series"),
         (["time,rps", "0,0", "60,0"], "every rate in it is 0"),
+        (["time", "invalid date", *map(str, DATES)], "t.csv:2: 'invalid date' is not a time"),
+        (["time", "0", *map(str, SECONDS + 1.8e9)], "the time 0, among dates"),
+        (["time;rps", "0;997", "60;1.800"], "t.csv:3: the mark in '1.800' may part thousands"),
+        (["time;rps", "0;18,000", "60;17,250"], "may part thousands or decimals"),
+        (["time,tps", *(f"{s},40" for s in POISSON)], "come at uneven times"),
+        (
+            ["time,pod,rps", *(f"{n * 30 - n % 2 * 23},{'ab'[n % 2]},9" for n in range(40))],
+            "take turns by 'pod'",
+        ),
+        (
+            ["time,rps", *(f"{n * 60},9" for n in (*range(1440), *range(300, 420)))],
+            "more than one series",
+        ),
         (prometheus("a", "b"), "it has 2 series"),
     ],
 )

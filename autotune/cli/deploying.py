@@ -147,6 +147,8 @@ def rollback(
         return
     output.print_line(f"Restored {', '.join(restored)}")
     output.print_line(f"It is {done.now}")
+    if not reload:
+        output.print_line("A Triton that polls loads it. Any other needs a reload or a restart.")
     if undone:
         output.print_line(f"The export that it undid is now {undone}")
     if done.hold:

@@ -136,6 +136,7 @@ def _compare(
         if not own.differences:
             output.print_line(f"To promote it: {_command('canary', folder, '--promote')}")
         output.print_line(f"To remove it: {_command('canary', folder, '--remove')}")
+        output.print_line("For a Triton in explicit mode, add --reload URL to either.")
     raise Exit(Regression.exit_code if own.differences else 0)
 
 

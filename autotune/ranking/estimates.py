@@ -13,6 +13,7 @@ from scipy.optimize import brentq
 
 from autotune.load.schedule import Pattern
 from autotune.ranking.latency_curve import interpolated_limit
+from autotune.ranking.token_estimates import stepped_limit
 from autotune.records import Run, Trial
 from autotune.records.sizing import Basis, Throughput
 from autotune.simulation.batcher import Batcher
@@ -71,6 +72,10 @@ class Estimator:
         is_plain = all(b.measure == "latency" and not b.model for b in self.wanted)
         return is_plain and self._batcher(trial) is not None
 
+    def follows_bursts(self, trial: Trial) -> bool:
+        """Say whether a trial's estimate allows for burstier traffic."""
+        return self.is_simulated(trial) or self._stepped(trial, 1) is not None
+
     def _estimate(self, trial: Trial, side: int) -> tuple[float, Basis] | None:
         """Return a throughput and its basis. A `side` of -1 or 1 gives an end of its range."""
         if trial.failure not in (None, "target"):
@@ -88,6 +93,8 @@ class Estimator:
             limit, basis = (trial.limit_rps or 0) * math.exp(error), "searched"
         elif self.is_simulated(trial):
             limit, basis = self._simulated(trial, math.exp(-error)), "simulated"
+        elif (read := self._stepped(trial, math.exp(-error))) is not None:
+            limit, basis = read, "simulated"
         elif (read := interpolated_limit(trial, self.measured_at, self.wanted, side)) is not None:
             limit, basis = read * math.exp(error), "interpolated"
         else:
@@ -127,6 +134,11 @@ class Estimator:
             for b in tightened
             if b.measure == "latency"
         )
+
+    def _stepped(self, trial: Trial, slowdown: float) -> float | None:
+        wanted = self.wanted, self.expected or self.measured_under
+        measured = self.measured_at, self.measured_under
+        return stepped_limit(self.run, trial, measured, wanted, slowdown)
 
     def _simulated(self, trial: Trial, slowdown: float) -> float:
         batcher = self._batcher(trial)

@@ -40,11 +40,12 @@ def reasons(run: Run, trials: Sequence[Trial]) -> dict[int, str]:
 
 
 def _knobs(trial: Trial) -> dict[str, Any]:
-    """Return a trial's knobs by name, less its threads, which mostly follow from its instances."""
+    """Return a trial's knobs by name."""
     found: dict[str, Any] = {}
     for name, part in trial.config.parts.items():
         own: dict[str, Any] = {"variant": part.label, "batch size": part.batch_words}
         own |= {"queue delay": part.queue_delay_us, "instances": part.instance_count}
+        own |= {"threads": part.threads_per_instance} if part.threads_per_instance else {}
         if part.executes or part.settings:
             prefix = "" if name == MAIN else f"{name}: "
             found |= {prefix + knob: value for knob, value in (own | part.settings).items()}
@@ -67,8 +68,9 @@ def effects(trials: Sequence[Trial]) -> list[Effect]:
 
     for knob in dict.fromkeys(name for own in knobs.values() for name in own):
         lines: dict[object, dict[Any, Trial]] = {}  # trials that differ in this knob alone
+        free = (knob, knob.replace("instances", "threads"))  # instances share the cores out
         for trial in known:
-            rest = frozenset(pair for pair in knobs[trial.trial].items() if pair[0] != knob)
+            rest = frozenset(pair for pair in knobs[trial.trial].items() if pair[0] not in free)
             lines.setdefault(rest, {}).setdefault(knobs[trial.trial].get(knob), trial)
         pairs = []
         for line in (line for line in lines.values() if len(line) > 1):

@@ -14,7 +14,9 @@ SECRET = re.compile(
     r"(?i)pass(word|wd|phrase)|pwd|secret|token|credential|odbc_connect|(api|private|access).?key$"
 )
 SCHEME = re.compile(r"(?i)(jdbc:|(postgres(ql)?|mysql|mariadb|mssql|oracle|sqlite)(\+\w+)?(:|//))")
-LIBPQ_START = re.compile(r"(?i)(host(addr)?|port|dbname|user|password|passfile|service|ssl\w+)\s*=")
+LIBPQ_START = re.compile(
+    r"(?i)(\w+\s*=.*\s)?(host(addr)?|port|dbname|user|password|passfile|service|ssl\w+)\s*="
+)
 LIBPQ_PAIR = re.compile(
     r"(\w+)\s*=\s*(?:'((?:[^'\\]|\\.)*)'|((?:[^\s'\\]|\\.)(?:[^\s\\]|\\.)*))(?:\s+|$)"
 )
@@ -34,7 +36,7 @@ def parse_url(text: str) -> sa.URL:
         fix = "write it as a URL, such as postgresql://USER@HOST/DATABASE"
         raise BadInput(PLACE, "this is a connection string of a form that is not read", fix)
     if "://" not in bare or bare.lower().startswith("jdbc:"):
-        if SCHEME.match(bare) or re.match(r"[^/:@]+:[^@]+@[^@]+/", bare):
+        if SCHEME.match(bare) or re.match(r"[^/:@]+:[^@]+@[^@]+", bare):
             fix = "write postgresql://USER@HOST/DATABASE or sqlite:///FILE; or begin a path with ./"
             raise BadInput(PLACE, "this looks like a database URL, but does not begin as one", fix)
         return sa.URL.create("sqlite", database=text)

@@ -84,6 +84,7 @@ def _on_margin(
     run: Run, trials: Sequence[Trial], study: Study, headroom: float
 ) -> Iterator[Caveat]:
     decays = any(trial.soak and trial.soak.decay_per_minute for trial in trials)
+    is_used_up = run.search_seconds > USED_UP_SHARE * (whole_s := study.budget.minutes * 60)
     wide = f"so the safety margin on each throughput was widened to {headroom:.0%}"
     if drift_margin(run.drift) > MEASURE.notable_widening_share and not decays:
         more = " or more" if margin_of_doubt(trials) > MEASURE.notable_widening_share else ""
@@ -91,7 +92,7 @@ def _on_margin(
         yield Caveat(words=words, topic="throughput", fix=QUIET_ADVICE)
     elif margin_of_doubt(trials) > MEASURE.notable_widening_share and not decays:
         words = f"there were too few readings of speed to show that the machine is steady, {wide}"
-        if run.search_seconds > USED_UP_SHARE * (whole_s := study.budget.minutes * 60):
+        if is_used_up:
             yield short_of_time(words, "throughput", whole_s)
         else:
             yield Caveat(words=words, topic="throughput", fix=QUIET_ADVICE)
@@ -99,7 +100,10 @@ def _on_margin(
         if lacks_margin(trial, headroom):
             words = f"its throughput has less than the {headroom:.0%} safety margin that this"
             words += " machine calls for, and may not hold on a slow day"
-            yield short_of_time(words, "throughput", _proof_s(trial, study), trial.trial)
+            if is_used_up:
+                yield short_of_time(words, "throughput", _proof_s(trial, study), trial.trial)
+            else:
+                yield Caveat(words=words, topic="throughput", trial=trial.trial, fix=QUIET_ADVICE)
 
 
 def _proof_s(trial: Trial, study: Study) -> float:

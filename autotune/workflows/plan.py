@@ -72,7 +72,7 @@ def plan_for(
     # The front's own records are the last word: they have its gains and its soak.
     trials = list(({t.trial: t for t in trials} | {t.trial: t for t in run.front}).values())
     front = _front(run, trials, estimator)
-    if front and estimator.expected and not estimator.is_simulated(front[0]):
+    if front and estimator.expected and not estimator.follows_bursts(front[0]):
         estimator = replace(estimator, expected=None)
         front = _front(run, trials, estimator)
     retune = [*_study_command(run, target, "run"), *_arrivals(asked, estimator), *flags]

@@ -8,6 +8,13 @@ import numpy as np
 
 from autotune.data.trace import names
 from autotune.data.trace.columns import FORMATTED, Columns, find_columns, length_columns
+from autotune.data.trace.kinds import (
+    FEWEST_ARRIVALS,
+    is_series,
+    refuse_several_series,
+    repeats_note,
+    usual_step_s,
+)
 from autotune.data.trace.table import TIME_FIX, Table, open_table
 from autotune.data.trace.values import Values, read_values
 from autotune.errors import BadInput
@@ -15,10 +22,10 @@ from autotune.records.traffic import Traffic
 from autotune.study.arrays import Array
 
 COLUMN_KEY = "workload.arrivals.column"
-FEWEST_ARRIVALS = 100
 # A longer trace is cut down to evenly spaced stretches, few enough for a confirmation to replay.
 STRETCHES, STRETCH_ROWS = 100, 500
 PEAK_OVER_S = 60.0
+REGULAR_SPREAD = 0.8  # gaps that vary by less of their mean may be those of a clock
 COARSE_SHARE, TIED_SHARE = 0.9, 0.3  # of the rows, that repeat another's time
 
 
@@ -50,7 +57,7 @@ def read_trace(
             raise BadInput(path, "there are no times in this file", TIME_FIX)
         columns = find_columns(table, column, option)
         values = read_values(table, columns, length_columns(table) if lengths else [])
-    if _is_series(table, columns, values):
+    if is_series(table, columns, values, option):
         return _series(table, columns, values, option)
     if columns.is_value_named:  # its times show that this is no series, so the column is the time's
         with open_table(path, place) as table:
@@ -69,30 +76,6 @@ def _name(table: Table, columns: Columns) -> str:
     return " and ".join(table.header[at] for at in columns.time)
 
 
-def _step_s(seconds: Array) -> float:
-    """Return the usual time from one distinct time to the next."""
-    return round(float(np.median(np.diff(np.unique(seconds)))), 3) if np.ptp(seconds) else 0.0
-
-
-def _is_series(table: Table, columns: Columns, values: Values) -> bool:
-    """Say whether each row stands for a stretch of time. Either a column is named as a rate, or the
-    rows come by the clock, a second or more apart, and have a number each."""
-    if not columns.values:
-        return False
-    name = names.words(table.header[columns.values[0]])
-    if names.RATE.search(name):
-        return True
-    distinct = np.unique(values.seconds)
-    if (step_s := _step_s(distinct)) < 1:
-        return False
-    steps = np.diff(distinct) / step_s
-    if names.COUNT.search(name):  # a stretch with no request may have no row
-        return bool(np.allclose(distinct, distinct.round(), rtol=0) or np.ptp(steps) < 0.05)
-    # A busy log in whole seconds also comes by the clock, but has more rows in some than in others.
-    rows = np.unique(values.seconds, return_counts=True)[1]
-    return bool(np.mean(abs(steps - 1) < 0.02) >= 0.9 and np.mean(rows == np.median(rows)) >= 0.9)
-
-
 def _series(table: Table, columns: Columns, values: Values, option: str) -> Trace:
     listed = [table.header[at] for at in columns.values]
     if len(listed) > 1:
@@ -105,15 +88,14 @@ def _series(table: Table, columns: Columns, values: Values, option: str) -> Trac
     if len(seconds) < 2:
         cause = "a series needs rates at two times or more"
         raise BadInput(table.path, cause, "export a longer stretch")
-    if len(seconds) < 0.9 * known.sum():  # fewer repeats come of a clock that was put back
-        cause = "several rows have the same time, so this is more than one series"
-        raise BadInput(table.path, cause, "export their sum, as with sum(rate(...)) in Prometheus")
-    amounts, step_s = np.zeros(len(seconds)), max(_step_s(seconds), 1e-3)
+    repeated = repeats_note(table, seconds, int(known.sum()) - len(seconds))
+    refuse_several_series(table, columns, values)
+    amounts, step_s = np.zeros(len(seconds)), max(usual_step_s(seconds), 1e-3)
     np.maximum.at(amounts, row, values.amounts[known])
     rates, read_as, note = _rates(table, columns.values[0], seconds, amounts)
     if not rates.any():
         raise BadInput(table.path, "every rate in it is 0", "export a stretch that had requests")
-    seconds, notes = seconds[: len(rates)], [note] if note else []
+    seconds, notes = seconds[: len(rates)], [note, *repeated] if note else repeated
     span_s, mean_rps = float(np.ptp(seconds)) + step_s, float(rates.mean())
     if read_as.startswith("the requests in") and _is_count(listed[0]):
         step_s = _count_step_s(seconds)
@@ -191,7 +173,7 @@ def _requests(table: Table, columns: Columns, values: Values, place: str) -> Tra
     stretches = max(1, int(span_s // PEAK_OVER_S))
     over_s, tied = span_s / stretches, float(np.mean(gaps == 0))
     is_coarse = tied > COARSE_SHARE
-    if is_coarse and not (values.has_unit and 0 < _step_s(times) <= PEAK_OVER_S):
+    if is_coarse and not (values.has_unit and 0 < usual_step_s(times) <= PEAK_OVER_S):
         cause = f"the times in {file} are too coarse: over 90% of the rows repeat another's"
         raise BadInput(place, cause, "record them with fractions of a second")
     if is_coarse:
@@ -219,7 +201,7 @@ def _requests(table: Table, columns: Columns, values: Values, place: str) -> Tra
     return replace(
         trace,
         rates_rps=np.minimum(trace.rates_rps, traffic.peak_rps),
-        notes=_doubts(file, gaps, tied),
+        notes=_doubts(file, gaps, tied, [table.header[at] for at in columns.values]),
         gaps=gaps[kept] / gaps[kept].mean(),
         steady_gaps=steady / steady.mean(),
         lengths=values.lengths[order[1:][kept]],
@@ -267,10 +249,13 @@ def _kept(count: int) -> Array:
     return np.concatenate([part[:STRETCH_ROWS] for part in np.array_split(rows, STRETCHES)])
 
 
-def _doubts(file: str, gaps: Array, tied: float) -> tuple[str, ...]:
+def _doubts(file: str, gaps: Array, tied: float, unread: list[str]) -> tuple[str, ...]:
     if tied > TIED_SHARE:
         words = f"{tied:.0%} of the requests in {file} have another's time, and are sent at once"
         return (f"{words}: if its times are rounded, record them more finely",)
+    if unread and gaps.std() < REGULAR_SPREAD * gaps.mean():
+        words = f"each row of {file} is read as one request, and '{unread[0]}' is passed over"
+        return (f"{words}: if that holds the rate, name it rps",)
     if gaps.mean() >= 1 and gaps.std() < 0.005 * gaps.mean():
         words = f"the requests in {file} are evenly spaced, which is the easiest load to serve"
         return (f"{words}: if its rows are samples of a rate, add a column named rps",)

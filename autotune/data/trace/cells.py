@@ -51,6 +51,8 @@ def moment(cell: str, day_first: bool = True) -> float | None:
     """Parse a date and time into seconds since 1970, or a time alone into seconds since midnight.
     A time with no zone is taken as UTC."""
     cell = cell.strip("[]")
+    if re.fullmatch(r"20\d{10}(\d\d)?", cell):  # as 202601311815, which is no time since 1970
+        cell = f"{cell[:8]}T{cell[8:]}"
     if cell[4:5] == "-" or cell[8:9] == "T":
         with suppress(ValueError):
             found = datetime.fromisoformat(cell)

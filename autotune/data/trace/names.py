@@ -23,7 +23,7 @@ DURATION = re.compile(
     r"|infer(ence)?|upstream|connect|cpu|gpu|load|elapsed) ?time"
 )
 RATE = re.compile(
-    r"\b([rqt]p[smh]|throughput)\b|\bi?rate \w|^((req(uest)?s?|arrivals?|query|traffic) )?rate$"
+    r"\b([rqt]p[smh]|throughput)\b|\brate of\b|^((req(uest)?s?|arrivals?|query|traffic) )?rate$"
     r"|\b(req(uest)?s?|queries|calls|hits|ops|inferences|arrivals) per (s|sec|m|min|h)"
 )
 COUNT = re.compile(
@@ -41,12 +41,13 @@ def words(name: str) -> str:
     """Return a name as lower-case words, so that ResponseTime and response_time are alike."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     spaced = re.sub(r"/ ?(?=(s|sec|second|m|min|minute|h|hour)\b)", " per ", spaced)
+    spaced = re.sub(r"\bi?rate ?\(", "rate of ", spaced)  # as Prometheus writes it
     return " ".join(re.findall(r"[^\W_]+", spaced))
 
 
 def unit_s(name: str) -> float | None:
     """Return the seconds in the unit that a name ends in, as in arrival_ms or 'time (s)'."""
-    last = words(name).rpartition(" ")[2]
+    last = re.sub(r" of (the )?(day|week|hour)$", "", words(name)).rpartition(" ")[2]
     return next((s for unit, s in SECONDS.items() if re.fullmatch(unit, last)), None)
 
 

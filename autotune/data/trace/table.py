@@ -13,7 +13,7 @@ from typing import TextIO
 
 from autotune.data.text import open_text
 from autotune.data.trace.cells import is_moment, is_number
-from autotune.data.trace.names import is_known, is_unit
+from autotune.data.trace.names import is_known, is_unit, words
 from autotune.errors import BadInput
 
 MOST_BYTES, MOST_JSON_BYTES = 2**30, 2**26
@@ -30,6 +30,7 @@ class Table:
     delimiter: str
     sample: list[Row]  # the first rows
     rows: Iterator[Row]  # all of them, each as wide as the header or wider
+    is_series: bool = False  # its format says so
 
     def cells(self, column: int) -> list[str]:
         """List a column's first cells, less those that are missing."""
@@ -66,7 +67,7 @@ def _prometheus(path: Path, file: TextIO) -> Table:
         raise BadInput(path, "this JSON is not the answer to a range query", fix) from None
     if len(names) != 1 or not rows:
         raise BadInput(path, f"it has {len(names)} series, and must have one with values", fix)
-    return Table(path, ["time", *names], ",", rows[:SAMPLE_ROWS], iter(rows))
+    return Table(path, ["time", *names], ",", rows[:SAMPLE_ROWS], iter(rows), is_series=True)
 
 
 def _delimiter(sample: str) -> str:
@@ -130,8 +131,8 @@ def _with_header(path: Path, rows: Iterator[Row], delimiter: str) -> Table:
 
 
 def _header_row(rows: list[Row], width: int) -> int | None:
-    """Return the header's index: the fullest row above the data, and of those the last with a known
-    name. A row that looks like spoilt data is none."""
+    """Return the header's index: the fullest row above the data, and of those the tersest with a
+    known name. A row that looks like spoilt data is none."""
     above: list[int] = []
     for at, (_, cells) in enumerate(rows):
         if not _has_data(cells):
@@ -140,10 +141,11 @@ def _header_row(rows: list[Row], width: int) -> int | None:
         elif (above and any(map(is_known, rows[above[-1]][1]))) or _begins_data(rows[at:], width):
             break
 
-    def rank(at: int) -> tuple[int, bool, int]:
+    def rank(at: int) -> tuple[int, bool, int, int]:
         cells = rows[at][1]
         is_named = any(map(is_known, cells))
-        return min(width, sum(map(bool, cells))), is_named, at if is_named else -at
+        terseness = -len(words(cells[0]).split()) if is_named else 0
+        return min(width, sum(map(bool, cells))), is_named, terseness, at if is_named else -at
 
     return max(above, key=rank, default=None)
 

@@ -24,6 +24,7 @@ from autotune.study.arrays import Array
 from autotune.study.lengths import MOST_TOKENS
 
 MULTIPLES = {None: 1.0, "k": 1e3, "K": 1e3, "M": 1e6, "Mil": 1e6}
+MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 SPREADSHEET_DAYS, SPREADSHEET_1970 = (36_526, 73_051), 25_569  # the years 2000 to 2100
 
 
@@ -66,6 +67,9 @@ def read_values(table: Table, columns: Columns, lengths: list[int]) -> Values:
             tokens.extend(_tokens(cells[at], f"{table.path}:{line}") for at in lengths)
     # Read with day and month swapped, a trace leaps a month at each midnight.
     seconds = min((np.array(times) for times in readings.values()), key=np.ptp)
+    dates = seconds[seconds > 0]
+    if 0 < len(dates) < len(seconds) and dates.min() > max(EARLIEST_EPOCH_S, 2 * np.ptp(dates)):
+        raise BadInput(table.path, "some rows have the time 0, among dates", "remove those rows")
     counts = np.array(tokens).reshape(len(seconds), len(lengths))
     if are_dates:
         return Values(_past_midnights(seconds), True, True, np.array(amounts), fault, counts)
@@ -113,7 +117,11 @@ def _in_seconds(numbers: Array, name: str, are_gaps: bool) -> tuple[Array, bool,
 
 def _amount_mark(table: Table, column: int) -> str | None:
     found = (FORMATTED.fullmatch(cell) for cell in table.cells(column))
-    return decimal_mark([each[1] for each in found if each], table.delimiter)
+    cells = [each[1] for each in found if each]
+    marked = [cell for cell in cells if "." in cell or "," in cell]
+    if table.delimiter == ";" and marked and all(map(MAYBE_THOUSANDS.fullmatch, marked)):
+        return None  # files with semicolons come from places that use the marks either way
+    return decimal_mark(cells, table.delimiter)
 
 
 def _amount(cell: str, mark: str | None, place: str) -> float:
@@ -121,9 +129,10 @@ def _amount(cell: str, mark: str | None, place: str) -> float:
     if cell.lower() in MISSING:
         return math.nan
     found = FORMATTED.fullmatch(cell)
-    if mark is None and "," in cell:
-        cause = f"the comma in '{cell[:80]}' may part thousands or decimals"
-        raise BadInput(place, cause, "write the numbers with no mark for thousands, as in 1234.5")
+    if mark is None and ("," in cell or "." in cell):
+        cause = f"the mark in '{cell[:80]}' may part thousands or decimals"
+        fix = "write the numbers with no mark for thousands, and with two decimals at most"
+        raise BadInput(place, cause, fix)
     value = found and number(found[1], mark or ".")
     if not found or value is None or value < 0:
         cause = f"'{cell[:80]}' is not a number of requests"
