@@ -21,6 +21,7 @@ from autotune.tuning.progress import Progress
 from autotune.tuning.standings import Standings
 from autotune.workflows import nightly
 from autotune.workflows.export import ExportOptions
+from autotune.workflows.plan import Question, plan_for
 from tests.models import write_study
 from tests.virtual.catalogue import FAULTY, LLM, MODELS, PIPELINE, PLAIN
 from tests.virtual.runs import tune, without_optuna_tables
@@ -130,6 +131,9 @@ def test_an_llm(tmp_path):
     assert winner.output_tokens_per_s == pytest.approx(32 * winner.throughput_rps, rel=0.05)
     assert done.run.search_seconds < 60 * LLM.study().budget.minutes
     assert done.share_of_best(winner) == 1 and done.holds() and not done.holds(1.3)
+    tighter = Question(bounds=["ttft_p90_ms=250", "tpot_p90_ms=25"])
+    planned = plan_for(done.run, done.trials, tighter).best.throughput
+    assert planned.basis == "simulated" and 0.2 < planned.rps / winner.throughput_rps < 0.8
 
 
 def test_on_a_gpu_instances_take_turns(tmp_path):
