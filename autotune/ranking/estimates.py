@@ -64,6 +64,7 @@ class Estimator:
         if basis == "measured":
             return Throughput(rps=rps, basis=basis, at_least=at_least)
         low, high = ((self._estimate(trial, side) or found)[0] for side in (-1, 1))
+        at_least = at_least and low > 0  # no bound can be set on what may be nothing
         return Throughput(
             rps=rps, basis=basis, range_rps=(min(low, rps), max(high, rps)), at_least=at_least
         )

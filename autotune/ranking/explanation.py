@@ -68,7 +68,7 @@ def _why_it_won(winner: Trial, run: Run, decisions: Sequence[Decision]) -> Itera
         yield f"It took turns with its rivals for {counted(rounds, 'round')}."
     if winner.is_soaked and (soak := winner.soak):
         rates = counted(soak.attempts - 1, "higher rate")
-        retried = f", after missing the target at {rates}" if soak.attempts > 1 else ""
+        retried = f", after it could not prove {rates}" if soak.attempts > 1 else ""
         yield f"It then held its throughput in a long test, the soak{retried}."
     yield from (f"{words[0].upper()}{words[1:]}." for words in fault_words(winner).values())
 
@@ -111,7 +111,7 @@ def _why_behind(trial: Trial, winner: Trial, run: Run) -> str:
             if not share.rounds:
                 return f"in a brief test it carried about {share.ratio:.0%} of the winner's rate"
             interval = f"95% interval {low:.0%} to {high:.0%}"
-            return f"it carries {share.ratio:.0%} of the winner's rate ({interval})"
+            return f"without safety margins, it carries {share.ratio:.0%} of the winner's rate ({interval})"
         figures = f"{abs(ours.values[name]):.4g} against {abs(theirs.values[name]):.4g}"
         if name == "quality":
             figures = f"{trial.quality.score or 0:.4f} against {winner.quality.score or 0:.4f}"

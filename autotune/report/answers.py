@@ -129,6 +129,9 @@ def _gain(run: Run, winner: Trial, baseline: Trial) -> Words:
     interval = f"95% interval {low} to {high}"
     if _is_within_noise(found):
         return f"No clear gain: {times} the traffic ({interval})", detail
+    if rate / before * NOTABLE_GAP_FACTOR < found.interval[0]:  # lead with what can be planned by
+        detail[1] = f"At their limits, without safety margins, they are {times} apart ({interval})."
+        return f"{_times(rate / before)} the traffic, as confirmed", detail
     return f"{times} the traffic ({interval})", detail
 
 
@@ -208,7 +211,7 @@ def _loss(winner: Trial, baseline: Trial) -> Words:
     worst = f"at most {-low:.2g} worse" if low < 0 else "no worse"
     detail = [
         f"Its {found.metric}{way} is {scores}, on {found.rows:,} rows.",
-        f"With 95% confidence it is {worst}, and the study allows {found.max_drop:.2g}.",
+        f"With 95% confidence it is {worst}, and quality.max_drop comes to {found.max_drop:.2g}.",
     ]
     if found.flipped_share:
         changed = figure(100 * found.flipped_share)
@@ -224,6 +227,9 @@ def _evidence(run: Run, winner: Trial) -> Words:
         name = bound.key.removesuffix("_ms").replace("_", " ")
         held = f"It held its throughput for {probe.seconds:.0f} s and {probe.requests:,} requests"
         detail.append(f"{held}, with a {name} of {figure(observed_ms(winner, bound))} ms.")
+    if winner.soak and winner.soak.attempts > 1:
+        tries = counted(winner.soak.attempts - 1, "higher rate")
+        detail.append(f"Before that, it missed the target or came too close to it at {tries}.")
     faults = text.soak_faults(winner)
     if winner.is_soaked:
         clean = "It showed no stall, slowdown, leak or error."
@@ -235,7 +241,7 @@ def _evidence(run: Run, winner: Trial) -> Words:
     if winner.gain:
         detail.append(f"The gain was {text.rounds_words(winner.gain)}.")
     given = None if winner.is_baseline or not run.baseline else confirming_probe(run.baseline)
-    if given and not given.proven:
+    if is_rough := given and not given.proven:
         detail.append("The baseline's throughput is not proven, so the saving is rough.")
     if probe and not probe.proven:
         return "Not proven", [*detail, "That is not enough to prove the target."]
@@ -243,4 +249,6 @@ def _evidence(run: Run, winner: Trial) -> Words:
         detail.append(f"It may carry more: {cause} ran out first.")
     if (verdict := winner.quality.worst_verdict) != "pass":
         return f"Its speed is confirmed, and its quality {verdict}", detail
-    return "Confirmed, but with faults" if faults else "Confirmed", detail
+    if faults:
+        return "Confirmed, but with faults", detail
+    return "Confirmed, though the saving is rough" if is_rough else "Confirmed", detail

@@ -76,6 +76,8 @@ def _rate(option: Option, gap: str = " ") -> str:
     rate = figure(found.rps) + ("+" if found.at_least else "")
     if not found.range_rps:
         return rate
+    if len(set(found.range_rps)) == 1:
+        return f"~{rate}"
     return f"~{rate}{gap}({' to '.join(map(figure, found.range_rps))})"
 
 
@@ -107,7 +109,7 @@ def _answer(found: Sizing) -> dict[str, str]:
             about = "up to " if saved > 0 else "at least "
         words = f"{about}{_money(abs(saved))} ({abs(saved) / base.fleet.cost:.0%})"
         change = f"{words} {'less' if saved > 0 else 'more'} than" if saved else "the same as"
-        rows["a month"] += f": {change} the baseline"
+        rows["a month"] += f", which is {change} the baseline"
     return rows
 
 

@@ -85,7 +85,7 @@ def _on_margin(
 ) -> Iterator[Caveat]:
     decays = any(trial.soak and trial.soak.decay_per_minute for trial in trials)
     is_used_up = run.search_seconds > USED_UP_SHARE * (whole_s := study.budget.minutes * 60)
-    wide = f"so the safety margin on each throughput was widened to {headroom:.0%}"
+    wide = f"so the safety margin on each throughput was widened to {headroom:.0%} or more"
     if drift_margin(run.drift) > MEASURE.notable_widening_share and not decays:
         more = " or more" if margin_of_doubt(trials) > MEASURE.notable_widening_share else ""
         words = f"the machine's speed drifted by about {run.drift:.0%}{more} during the run, {wide}"

@@ -56,7 +56,7 @@ def on_overrun(trials: Sequence[Trial], seconds_left: float) -> Iterator[Caveat]
     """Yield a warning if the proofs took the run past its budget."""
     misses = sum(trial.soak.attempts - trial.soak.passed for trial in trials if trial.soak)
     if -seconds_left > MEASURE.least_patience_s:
-        repeated = f"since {counted(misses, 'soak')} missed the target"
+        repeated = f"since {counted(misses, 'soak')} did not prove the target"
         why = repeated if misses else "to confirm its results"
         yield short_of_time(f"it ran {-seconds_left:.0f} s past its budget, {why}", None, 0)
 
