@@ -111,7 +111,8 @@ def _why_behind(trial: Trial, winner: Trial, run: Run) -> str:
             if not share.rounds:
                 return f"in a brief test it carried about {share.ratio:.0%} of the winner's rate"
             interval = f"95% interval {low:.0%} to {high:.0%}"
-            return f"without safety margins, it carries {share.ratio:.0%} of the winner's rate ({interval})"
+            carried = f"it carries {share.ratio:.0%} of the winner's rate ({interval})"
+            return f"without safety margins, {carried}"
         figures = f"{abs(ours.values[name]):.4g} against {abs(theirs.values[name]):.4g}"
         if name == "quality":
             figures = f"{trial.quality.score or 0:.4f} against {winner.quality.score or 0:.4f}"

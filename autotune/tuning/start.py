@@ -32,7 +32,8 @@ def overrun_caveat(overrun: Decision) -> Caveat:
     least_s, budget_s, scoring_s = (
         float(overrun.figures[k] or 0) for k in ("least_s", "budget_s", "scoring_s")
     )
-    words = f"even the shortest run needs about {least_s:.0f} s, and budget.minutes allows {budget_s:.0f} s"
+    words = f"even the shortest run needs about {least_s:.0f} s"
+    words += f", and budget.minutes allows {budget_s:.0f} s"
     if scoring_s > least_s / 4:
         words += f" (scoring one variant takes {scoring_s:.0f} s, and fewer rows would be quicker)"
     return short_of_time(words, None, 0)  # the time that the run then takes shows what it lacked
