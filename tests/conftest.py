@@ -32,6 +32,15 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 # The files that take longest begin first, so that none is left running alone at the end.
 LONGEST = ["tuning", "llm", "serving", "fleet", "report", "install", "survival", "nightly", "kinds"]
 LONGEST += ["checkpoints", "pipelines", "traffic", "proof", "served", "levers", "bundle", "attach"]
+LONGEST += [
+    "launch",
+    "structure",
+    "scoring",
+    "virtual_runs",
+    "verdicts",
+    "released",
+    "gpu_benchmark",
+]
 
 
 def pytest_collection_modifyitems(items):

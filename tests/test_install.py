@@ -21,7 +21,8 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
         str(tmp_path) in subprocess.check_output([sys.executable, "-c", where], **options).decode()
     )
 
-    keys = ["budget={trials: 1, minutes: 0.05}", "target.p99_ms=300", "search_space.precision=fp32"]
+    brief = "budget={trials: 1, minutes: 0.05, soak_seconds: 0}"
+    keys = [brief, "target.p99_ms=300", "search_space.precision=fp32"]
     flags = [*(f"--set={key}" for key in (*keys, "search_space.backend=onnxruntime")), "--json"]
     command = [sys.executable, "-m", "autotune", "demo", *flags]
     result = json.loads(subprocess.check_output(command, **options))

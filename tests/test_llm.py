@@ -85,17 +85,15 @@ def test_two_servers_in_one_study_and_their_night(cli, tmp_path, monkeypatch):
         },
         objectives=["throughput"],
         server={"price_per_hour": 3.6},
-        budget={"trials": 3, "minutes": 10, "soak_seconds": 3},
+        budget={"trials": 3, "minutes": 3, "soak_seconds": 3, "rounds": 0},
     )
     with nothing_left():
         [night] = cli.json("nightly", "s.yaml", "--export-to", "out")["studies"]
     result, trials = night["result"], cli.json("trials", "s")["trials"]
-    assert [(t["config"]["backend"], t["quality"]["score"]) for t in trials] == [
-        ("first", 1),
-        ("first", 1),
-        ("second", 0),
-    ]
-    assert trials[2]["failure"] == "quality" and "not on PATH" in result["left_out"][0]["reason"]
+    _, tuned, wrong = sorted(trials, key=lambda trial: trial["config"]["backend"])
+    assert [t["quality"]["score"] for t in (trials[0], tuned, wrong)] == [1, 1, 0]
+    assert wrong["config"]["backend"] == "second"
+    assert wrong["failure"] == "quality" and "not on PATH" in result["left_out"][0]["reason"]
     winner = result["front"][0]
     assert 50 <= winner["ttft_ms"]["p50"] <= 200 and winner["tokens"]["prompt"] == 12
     assert winner["output_tokens_per_s"] == pytest.approx(4 * winner["throughput_rps"], rel=0.01)
@@ -105,7 +103,7 @@ def test_two_servers_in_one_study_and_their_night(cli, tmp_path, monkeypatch):
     assert night["action"] == "exported"
     assert "Time to first token" in (tmp_path / ".autotune" / "reports" / "s.html").read_text()
 
-    assert "concurrent load" not in cli("export", "s", "out", "--trial", 1).stderr
+    assert "concurrent load" not in cli("export", "s", "out", "--trial", tuned["trial"]).stderr
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{Path(tool('nginx')).parent}")
     with served(tmp_path / "out" / "m" / "serve.sh") as endpoint:
         launch = endpoint.json("/launch")
@@ -150,7 +148,7 @@ def test_a_running_endpoint_is_measured_and_keeps_its_secret(cli, tmp_path, monk
     [
         ("vllm", "--max-num-seqs 8 --kv-cache-dtype fp8 --no-enable-prefix-caching"),
         ("sglang", "--max-running-requests 8 --kv-cache-dtype fp8_e4m3 --disable-radix-cache"),
-        ("trtllm", "--max_batch_size 8 --enable_chunked_prefill --extra_llm_api_options"),
+        ("trtllm", "--extra_llm_api_options {folder}/options.yaml --enable_chunked_prefill"),
         ("dynamo", "--max-num-seqs 8 --kv-cache-dtype fp8 --no-enable-prefix-caching"),
         ("nim", "--max-num-seqs 8 --kv-cache-dtype fp8 --no-enable-prefix-caching"),
         ("nim-sglang", "--max-running-requests 8 --kv-cache-dtype fp8_e4m3 --disable-radix-cache"),
@@ -263,7 +261,7 @@ def test_smollm2_on_the_real_llama_server_in_short(cli, tmp_path, monkeypatch):
         "quality.max_tokens": 3,
         "search_space.precision": "q8_0",
         "search_space.max_batch_size": 2,
-        "budget.minutes": 0.1,
+        "budget": "{minutes: 0.1, rounds: 0}",
     }
     # Its threads spin as they wait for each other, which crawls on a busy machine.
     [command] = preset_recipe("llamacpp").commands

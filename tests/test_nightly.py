@@ -96,7 +96,7 @@ def gauge(cli, name):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_five_nights(night, tmp_path):
+def test_five_nights(night, tmp_path, monkeypatch):
     """Export, keep, bad weights, a rollback that holds, and the hold lifted."""
     first, (*_, exported), original = night
     assert (exported["action"], gauge(first, "needs_attention")) == ("exported", 0)
@@ -104,12 +104,14 @@ def test_five_nights(night, tmp_path):
     live, weights = cli.folder / "live" / "m", cli.folder / "m" / "1" / "model.py"
     inode, good = live.stat().st_ino, weights.read_text()
 
+    # No machine is slower than this. test_virtual_runs.py compares nights at their own speeds.
+    def slowed(*arguments, finished=Store.finished):
+        slow = {"throughput_rps": 0.01, "limit_rps": 0.01, "limit_interval_rps": None}
+        return [run.but(front=[run.front[0].but(**slow)]) for run in finished(*arguments)]
+
+    monkeypatch.setattr(Store, "finished", slowed)
+
     def next_night(code=0):
-        # No machine is slower than this. test_virtual_runs.py compares nights at their own speeds.
-        with Home(cli.folder / ".autotune").store() as store:
-            last = store.find(NAME)
-            slow = last.front[0].but(throughput_rps=0.01, limit_rps=0.01, limit_interval_rps=None)
-            Store.save(store, last.but(front=[slow], drift=0))
         with chdir(cli.folder), short_runs():
             done = CliRunner().invoke(app, ["nightly", "s.yaml", "--export-to", "live", "--json"])
         assert done.exit_code == code, done.output
@@ -117,8 +119,9 @@ def test_five_nights(night, tmp_path):
 
     kept = next_night()
     assert (kept["action"], kept["result"]["deployed"]["trial"]) == ("kept", 0)
-    assert (kept["comparison"]["changes"], gauge(cli, "needs_attention")) == ([], 0)
-    assert "run 2 against 1" in cli("compare", NAME).stdout
+    assert (kept["comparison"]["changes"], kept["attention"]) == ([], [])
+    assert gauge(cli, "needs_attention") == 0
+    assert "run 2 against 1" in cli.run("compare", NAME).stdout
 
     spoiled = "np.where(row[..., :1] > 0, -row, row)"  # about half of the answers
     weights.write_text(good.replace('make("OUTPUT", row)', f'make("OUTPUT", {spoiled})'))

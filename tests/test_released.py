@@ -15,6 +15,7 @@ from autotune.kinds import prepare
 from autotune.model.files import files_under, hashes
 from autotune.model.source import ALERTS, EXAMPLES
 from autotune.store import connect, tables
+from autotune.store.address import parse_url
 from autotune.store.store import Store
 from autotune.study.reader import read_study
 from autotune.workflows.tune import _new_run
@@ -81,7 +82,7 @@ def test_every_record_and_study_is_read(kept):
 def test_the_same_rows_in_postgresql(kept, postgres):
     rows, url = rows_of(kept), postgres.new_database()
     [version] = rows.pop(next(table for table in rows if table.name == tables.VERSION_TABLE))
-    engine = sa.create_engine(connect.parse_url(url))
+    engine = sa.create_engine(parse_url(url))
     with engine.begin() as connection:
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", str(connect.SCRIPTS))

@@ -30,6 +30,7 @@ from tests.virtual.truth import true_limit
 CONFIRMED = "confirm below_limit"
 PROVED = f"round round settled {CONFIRMED} soak {CONFIRMED} winner"  # the winner, then the baseline
 PHASES = ("build", "search", "compare", "confirm", "finish")
+pytestmark = pytest.mark.slow
 UNTOLD = ("visit", "leads", "too_slow", "ruled_out")
 
 
