@@ -184,7 +184,8 @@ def test_each_preset_starts_with_its_flags(tmp_path, monkeypatch, preset, expect
     text = subprocess.check_output(
         compose, input=files["compose.yaml"], text=True, env=os.environ | {"IMAGE": "i"}
     )
-    assert expected in " ".join(text.replace('",', "").replace('"', "").split())
+    in_container = expected.format(folder="/model")
+    assert in_container in " ".join(text.replace('",', "").replace('"', "").split())
 
 
 def test_a_folder_and_a_program_beside_the_study_are_found_from_anywhere(tmp_path):
