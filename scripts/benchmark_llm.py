@@ -100,7 +100,8 @@ def measured_limit(session: Session) -> float:
 
 
 def predicted(precisions: list[str]) -> None:
-    """Fit each precision's steps on one config, and forecast the others before they are loaded."""
+    """Fit each precision's steps on one config, and forecast the others before they are loaded.
+    Each forecast has a new fit, since the machine's speed changes within minutes."""
     job, errors = prepare(read_study(STUDY, [TARGET])), []
     bench = open_bench(job, find_home(None).variants)
     configs = {(each.precision, each.max_batch_size): each for each in job.space.configs()}
@@ -108,15 +109,12 @@ def predicted(precisions: list[str]) -> None:
     for precision in precisions or ("q8_0", "q4_0"):
         fitted = configs[precision, FITTED_SLOTS]
         bench.build(MAIN, fitted.variant, 600)
-        with bench.open(fitted) as session:
-            began, timing = time.monotonic(), loaded(session, idle(session).timing)[0]
-        print(f"{precision}: {timing.steps}, in {time.monotonic() - began:.1f} s", file=sys.stderr)
-        forecaster, anchor = (
-            forecaster_for(session.load),
-            Trial(trial=0, config=fitted, timing=timing),
-        )
         for slots in FORECAST_SLOTS:
-            forecast = forecaster.limit(config := configs[precision, slots], anchor)
+            with bench.open(fitted) as session:
+                began, timing = time.monotonic(), loaded(session, idle(session).timing)[0]
+            print(f"{timing.steps}, in {time.monotonic() - began:.1f} s", file=sys.stderr)
+            anchor, config = Trial(trial=0, config=fitted, timing=timing), configs[precision, slots]
+            forecast = forecaster_for(session.load).limit(config, anchor)
             with bench.open(config) as session:
                 errors.append(forecast / (measured := measured_limit(session)) - 1)
             row = f"{precision} | {slots} | {forecast:.2f} | {measured:.2f} | {errors[-1]:+.0%}"

@@ -19,4 +19,4 @@ search_space:
 server:
   protocol: openai
 budget:
-  minutes: 8
+  minutes: 7.5
