@@ -8,6 +8,7 @@ from autotune.records import MAIN, Trial
 from autotune.records.trial import StepTime
 from autotune.search.forecast import forecaster_for
 from autotune.simulation.continuous import Scheduler, replay
+from autotune.simulation.steps import Answer, fit_steps
 from tests.virtual.bench import VirtualBench
 from tests.virtual.catalogue import LLM
 from tests.virtual.queues import continuous_batches
@@ -71,6 +72,18 @@ def test_a_few_loops_give_the_step_time_and_the_limits_of_other_configs():
     other, anchor = fitted.but(max_batch_size=4), Trial(trial=0, config=fitted, timing=timing)
     forecast = forecaster_for(bench.load).limit(other, anchor)
     assert forecast == pytest.approx(true_limit(LLM, other), rel=0.15)
+
+
+@pytest.mark.parametrize(("unexplained_ms", "overhead_ms"), [(20, 20), (400, 50)])
+def test_only_a_short_wait_is_put_down_to_the_front_end(unexplained_ms, overhead_ms):
+    loops = []
+    for arrivals in ([0], [0, 1], [0, 1, 2, 3]):
+        sent, prompts = np.array(arrivals), np.full(len(arrivals), 100)
+        found = replay(sent, prompts, np.full(len(sent), 8), Scheduler(4, 1000), STEP)
+        ends = np.cumsum(found.gaps.repeat(np.maximum(1, found.gap_counts // len(sent))))
+        parts = [ends[ends > first - 1e-6][:8] + unexplained_ms for first in found.first]
+        loops.append([Answer(at, own, 100, 8) for at, own in zip(sent, parts, strict=True)])
+    assert fit_steps(loops, 1, 1000).overhead_ms == pytest.approx(overhead_ms, rel=0.2)
 
 
 def test_a_servers_default_slots_are_seen(monkeypatch):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import nnls
+from scipy.optimize import lsq_linear
 
 from autotune.records.trial import StepTime
 from autotune.study.arrays import Array
@@ -13,6 +13,9 @@ from autotune.study.arrays import Array
 # the overhead onto the prompt, and off the decoding load onto the step itself.
 TIE_BREAK = 0.03
 LEAST_MS = 1e-3
+# A front end on loopback takes no longer than this. Any more of a lone request's wait is taken for
+# work on its prompt, which holds other requests up.
+MOST_OVERHEAD_MS = 50
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,9 @@ def fit_steps(
     typical = np.maximum(np.sqrt(np.square(terms).mean(axis=0)), 1e-12)
     ties = TIE_BREAK * np.diag([1, 0, 0.1, 1])
     wanted = np.append(np.ones(len(terms)), np.zeros(len(ties)))
-    overhead, base, prompt, request = nnls(np.vstack([terms / typical, ties]), wanted)[0] / typical
+    most = typical * [MOST_OVERHEAD_MS, np.inf, np.inf, np.inf]
+    fit = lsq_linear(np.vstack([terms / typical, ties]), wanted, (0, most), method="bvls")
+    overhead, base, prompt, request = fit.x / typical
     return StepTime(
         overhead_ms=round(overhead, 3),
         base_ms=max(LEAST_MS, round(base, 4)),
