@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs autotune and runs the tests. Arguments go to pytest.
-#   scripts/test.sh -m "not slow"     the quick ones, which start no server
+#   scripts/test.sh -m "not slow" -n2     the quick ones, which start no server
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 unset PYTHONDONTWRITEBYTECODE  # or each of the tests' processes would compile its imports anew
